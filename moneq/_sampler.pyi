@@ -1,0 +1,99 @@
+from collections.abc import Iterable
+from typing import TypedDict, final, type_check_only
+
+from typing_extensions import disjoint_base
+
+__test__: dict[str, str]
+MAX_PLAUSIBLE_WATTS: float
+
+@type_check_only
+class Progress(TypedDict):
+    interval_ns: int
+    first_ns: int
+    latest_ns: int
+    samples: int
+    missed_ticks: int
+    samples_per_row: int
+
+@type_check_only
+class Sums(TypedDict):
+    integral: float
+    peak: float
+    covered_ns: int
+    gaps: int
+    resets: int
+
+@disjoint_base
+class Reader:
+    def read(self) -> int: ...
+
+@final
+class TextReader(Reader):
+    def __init__(self, path: str, fields: Iterable[int]) -> None: ...
+
+@final
+class BitsReader(Reader):
+    def __init__(self, path: str, offset: int, bits: int) -> None: ...
+
+@final
+class PerfReader(Reader):
+    def __init__(self, pmu: int, config: int, cpu: int) -> None: ...
+
+@final
+class JobCpuReader(Reader):
+    def __init__(self, pids: Iterable[int]) -> None: ...
+
+@final
+class JobMemoryReader(Reader):
+    def __init__(self, pids: Iterable[int]) -> None: ...
+
+@final
+class Clocks:
+    def __init__(self, path: str, rank_count: int, call_limit: int) -> None: ...
+    @property
+    def rank_count(self) -> int: ...
+    def is_running(self, index: int) -> bool: ...
+    def has_finalized(self, index: int) -> bool: ...
+    def name(self, region: int) -> bytes: ...
+    def times(self, index: int, end_ns: int) -> list[tuple[int, int, int, int, bool]]: ...
+    def calls(self, index: int) -> bytes: ...
+    def faults(self) -> list[str]: ...
+
+@final
+class Channel:
+    def __init__(
+        self,
+        reader: Reader,
+        *,
+        scale: float,
+        is_counter: bool,
+        is_energy: bool,
+        counted: bool = ...,
+        wraps_at: int | None = ...,
+        lowest: float = ...,
+        highest: float = ...,
+    ) -> None: ...
+
+def bytes_per_row(channels: int) -> int: ...
+
+@final
+class Stream:
+    def __init__(
+        self,
+        path: str,
+        channels: Iterable[Channel],
+        clocks: Clocks,
+        *,
+        interval_ns: int,
+        timeline_bytes: int,
+        samples_per_row: int = ...,
+    ) -> None: ...
+    def start(self) -> None: ...
+    def await_start(self, timeout_s: float) -> bool: ...
+    def stop(self) -> None: ...
+    def await_stop(self, timeout_s: float) -> bool: ...
+    def step(self, now_ns: int) -> None: ...
+    def progress(self) -> Progress: ...
+    def sums(self, column: int) -> Sums: ...
+    def charge(self, region: int, column: int) -> tuple[float, float]: ...
+    def rows(self) -> bytes: ...

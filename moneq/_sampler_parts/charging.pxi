@@ -1,0 +1,117 @@
+# Charges each sample's energy to regions, by how far the ranks' clocks moved.
+#
+# The sums are over ranks, each charged the sensor's whole power. How many ranks
+# share that power is known only when the run ends.
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+
+
+ctypedef struct times_t:
+    int64_t inside_ns
+    int64_t self_ns
+
+
+ctypedef struct charge_t:
+    double energy_j
+    double self_j
+
+
+ctypedef struct movement_t:
+    times_t times
+    bint is_listed  # In `moved`, for this sample.
+    bint is_known  # In `known`, for good.
+
+
+cdef inline void add_charge(charge_t *charge, times_t *times, double watts) noexcept nogil:
+    charge.energy_j += watts * times.inside_ns * (1.0 / NS_PER_S)
+    charge.self_j += watts * times.self_ns * (1.0 / NS_PER_S)
+
+
+@cython.final
+@cython.internal
+cdef class Charger:
+    cdef Clocks clocks
+    cdef Memory memory
+    cdef size_t columns
+    cdef charge_t *charges  # By region and column, in the spool.
+    cdef times_t *owed  # Likewise: the time that a failing sensor has yet to answer for.
+    cdef times_t *seen  # By rank and clock.
+    cdef bint *is_owing  # By column.
+    cdef movement_t *movements  # By region.
+    cdef uint32_t moved[MONEQ_MAX_REGIONS]
+    cdef uint32_t known[MONEQ_MAX_REGIONS]
+    cdef uint32_t moved_count
+    cdef uint32_t known_count
+
+    def __init__(self, Clocks clocks, size_t columns):
+        self.clocks, self.columns = clocks, columns
+        per_region = sizeof(movement_t) + (columns + clocks.rank_count) * sizeof(times_t)
+        self.memory = Memory(MONEQ_MAX_REGIONS * per_region + columns * sizeof(bint))
+        self.movements = <movement_t *>self.memory.start
+        self.owed = <times_t *>(self.movements + MONEQ_MAX_REGIONS)
+        self.seen = self.owed + MONEQ_MAX_REGIONS * columns
+        self.is_owing = <bint *>(self.seen + <size_t>MONEQ_MAX_REGIONS * clocks.rank_count)
+
+    cdef inline void read_clocks(self, int64_t now_ns) noexcept nogil:
+        cdef moneq_rank *rank
+        cdef times_t *seen
+        cdef times_t now
+        cdef size_t index, i
+        for index in range(self.clocks.rank_count):
+            rank = self.clocks.rank(index)
+            seen = self.seen + index * MONEQ_MAX_REGIONS
+            for i in range(clocks_in_use(rank)):
+                now.inside_ns = moneq_watch_read(&rank.clocks[i].inside, now_ns)
+                now.self_ns = moneq_watch_read(&rank.clocks[i].self, now_ns)
+                if now.inside_ns != seen[i].inside_ns or now.self_ns != seen[i].self_ns:
+                    self.note(rank.clocks[i].region % MONEQ_MAX_REGIONS, &seen[i], now)
+
+    cdef inline void note(self, uint32_t region, times_t *seen, times_t now) noexcept nogil:
+        # A tag that races with the sample can move a clock back. That refunds what
+        # the sample before overcharged, so errors cancel instead of piling up.
+        cdef movement_t *movement = &self.movements[region]
+        if not movement.is_listed:
+            movement.is_listed = True
+            movement.times = times_t(0, 0)
+            self.moved[self.moved_count] = region
+            self.moved_count += 1
+            if not movement.is_known:
+                movement.is_known = True
+                self.known[self.known_count] = region
+                self.known_count += 1
+        movement.times.inside_ns += now.inside_ns - seen.inside_ns
+        movement.times.self_ns += now.self_ns - seen.self_ns
+        seen[0] = now
+
+    cdef inline void charge(self, account_t *accounts, int64_t now_ns) noexcept nogil:
+        cdef movement_t *movement
+        cdef size_t i, column, cell
+        self.moved_count = 0
+        self.read_clocks(now_ns)
+        for i in range(self.moved_count):
+            movement = &self.movements[self.moved[i]]
+            movement.is_listed = False
+            for column in range(self.columns):
+                cell = self.moved[i] * self.columns + column
+                if not accounts[column].is_energy:
+                    continue
+                if accounts[column].outcome == ADVANCED:
+                    add_charge(&self.charges[cell], &movement.times, accounts[column].rate)
+                elif accounts[column].outcome == FAILED:
+                    self.owed[cell].inside_ns += movement.times.inside_ns
+                    self.owed[cell].self_ns += movement.times.self_ns
+                    self.is_owing[column] = True
+        for column in range(self.columns):
+            if self.is_owing[column] and accounts[column].outcome != FAILED:
+                self.settle(column, &accounts[column])
+
+    cdef void settle(self, size_t column, account_t *account) noexcept nogil:
+        """Spreads the energy of a bridged gap over the regions that ran during it."""
+        cdef size_t i, cell
+        for i in range(self.known_count):
+            cell = self.known[i] * self.columns + column
+            if account.outcome == ADVANCED:
+                add_charge(&self.charges[cell], &self.owed[cell], account.rate)
+            self.owed[cell] = times_t(0, 0)
+        self.is_owing[column] = False

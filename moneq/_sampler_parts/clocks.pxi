@@ -1,0 +1,125 @@
+# The agent's side of the region clocks, whose layout is in native/clocks.h.
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+
+cdef extern from "clocks.h" nogil:
+    uint64_t MONEQ_CLOCKS_MAGIC
+    enum:
+        MONEQ_MAX_REGIONS
+        MONEQ_MAX_NAME
+        MONEQ_MAX_STREAMS
+        MONEQ_RANK_RUNNING
+        MONEQ_RANK_FINALIZED
+    ctypedef struct moneq_clock:
+        int64_t inside
+        int64_t self
+        uint64_t calls
+        uint32_t region
+        uint32_t left_open
+    ctypedef struct moneq_call:
+        pass
+    ctypedef struct moneq_rank:
+        uint32_t state
+        uint32_t clock_count
+        uint64_t call_count
+        moneq_clock *clocks
+        moneq_call *calls
+    ctypedef struct moneq_live:
+        pass
+    ctypedef struct moneq_node:
+        uint64_t magic
+        uint64_t call_limit
+        uint32_t rank_count
+        uint32_t faults
+        moneq_live *live
+        uint32_t *name_lengths
+        char **names
+    int64_t moneq_watch_read(const int64_t *watch, int64_t now_ns)
+    size_t moneq_rank_offset(uint64_t call_limit, uint32_t index)
+    void moneq_live_write(moneq_live *live, double energy_j, double power_w)
+
+
+cdef extern from "faults.h":
+    const char *moneq_fault_text(int status)
+
+
+cdef inline uint32_t clocks_in_use(moneq_rank *rank) noexcept nogil:
+    # A stray write in the application must not lead the agent out of bounds.
+    return min(load_u32(rank.clock_count), <uint32_t>MONEQ_MAX_REGIONS)
+
+
+@cython.final
+cdef class Clocks:
+    """Creates the file at `path` to which a node's ranks attach."""
+
+    cdef Memory memory
+    cdef moneq_node *node
+    cdef uint64_t call_limit
+    cdef uint32_t streams
+    cdef readonly uint32_t rank_count
+
+    def __init__(self, path, uint32_t rank_count, uint64_t call_limit):
+        self.memory = Memory(moneq_rank_offset(call_limit, rank_count), path)
+        self.node = <moneq_node *>self.memory.start
+        self.rank_count = self.node.rank_count = rank_count
+        self.call_limit = self.node.call_limit = call_limit
+        self.node.magic = MONEQ_CLOCKS_MAGIC
+
+    cdef inline moneq_rank *rank(self, uint32_t index) noexcept nogil:
+        return <moneq_rank *>(<char *>self.node + moneq_rank_offset(self.call_limit, index))
+
+    cdef moneq_rank *checked_rank(self, uint32_t index) except NULL:
+        if index >= self.rank_count:
+            raise IndexError(index)
+        return self.rank(index)
+
+    cdef moneq_live *claim_live(self) except NULL:
+        if self.streams == MONEQ_MAX_STREAMS:
+            raise ValueError(f"a node can have {MONEQ_MAX_STREAMS} back ends")
+        self.streams += 1
+        return &self.node.live[self.streams - 1]
+
+    def is_running(self, uint32_t index):
+        return load_u32(self.checked_rank(index).state) == MONEQ_RANK_RUNNING
+
+    def has_finalized(self, uint32_t index):
+        return load_u32(self.checked_rank(index).state) == MONEQ_RANK_FINALIZED
+
+    def name(self, uint32_t region):
+        if region >= MONEQ_MAX_REGIONS:
+            raise IndexError(region)
+        cdef uint32_t length = min(self.node.name_lengths[region], <uint32_t>MONEQ_MAX_NAME)
+        return <bytes>self.node.names[region][:length]
+
+    def times(self, uint32_t index, int64_t end_ns):
+        """A rank's (region, calls, ns inside, ns as the latest, left open) at `end_ns`."""
+        cdef moneq_rank *rank = self.checked_rank(index)
+        cdef moneq_clock *clock
+        times = []
+        for i in range(clocks_in_use(rank)):
+            clock = &rank.clocks[i]
+            if clock.calls:
+                times.append((
+                    clock.region % MONEQ_MAX_REGIONS,
+                    clock.calls,
+                    max(moneq_watch_read(&clock.inside, end_ns), 0),
+                    max(moneq_watch_read(&clock.self, end_ns), 0),
+                    bool(clock.left_open or clock.inside & 1),
+                ))
+        return times
+
+    def calls(self, uint32_t index):
+        """A rank's log of single calls, as an array of moneq_call."""
+        cdef moneq_rank *rank = self.checked_rank(index)
+        cdef uint64_t count = min(load_u64(rank.call_count), self.call_limit)
+        return (<char *>rank.calls)[:count * sizeof(moneq_call)]
+
+    def faults(self):
+        """What went wrong with tags on this node."""
+        return [
+            moneq_fault_text(status).decode()
+            for status in range(31)
+            if self.node.faults >> status & 1 and moneq_fault_text(status) != NULL
+        ]

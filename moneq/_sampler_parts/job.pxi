@@ -1,0 +1,215 @@
+# Readers of what the job's processes use: the ranks, and all that they start.
+
+cimport cython
+from libc.errno cimport ESRCH
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdio cimport snprintf
+from libc.string cimport memmove, memset, strrchr
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open as open_fd
+from posix.time cimport clock_gettime, timespec
+from posix.types cimport clockid_t, pid_t
+from posix.unistd cimport close, sysconf
+
+
+cdef extern from "<unistd.h>":
+    int _SC_CLK_TCK
+    int _SC_PAGESIZE
+
+
+cdef extern from "<time.h>" nogil:
+    int clock_getcpuclockid(pid_t pid, clockid_t *clock)
+
+
+cdef enum:
+    MAX_PROCESSES = 4096
+    # Bounds the cost of a sample on a node where something forks wildly.
+    NEW_PIDS_PER_SAMPLE = 128
+    SAMPLES_PER_AUDIT = 100
+    # Fields of /proc/PID/stat, counted from the state, and of two other files.
+    STAT_PARENT = 1 << 1
+    STAT_CHILD_TIMES = (1 << 13) | (1 << 14)
+    STATM_RESIDENT = 1 << 1
+    LOADAVG_NEWEST_PID = 1 << 4
+
+
+ctypedef struct process_t:
+    pid_t pid
+    pid_t parent
+    clockid_t clock
+    int statm_fd
+    bint ended
+    int64_t own_ns
+    int64_t children_ns  # The kernel's sum over the children that it has waited for.
+    int64_t children_counted_ns  # How much of that is in the total already.
+
+
+cdef int open_proc(pid_t pid, const char *name) noexcept nogil:
+    cdef char path[64]
+    snprintf(path, sizeof(path), "/proc/%d/%s", pid, name)
+    return open_fd(path, O_RDONLY | O_CLOEXEC)
+
+
+cdef int read_stat(pid_t pid, uint64_t fields, int64_t *total) noexcept nogil:
+    cdef char line[LINE_BYTES]
+    cdef int fd = open_proc(pid, "stat")
+    if fd < 0:
+        return ESRCH
+    cdef int error = read_line(fd, line)
+    close(fd)
+    # The name in parentheses may hold anything. State X is a process being waited for.
+    cdef const char *name_end = NULL if error else strrchr(line, c')')
+    if name_end == NULL or name_end[1] == 0 or name_end[2] == c'X':
+        return ESRCH
+    return sum_fields(name_end + 1, fields, total)
+
+
+@cython.internal
+cdef class JobReader(Reader):
+    """Follows `pids` and their new descendants, each listed after its parent."""
+
+    cdef Memory memory
+    cdef process_t *processes
+    cdef int count
+    cdef TextReader loadavg
+    cdef int64_t newest_pid
+
+    def __init__(self, pids):
+        self.memory = Memory(MAX_PROCESSES * sizeof(process_t))
+        self.processes = <process_t *>self.memory.start
+        self.loadavg = TextReader("/proc/loadavg", ())
+        self.loadavg.fields = LOADAVG_NEWEST_PID
+        self.loadavg.fetch(&self.newest_pid)
+        for pid in pids:
+            self.adopt(pid, only_children=False)
+        if self.count == 0:
+            fail(ESRCH)
+
+    cdef process_t *find(self, pid_t pid) noexcept nogil:
+        cdef int i
+        for i in range(self.count):
+            if self.processes[i].pid == pid:
+                return &self.processes[i]
+        return NULL
+
+    cdef void adopt(self, pid_t pid, bint only_children) noexcept nogil:
+        cdef process_t process
+        cdef int64_t parent = 0
+        memset(&process, 0, sizeof(process))
+        # The id of a thread has no process clock.
+        if self.count == MAX_PROCESSES or clock_getcpuclockid(pid, &process.clock):
+            return
+        if self.find(pid) or read_stat(pid, STAT_PARENT, &parent):
+            return
+        if only_children and not self.find(parent):
+            return
+        process.pid, process.parent, process.statm_fd = pid, parent, -1
+        self.processes[self.count] = process
+        self.count += 1
+
+    cdef bint adopt_newcomers(self) noexcept nogil:
+        """Looks only at the ids given out since the last sample, which are usually none."""
+        cdef int64_t newest = 0, pid
+        if self.loadavg.fetch(&newest) or newest == self.newest_pid:
+            return False
+        if newest < self.newest_pid:
+            self.newest_pid = 0
+        for pid in range(max(self.newest_pid, newest - NEW_PIDS_PER_SAMPLE), newest):
+            self.adopt(pid + 1, True)
+        self.newest_pid = newest
+        return True
+
+    cdef void drop(self, int index) noexcept nogil:
+        self.count -= 1
+        memmove(
+            &self.processes[index], &self.processes[index + 1],
+            (self.count - index) * sizeof(process_t),
+        )
+
+
+@cython.final
+cdef class JobCpuReader(JobReader):
+    """Nanoseconds of CPU time, which never step back when a process ends."""
+
+    cdef int64_t total_ns
+    cdef int64_t ns_per_tick
+    cdef unsigned samples
+
+    def __cinit__(self):
+        self.ns_per_tick = NS_PER_S // sysconf(_SC_CLK_TCK)
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef bint changed = self.adopt_newcomers() or self.samples % SAMPLES_PER_AUDIT == 0
+        cdef process_t *process
+        cdef timespec used
+        cdef int64_t own_ns
+        cdef int i
+        self.samples += 1
+        for i in range(self.count):
+            process = &self.processes[i]
+            if clock_gettime(process.clock, &used):
+                changed = process.ended = True
+                continue
+            own_ns = <int64_t>used.tv_sec * NS_PER_S + used.tv_nsec
+            self.total_ns += max(own_ns - process.own_ns, 0)
+            process.own_ns = own_ns
+        if changed:
+            self.audit_children()
+        raw[0] = self.total_ns
+        return 0
+
+    cdef void audit_children(self) noexcept nogil:
+        """Adds the time of children that ended between two samples, and no time twice."""
+        cdef process_t *process
+        cdef process_t *parent
+        cdef int64_t ticks = 0
+        cdef int i
+        # Parents first: a child that is in its parent's sum is then seen to have ended.
+        for i in range(self.count):
+            process = &self.processes[i]
+            if process.ended or read_stat(process.pid, STAT_CHILD_TIMES, &ticks):
+                process.ended = True
+            else:
+                process.children_ns = ticks * self.ns_per_tick
+        for i in range(self.count - 1, -1, -1):
+            process = &self.processes[i]
+            if process.children_ns > process.children_counted_ns:
+                self.total_ns += process.children_ns - process.children_counted_ns
+                process.children_counted_ns = process.children_ns
+            if process.ended:
+                parent = self.find(process.parent)
+                if parent:
+                    parent.children_counted_ns += process.own_ns + process.children_counted_ns
+                self.drop(i)
+
+
+@cython.final
+cdef class JobMemoryReader(JobReader):
+    """Resident bytes."""
+
+    cdef int64_t page_bytes
+
+    def __cinit__(self):
+        self.page_bytes = sysconf(_SC_PAGESIZE)
+
+    def __dealloc__(self):
+        for i in range(self.count):
+            if self.processes[i].statm_fd >= 0:
+                close(self.processes[i].statm_fd)
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef char line[LINE_BYTES]
+        cdef process_t *process
+        cdef int64_t pages = 0
+        cdef int i
+        self.adopt_newcomers()
+        raw[0] = 0
+        for i in range(self.count - 1, -1, -1):
+            process = &self.processes[i]
+            if process.statm_fd < 0:
+                process.statm_fd = open_proc(process.pid, "statm")
+            if read_line(process.statm_fd, line) or sum_fields(line, STATM_RESIDENT, &pages):
+                close(process.statm_fd)
+                self.drop(i)
+            else:
+                raw[0] += pages * self.page_bytes
+        return 0

@@ -1,0 +1,194 @@
+# Readers: each gets one raw number from a file or from the kernel.
+
+cimport cython
+from libc.errno cimport EBADMSG, ENODATA, ENOSYS, errno
+from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
+from libc.string cimport memset
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_fd
+from posix.types cimport off_t
+from posix.unistd cimport close, pread, read as read_fd
+
+from os import fsencode
+
+
+cdef extern from "<linux/perf_event.h>" nogil:
+    struct perf_event_attr:
+        uint32_t type
+        uint32_t size
+        uint64_t config
+    unsigned long PERF_FLAG_FD_CLOEXEC
+    uint32_t PERF_ATTR_SIZE_VER0
+
+
+cdef extern from "<sys/syscall.h>" nogil:
+    long SYS_perf_event_open
+    long syscall(long number, ...)
+
+
+cdef enum:
+    LINE_BYTES = 512
+    FAILURES_PER_REOPEN = 16
+
+
+cdef inline bint ends_line(char byte) noexcept nogil:
+    return byte == 0 or byte == c'\n'
+
+
+cdef inline bint is_blank(char byte) noexcept nogil:
+    return byte == c' ' or byte == c'\t' or byte == c'\r'
+
+
+cdef int sum_fields(const char *text, uint64_t fields, int64_t *total) noexcept nogil:
+    """Adds the integers of one line whose positions are the bits of `fields`."""
+    cdef int64_t number
+    cdef bint negative
+    total[0] = 0
+    while fields:
+        while is_blank(text[0]):
+            text += 1
+        if ends_line(text[0]):
+            return ENODATA
+        if fields & 1:
+            negative = text[0] == c'-'
+            text += negative
+            if not c'0' <= text[0] <= c'9':
+                return EBADMSG
+            number = 0
+            while c'0' <= text[0] <= c'9':
+                if number >= INT64_MAX // 10:
+                    return EBADMSG
+                number = number * 10 + (text[0] - c'0')
+                text += 1
+            if not (is_blank(text[0]) or ends_line(text[0])):
+                return EBADMSG
+            total[0] += -number if negative else number
+        else:
+            while not (is_blank(text[0]) or ends_line(text[0])):
+                text += 1
+        fields >>= 1
+    return 0
+
+
+cdef inline int read_line(int fd, char *line) noexcept nogil:
+    cdef ssize_t size = pread(fd, line, LINE_BYTES - 1, 0)
+    if size < 0:
+        return errno
+    line[size] = 0
+    return 0
+
+
+cdef class Reader:
+    """The source of one sensor's raw numbers."""
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        """Returns 0 or an errno."""
+        return ENOSYS
+
+    def read(self):
+        cdef int64_t raw = 0
+        cdef int error
+        with nogil:
+            error = self.fetch(&raw)
+        if error:
+            fail(error)
+        return raw
+
+
+@cython.internal
+cdef class FileReader(Reader):
+    """Keeps its file open, since opening costs six times as much as reading."""
+
+    cdef bytes path_bytes
+    cdef const char *path
+    cdef int fd
+    cdef unsigned failures
+
+    def __cinit__(self):
+        self.fd = -1
+
+    def __dealloc__(self):
+        if self.fd >= 0:
+            close(self.fd)
+
+    cdef int open(self, path) except -1:
+        self.path_bytes = fsencode(path)
+        self.path = self.path_bytes
+        if not self.reopen():
+            fail(errno, path)
+        return 0
+
+    cdef bint reopen(self) noexcept nogil:
+        cdef int fd = open_fd(self.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
+        if fd < 0:
+            return False
+        if self.fd >= 0:
+            close(self.fd)
+        self.fd = fd
+        return True
+
+    cdef int failed(self, int error) noexcept nogil:
+        # A driver that was reloaded comes back as a new file of the same name.
+        if self.failures % FAILURES_PER_REOPEN == 0:
+            self.reopen()
+        self.failures += 1
+        return error
+
+
+@cython.final
+cdef class TextReader(FileReader):
+    """The sum of some fields on the first line of a text file."""
+
+    cdef uint64_t fields
+
+    def __init__(self, path, fields):
+        self.fields = sum(1 << field for field in set(fields))
+        self.open(path)
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef char line[LINE_BYTES]
+        cdef int error = read_line(self.fd, line)
+        if not error:
+            error = sum_fields(line, self.fields, raw)
+        return self.failed(error) if error else 0
+
+
+@cython.final
+cdef class BitsReader(FileReader):
+    """The low bits of the 64-bit word at an offset in a file."""
+
+    cdef off_t offset
+    cdef uint64_t mask
+
+    def __init__(self, path, offset, bits):
+        self.offset = offset
+        self.mask = (1 << bits) - 1
+        self.open(path)
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef uint64_t word = 0
+        cdef ssize_t size = pread(self.fd, &word, sizeof(word), self.offset)
+        if size != sizeof(word):
+            return self.failed(errno if size < 0 else ENODATA)
+        raw[0] = <int64_t>(word & self.mask)
+        return 0
+
+
+@cython.final
+cdef class PerfReader(FileReader):
+    """A perf event that counts on one CPU, whatever runs there."""
+
+    def __init__(self, uint32_t pmu, uint64_t config, int cpu):
+        cdef perf_event_attr event
+        memset(&event, 0, sizeof(event))
+        event.size = PERF_ATTR_SIZE_VER0
+        event.type = pmu
+        event.config = config
+        self.fd = syscall(SYS_perf_event_open, &event, -1, cpu, -1, PERF_FLAG_FD_CLOEXEC)
+        if self.fd < 0:
+            fail(errno)
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef ssize_t size = read_fd(self.fd, raw, sizeof(int64_t))
+        if size != sizeof(int64_t):
+            return errno if size < 0 else ENODATA
+        return 0

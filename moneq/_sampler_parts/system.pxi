@@ -1,0 +1,68 @@
+# The C declarations and the memory that the other parts share.
+
+cimport cython
+from libc.errno cimport errno
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport strerror
+from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_EXCL, O_RDWR, open as open_fd
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
+    mmap, munmap,
+)
+from posix.types cimport off_t
+from posix.unistd cimport close
+
+from os import fsencode
+
+
+cdef extern from "<fcntl.h>" nogil:
+    int posix_fallocate(int fd, off_t offset, off_t length)
+
+
+cdef extern from "clocks.h" nogil:
+    uint32_t load_u32 "MONEQ_LOAD"(uint32_t field)
+    uint64_t load_u64 "MONEQ_LOAD"(uint64_t field)
+    void store_u32 "MONEQ_STORE"(uint32_t field, uint32_t value)
+    void store_u64 "MONEQ_STORE"(uint64_t field, uint64_t value)
+    int64_t moneq_now_ns()
+
+
+cdef enum:
+    NS_PER_S = 1000000000
+
+
+cdef int fail(int error, object path=None) except -1:
+    raise OSError(error, strerror(error).decode(errors="replace"), path)
+
+
+@cython.final
+@cython.internal
+cdef class Memory:
+    """Zeroed bytes: a new file in the spool, or private pages if `path` is None."""
+
+    cdef char *start
+    cdef size_t size
+
+    def __cinit__(self, size_t size, path=None):
+        cdef int fd = -1, error = 0, sharing = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
+        cdef void *start
+        if path is not None:
+            sharing = MAP_SHARED
+            fd = open_fd(fsencode(path), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
+            # Reserved now, because a store to a sparse file on a full disk is a SIGBUS.
+            error = errno if fd < 0 else posix_fallocate(fd, 0, size)
+        if not error:
+            self.size = max(size, <size_t>1)
+            start = mmap(NULL, self.size, PROT_READ | PROT_WRITE, sharing, fd, 0)
+            if start == MAP_FAILED:
+                error = errno
+            else:
+                self.start = <char *>start
+        if fd >= 0:
+            close(fd)
+        if error:
+            fail(error, path)
+
+    def __dealloc__(self):
+        if self.start != NULL:
+            munmap(self.start, self.size)

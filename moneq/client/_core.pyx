@@ -1,0 +1,116 @@
+"""Python's way into the C core. A tag here costs a call and a hash, nothing more."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport uint32_t
+from posix.types cimport pid_t
+
+import os
+
+
+cdef extern from "Python.h":
+    const char *PyUnicode_AsUTF8AndSize(object text, Py_ssize_t *size)
+    void PyErr_Clear()
+
+
+cdef extern from "core.h" nogil:
+    int moneq_attach(const char *path, uint32_t index)
+    void moneq_detach(int finalized)
+    int moneq_start(const char *name, size_t length)
+    int moneq_end(const char *name, size_t length)
+    int moneq_read(double *energy_j, double *power_w)
+    int moneq_spawn(char **argv, int control_fd, int log_fd, pid_t *pid)
+
+
+ctypedef int (*edge_t)(const char *, size_t) noexcept nogil
+
+
+cdef int refuse_name(object name) except -1:
+    raise TypeError(
+        f"a region's name must be a str, not {type(name).__name__}, as in moneq.tag(\"solve\")"
+    )
+
+
+cdef inline int mark(edge_t edge, object name) except -1:
+    cdef Py_ssize_t length = 0
+    cdef bytes escaped
+    if not isinstance(name, str):
+        refuse_name(name)
+    cdef const char *text = PyUnicode_AsUTF8AndSize(name, &length)
+    if text == NULL:  # A lone surrogate, as in an undecodable file name.
+        PyErr_Clear()
+        escaped = name.encode("utf-8", "backslashreplace")
+        text, length = escaped, len(escaped)
+    edge(text, length)
+    return 0
+
+
+def start_tag(name):
+    """Open the region `name`. Does nothing outside a run."""
+    mark(moneq_start, name)
+
+
+def end_tag(name):
+    """Close the latest open call of the region `name`. Does nothing outside a run."""
+    mark(moneq_end, name)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class tag:
+    """The region `name`, as a `with` block or as a decorator."""
+
+    cdef object name
+
+    def __cinit__(self, name):
+        if not isinstance(name, str):
+            refuse_name(name)
+        self.name = name
+
+    def __enter__(self):
+        mark(moneq_start, self.name)
+
+    def __exit__(self, kind, error, traceback, /):
+        mark(moneq_end, self.name)
+
+    def __call__(self, function):
+        from moneq.client.decorator import decorate
+        return decorate(self, function)
+
+    def __reduce__(self):
+        return tag, (self.name,)
+
+
+def attach(path, uint32_t index):
+    cdef int error = moneq_attach(os.fsencode(path), index)
+    if error:
+        raise OSError(error, os.strerror(error), path)
+
+
+def detach(*, bint finalized):
+    moneq_detach(finalized)
+
+
+def read():
+    cdef double energy_j = 0, power_w = 0
+    if moneq_read(&energy_j, &power_w):
+        return power_w, energy_j
+    return None
+
+
+def spawn(command, int control_fd, int log_fd):
+    cdef list words = [os.fsencode(word) for word in command]
+    cdef char **argv = <char **>PyMem_Malloc((len(words) + 1) * sizeof(char *))
+    cdef pid_t pid = 0
+    if argv == NULL:
+        raise MemoryError
+    for position, word in enumerate(words):
+        argv[position] = word
+    argv[len(words)] = NULL
+    # The GIL stays held, so that no thread changes the environment meanwhile.
+    cdef int error = moneq_spawn(argv, control_fd, log_fd, &pid)
+    PyMem_Free(argv)
+    if error:
+        raise OSError(error, os.strerror(error), command[0])
+    return pid

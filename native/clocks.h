@@ -1,0 +1,110 @@
+/* The layout of a node's region clocks: one file in the spool, which the ranks
+ * write and the sampler reads. No lock spans processes, so a rank that dies or
+ * stops in the middle of a tag holds nobody up.
+ */
+#ifndef MONEQ_CLOCKS_H
+#define MONEQ_CLOCKS_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+#define MONEQ_CLOCKS_MAGIC UINT64_C(0x6d6f6e6571630001)
+#define MONEQ_MAX_REGIONS 4096
+#define MONEQ_MAX_NAME 512
+#define MONEQ_MAX_OPEN 4096
+#define MONEQ_MAX_STREAMS 32
+#define MONEQ_CACHE_LINE 128
+
+#define MONEQ_LOAD(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
+#define MONEQ_STORE(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
+
+enum { MONEQ_RANK_RUNNING = 0, MONEQ_RANK_FINALIZED = 1, MONEQ_RANK_LEFT = 2 };
+
+/* A stopwatch in one word, so that one load always reads it whole. The low bit
+ * says that it runs. The rest is its total in ns, less its start time if so. */
+typedef int64_t moneq_watch;
+
+typedef struct {
+    moneq_watch inside; /* runs while any call of the region is open */
+    moneq_watch self;   /* runs while it is the rank's latest open region */
+    uint64_t calls;
+    uint32_t region; /* its slot among the node's names */
+    uint32_t left_open;
+} moneq_clock;
+
+typedef struct {
+    int64_t start_ns;
+    int64_t end_ns;
+    uint32_t region;
+    uint32_t thread;
+} moneq_call;
+
+typedef struct {
+    uint32_t state;
+    uint32_t clock_count;
+    uint64_t call_count;
+    _Alignas(MONEQ_CACHE_LINE) moneq_clock clocks[MONEQ_MAX_REGIONS];
+    moneq_call calls[];
+} moneq_rank;
+
+/* One stream's share of the node's total, as of its latest sample. */
+typedef struct {
+    _Alignas(MONEQ_CACHE_LINE) double energy_j;
+    double power_w;
+} moneq_live;
+
+typedef struct {
+    uint64_t magic;
+    uint64_t call_limit;
+    uint32_t rank_count;
+    uint32_t faults; /* bit N: some rank's tag failed with status N */
+    moneq_live live[MONEQ_MAX_STREAMS];
+    uint64_t name_hashes[MONEQ_MAX_REGIONS]; /* open addressing; 0 is free */
+    uint32_t name_lengths[MONEQ_MAX_REGIONS];
+    char names[MONEQ_MAX_REGIONS][MONEQ_MAX_NAME];
+} moneq_node;
+
+static inline int64_t moneq_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static inline void moneq_watch_start(moneq_watch *watch, int64_t now_ns)
+{
+    MONEQ_STORE(*watch, *watch - 2 * now_ns + 1);
+}
+
+static inline void moneq_watch_stop(moneq_watch *watch, int64_t now_ns)
+{
+    MONEQ_STORE(*watch, *watch + 2 * now_ns - 1);
+}
+
+static inline int64_t moneq_watch_read(const moneq_watch *watch, int64_t now_ns)
+{
+    moneq_watch word = __atomic_load_n(watch, __ATOMIC_RELAXED);
+    return (word >> 1) + (word & 1 ? now_ns : 0);
+}
+
+/* Where the block of rank `index` starts. That of `rank_count` is the file's size. */
+static inline size_t moneq_rank_offset(uint64_t call_limit, uint32_t index)
+{
+    size_t bytes = sizeof(moneq_rank) + call_limit * sizeof(moneq_call);
+    size_t lines = (bytes + MONEQ_CACHE_LINE - 1) / MONEQ_CACHE_LINE;
+    return sizeof(moneq_node) + index * lines * MONEQ_CACHE_LINE;
+}
+
+static inline moneq_rank *moneq_rank_at(moneq_node *node, uint32_t index)
+{
+    return (moneq_rank *)((char *)node + moneq_rank_offset(node->call_limit, index));
+}
+
+static inline void moneq_live_write(moneq_live *live, double energy_j, double power_w)
+{
+    __atomic_store(&live->energy_j, &energy_j, __ATOMIC_RELAXED);
+    __atomic_store(&live->power_w, &power_w, __ATOMIC_RELAXED);
+}
+
+#endif
