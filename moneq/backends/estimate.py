@@ -1,0 +1,86 @@
+"""Energy where nothing measures it: the job's CPU seconds times watts per hardware thread."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from moneq.backends.contract import Backend, JobCpuTime, Sensor
+from moneq.backends.machine import Machine
+from moneq.backends.powercap import package_ratings_w
+
+_UNKNOWN_PROCESSOR_WATTS = 3.5
+
+# The makers' rated watts and cores, for processors that are common in clusters.
+_RATINGS = {
+    "EPYC 7452": (155, 32),
+    "EPYC 7502": (180, 32),
+    "EPYC 7543": (225, 32),
+    "EPYC 7662": (225, 64),
+    "EPYC 7702": (200, 64),
+    "EPYC 7713": (225, 64),
+    "EPYC 7742": (225, 64),
+    "EPYC 7763": (280, 64),
+    "EPYC 7H12": (280, 64),
+    "EPYC 9354": (280, 32),
+    "EPYC 9554": (360, 64),
+    "EPYC 9654": (360, 96),
+    "EPYC 9754": (360, 128),
+    "EPYC 9755": (500, 128),
+    "EPYC 9965": (500, 192),
+    "E5-2680 v3": (120, 12),
+    "E5-2680 v4": (120, 14),
+    "E5-2695 v4": (120, 18),
+    "E5-2698 v3": (135, 16),
+    "Gold 6130": (125, 16),
+    "Gold 6148": (150, 20),
+    "Gold 6230": (125, 20),
+    "Gold 6248": (150, 20),
+    "Gold 6338": (205, 32),
+    "Platinum 8160": (150, 24),
+    "Platinum 8168": (205, 24),
+    "Platinum 8268": (205, 24),
+    "Platinum 8280": (205, 28),
+    "Platinum 8358": (250, 32),
+    "Platinum 8360Y": (250, 36),
+    "Platinum 8380": (270, 40),
+    "Platinum 8468": (350, 48),
+    "Platinum 8480+": (350, 56),
+}
+_MODEL = re.compile(r"(?:EPYC|Gold|Platinum) \S+|E5-\S+ v\d")
+
+
+class Estimate(Backend):
+    name = "estimate"
+    refresh_s = 0.01  # The kernel adds up CPU time at least this often.
+    is_estimate = True
+
+    def discover(self, machine: Machine) -> Iterator[Sensor]:
+        watts, source = _watts_per_thread(machine)
+        yield Sensor(
+            "job-cpu-estimate",
+            "cpu",
+            "J",
+            JobCpuTime(),
+            watts * 1e-9,
+            is_counter=True,
+            device="job",
+            limits=f"Estimated as the job's CPU time at {watts:.4g} W per hardware thread "
+            f"({source}).",
+        )
+
+
+def _watts_per_thread(machine: Machine) -> tuple[float, str]:
+    if machine.estimate_watts is not None:
+        return machine.estimate_watts, "as you set it"
+    if ratings := package_ratings_w(machine):
+        threads = len(machine.places) or os.cpu_count() or 1
+        return sum(ratings.values()) / threads, "from the processor's rated power"
+    model = _MODEL.search(machine.processor.name)
+    if model and model[0] in _RATINGS:
+        watts, cores = _RATINGS[model[0]]
+        threads = cores * machine.processor.threads_per_core
+        return watts / threads, f"from the rated {watts} W of the {model[0]}"
+    return _UNKNOWN_PROCESSOR_WATTS, "assumed, as the processor's rating is unknown"
+
+
+BACKEND = Estimate()

@@ -1,0 +1,129 @@
+"""RAPL through the model-specific registers, by the msr or the msr_safe driver."""
+
+import errno
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from moneq.backends.contract import FileBits, Sensor, Unavailable
+from moneq.backends.machine import Machine, Processor, list_folder
+from moneq.backends.rapl import RaplRoute, counter_sites, domain_sensor
+
+
+class _Registers(NamedTuple):
+    unit: int
+    energy: dict[str, int]
+
+
+_INTEL = _Registers(
+    0x606, {"package": 0x611, "core": 0x639, "uncore": 0x641, "dram": 0x619, "psys": 0x64D}
+)
+# AMD's core register is left out: it holds one core, not all of them.
+_AMD = _Registers(0xC0010299, {"package": 0xC001029B})
+
+# Models of Intel's family 6 that depart from the unit register.
+_BROADWELL_D = 0x56
+_FIXED_DRAM_UNIT = {0x3F, 0x4F, 0x55, 0x57, 0x6A, 0x6C, 0x85, _BROADWELL_D}
+_PSYS_IN_JOULES = {0x8F, 0xCF, 0xAD, 0xAE, 0xAF}
+_UNIT_MULTIPLIES = {0x37, 0x4A, 0x4C, 0x5A}
+
+
+class Msr(RaplRoute):
+    name = "msr"
+    access_remedy = (
+        "/dev/cpu/*/msr needs read access and CAP_SYS_RAWIO. Ask your administrator for "
+        "msr_safe, with the RAPL unit and energy registers in its allowlist."
+    )
+
+    def discover(self, machine: Machine) -> Iterator[Sensor]:
+        folder = machine.path("/dev/cpu")
+        if not list_folder(folder):
+            raise Unavailable(f"no device in {folder}", "Load the msr or the msr_safe module.")
+        processor = machine.processor
+        if not processor.is_amd and processor.vendor != "GenuineIntel":
+            raise Unavailable(
+                f"{machine.path('/proc/cpuinfo')} names no Intel or AMD processor",
+                "Only those have RAPL. Under MONEQ_SYSROOT, mount the host's /proc as well.",
+            )
+        registers = _AMD if processor.is_amd else _INTEL
+
+        devices: dict[str, list[str]] = {}
+        for cpu, site in counter_sites(machine).items():
+            devices.setdefault(site, []).extend(
+                f"{folder}/{cpu}/{driver}" for driver in ("msr_safe", "msr")
+            )
+        sensors = [
+            sensor
+            for site, paths in devices.items()
+            for sensor in _site_sensors(site, paths, registers, processor)
+        ]
+        if not sensors:
+            raise Unavailable(
+                "the RAPL registers are absent or read 0",
+                "Most virtual machines have no RAPL. Run on the hardware itself.",
+            )
+        yield from sensors
+
+
+def _site_sensors(
+    site: str, paths: list[str], registers: _Registers, processor: Processor
+) -> Iterator[Sensor]:
+    existing = [path for path in paths if os.path.exists(path)] or paths[1:2]
+    refused = None
+    for path in existing:
+        address = registers.unit
+        try:
+            unit_bits = _read(path, address)
+            address = registers.energy["package"]
+            if not (unit_bits and _read(path, address)):
+                return
+        except OSError:
+            refused = refused or FileBits(path, address, 32)
+            continue
+        for domain, address in registers.energy.items():
+            if _has_domain(path, domain, address):
+                scale, limits = _joules_per_count(domain, unit_bits >> 8 & 0x1F, processor)
+                probe = FileBits(path, address, 32)
+                # There is one platform, however many packages show it.
+                domain_site = "" if domain == "psys" else site
+                yield domain_sensor(domain, domain_site, probe, scale, 2**32, limits)
+        return
+    if refused:
+        # Declared on the register that failed, so that it is reported as unreadable.
+        yield domain_sensor("package", site, refused, 0.0, 2**32)
+
+
+def _has_domain(path: str, domain: str, address: int) -> bool:
+    try:
+        return _read(path, address) != 0
+    except OSError as error:
+        # DRAM that msr_safe hides is still missing from the total, and must be reported.
+        return domain == "dram" and error.errno == errno.EACCES
+
+
+def _read(path: str, address: int) -> int:
+    """A register's low half. One that does not exist reads 0, as on some processors."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return int.from_bytes(os.pread(descriptor, 8, address)[:4], "little")
+    except OSError as error:
+        if error.errno == errno.EIO:
+            return 0
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _joules_per_count(domain: str, unit_field: int, processor: Processor) -> tuple[float, str]:
+    model = processor.model if not processor.is_amd and processor.family == 6 else None
+    if domain == "dram" and model in _FIXED_DRAM_UNIT:
+        disputed = "Sources disagree on this model's DRAM unit. This is the one that perf uses."
+        return 2.0**-16, disputed if model == _BROADWELL_D else ""
+    if domain == "psys" and model in _PSYS_IN_JOULES:
+        return 1.0, ""
+    if model in _UNIT_MULTIPLIES:
+        return 2.0**unit_field * 1e-6, ""
+    return 2.0**-unit_field, ""
+
+
+BACKEND = Msr()

@@ -1,0 +1,102 @@
+"""RAPL through the kernel's powercap files."""
+
+import re
+from collections.abc import Iterator
+
+from moneq.backends.contract import Sensor, TextNumber, Unavailable
+from moneq.backends.machine import Machine, list_folder, read_integer, read_text
+from moneq.backends.rapl import RaplRoute, domain_sensor
+
+_FOLDER = "/sys/class/powercap"
+_ZONE = re.compile(r"intel-rapl(-mmio)?((?::[0-9a-f]+)+)")
+_PACKAGE = re.compile(r"package-((\d+)(?:-die-\d+)?)")
+_FIXED_DRAM_RANGE_UJ = 65712999613
+
+
+class Powercap(RaplRoute):
+    name = "powercap"
+    access_remedy = (
+        "Most kernels since late 2020 let only root read this counter. Ask your administrator "
+        "for read access to /sys/class/powercap/intel-rapl*/energy_uj."
+    )
+
+    def discover(self, machine: Machine) -> Iterator[Sensor]:
+        zones = _zones(machine)
+        if not zones:
+            raise Unavailable(
+                f"no RAPL zone in {machine.path(_FOLDER)}",
+                "On Intel or AMD hardware, load the intel_rapl_msr module. Most virtual "
+                "machines have no RAPL. In a container, mount the host's /sys and set "
+                "MONEQ_SYSROOT.",
+            )
+        for zone, path in zones.items():
+            name = read_text(f"{path}/name")
+            site = _site(name, machine)
+            if site:
+                yield _sensor("package", site, path, machine)
+            elif name.startswith("psys"):
+                yield _sensor("psys", name[len("psys-") :], path, machine)
+            else:
+                parent = zones.get(zone.rpartition(":")[0])
+                site = _site(read_text(f"{parent}/name"), machine) if parent else ""
+                yield _sensor(name or zone, site, path, machine)
+
+
+def package_ratings_w(machine: Machine) -> dict[str, float]:
+    """Each package's rated power, which stays readable where its counter is not."""
+    ratings: dict[str, float] = {}
+    for path in _zones(machine).values():
+        site = _site(read_text(f"{path}/name"), machine)
+        for entry in list_folder(path) if site else ():
+            constraint = f"{path}/{entry}".removesuffix("_name")
+            if entry.endswith("_name") and read_text(f"{constraint}_name") == "long_term":
+                microwatts = read_integer(f"{constraint}_max_power_uw")
+                if microwatts:
+                    ratings.setdefault(site, microwatts * 1e-6)
+    return ratings
+
+
+def _zones(machine: Machine) -> dict[str, str]:
+    """Each zone's folder, once. MMIO zones come last, since they repeat the others."""
+    zones: dict[str, str] = {}
+    folders = [machine.path(_FOLDER)]
+    for folder in folders:
+        for entry in list_folder(folder):
+            if _ZONE.fullmatch(entry) and entry not in zones:
+                zones[entry] = f"{folder}/{entry}"
+                folders.append(zones[entry])
+
+    def order(zone: str) -> tuple[bool, list[int]]:
+        return "mmio" in zone, [int(number, 16) for number in zone.split(":")[1:]]
+
+    return {zone: zones[zone] for zone in sorted(zones, key=order)}
+
+
+def _site(name: str, machine: Machine) -> str:
+    """Which package a zone is. The folder's number is only the order of registration."""
+    match = _PACKAGE.fullmatch(name)
+    if not match:
+        return ""
+    # Some kernels show AMD's one counter once for each die.
+    return match[2] if machine.processor.is_amd else match[1]
+
+
+def _sensor(domain: str, site: str, path: str, machine: Machine) -> Sensor:
+    # The range is the value of the 32-bit register's last count, so the wrap is one count on.
+    highest_uj = read_integer(f"{path}/max_energy_range_uj")
+    if highest_uj and highest_uj >= 2**63:
+        highest_uj = None
+    step_uj = max((highest_uj or 0) / (2**32 - 1), 1)
+    limits = ""
+    if not highest_uj:
+        limits = "Its range is unknown, so a wrap is a gap."
+    elif domain == "core" and machine.processor.is_amd:
+        limits = "On AMD this is one core only."
+    elif highest_uj == _FIXED_DRAM_RANGE_UJ:
+        limits = "The kernel rounds this unit up, so it reads 0.27% high."
+    wraps_at = highest_uj + round(step_uj) if highest_uj else None
+    sensor = domain_sensor(domain, site, TextNumber(f"{path}/energy_uj"), 1e-6, wraps_at, limits)
+    return sensor._replace(resolution=step_uj * 1e-6)
+
+
+BACKEND = Powercap()
