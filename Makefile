@@ -1,0 +1,55 @@
+# `make demo` and `make test` do all their own set-up, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+RANKS ?= 2
+# `site` uses the MPI on your PATH, and `mpich` installs one into $(VENV).
+MPI ?= $(if $(filter-out $(abspath $(VENV))/%,$(shell command -v mpiexec)),site,mpich)
+
+BIN := $(abspath $(VENV))/bin
+RUN := PATH="$(BIN):$$PATH"
+COMPILED := setup.py pyproject.toml $(wildcard include/* native/* moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi)
+# Open MPI refuses more ranks than cores, and root, as in a container.
+OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
+	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+
+.PHONY: demo test test-install lint bench clean
+
+demo: $(VENV)/.installed
+	@mkdir -p out
+	@$(RUN) $(OPEN_MPI) MONEQ_OUTPUT=out/demo.h5 MONEQ_QUIET=1 mpiexec -n $(RANKS) python examples/heat.py
+	@echo
+	@$(RUN) moneq report out/demo.h5
+	@echo
+	@echo "The run is in out/demo.h5."
+
+test: $(VENV)/.tools
+	$(RUN) $(OPEN_MPI) pytest $(ARGS)
+
+test-install: $(VENV)/.tools
+	$(RUN) pytest -m install $(ARGS)
+
+lint: $(VENV)/.tools
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) cython-lint moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi
+	$(RUN) mypy
+	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
+	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only native/*.c bench/*.c tests/*.c
+
+bench: $(VENV)/.installed
+	$(RUN) $(OPEN_MPI) python bench/overhead.py
+
+clean:
+	rm -rf $(VENV) build *.egg-info moneq/*.so moneq/*/*.so
+
+$(VENV)/bin/pip:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("moneq needs Python 3.10 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(COMPILED) | $(VENV)/bin/pip
+	"$(BIN)/python" -m pip install --quiet --editable '.$(if $(filter mpich,$(MPI)),[mpich])'
+	@touch $@
+
+$(VENV)/.tools: requirements-dev.txt $(VENV)/.installed
+	"$(BIN)/python" -m pip install --quiet --requirement requirements-dev.txt
+	@touch $@

@@ -1,0 +1,69 @@
+"""Heat spreading through a plate: a halo-exchange stencil, with its phases tagged.
+
+mpiexec -n 4 python examples/heat.py
+"""
+
+import argparse
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+import moneq
+
+Grid = NDArray[np.float64]
+comm = MPI.COMM_WORLD
+
+
+@moneq.tag("setup")
+def make_strip(size: int) -> Grid:
+    """This rank's rows of the plate, with a halo. The top edge is held at 100 degrees."""
+    rows = len(range(comm.rank, size, comm.size))
+    strip = np.zeros((rows + 2, size + 2))
+    if comm.rank == 0:
+        strip[0] = 100.0
+    return strip
+
+
+def exchange_halos(strip: Grid) -> None:
+    above = comm.rank - 1 if comm.rank > 0 else MPI.PROC_NULL
+    below = comm.rank + 1 if comm.rank < comm.size - 1 else MPI.PROC_NULL
+    comm.Sendrecv(strip[1], above, recvbuf=strip[-1], source=below)
+    comm.Sendrecv(strip[-2], below, recvbuf=strip[0], source=above)
+
+
+def relax(old: Grid, new: Grid) -> None:
+    inner = new[1:-1, 1:-1]
+    np.add(old[:-2, 1:-1], old[2:, 1:-1], out=inner)
+    inner += old[1:-1, :-2]
+    inner += old[1:-1, 2:]
+    inner *= 0.25
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=4000, help="cells along each edge")
+    parser.add_argument("--steps", type=int, default=60)
+    arguments = parser.parse_args()
+
+    moneq.Initialize()
+
+    old, new = make_strip(arguments.size), make_strip(arguments.size)
+    with moneq.tag("solve"):
+        for _ in range(arguments.steps):
+            with moneq.tag("halo exchange"):
+                exchange_halos(old)
+            with moneq.tag("stencil"):
+                relax(old, new)
+            old, new = new, old
+    with moneq.tag("statistics"):
+        heat = comm.allreduce(old[1:-1].sum())
+        change = comm.allreduce(np.abs(old[1:-1] - new[1:-1]).max(), MPI.MAX)
+    if comm.rank == 0:
+        print(f"heat {heat:.6g}, last change {change:.3g}, after {arguments.steps} steps")
+
+    moneq.Finalize()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Joules per region, node and device, for two added lines.
+
+moneq.Initialize()
+with moneq.tag("solve"):
+    ...
+path = moneq.Finalize()
+run = moneq.load(path)
+"""
+
+import os
+from typing import TYPE_CHECKING
+
+from moneq._errors import Error
+from moneq._version import VERSION
+from moneq.client._core import end_tag, start_tag, tag
+from moneq.client.api import finalize, initialize, read
+
+if TYPE_CHECKING:
+    from moneq.store.run import Run
+
+__version__ = VERSION
+__all__ = [
+    "Error",
+    "Finalize",
+    "Initialize",
+    "Run",
+    "end_tag",
+    "finalize",
+    "initialize",
+    "load",
+    "read",
+    "start_tag",
+    "tag",
+]
+
+Initialize = initialize
+Finalize = finalize
+
+
+def load(path: str | os.PathLike[str]) -> "Run":
+    """Open a run's file. Raises `Error` if it is missing, damaged or not moneq's."""
+    from moneq.store.run import Run
+
+    return Run(path)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Ranks must not pay for numpy and h5py, which Run needs.
+        if name != "Run":
+            raise AttributeError(f"module 'moneq' has no attribute {name!r}")
+        from moneq.store.run import Run
+
+        return Run

@@ -1,0 +1,5 @@
+import sys
+
+from moneq.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""A bundle: all that one node recorded, as bytes that travel through MPI or a file.
+
+It is a fixed head, a JSON document, and the binary arrays that the document lists.
+"""
+
+import json
+import os
+import re
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from moneq._errors import Error
+
+Document = dict[str, Any]
+
+_MAGIC = b"MONEQB1\n"
+_HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32 of both
+
+
+class Bundle(NamedTuple):
+    document: Document
+    arrays: list[memoryview]
+
+
+def encode(document: Document, arrays: Sequence[bytes] = ()) -> bytes:
+    sizes = [len(array) for array in arrays]
+    text = json.dumps({**document, "array_bytes": sizes}, separators=(",", ":")).encode()
+    checksum = 0
+    for piece in (text, *arrays):
+        checksum = zlib.crc32(piece, checksum)
+    return b"".join((_HEAD.pack(_MAGIC, len(text), sum(sizes), checksum), text, *arrays))
+
+
+def encode_lost(identity: Document, reason: str) -> bytes:
+    """The bundle of a node that has nothing to give but its name."""
+    return encode({**identity, "lost": reason})
+
+
+def decode(data: bytes | bytearray) -> Bundle:
+    if len(data) < _HEAD.size or _size(data) != len(data):
+        raise Error("the bundle is cut short")
+    _, text_bytes, _, checksum = _HEAD.unpack_from(data)
+    body = memoryview(data)[_HEAD.size :]
+    if zlib.crc32(body) != checksum or text_bytes > len(body):
+        raise Error("the bundle is damaged")
+    try:
+        document = json.loads(bytes(body[:text_bytes]))
+    except ValueError:
+        raise Error("the bundle is damaged") from None
+    arrays, start = [], text_bytes
+    for size in document.pop("array_bytes"):
+        arrays.append(body[start : start + size])
+        start += size
+    return Bundle(document, arrays)
+
+
+def take_whole(stream: bytearray) -> Iterator[Bundle]:
+    """Removes and yields the bundles at the front of `stream` that have fully arrived."""
+    while len(stream) >= _HEAD.size and len(stream) >= (size := _size(stream)):
+        data = stream[:size]
+        del stream[:size]
+        yield decode(data)
+
+
+def save(bundle: bytes | bytearray, folder: str, node: int) -> str:
+    """The file appears whole or not at all."""
+    os.makedirs(folder, exist_ok=True)
+    path = os.path.join(folder, f"node-{node}.bundle")
+    with open(f"{path}.tmp", "wb") as file:
+        file.write(bundle)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(f"{path}.tmp", path)
+    return path
+
+
+def saved_in(folder: str) -> dict[int, str]:
+    """The paths of the bundles in a folder, by node."""
+    matches = (re.fullmatch(r"node-(\d+)\.bundle", entry) for entry in os.listdir(folder))
+    return {int(match[1]): os.path.join(folder, match[0]) for match in matches if match}
+
+
+def _size(data: bytes | bytearray) -> int:
+    magic, text_bytes, array_bytes, _ = _HEAD.unpack_from(data)
+    if magic != _MAGIC:
+        raise Error("this is not a moneq bundle")
+    return int(_HEAD.size + text_bytes + array_bytes)

@@ -1,0 +1,1 @@
+"""The sampling process. There is one on each node."""

@@ -1,0 +1,33 @@
+"""The agent's entry point. A rank starts it with a socket as descriptor 3."""
+
+import os
+import resource
+import signal
+import socket
+from contextlib import suppress
+
+from moneq._wire import AGENT_FD
+from moneq.agent.service import Service
+
+# Batch systems send these to every process of a job. The program may catch them and still
+# finalize, so the agent goes by its ranks alone.
+_JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*_JOB_SIGNALS, signal.SIGALRM))
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > AGENT_FD:
+            with suppress(OSError):
+                os.close(descriptor)
+    with suppress(OSError, ValueError):  # It keeps a file open for each of the job's processes.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Importing numpy would otherwise start a spinning thread on each of the job's cores.
+    for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[variable] = "1"
+
+    channel = socket.socket(fileno=AGENT_FD)
+    channel.setblocking(True)
+    Service(channel).run()
+    os._exit(0)  # A sensor's read may be blocked, and nothing is left to flush.

@@ -1,0 +1,46 @@
+"""On the writer's node: the job's bundles arrive in pieces, and leave as one file."""
+
+import threading
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moneq import _bundle
+
+if TYPE_CHECKING:
+    from moneq.store.writer import Writer
+
+
+def preload() -> None:
+    """Loads numpy and h5py while the program runs, so that Finalize need not."""
+
+    def load() -> None:
+        with suppress(Exception):  # It fails again where it is needed, and is reported there.
+            import_module("moneq.store.writer")
+
+    threading.Thread(target=load, daemon=True).start()
+
+
+class Publisher:
+    def __init__(self) -> None:
+        self._stream = bytearray()
+        self._writer: Writer | None = None
+
+    def write(self, piece: bytearray) -> None:
+        from moneq.store.writer import Writer
+
+        self._stream += piece
+        for bundle in _bundle.take_whole(self._stream):
+            run = bundle.document["run"]
+            self._writer = self._writer or Writer(run["output"], run)
+            self._writer.add(bundle)
+
+    def publish(self) -> dict[str, Any]:
+        assert self._writer is not None, "the writer's own bundle always comes first"
+        writer, self._writer = self._writer, None
+        return writer.publish()._asdict()
+
+    def abandon(self) -> None:
+        if self._writer:
+            self._writer.abandon()
+            self._writer = None

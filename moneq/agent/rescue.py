@@ -1,0 +1,41 @@
+"""Without a gather, each node saves its bundle beside the output, and the last one merges."""
+
+import os
+from typing import Any
+
+from moneq import _bundle
+from moneq._errors import cause
+from moneq._output import parts_folder, remove_folder
+
+
+def save(bundle: bytes, run: dict[str, Any], node: int, spool: str) -> dict[str, Any]:
+    """Returns what was published if this node made the file, or else a `problem`."""
+    output = run["output"]
+    parts = parts_folder(output, run["id"])
+    recover = f"run `moneq recover` on {output}."
+    try:
+        _bundle.save(bundle, parts, node)
+    except OSError as error:
+        problem = f"cannot save to {parts} ({cause(error)})."
+        try:
+            kept = _bundle.save(bundle, spool, node)
+        except OSError:
+            return {"problem": f"{problem} The raw samples stay in {spool}."}
+        return {"problem": f"{problem} Copy {kept} there, and {recover}"}
+    remove_folder(spool)
+
+    try:
+        if len(_bundle.saved_in(parts)) < run["nodes"]:
+            return {"problem": f"the data is in {parts}. If no file appears, {recover}"}
+        # Two nodes can both be last. Only one can create this file.
+        open(os.path.join(parts, "merging"), "x").close()
+    except (FileExistsError, FileNotFoundError):
+        return {}
+    try:
+        from moneq.store.merge import merge
+
+        published = merge(parts, output)
+    except Exception as error:
+        problem = f"cannot write {output} ({cause(error)})."
+        return {"problem": f"{problem} The data is in {parts}. Mend that, and {recover}"}
+    return published._asdict()

@@ -1,0 +1,1 @@
+"""The moneq command. Each subcommand is one file."""

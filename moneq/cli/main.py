@@ -1,0 +1,41 @@
+"""Picks the subcommand, and turns failures into one line and an exit status."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+
+from moneq._errors import Error
+from moneq._version import VERSION
+from moneq.cli import recover, report, sensors
+
+_COMMANDS = {"sensors": sensors, "report": report, "recover": recover}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="moneq", description="A power and energy profiler for MPI programs."
+    )
+    parser.add_argument("--version", action="version", version=f"moneq {VERSION}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    arguments = parser.parse_args()
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A region's name may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As after `| head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:
+        print(f"moneq: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

@@ -1,0 +1,10 @@
+"""The client's only output. It goes to standard error, since standard output is the program's."""
+
+import sys
+from contextlib import suppress
+
+
+def say(text: str) -> None:
+    with suppress(AttributeError, OSError, ValueError):  # The stream may be closed or None.
+        sys.stderr.write(f"moneq: {text}\n")
+        sys.stderr.flush()

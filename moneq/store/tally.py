@@ -1,0 +1,78 @@
+"""The job's sums and warnings, which grow as each node is added."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from moneq.store.wording import some_of
+
+
+def add_known(total: float, more: float) -> float:
+    """NaN stands for "not measured", which must neither count as zero nor spoil a sum."""
+    return more if math.isnan(total) else total if math.isnan(more) else total + more
+
+
+@dataclass
+class Region:
+    name: str
+    number: int
+    calls: int = 0
+    time_s: float = 0.0
+    energy_j: float = math.nan
+    self_j: float = math.nan
+    too_short: bool = False
+    left_open: bool = False
+
+
+@dataclass
+class Warnings:
+    """The same text from many nodes becomes one warning."""
+
+    senders: dict[str, tuple[str, int]] = field(default_factory=dict)
+
+    def add(self, texts: Iterable[str], node: str) -> None:
+        for text in dict.fromkeys(texts):
+            first, count = self.senders.get(text, (node, 0))
+            self.senders[text] = first, count + 1
+
+    def worded(self, nodes: int) -> list[str]:
+        return [
+            text
+            if count >= nodes
+            else f"on {first}{f' and {count - 1} more' * (count > 1)}: {text}"
+            for text, (first, count) in self.senders.items()
+        ]
+
+
+@dataclass
+class Tally:
+    nodes: int = 0
+    complete: bool = True
+    estimated: bool = False
+    start_unix_s: float = math.nan
+    duration_s: float = 0.0
+    energy_j: float = math.nan
+    untagged_j: float = math.nan
+    by_kind_j: dict[str, float] = field(default_factory=dict)
+    missing: set[str] = field(default_factory=set)
+    regions: dict[str, Region] = field(default_factory=dict)
+    shown: Warnings = field(default_factory=Warnings)  # Printed while the program ran.
+    losses: Warnings = field(default_factory=Warnings)  # Errors in strict mode.
+    doubts: Warnings = field(default_factory=Warnings)
+
+    def region(self, name: str) -> Region:
+        if name not in self.regions:
+            self.regions[name] = Region(name, len(self.regions))
+        return self.regions[name]
+
+    def news(self) -> list[str]:
+        """The warnings that the user has not seen yet."""
+        news = self.losses.worded(self.nodes) + self.doubts.worded(self.nodes)
+        if names := [region.name for region in self.regions.values() if region.left_open]:
+            news.append(f"still open at the end, and closed there: {some_of(names)}.")
+        if names := [region.name for region in self.regions.values() if region.too_short]:
+            news.append(
+                f"too short for the sensors: {some_of(names)}. Calls under two samples long get "
+                "their neighbours' power. Lower MONEQ_INTERVAL, or tag a longer part."
+            )
+        return news

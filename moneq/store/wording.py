@@ -1,0 +1,91 @@
+"""A run in a few lines: what Finalize prints, and how every report begins."""
+
+from __future__ import annotations
+
+import math
+import unicodedata
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from moneq.store.run import Run
+
+_BRIEF_REGIONS = 5
+_BRIEF_WARNINGS = 5
+_NAMES_IN_A_WARNING = 3
+_PREFIXES = ("", "k", "M", "G", "T")
+
+
+def printable(text: str) -> str:
+    """Users' text, with what could steer a terminal or start a line turned into escapes."""
+    return "".join(
+        char.encode("unicode_escape").decode()
+        if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+        or unicodedata.bidirectional(char) in ("LRE", "RLE", "LRO", "RLO", "LRI", "RLI", "FSI")
+        else char
+        for char in text
+    )
+
+
+def quantity(value: float, unit: str) -> str:
+    """To four figures, such as `12.35 kJ`. NaN, which is "not measured", is a dash."""
+    if math.isnan(value):
+        return "-"
+    if unit == "1":
+        return f"{value:.1%}"
+    step = 0
+    while unit != "s" and abs(value) >= 9999.5 and step < len(_PREFIXES) - 1:
+        value, step = value / 1000, step + 1
+    digits = f"{value:.0f}" if abs(value) >= 1000 or not value else f"{value:#.4g}".rstrip(".")
+    return f"{digits} {_PREFIXES[step]}{unit}"
+
+
+def share(part: float, whole: float) -> str:
+    return quantity(part / whole if whole else math.nan, "1")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMES_IN_A_WARNING
+    return ", ".join(f'"{name}"' for name in names[:_NAMES_IN_A_WARNING]) + (
+        f" and {rest} more" if rest > 0 else ""
+    )
+
+
+def headline(run: Run) -> str:
+    size = f"on {plural(len(run.nodes), 'node')}, {plural(run.ranks, 'rank')}"
+    duration = quantity(run.duration_s, "s")
+    if math.isnan(run.energy_j):
+        line = f"no energy recorded in {duration} {size}"
+    else:
+        power = quantity(run.energy_j / run.duration_s if run.duration_s else math.nan, "W")
+        how = "estimated" if run.estimated else f"({' + '.join(run.by_kind_j)})"
+        line = f"{quantity(run.energy_j, 'J')} {how} in {duration}, mean {power}, {size}"
+    missing = f"; missing {', '.join(run.missing)}" if run.missing else ""
+    return printable(f"{line}{missing}{'' if run.complete else '; incomplete'}")
+
+
+def by_energy(run: Run) -> list[int]:
+    """The rows of `run.regions`, costliest first."""
+    keys = [
+        (0.0 if math.isnan(r["energy_j"]) else -r["energy_j"], -r["time_s"]) for r in run.regions
+    ]
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def brief(run: Run, warnings: Sequence[str], path: str) -> str:
+    lines = [headline(run)]
+    for region in run.regions[by_energy(run)[:_BRIEF_REGIONS]]:
+        energy_j = region["energy_j"]
+        lines.append(
+            f"{quantity(energy_j, 'J'):>11} {share(energy_j, run.energy_j):>6}  {region['name']}"
+        )
+    if len(run.regions) > _BRIEF_REGIONS:
+        lines.append(f"and {plural(len(run.regions) - _BRIEF_REGIONS, 'more region')}")
+    lines += warnings[:_BRIEF_WARNINGS]
+    if len(warnings) > _BRIEF_WARNINGS:
+        lines.append(f"and {plural(len(warnings) - _BRIEF_WARNINGS, 'more warning')}")
+    return "\nmoneq: ".join(map(printable, [*lines, f"wrote {path}"]))
