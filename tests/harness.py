@@ -1,0 +1,132 @@
+"""Runs programs and commands as users do, and reads what they leave."""
+
+import ctypes
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import moneq
+from moneq.report.document import document
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+PRELUDE = "import os, sys, time\nimport moneq\nfrom planted import *\n"
+MPI_PRELUDE = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
+
+
+def joules(expected):
+    """To 0.01%, and to the microjoules by which tests learn that a sample was taken."""
+    return pytest.approx(expected, rel=1e-4, abs=2e-5)
+
+
+@functools.cache
+def _is_mpich():
+    return "HYDRA" in subprocess.run([MPIEXEC, "--version"], capture_output=True, text=True).stdout
+
+
+def launch(ranks, nodes=1):
+    """The words and variables that start `ranks` ranks, in blocks, on emulated nodes."""
+    if not MPIEXEC:
+        pytest.skip("needs mpiexec: run `make clean test MPI=mpich`")
+    if nodes > 1 and not _is_mpich():
+        pytest.skip("only MPICH can emulate nodes: run `make clean test MPI=mpich`")
+    split = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
+    return [MPIEXEC, "-n", str(ranks)], split if nodes > 1 else {}
+
+
+def execute(command, status=0, env=None, timeout=90, **options):
+    result = subprocess.run(
+        command,
+        env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def program(source, ranks=0, nodes=1, env=None, mpi=True, **options):
+    """Runs `source` as program.py, under mpiexec if it has `ranks`."""
+    launcher, split = launch(ranks, nodes) if ranks else ([], {})
+    prelude = PRELUDE + (MPI_PRELUDE if ranks and mpi else "")
+    Path("program.py").write_text(prelude + textwrap.dedent(source))
+    env = {"PYTHONPATH": TESTS, **split, **(env or {})}
+    return execute([*launcher, sys.executable, "program.py"], env=env, **options)
+
+
+def command(*words, **options):
+    result = execute([sys.executable, "-m", "moneq", *map(str, words)], **options)
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def report(path="run.h5"):
+    """The JSON report, whose sums must always add up."""
+    summary = json.loads(json.dumps(document(moneq.load(path)), allow_nan=False))
+    if summary["energy_j"] is not None:
+        own = sum(region["self_j"] for region in summary["regions"])
+        assert own + summary["untagged_j"] == pytest.approx(summary["energy_j"], rel=1e-9)
+        assert sum(summary["by_kind_j"].values()) == pytest.approx(summary["energy_j"], rel=1e-9)
+    return summary
+
+
+def regions(summary, key="energy_j"):
+    return {region["name"]: region[key] for region in summary["regions"]}
+
+
+def sensors(summary, node=0):
+    return {sensor["name"]: sensor for sensor in summary["nodes"][node]["sensors"]}
+
+
+def counted(listed):
+    listed = listed.values() if isinstance(listed, dict) else listed
+    return sorted(sensor["name"] for sensor in listed if sensor["counted"])
+
+
+def available(**options):
+    return json.loads(command("sensors", "--json", **options).stdout)
+
+
+@contextmanager
+def measuring(**settings):
+    """A run in this process. The dict that it yields holds the report afterwards."""
+    summary = {}
+    moneq.Initialize(**settings)
+    try:
+        yield summary
+    finally:
+        path = moneq.Finalize()
+    summary.update(report(path))
+
+
+def as_ordinary_user():
+    """For `preexec_fn`: makes root obey the modes of files."""
+    drop_capability, dac_override, dac_read_search = 24, 1, 2
+    for capability in (dac_override, dac_read_search):
+        ctypes.CDLL(None).prctl(drop_capability, capability, 0, 0, 0)
+
+
+def agents():
+    """The living agents of this test, which inherit its working folder in a variable."""
+    mark = f"TEST_FOLDER={os.environ['TEST_FOLDER']}\0".encode()
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            is_agent = b"moneq.agent" in (process / "cmdline").read_bytes()
+            if is_agent and mark in (process / "environ").read_bytes():
+                found.append(int(process.name))
+        except OSError:
+            continue
+    return found

@@ -1,0 +1,131 @@
+"""Simulated RAPL hardware: the files that a kernel would show, holding energy that we choose."""
+
+import os
+import time
+from pathlib import Path
+
+import moneq
+
+PACKAGE_RANGE_UJ = 262143328850
+DRAM_RANGE_UJ = 65712999613
+INTEL, AMD = "GenuineIntel", "AuthenticAMD"
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{text}\n")
+
+
+def overwrite(path, data, offset=0):
+    """In place and in one write, since the sampler keeps the file open."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
+    os.pwrite(descriptor, data, offset)
+    os.close(descriptor)
+
+
+def set_text(path, value):
+    overwrite(path, f"{value}\n".ljust(32).encode())
+
+
+class Zone:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.path = self.folder / "energy_uj"
+
+    def set(self, microjoules):
+        set_text(self.path, microjoules)
+
+    def add(self, joules):
+        # As the kernel does it: a 32-bit count times a unit of whole nanojoules.
+        highest = int((self.folder / "max_energy_range_uj").read_text())
+        modulus = highest + max(round(highest / (2**32 - 1)), 1)
+        self.set(min((int(self.path.read_text()) + round(joules * 1e6)) % modulus, highest))
+
+
+class Register:
+    def __init__(self, path, address):
+        self.path, self.address = path, address
+
+    def set(self, count):
+        # The high half is reserved, and is not zero on every processor.
+        overwrite(self.path, (0xABCD << 32 | count % 2**32).to_bytes(8, "little"), self.address)
+
+
+class Node:
+    """A folder for MONEQ_SYSROOT."""
+
+    def __init__(self, root):
+        self.root = Path(root)
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def __getitem__(self, folder):
+        return Zone(self.root / "sys/class/powercap" / folder)
+
+    def zone(self, folder, name, start_uj=10**9, range_uj=PACKAGE_RANGE_UJ):
+        zone = self[folder]
+        write(zone.folder / "name", name)
+        if range_uj:
+            write(zone.folder / "max_energy_range_uj", range_uj)
+        zone.set(start_uj)
+        return zone
+
+    def processor(self, vendor=INTEL, model=0x8F, places=((0, 0),), name="Planted", smt=1):
+        """`places` has each CPU's package and die."""
+        family = 6 if vendor == INTEL else 0x19
+        blocks = [
+            f"processor\t: {cpu}\nvendor_id\t: {vendor}\ncpu family\t: {family}\n"
+            f"model\t\t: {model}\nmodel name\t: {name}\nphysical id\t: {package}\n"
+            f"siblings\t: {8 * smt}\ncpu cores\t: 8\n"
+            for cpu, (package, _) in enumerate(places)
+        ]
+        write(self.root / "proc/cpuinfo", "\n".join(blocks))
+        for cpu, (package, die) in enumerate(places):
+            topology = self.root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+            write(topology / "physical_package_id", package)
+            write(topology / "die_id", die)
+
+    def register(self, address, count, cpu=0, driver="msr"):
+        path = self.root / f"dev/cpu/{cpu}/{driver}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        register = Register(path, address)
+        register.set(count)
+        return register
+
+    def perf(self, events, cpumask="0"):
+        """Events that count the kernel's CPU clock, scaled to the given constant watts."""
+        folder = self.root / "sys/bus/event_source/devices/power"
+        write(folder / "type", 1)  # PERF_TYPE_SOFTWARE, whose event 0 counts nanoseconds
+        write(folder / "cpumask", cpumask)
+        for event, watts in events.items():
+            write(folder / "events" / event, "event=0x00")
+            write(folder / "events" / f"{event}.scale", repr(watts * 1e-9))
+            write(folder / "events" / f"{event}.unit", "Joules")
+
+
+def wait_until(condition, timeout_s=20):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.002)
+
+
+def await_sample(zone):
+    """Returns once a sample has been taken, which it learns from one planted microjoule."""
+    _add_and_await(zone, 1e-6)
+
+
+def burn(zone, joules):
+    """Plants energy between two samples that both lie inside the open regions."""
+    await_sample(zone)
+    _add_and_await(zone, joules)
+
+
+def _add_and_await(zone, joules):
+    before = moneq.read().energy_j
+    zone.add(joules)
+    wait_until(lambda: moneq.read().energy_j >= before + joules * 0.9)
+
+
+def first_package():
+    """In a test's program: the zone that the `package` fixture made."""
+    return Node(os.environ["MONEQ_SYSROOT"])["intel-rapl:0"]

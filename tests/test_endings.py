@@ -1,0 +1,174 @@
+"""Runs that end badly: the job still ends, and the energy so far is kept."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from harness import agents, command, joules, program, regions, report
+from planted import Node, burn, wait_until
+
+import moneq
+
+pytestmark = pytest.mark.usefixtures("package")
+
+TWO_NODES = """
+os.environ["MONEQ_SYSROOT"] = f"node{comm.rank // 2}"
+moneq.Initialize(output="out/run.h5")
+with moneq.tag("work"):
+    comm.Barrier()
+    if comm.rank % 2 == 0:
+        burn(first_package(), 100 + comm.rank)
+    comm.Barrier()
+"""
+KILL_AGENT = """
+from harness import agents
+if comm.rank == 0:
+    for agent in agents():
+        if b"MONEQ_SYSROOT=node%d" % {} in open(f"/proc/{{agent}}/environ", "rb").read():
+            os.kill(agent, 9)
+comm.Barrier()
+"""
+
+
+def two_nodes(ending, **options):
+    Path("out").mkdir()
+    for number in (0, 1):
+        Node(f"node{number}").zone("intel-rapl:0", "package-0")
+    result = program(TWO_NODES + ending, ranks=4, nodes=2, **options)
+    wait_until(lambda: not agents())
+    return result
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("pass", 0),
+        ("raise RuntimeError", 1),
+        ("os._exit(5)", 5),
+        ("os.kill(os.getpid(), 15)", -15),
+        ("os.kill(os.getpid(), 9)", -9),
+    ],
+)
+def test_a_program_that_never_finalizes_still_gets_its_file(spool, ending, status):
+    source = "moneq.Initialize(output='run.h5'); moneq.start_tag('a'); burn(first_package(), 9)\n"
+    program(source + ending, status=status)
+    wait_until(lambda: not agents())
+    summary = report()
+    assert (regions(summary), regions(summary, "left_open")) == (joules({"a": 9}), {"a": True})
+    assert not summary["complete"]
+    assert "ended without Finalize" in summary["warnings"][0]
+    assert not list(spool.iterdir())
+    assert sorted(os.listdir()) == ["program.py", "run.h5"]
+
+
+def test_finalize_may_be_left_to_atexit():
+    program("import atexit; atexit.register(moneq.Finalize); moneq.Initialize(output='run.h5')")
+    assert report()["complete"]
+
+
+@pytest.mark.parametrize(
+    ("leaving", "status"),
+    [("sys.exit(0)", 0), ("raise RuntimeError", 1), ("MPI.Finalize(); sys.exit(0)", 0)],
+)
+@pytest.mark.parametrize("leaver", [0, 3])
+def test_a_rank_that_leaves_does_not_strand_the_others(spool, leaving, status, leaver):
+    two_nodes(f"if comm.rank == {leaver}:\n    {leaving}\nmoneq.Finalize()", status=status)
+    summary = report("out/run.h5")
+    assert (regions(summary), summary["complete"]) == (joules({"work": 202}), False)
+    assert os.listdir("out") == ["run.h5"]
+    assert not list(spool.iterdir())
+
+
+def test_an_aborted_job_gets_its_file():
+    two_nodes("comm.Abort(4) if comm.rank == 1 else time.sleep(60)", status=None)
+    assert regions(report("out/run.h5")) == joules({"work": 202})
+
+
+def test_finalize_after_mpi_has_been_finalized_loses_nothing():
+    result = two_nodes("MPI.Finalize()\nmoneq.Finalize()")
+    summary = report("out/run.h5")
+    assert (regions(summary), summary["complete"]) == (joules({"work": 202}), True)
+    assert result.stderr.count("Swap the two calls") == 1
+    assert os.listdir("out") == ["run.h5"]
+
+
+@pytest.mark.parametrize(("lost", "left"), [(0, 102), (1, 100)])
+def test_a_killed_agent_costs_only_its_node(lost, left):
+    result = two_nodes(KILL_AGENT.format(lost) + "assert moneq.Finalize().endswith('out/run.h5')")
+    summary = report("out/run.h5")
+    assert (summary["energy_j"], summary["complete"]) == (joules(left), False)
+    assert summary["nodes"][lost]["energy_j"] is None
+    assert result.stderr.count("the agent ended early (it was killed)") == 1
+    assert "incomplete" in command("report", "out/run.h5").stdout
+
+
+def test_in_strict_mode_a_killed_agent_is_an_error_on_every_rank():
+    ending = "try:\n    moneq.Finalize()\nexcept moneq.Error:\n    open(f'raised{comm.rank}', 'w')"
+    two_nodes(KILL_AGENT.format(1) + ending, env={"MONEQ_STRICT": 1})
+    assert len(list(Path().glob("raised*"))) == 4
+    assert report("out/run.h5")["energy_j"] == joules(100)
+
+
+def test_a_lone_program_outlives_its_agent(capfd):
+    moneq.Initialize(output="run.h5")
+    os.kill(agents()[0], signal.SIGKILL)
+    with moneq.tag("goes on"):
+        pass
+    assert moneq.Finalize() is None
+    assert "the agent ended early" in capfd.readouterr().err
+    assert os.listdir() == []
+
+
+def test_the_agent_outlives_a_sigterm_that_the_program_catches(package):
+    moneq.Initialize()
+    os.kill(agents()[0], signal.SIGTERM)
+    burn(package, 8)
+    assert report(moneq.Finalize())["energy_j"] == joules(8)
+
+
+@pytest.mark.parametrize("interpreter", ["/nowhere/python", "/bin/false"])
+def test_an_agent_that_cannot_start_is_a_warning(monkeypatch, capfd, interpreter):
+    monkeypatch.setattr(sys, "executable", interpreter)
+    moneq.Initialize()
+    assert "The node is not measured" in capfd.readouterr().err
+    assert moneq.read() is None
+    assert moneq.Finalize() is None
+    with pytest.raises(moneq.Error, match="agent"):
+        moneq.Initialize(strict=True)
+
+
+def test_an_output_folder_that_was_removed_is_made_again():
+    two_nodes("if comm.rank == 0:\n    os.rmdir('out')\nassert moneq.Finalize()")
+    assert report("out/run.h5")["energy_j"] == joules(202)
+
+
+def test_data_that_cannot_be_written_is_kept_and_the_message_says_how_to_get_it(spool):
+    blocked = "if comm.rank == 0:\n    os.rmdir('out'); open('out', 'w')\n"
+    result = two_nodes(blocked + "assert moneq.Finalize() is None")
+    assert "moneq recover" in result.stderr
+
+    os.unlink("out")
+    parts = Path(result.stderr.split("cannot save to ")[1].split(" (")[0])
+    parts.mkdir(parents=True)
+    first, second = sorted(spool.glob("*/*.bundle"))
+    assert f"Copy {first} there" in result.stderr
+    first.rename(parts / first.name)
+    (parts / second.name).write_bytes(second.read_bytes()[:-1])
+    assert "cut short" in command("recover", "out/run.h5").stdout
+    assert (report("out/run.h5")["energy_j"], report("out/run.h5")["complete"]) == (
+        joules(100),
+        False,
+    )
+
+    os.unlink("out/run.h5")
+    second.rename(parts / second.name)
+    command("recover", "out/run.h5")
+    assert report("out/run.h5")["energy_j"] == joules(202)
+    assert "nothing is left to recover" in command("recover", "out/run.h5").stdout
+    assert os.listdir("out") == ["run.h5"]
+
+
+def test_recover_with_nothing_to_go_on_says_so():
+    assert "nothing to recover" in command("recover", "none.h5", status=1).stderr

@@ -1,0 +1,247 @@
+"""The sampler's arithmetic against slow and obvious models, on a clock that the tests keep."""
+
+import ctypes
+import math
+import os
+import random
+import re
+import signal
+import struct
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import agents, measuring, sensors
+from planted import set_text
+
+from moneq import _sampler
+from moneq.client import _core
+
+MS = 10**6
+SEEDS = range(8)
+
+
+class Bench:
+    """One stream with one sensor, which is a text file."""
+
+    def __init__(self, timeline_bytes=2**16, interval_ns=10 * MS, **channel):
+        set_text("value", 0)
+        self.clocks = _sampler.Clocks("clocks", 1, 10_000)
+        channel = {"scale": 1e-6, "is_counter": True, "is_energy": True, **channel}
+        self.stream = _sampler.Stream(
+            "stream",
+            [_sampler.Channel(_sampler.TextReader("value", [0]), **channel)],
+            self.clocks,
+            interval_ns=interval_ns,
+            timeline_bytes=timeline_bytes,
+        )
+
+    def feed(self, value, now_ns):
+        set_text("value", value)
+        self.stream.step(now_ns)
+
+    def play(self, values, step_ns=10 * MS):
+        for index, value in enumerate(values):
+            self.feed(value, index * step_ns)
+        return self.stream.sums(0)
+
+    def rows(self):
+        row = [("time_ns", "i8"), ("value", "f8"), ("peak", "f4"), ("gaps", "u4")]
+        return np.frombuffer(self.stream.rows(), row)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_counter_is_exact_through_wraps_and_failed_reads(seed):
+    chance = random.Random(seed)
+    modulus = chance.choice([2**32, 262143328911, 65712999628, 10**9])
+    true, reads = chance.randrange(modulus), []
+    first = true
+    for _ in range(3000):
+        reads.append("" if reads and chance.random() < 0.1 else true % modulus)
+        true += chance.randrange(10**8)
+    sums = Bench(wraps_at=modulus).play([*reads, true % modulus])
+    assert sums["integral"] == (true - first) * 1e-6
+    assert (sums["gaps"], sums["resets"]) == (reads.count(""), 0)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "energy", "is_wrap"),
+    [(0.01, 9999, True), (0.01, 10001, False), (5, 49999, True), (5, 50001, False)],
+)
+def test_a_step_back_is_a_wrap_up_to_10_kw(seconds, energy, is_wrap):
+    sums = Bench(scale=1, wraps_at=10**6).play([10**6 - 1, energy - 1], int(seconds * 1e9))
+    assert (sums["integral"], sums["resets"]) == ((energy, 0) if is_wrap else (0, 1))
+
+
+def test_a_false_zero_is_not_counted_as_the_counters_whole_value():
+    reads = [100_000_000_000, 100_100_000_000, 0, 0, 100_305_000_000]
+    sums = Bench(wraps_at=262143328911).play(reads)
+    assert sums["integral"] == pytest.approx(305)
+    assert (sums["resets"], sums["gaps"], sums["covered_ns"]) == (0, 1, 40 * MS)
+
+
+def test_energy_after_a_true_reset_counts_from_the_new_baseline():
+    assert Bench().play([50_000_000, 0, 100_000_000])["integral"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_power_is_integrated_over_real_time_and_across_gaps(seed):
+    chance = random.Random(seed)
+    bench = Bench(is_counter=False, lowest=0, highest=1e5)
+    good, now_ns = [], 0
+    for _ in range(500):
+        microwatts = chance.randrange(400 * 10**6)
+        if good and chance.random() < 0.2:
+            bench.feed(chance.choice(["", 4294967295000, -1]), now_ns)
+        else:
+            bench.feed(microwatts, now_ns)
+            good.append((now_ns * 1e-9, microwatts * 1e-6))
+        now_ns += chance.randrange(MS, 50 * MS)
+    expected = sum((t1 - t0) * (p0 + p1) / 2 for (t0, p0), (t1, p1) in pairwise(good))
+    assert bench.stream.sums(0)["integral"] == pytest.approx(expected, rel=1e-12)
+    assert bench.stream.sums(0)["gaps"] == 500 - len(good)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_text_is_read_as_python_would_or_is_refused(seed):
+    chance = random.Random(seed)
+    Path("value").touch()
+    reader = _sampler.TextReader("value", [1, 2])
+    for _ in range(400):
+        text = "".join(chance.choices("0123456789   \t-.x\n\0", k=chance.randrange(18)))
+        Path("value").write_text(text)
+        fields = re.split("[\n\0]", text)[0].split()[1:3]
+        if len(fields) == 2 and all(re.fullmatch(r"-?\d+", field) for field in fields):
+            assert reader.read() == sum(map(int, fields))
+        else:
+            with pytest.raises(OSError, match=r"Bad message|No data"):
+                reader.read()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_full_timeline_halves_and_keeps_energy_peaks_and_gaps(seed):
+    chance = random.Random(seed)
+    steps = [chance.randrange(10**6) for _ in range(chance.randrange(300, 3000))]
+    counts = np.cumsum([0, *steps])
+    bench = Bench(timeline_bytes=1000)
+    bench.play(counts)
+    rows, stride = bench.rows(), bench.stream.progress()["samples_per_row"]
+    assert 1000 // 24 // 2 <= len(rows) <= 1000 // 24
+    assert len(rows) == 1 + len(steps) // stride
+    assert rows["time_ns"].tolist() == [row * stride * 10 * MS for row in range(len(rows))]
+    assert rows["value"] == pytest.approx(counts[::stride] * 1e-6)
+    peaks = [max(steps[(row - 1) * stride : row * stride]) * 1e-4 for row in range(1, len(rows))]
+    assert rows["peak"][1:] == pytest.approx(peaks)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_halved_row_of_a_gauge_is_the_mean_of_its_good_reads(seed):
+    chance = random.Random(seed)
+    reads = [chance.randrange(-50, 90) if chance.random() < 0.6 else "" for _ in range(200)]
+    bench = Bench(timeline_bytes=1000, scale=1, is_counter=False, is_energy=False)
+    bench.play([0, *reads])
+    stride = bench.stream.progress()["samples_per_row"]
+    for index, row in enumerate(bench.rows()[1:]):
+        good = [read for read in reads[index * stride : (index + 1) * stride] if read != ""]
+        assert row["gaps"] == stride - len(good)
+        expected = (np.mean(good), max(good)) if good else (math.nan, math.nan)
+        assert (row["value"], row["peak"]) == pytest.approx(expected, nan_ok=True)
+
+
+def test_a_sample_just_after_another_shows_no_false_spike():
+    bench = Bench()
+    for microjoules, now_ns in [(0, 0), (10**6, 10 * MS), (1_100_000, 10 * MS + 1000)]:
+        bench.feed(microjoules, now_ns)
+    assert bench.stream.sums(0)["peak"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_regions_are_charged_as_their_single_calls_say(seed):
+    """Random overlapping tags, and a sensor that fails now and then."""
+    chance = random.Random(seed)
+    bench, count, good, open_names = Bench(), 0, [], []
+
+    def sample(may_fail):
+        nonlocal count
+        count += chance.randrange(10**6)
+        now_ns = time.monotonic_ns()
+        fails = may_fail and chance.random() < 0.3
+        bench.feed("" if fails else count, now_ns)
+        good.extend([] if fails else [(now_ns, count * 1e-6)])
+
+    _core.attach("clocks", 0)
+    sample(may_fail=False)
+    for _ in range(400):
+        if chance.random() < 0.3:
+            sample(may_fail=True)
+        elif open_names and chance.random() < 0.55:
+            _core.end_tag(open_names.pop(chance.randrange(len(open_names))))
+        else:
+            open_names.append(chance.choice("abcde"))
+            _core.start_tag(open_names[-1])
+    _core.detach(finalized=True)
+    sample(may_fail=False)
+
+    calls = [call[:3] for call in struct.iter_unpack("qqII", bench.clocks.calls(0))]
+    expected = {region: [0.0, 0.0] for _, _, region in calls}
+    times, energies = np.array([t - good[0][0] for t, _ in good]), [e for _, e in good]
+    for begin, end in pairwise(sorted({edge for call in calls for edge in call[:2]})):
+        low, high = np.interp([begin - good[0][0], end - good[0][0]], times, energies)
+        running = sorted(call for call in calls if call[0] <= begin < call[1])
+        for region in {region for _, _, region in running}:
+            expected[region][0] += high - low
+        if running:
+            expected[running[-1][2]][1] += high - low
+    assert len(expected) == 5
+    for region, charges in expected.items():
+        assert bench.stream.charge(region, 0) == pytest.approx(charges, rel=1e-9)
+
+
+def test_sampling_needs_no_gil():
+    bench = Bench(interval_ns=MS)
+    bench.stream.start()
+    assert bench.stream.await_start(10)
+    before = bench.stream.progress()["samples"]
+    ctypes.PyDLL(None).usleep(300_000)  # PyDLL keeps the GIL.
+    assert bench.stream.progress()["samples"] - before > 30
+    bench.stream.stop()
+    assert bench.stream.await_stop(10)
+
+
+def test_sampling_allocates_nothing():
+    """glibc gives a thread an arena of its own at its first malloc."""
+    source = f"""
+import ctypes, os, time
+from moneq import _sampler as s
+readers = [s.TextReader("/proc/stat", [1]), s.JobCpuReader([os.getpid()]),
+           s.JobMemoryReader([os.getpid()]), s.BitsReader("/dev/null", 0, 32)]
+stream = s.Stream("stream", [s.Channel(r, scale=1, is_counter=True, is_energy=True)
+                             for r in readers],
+                  s.Clocks("clocks", 1, 0), interval_ns={MS}, timeline_bytes=0)
+stream.start()
+os.system("sleep 0.1")
+assert stream.progress()["samples_per_row"] > 1
+ctypes.CDLL(None).malloc_stats()
+os._exit(0)
+"""
+    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("Arena") == 1
+
+
+def test_ticks_that_the_agent_slept_through_are_counted_and_cost_no_energy(package):
+    with measuring(interval="1ms") as run:
+        (agent,) = agents()
+        assert "signal: 14/" in Path(f"/proc/{agent}/timers").read_text()
+        assert "notify: signal/tid." in Path(f"/proc/{agent}/timers").read_text()
+        os.kill(agent, signal.SIGSTOP)
+        package.add(25)
+        time.sleep(0.3)
+        os.kill(agent, signal.SIGCONT)
+        time.sleep(0.05)
+    assert sensors(run)["package-0"]["missed_ticks"] > 200
+    assert run["energy_j"] == pytest.approx(25)
