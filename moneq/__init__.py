@@ -23,7 +23,6 @@ __all__ = [
     "Error",
     "Finalize",
     "Initialize",
-    "Run",
     "end_tag",
     "finalize",
     "initialize",
@@ -39,17 +38,6 @@ Finalize = finalize
 
 def load(path: str | os.PathLike[str]) -> "Run":
     """Open a run's file. Raises `Error` if it is missing, damaged or not moneq's."""
-    from moneq.store.run import Run
+    from moneq.store.run import Run  # Ranks must not pay for numpy and h5py.
 
     return Run(path)
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        # Ranks must not pay for numpy and h5py, which Run needs.
-        if name != "Run":
-            raise AttributeError(f"module 'moneq' has no attribute {name!r}")
-        from moneq.store.run import Run
-
-        return Run

@@ -11,12 +11,21 @@ if TYPE_CHECKING:
     from moneq.store.writer import Writer
 
 
+def import_writer() -> None:
+    try:
+        import_module("moneq.store.writer")
+    except ImportError:
+        # The agent starts without site, which some ways of installing numpy rely on.
+        import_module("site").main()
+        import_module("moneq.store.writer")
+
+
 def preload() -> None:
     """Loads numpy and h5py while the program runs, so that Finalize need not."""
 
     def load() -> None:
         with suppress(Exception):  # It fails again where it is needed, and is reported there.
-            import_module("moneq.store.writer")
+            import_writer()
 
     threading.Thread(target=load, daemon=True).start()
 
@@ -27,6 +36,7 @@ class Publisher:
         self._writer: Writer | None = None
 
     def write(self, piece: bytearray) -> None:
+        import_writer()
         from moneq.store.writer import Writer
 
         self._stream += piece

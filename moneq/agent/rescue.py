@@ -6,6 +6,7 @@ from typing import Any
 from moneq import _bundle
 from moneq._errors import cause
 from moneq._output import parts_folder, remove_folder
+from moneq.agent.publishing import import_writer
 
 
 def save(bundle: bytes, run: dict[str, Any], node: int, spool: str) -> dict[str, Any]:
@@ -32,6 +33,7 @@ def save(bundle: bytes, run: dict[str, Any], node: int, spool: str) -> dict[str,
     except (FileExistsError, FileNotFoundError):
         return {}
     try:
+        import_writer()
         from moneq.store.merge import merge
 
         published = merge(parts, output)

@@ -1,3 +1,4 @@
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """Python's way into the C core. A tag here costs a call and a hash, nothing more."""
 
 cimport cython

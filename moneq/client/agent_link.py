@@ -15,11 +15,13 @@ from moneq.client import _core
 _TIMEOUT_S = 30.0
 _SLOWEST_DISK_BYTES_PER_S = 5e6
 
-# The standard library stays in front, whatever the rank has put on its path.
+# -I ignores PYTHONHOME, and -S the start-up hooks of whatever else is installed.
+# The standard library stays in front of the rank's path.
 _BOOT = (
-    "import sys; own = [p for p in sys.path if '-packages' not in p];"
-    "sys.path[:] = dict.fromkeys(own + sys.argv[1:] + sys.path);"
-    "from moneq.agent.main import main; main()"
+    "-I",
+    "-S",
+    "-c",
+    "import sys; sys.path += sys.argv[1:]; import moneq.agent.main as m; m.main()",
 )
 
 
@@ -34,7 +36,7 @@ class AgentLink:
                 log, their_log = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
                 self._log = open(log, "rb", buffering=0)  # noqa: SIM115
                 try:
-                    command = [sys.executable or "python3", "-I", "-c", _BOOT, *_import_path()]
+                    command = [sys.executable or "python3", *_BOOT, *_import_path()]
                     self._pid = _core.spawn(command, theirs.fileno(), their_log)
                 finally:
                     os.close(their_log)
