@@ -36,7 +36,9 @@ lint: $(VENV)/.tools
 	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
 	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only native/*.c bench/*.c tests/*.c
 
+# An installed package has its bytecode, so the benchmark should too.
 bench: $(VENV)/.installed
+	$(RUN) python -m compileall -q moneq
 	$(RUN) $(OPEN_MPI) python bench/overhead.py
 
 clean:

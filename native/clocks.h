@@ -19,8 +19,6 @@
 #define MONEQ_LOAD(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
 #define MONEQ_STORE(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
 
-enum { MONEQ_RANK_RUNNING = 0, MONEQ_RANK_FINALIZED = 1, MONEQ_RANK_LEFT = 2 };
-
 /* A stopwatch in one word, so that one load always reads it whole. The low bit
  * says that it runs. The rest is its total in ns, less its start time if so. */
 typedef int64_t moneq_watch;
@@ -41,7 +39,8 @@ typedef struct {
 } moneq_call;
 
 typedef struct {
-    uint32_t state;
+    uint32_t has_finalized;
+    uint32_t has_left; /* it waits for no other rank any more */
     uint32_t clock_count;
     uint64_t call_count;
     _Alignas(MONEQ_CACHE_LINE) moneq_clock clocks[MONEQ_MAX_REGIONS];

@@ -11,8 +11,11 @@
 /* Makes this process rank `index` of the clocks at `path`. Returns 0 or an errno. */
 int moneq_attach(const char *path, uint32_t index);
 
-/* Closes and flags the open regions, and tells the agent how the rank ended. */
-void moneq_detach(int finalized);
+/* At Finalize: closes and flags the open regions. Later tags do nothing. */
+void moneq_finish(void);
+
+/* Lets go of the clocks, finished or not. The agent waits for this, or for the rank's death. */
+void moneq_detach(void);
 
 /* As the tags of moneq.h, for names that may hold any byte. */
 int moneq_start(const char *name, size_t length);

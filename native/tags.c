@@ -34,7 +34,8 @@ typedef struct {
 
 static struct {
     char lock;
-    moneq_rank *rank; /* null while no run is open */
+    moneq_rank *rank;     /* null while tags are off */
+    moneq_rank *attached; /* the same, but kept from finish to detach */
     moneq_node *node;
     size_t mapped_bytes;
     uint64_t call_limit;
@@ -279,7 +280,7 @@ int moneq_read(double *energy_j, double *power_w)
 /* A forked child is no rank, and the thread that held the lock is not there. */
 static void forget_run(void)
 {
-    core.rank = NULL;
+    core.rank = core.attached = NULL;
     core.lock = 0;
 }
 
@@ -309,7 +310,7 @@ int moneq_attach(const char *path, uint32_t index)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     moneq_node *node = NULL;
     size_t bytes = 0;
-    if (MONEQ_LOAD(core.rank))
+    if (core.attached)
         return EALREADY;
     int error = map_clocks(path, &node, &bytes);
     if (error)
@@ -328,22 +329,39 @@ int moneq_attach(const char *path, uint32_t index)
     core.node = node;
     core.mapped_bytes = bytes;
     core.call_limit = node->call_limit;
-    MONEQ_STORE(core.rank, moneq_rank_at(node, index));
+    core.attached = moneq_rank_at(node, index);
+    MONEQ_STORE(core.rank, core.attached);
     unlock();
     return 0;
 }
 
-void moneq_detach(int finalized)
+static void stop_tags(void)
+{
+    int64_t now = moneq_now_ns();
+    while (core.open_count) {
+        core.rank->clocks[core.open[core.open_count - 1].clock].left_open = 1;
+        close_call(core.open_count - 1, now);
+    }
+    MONEQ_STORE(core.rank, NULL);
+}
+
+void moneq_finish(void)
 {
     lock();
     if (core.rank) {
-        int64_t now = moneq_now_ns();
-        while (core.open_count) {
-            core.rank->clocks[core.open[core.open_count - 1].clock].left_open = 1;
-            close_call(core.open_count - 1, now);
-        }
-        MONEQ_STORE(core.rank->state, finalized ? MONEQ_RANK_FINALIZED : MONEQ_RANK_LEFT);
-        MONEQ_STORE(core.rank, NULL);
+        stop_tags();
+        MONEQ_STORE(core.attached->has_finalized, 1);
+    }
+    unlock();
+}
+
+void moneq_detach(void)
+{
+    lock();
+    if (core.attached) {
+        stop_tags();
+        MONEQ_STORE(core.attached->has_left, 1);
+        core.attached = NULL;
         munmap(core.node, core.mapped_bytes);
     }
     unlock();

@@ -81,6 +81,13 @@ def test_a_rank_that_leaves_does_not_strand_the_others(spool, leaving, status, l
     assert not list(spool.iterdir())
 
 
+def test_a_rank_that_has_long_been_waiting_also_learns_that_another_left():
+    # By then it looks only rarely, while the others see it at once and could tidy up.
+    two_nodes("time.sleep(0 if comm.rank == 1 else 1.7)\ncomm.rank == 3 or moneq.Finalize()")
+    assert regions(report("out/run.h5")) == joules({"work": 202})
+    assert os.listdir("out") == ["run.h5"]
+
+
 def test_an_aborted_job_gets_its_file():
     two_nodes("comm.Abort(4) if comm.rank == 1 else time.sleep(60)", status=None)
     assert regions(report("out/run.h5")) == joules({"work": 202})

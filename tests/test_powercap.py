@@ -51,16 +51,16 @@ def test_a_reset_is_a_gap_and_a_new_baseline(node, package, range_uj):
 
 
 @pytest.mark.parametrize("failure", ["", "N/A", "12abc", "-5", "9" * 25, "262143328911"])
-def test_a_failed_read_is_one_gap_and_the_next_read_bridges_it(node, failure):
+def test_a_failed_read_is_a_gap_and_the_next_read_bridges_it(node, failure):
     zone = node.zone("intel-rapl:0", "package-0", 5_000_000_000)
     witness = node.zone("intel-rapl:1", "package-1")
-    with measuring(interval=0.2) as run:
-        await_sample(witness)
+    with measuring() as run:
         zone.set(failure)
+        await_sample(witness)
         await_sample(witness)
         zone.set(5_200_000_000)
     assert run["energy_j"] == joules(200)
-    assert sensors(run)["package-0"]["gaps"] in (1, 2)  # Two only if this test was held up.
+    assert sensors(run)["package-0"]["gaps"] > 0
     assert run["warnings"] == []
 
 
@@ -150,11 +150,13 @@ def test_an_unreadable_sensor_costs_only_itself(node, package, capfd):
     assert "missing memory" in capfd.readouterr().err
 
 
-def test_a_sensor_that_vanishes_costs_only_itself_from_then_on(node, package):
+@pytest.mark.parametrize("reads_fail", [True, False])
+def test_a_sensor_that_vanishes_costs_only_itself_from_then_on(node, package, reads_fail):
     dram = node.zone("intel-rapl:0:0", "dram", range_uj=DRAM_RANGE_UJ)
     with measuring() as run:
         burn(dram, 5)
-        dram.set("")  # A file that is still open fails, once its device has gone.
+        if reads_fail:  # As in sysfs. Elsewhere an open file keeps its last value.
+            dram.set("")
         shutil.rmtree(dram.folder)
         with moneq.tag("after"):
             burn(package, 70)
@@ -174,6 +176,15 @@ def test_a_sensor_that_returns_as_a_new_file_is_bridged(node, package):
         node.zone("intel-rapl:1", "package-1", 41_000_000)
         wait_until(lambda: moneq.read().energy_j > 39)
     assert (run["energy_j"], run["warnings"]) == (joules(40), [])
+
+
+def test_a_counter_that_a_daemon_republishes_by_renaming_is_followed(package):
+    with measuring() as run:
+        for step in range(1, 4):
+            (package.folder / "next").write_text(f"{10**9 + step * 10**7}\n")
+            (package.folder / "next").replace(package.path)
+            time.sleep(0.02)
+    assert (run["energy_j"], sensors(run)["package-0"]["gaps"]) == (joules(30), 0)
 
 
 def test_a_counter_that_never_moves_is_called_out(package):

@@ -77,6 +77,11 @@ def test_a_step_back_is_a_wrap_up_to_10_kw(seconds, energy, is_wrap):
     assert (sums["integral"], sums["resets"]) == ((energy, 0) if is_wrap else (0, 1))
 
 
+def test_one_failed_read_is_one_gap_and_costs_no_energy():
+    sums = Bench(wraps_at=262143328911).play([5_000_000_000, "", 5_200_000_000])
+    assert (sums["integral"], sums["gaps"]) == (200, 1)
+
+
 def test_a_false_zero_is_not_counted_as_the_counters_whole_value():
     reads = [100_000_000_000, 100_100_000_000, 0, 0, 100_305_000_000]
     sums = Bench(wraps_at=262143328911).play(reads)
@@ -183,7 +188,7 @@ def test_regions_are_charged_as_their_single_calls_say(seed):
         else:
             open_names.append(chance.choice("abcde"))
             _core.start_tag(open_names[-1])
-    _core.detach(finalized=True)
+    _core.detach()
     sample(may_fail=False)
 
     calls = [call[:3] for call in struct.iter_unpack("qqII", bench.clocks.calls(0))]

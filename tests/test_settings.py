@@ -181,6 +181,14 @@ def test_with_a_read_only_working_folder_the_run_goes_to_the_temporary_one(packa
     assert Path(result.stdout.strip()).parent == tmp_path
 
 
+def test_a_working_folder_that_is_gone_does_not_stop_the_run(package, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    os.rmdir(os.getcwd())
+    with measuring() as run:
+        burn(package, 5)
+    assert run["energy_j"] == joules(5)
+
+
 def test_an_unusable_spool_is_a_warning(package, monkeypatch):
     monkeypatch.setenv("MONEQ_SPOOL", "/proc/spool")
     with measuring() as run:

@@ -32,6 +32,6 @@ int main(int argc, char **argv)
         pthread_join(threads[i], NULL);
         failed |= failures[i];
     }
-    moneq_detach(1);
+    moneq_detach();
     return failed;
 }

@@ -10,8 +10,6 @@ cdef extern from "clocks.h" nogil:
         MONEQ_MAX_REGIONS
         MONEQ_MAX_NAME
         MONEQ_MAX_STREAMS
-        MONEQ_RANK_RUNNING
-        MONEQ_RANK_FINALIZED
     ctypedef struct moneq_clock:
         int64_t inside
         int64_t self
@@ -21,7 +19,8 @@ cdef extern from "clocks.h" nogil:
     ctypedef struct moneq_call:
         pass
     ctypedef struct moneq_rank:
-        uint32_t state
+        uint32_t has_finalized
+        uint32_t has_left
         uint32_t clock_count
         uint64_t call_count
         moneq_clock *clocks
@@ -81,11 +80,11 @@ cdef class Clocks:
         self.streams += 1
         return &self.node.live[self.streams - 1]
 
-    def is_running(self, uint32_t index):
-        return load_u32(self.checked_rank(index).state) == MONEQ_RANK_RUNNING
+    def has_left(self, uint32_t index):
+        return load_u32(self.checked_rank(index).has_left) != 0
 
     def has_finalized(self, uint32_t index):
-        return load_u32(self.checked_rank(index).state) == MONEQ_RANK_FINALIZED
+        return load_u32(self.checked_rank(index).has_finalized) != 0
 
     def name(self, uint32_t region):
         if region >= MONEQ_MAX_REGIONS:

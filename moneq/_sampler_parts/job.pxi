@@ -25,11 +25,11 @@ cdef enum:
     # Bounds the cost of a sample on a node where something forks wildly.
     NEW_PIDS_PER_SAMPLE = 128
     SAMPLES_PER_AUDIT = 100
-    # Fields of /proc/PID/stat, counted from the state, and of two other files.
+    LOADAVG_NEWEST_PID_FIELD = 4
+    # Sets of fields. Those of /proc/PID/stat are counted from the state.
     STAT_PARENT = 1 << 1
     STAT_CHILD_TIMES = (1 << 13) | (1 << 14)
     STATM_RESIDENT = 1 << 1
-    LOADAVG_NEWEST_PID = 1 << 4
 
 
 ctypedef struct process_t:
@@ -76,9 +76,8 @@ cdef class JobReader(Reader):
     def __init__(self, pids):
         self.memory = Memory(MAX_PROCESSES * sizeof(process_t))
         self.processes = <process_t *>self.memory.start
-        self.loadavg = TextReader("/proc/loadavg", ())
-        self.loadavg.fields = LOADAVG_NEWEST_PID
-        self.loadavg.fetch(&self.newest_pid)
+        self.loadavg = TextReader("/proc/loadavg", [LOADAVG_NEWEST_PID_FIELD])
+        self.loadavg.parse(&self.newest_pid)
         for pid in pids:
             self.adopt(pid, only_children=False)
         if self.count == 0:
@@ -109,7 +108,7 @@ cdef class JobReader(Reader):
     cdef bint adopt_newcomers(self) noexcept nogil:
         """Looks only at the ids given out since the last sample, which are usually none."""
         cdef int64_t newest = 0, pid
-        if self.loadavg.fetch(&newest) or newest == self.newest_pid:
+        if self.loadavg.parse(&newest) or newest == self.newest_pid:
             return False
         if newest < self.newest_pid:
             self.newest_pid = 0

@@ -1,10 +1,11 @@
 # Readers: each gets one raw number from a file or from the kernel.
 
 cimport cython
-from libc.errno cimport EBADMSG, ENODATA, ENOSYS, errno
+from libc.errno cimport EBADMSG, ENODATA, ENODEV, ENOSYS, errno
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_fd
+from posix.stat cimport fstat, struct_stat
 from posix.types cimport off_t
 from posix.unistd cimport close, pread, read as read_fd
 
@@ -102,6 +103,7 @@ cdef class FileReader(Reader):
     cdef const char *path
     cdef int fd
     cdef unsigned failures
+    cdef int64_t latest
 
     def __cinit__(self):
         self.fd = -1
@@ -126,7 +128,19 @@ cdef class FileReader(Reader):
         self.fd = fd
         return True
 
-    cdef int failed(self, int error) noexcept nogil:
+    cdef int parse(self, int64_t *raw) noexcept nogil:
+        """Reads the open file once. Returns 0 or an errno."""
+        return ENOSYS
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef struct_stat file
+        cdef int error = self.parse(raw)
+        # Outside sysfs, a file that was removed or replaced keeps giving its last value.
+        if not error and raw[0] == self.latest and fstat(self.fd, &file) == 0 and not file.st_nlink:
+            error = self.parse(raw) if self.reopen() else ENODEV
+        if not error:
+            self.latest, self.failures = raw[0], 0
+            return 0
         # A driver that was reloaded comes back as a new file of the same name.
         if self.failures % FAILURES_PER_REOPEN == 0:
             self.reopen()
@@ -144,12 +158,10 @@ cdef class TextReader(FileReader):
         self.fields = sum(1 << field for field in set(fields))
         self.open(path)
 
-    cdef int fetch(self, int64_t *raw) noexcept nogil:
+    cdef int parse(self, int64_t *raw) noexcept nogil:
         cdef char line[LINE_BYTES]
         cdef int error = read_line(self.fd, line)
-        if not error:
-            error = sum_fields(line, self.fields, raw)
-        return self.failed(error) if error else 0
+        return error if error else sum_fields(line, self.fields, raw)
 
 
 @cython.final
@@ -164,11 +176,11 @@ cdef class BitsReader(FileReader):
         self.mask = (1 << bits) - 1
         self.open(path)
 
-    cdef int fetch(self, int64_t *raw) noexcept nogil:
+    cdef int parse(self, int64_t *raw) noexcept nogil:
         cdef uint64_t word = 0
         cdef ssize_t size = pread(self.fd, &word, sizeof(word), self.offset)
         if size != sizeof(word):
-            return self.failed(errno if size < 0 else ENODATA)
+            return errno if size < 0 else ENODATA
         raw[0] = <int64_t>(word & self.mask)
         return 0
 

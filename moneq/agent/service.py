@@ -55,7 +55,7 @@ class Node:
 
     def has_running_ranks(self) -> bool:
         return any(
-            self.recording.clocks.is_running(index) and rank.is_alive()
+            not self.recording.clocks.has_left(index) and rank.is_alive()
             for index, rank in enumerate(self.ranks)
         )
 

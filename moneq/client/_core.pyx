@@ -16,7 +16,8 @@ cdef extern from "Python.h":
 
 cdef extern from "core.h" nogil:
     int moneq_attach(const char *path, uint32_t index)
-    void moneq_detach(int finalized)
+    void moneq_finish()
+    void moneq_detach()
     int moneq_start(const char *name, size_t length)
     int moneq_end(const char *name, size_t length)
     int moneq_read(double *energy_j, double *power_w)
@@ -89,8 +90,12 @@ def attach(path, uint32_t index):
         raise OSError(error, os.strerror(error), path)
 
 
-def detach(*, bint finalized):
-    moneq_detach(finalized)
+def finish():
+    moneq_finish()
+
+
+def detach():
+    moneq_detach()
 
 
 def read():

@@ -34,10 +34,11 @@ def initialize(comm: Comm | None = None, **settings: object) -> None:
     estimate_watts. A variable such as MONEQ_OUTPUT overrides its keyword.
     """
     global _session
-    from moneq.client.opening import check_keywords, open_session
+    from moneq._settings import parse_keywords
+    from moneq.client.opening import open_session
 
     if _session:
-        check_keywords(settings)
+        parse_keywords(settings)
         _session.refuse("Initialize was called again before Finalize. The open run goes on.")
     elif not _is_forked_from_a_run:
         _session = open_session(comm, settings)
@@ -69,7 +70,7 @@ def _leave_at_exit() -> None:
     global _session
     session, _session = _session, None
     if session:
-        session.leave(finalized=False)
+        session.leave()
 
 
 def _forget_after_fork() -> None:

@@ -48,7 +48,7 @@ def _file(path: str) -> str:
 
 
 def _default_name_in(folder: str) -> str:
-    script = os.path.abspath(sys.argv[0]) if sys.argv and sys.argv[0].strip("-cm") else "python"
+    script = sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-", "-c", "-m") else "python"
     program = os.path.basename(script.removesuffix("/__main__.py")).removesuffix(".py")
     label = f"{program[:64]}-{job_and_step()[:64] or time.strftime('%Y%m%d-%H%M%S')}"
     name = "moneq-" + re.sub(r"[^\w.+-]", "_", label) + ".h5"

@@ -63,14 +63,13 @@ class MpiTeam(Team):
                 max(start - edges[self.rank], 0) : max(start + ROUND_BYTES - edges[self.rank], 0)
             ]
             if self.rank:
-                self._wait(self._comm.Igatherv([mine, MPI.BYTE], None))
+                self._wait(self._comm.Igatherv([mine, MPI.BYTE], None), may_nap=False)
                 continue
             places = [min(max(edge - start, 0), ROUND_BYTES) for edge in edges]
             counts = [places[rank + 1] - places[rank] for rank in range(self.size)]
             piece = bytearray(places[-1])
-            self._wait(
-                self._comm.Igatherv([mine, MPI.BYTE], [piece, (counts, places[:-1]), MPI.BYTE])
-            )
+            window = [piece, (counts, places[:-1]), MPI.BYTE]
+            self._wait(self._comm.Igatherv([mine, MPI.BYTE], window), may_nap=False)
             yield piece
 
     def clock_offset_ns(self) -> tuple[int, int]:
@@ -102,7 +101,7 @@ class MpiTeam(Team):
 
     def _tell_time(self, child: int, offset: int, error: int) -> None:
         for _ in range(_PINGS):
-            _spin(self._comm.Irecv(bytearray(), child))
+            self._wait(self._comm.Irecv(bytearray(), child), may_nap=False)
             self._comm.Send(array("q", [time.monotonic_ns() - offset, error]), child)
 
     def _ask_time(self, parent: int) -> tuple[int, int]:
@@ -112,23 +111,26 @@ class MpiTeam(Team):
             request = self._comm.Irecv(answer, parent)
             sent = time.monotonic_ns()
             self._comm.Send(b"", parent)
-            _spin(request)
+            self._wait(request, may_nap=False)
             half_trip = (time.monotonic_ns() - sent + 1) // 2
             estimates.append((half_trip + answer[1], sent + half_trip - answer[0]))
         error, offset = min(estimates)
         return offset, error
 
-    def _wait(self, request: MPI.Request) -> None:
-        """Naps, where MPI would spin and take the agent's core from it."""
+    def _wait(self, request: MPI.Request, may_nap: bool = True) -> None:
+        """Naps, where MPI would spin and take the agent's core from it.
+
+        Data moves and a ping returns only while both sides keep testing, so those may not.
+        """
         begun = time.monotonic()
         next_look_s = 0.1
         try:
             while not request.Test():
                 waited_s = time.monotonic() - begun
-                if waited_s < _SPIN_S:
+                if may_nap and waited_s > _SPIN_S:
+                    time.sleep(min(waited_s / 10, _LONGEST_NAP_S))
+                else:
                     os.sched_yield()
-                    continue
-                time.sleep(min(waited_s / 10, _LONGEST_NAP_S))
                 if self._marker and waited_s > next_look_s:
                     # Ever more rarely: every waiting rank asks the shared file system.
                     next_look_s = waited_s + min(waited_s, _LONGEST_MARKER_PAUSE_S)
@@ -137,11 +139,6 @@ class MpiTeam(Team):
         except BaseException:
             _abandoned.append(request)
             raise
-
-
-def _spin(request: MPI.Request) -> None:
-    while not request.Test():
-        os.sched_yield()
 
 
 class WorldTeam(MpiTeam):
@@ -153,8 +150,6 @@ class WorldTeam(MpiTeam):
 
     def watch_for_departures(self, marker: str) -> None:
         super().watch_for_departures(marker)
-        if not marker:
-            return
         # MPI_Finalize waits for the other ranks, so an exit hook would come too late.
         # It deletes the attributes of COMM_SELF first.
         self._keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: self.announce_departure())

@@ -18,8 +18,6 @@ from moneq.client.messages import say
 from moneq.client.session import Session
 from moneq.client.team import Team
 
-check_keywords = _settings.parse_keywords
-
 _WITHOUT_MPI = (
     "this job has several processes, but MPI is not initialized. Only process 0's node and "
     "tags are measured. Put `from mpi4py import MPI` before Initialize to measure them all."
@@ -48,6 +46,10 @@ def open_session(comm: object, keywords: Mapping[str, object]) -> Session:
         session.settle(problems)
         if session.run["output"]:
             _start_sampling(session, problems)
+    except (OSError, RuntimeError, MemoryError) as error:  # MPI's errors are RuntimeErrors.
+        session.discard()
+        session.run["output"] = None
+        session.refuse(f"Initialize failed ({cause(error)}). Nothing is measured.", any_rank=True)
     except BaseException:
         session.discard()
         raise
@@ -72,7 +74,7 @@ def _agree_on(keywords: Mapping[str, object], world: Team) -> dict[str, Any]:
     """One rank's bad keyword raises on all, or the others would wait for it for ever."""
     parsed, refusal = {}, None
     try:
-        parsed = check_keywords(keywords)
+        parsed = _settings.parse_keywords(keywords)
     except (TypeError, ValueError) as error:
         refusal = error
     for text, rank, _ in world.collect([str(refusal)] if refusal else [], str(world.rank)):

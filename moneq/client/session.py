@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from moneq import _bundle, _wire
-from moneq._errors import Error
+from moneq._errors import Error, cause
 from moneq._output import parts_folder
 from moneq._wire import Json
 from moneq.client import _core
@@ -35,10 +35,12 @@ class Session:
         if self.world.rank == 0:
             say(text)
 
-    def refuse(self, problem: str) -> None:
+    def refuse(self, problem: str, *, any_rank: bool = False) -> None:
+        """`any_rank` is for a problem that rank 0 may not have."""
         if self.strict:
             raise Error(problem)
-        self.say_once(problem)
+        if any_rank or self.world.rank == 0:
+            say(problem)
 
     def settle(self, problems: list[str]) -> None:
         """Collective. Any rank's problem is one warning, or in strict mode an error on all."""
@@ -61,17 +63,20 @@ class Session:
         if not self.run["output"]:
             self.discard()
             return None
+        _core.finish()
         if not self.world.is_usable():
             return self._close_without_gather("MPI was finalized before moneq. Swap the two calls")
-        _core.detach(finalized=True)
         try:
             outcome = self._gather()
         except Deserted:
             return self._close_without_gather("a rank left without calling Finalize")
-        except BaseException:
-            self.world.announce_departure()
+        except BaseException as error:
+            self._depart()
             self.disown()  # The agent saves the run by itself.
-            raise
+            if not isinstance(error, OSError | RuntimeError | MemoryError):
+                raise
+            self.refuse(f"the gather failed ({cause(error)}). {self._promise()}", any_rank=True)
+            return None
         self.discard()
         if outcome.get("summary") and not self.quiet:
             self.say_once(outcome["summary"])
@@ -83,22 +88,20 @@ class Session:
         path: str | None = outcome.get("path")
         return path
 
-    def leave(self, *, finalized: bool) -> str | None:
+    def leave(self) -> str | None:
         """Ends this rank's part with no collective, as at exit or after an exception."""
-        # The marker comes first: once every rank has detached, its folder may be gone for good.
-        self.world.announce_departure()
-        _core.detach(finalized=finalized)
+        self._depart()
         outcome = self._rescue()
         if outcome.get("summary") and not self.quiet:
             say(outcome["summary"])
-        elif outcome.get("path") and not finalized:
-            say(f"the program ended without Finalize. The run is in {outcome['path']}.")
+        elif outcome.get("path"):
+            say(f"the run did not end normally. What it measured is in {outcome['path']}.")
         elif outcome.get("problem") and self.world.rank == 0:
             say(outcome["problem"])
         return outcome.get("path")
 
     def discard(self) -> None:
-        _core.detach(finalized=True)
+        _core.detach()
         if self.agent:
             self.agent.dismiss()
             self.agent = None
@@ -111,6 +114,12 @@ class Session:
         if self.agent:
             self.agent.close()
             self.agent = None
+
+    def _depart(self) -> None:
+        # The merge removes the marker, and waits only for ranks that are still attached.
+        # So a rank stays attached for as long as it might write the marker or need to see it.
+        self.world.announce_departure()
+        _core.detach()
 
     def _gather(self) -> Json:
         self.world.barrier()
@@ -150,6 +159,7 @@ class Session:
 
     def _fall_back(self, bundle: bytes | bytearray, failures: list[str]) -> Json:
         """The writer failed. The bundles go to files, and any living agent may merge them."""
+        _core.detach()
         has_agent = self.agent is not None and self.agent.is_alive
         has_data = bool(bundle) and "lost" not in _bundle.decode(bundle).document
         if not self.world.total(has_data):
@@ -169,12 +179,10 @@ class Session:
         return {"failures": failures + [text for text, _, _ in problems]}
 
     def _close_without_gather(self, why: str) -> str | None:
-        problem = f"{why}. The agents write {self.run['output']} once every rank has ended."
+        problem = f"{why}. {self._promise()}"
         if not self.strict:
             self.say_once(problem)
-        # Nobody needs to be told: the marker that brought us here, or our own, is there.
-        self.world.watch_for_departures("")
-        path = self.leave(finalized=True)
+        path = self.leave()
         deadline = time.monotonic() + _MERGE_PATIENCE_S
         while not path and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -182,6 +190,9 @@ class Session:
         if self.strict:
             raise Error(problem)
         return path
+
+    def _promise(self) -> str:
+        return f"The agents write {self.run['output']} once every rank has ended."
 
     def _rescue(self) -> Json:
         if not self.agent:

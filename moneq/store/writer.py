@@ -21,6 +21,7 @@ Json = dict[str, Any]
 
 # The layout of moneq_call, in native/clocks.h.
 _CALL = np.dtype([("start_ns", "i8"), ("end_ns", "i8"), ("region", "u4"), ("thread", "u4")])
+_MOST_FAILURES = 8
 _LOST_NODE = {
     **{column.name: math.nan for column in schema.TABLES["nodes"]},
     "complete": False,
@@ -79,7 +80,7 @@ class Writer:
             self.abandon()
             raise
         summary = wording.brief(run, tally.news(), path)
-        return Published(path, summary, tally.losses.worded(tally.nodes))
+        return Published(path, summary, tally.losses.worded(tally.nodes)[:_MOST_FAILURES])
 
     def abandon(self) -> None:
         with suppress(Exception):
