@@ -9,9 +9,10 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from moneq._errors import Error
+from moneq._errors import Error, cause
 
 Document = dict[str, Any]
 
@@ -64,15 +65,32 @@ def take_whole(stream: bytearray) -> Iterator[Bundle]:
         yield decode(data)
 
 
-def save(bundle: bytes | bytearray, folder: str, node: int) -> str:
+def save(bundle: bytes | bytearray, parts: str, node: int, spool: str) -> None:
+    """Saves it in `parts`, or else raises an Error that says where the data is."""
+    try:
+        _write(bundle, parts, node)
+    except OSError as error:
+        problem = f"cannot save to {parts} ({cause(error)})."
+        try:
+            kept = f"{os.uname().nodename}:{_write(bundle, spool, node)}"
+        except OSError:
+            raise Error(f"{problem} The raw samples stay in {spool}.") from None
+        raise Error(f"{problem} Copy {kept} there, and run `moneq recover`.") from None
+
+
+def _write(bundle: bytes | bytearray, folder: str, node: int) -> str:
     """The file appears whole or not at all."""
     os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, f"node-{node}.bundle")
-    with open(f"{path}.tmp", "wb") as file:
-        file.write(bundle)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(f"{path}.tmp", path)
+    try:
+        with open(f"{path}.tmp", "wb") as file:
+            file.write(bundle)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(f"{path}.tmp", path)
+    finally:
+        with suppress(OSError):
+            os.unlink(f"{path}.tmp")
     return path
 
 

@@ -160,7 +160,7 @@ def test_data_that_cannot_be_written_is_kept_and_the_message_says_how_to_get_it(
     parts = Path(result.stderr.split("cannot save to ")[1].split(" (")[0])
     parts.mkdir(parents=True)
     first, second = sorted(spool.glob("*/*.bundle"))
-    assert f"Copy {first} there" in result.stderr
+    assert f":{first} there" in result.stderr
     first.rename(parts / first.name)
     (parts / second.name).write_bytes(second.read_bytes()[:-1])
     assert "cut short" in command("recover", "out/run.h5").stdout
@@ -175,6 +175,25 @@ def test_data_that_cannot_be_written_is_kept_and_the_message_says_how_to_get_it(
     assert report("out/run.h5")["energy_j"] == joules(202)
     assert "nothing is left to recover" in command("recover", "out/run.h5").stdout
     assert os.listdir("out") == ["run.h5"]
+
+
+def test_a_file_that_outgrows_its_disk_is_recovered_from_the_bundle(spool):
+    result = program(
+        """
+        import resource
+        from harness import agents
+        moneq.Initialize(output="run.h5")
+        burn(first_package(), 9)
+        resource.prlimit(agents()[0], resource.RLIMIT_FSIZE, (20_000, 20_000))
+        assert moneq.Finalize() is None
+        """
+    )
+    assert "file too large" in result.stderr
+    assert "moneq recover" in result.stderr
+    command("recover", "run.h5")
+    assert (report()["energy_j"], report()["complete"]) == (joules(9), True)
+    assert sorted(os.listdir()) == ["program.py", "run.h5"]
+    assert not list(spool.iterdir())
 
 
 def test_recover_with_nothing_to_go_on_says_so():

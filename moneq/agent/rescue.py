@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from moneq import _bundle
-from moneq._errors import cause
+from moneq._errors import Error, cause
 from moneq._output import parts_folder, remove_folder
 from moneq.agent.publishing import import_writer
 
@@ -15,14 +15,9 @@ def save(bundle: bytes, run: dict[str, Any], node: int, spool: str) -> dict[str,
     parts = parts_folder(output, run["id"])
     recover = f"run `moneq recover` on {output}."
     try:
-        _bundle.save(bundle, parts, node)
-    except OSError as error:
-        problem = f"cannot save to {parts} ({cause(error)})."
-        try:
-            kept = _bundle.save(bundle, spool, node)
-        except OSError:
-            return {"problem": f"{problem} The raw samples stay in {spool}."}
-        return {"problem": f"{problem} Copy {kept} there, and {recover}"}
+        _bundle.save(bundle, parts, node, spool)
+    except Error as error:
+        return {"problem": str(error)}
     remove_folder(spool)
 
     try:

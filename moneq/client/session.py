@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from contextlib import suppress
 
 from moneq import _bundle, _wire
 from moneq._errors import Error, cause
@@ -167,9 +166,11 @@ class Session:
         outcome: Json = {}
         if self.leaders and not has_agent:
             parts = parts_folder(self.run["output"], self.run["id"])
-            with suppress(OSError):
-                _bundle.save(bundle, parts, self.leaders.rank)
+            try:
+                _bundle.save(bundle, parts, self.leaders.rank, self.spool)
                 outcome = {"problem": f"run `moneq recover` on {self.run['output']} to get it."}
+            except Error as error:
+                outcome = {"problem": str(error)}
         self.world.barrier()
         outcome = self._rescue() if has_agent else outcome
         merger = self.world.lowest(self.world.rank if "path" in outcome else self.world.size)

@@ -21,6 +21,7 @@ _NOT_OURS = "is not a moneq file. Give the .h5 file that Finalize wrote."
 def opened(path: str) -> Iterator[h5py.File]:
     _check_signature(path)
     try:
+        # Parallel file systems often refuse locks, and a published file never changes.
         with h5py.File(path, "r", locking=False) as file:
             _check_format(path, file)
             yield file

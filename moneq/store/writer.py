@@ -14,6 +14,7 @@ from moneq._bundle import Bundle
 from moneq.store import schema, wording
 from moneq.store.datasets import Table, to_utf8
 from moneq.store.run import Run
+from moneq.store.sink import Sink
 from moneq.store.tally import Region, Tally, add_known
 from moneq.store.timelines import Timelines
 
@@ -42,14 +43,15 @@ class Writer:
     def __init__(self, output: str, run: Json) -> None:
         self._output, self._run = output, run
         self._temporary = _output.temporary_name(output, run["id"])
+        self._sink = Sink(self._temporary, "w+")
         # Version 1.8 has checksums for its own records, and every cluster can read it.
-        # Parallel file systems often refuse locks, and nobody else knows this name.
-        self._file = h5py.File(self._temporary, "w", libver=("v108", "v108"), locking=False)
+        self._file = h5py.File(self._sink, "w", libver=("v108", "v108"))
         self._tables = {name: Table(self._file, name) for name in schema.TABLES}
         self._timelines = Timelines(self._file, self._tables["sensors"])
         self._tally = Tally(complete=not run["partial"])
 
     def add(self, bundle: Bundle) -> None:
+        self._sink.check()
         node, tally = bundle.document, self._tally
         number, name = tally.nodes, node["name"]
         tally.nodes += 1
@@ -85,7 +87,7 @@ class Writer:
     def abandon(self) -> None:
         with suppress(Exception):
             self._file.close()
-        with suppress(OSError):
+        with suppress(OSError), self._sink:
             os.unlink(self._temporary)
 
     def _add_streams(self, number: int, bundle: Bundle, regions: list[Region]) -> list[Json]:
@@ -214,6 +216,4 @@ class Writer:
             untagged_j=tally.untagged_j,
         )
         self._file.close()
-        # The spool is removed next, so this must be on the disk and not only on its way.
-        with open(self._temporary, "rb+") as file:
-            os.fsync(file.fileno())
+        self._sink.finish()

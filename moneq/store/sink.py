@@ -1,0 +1,40 @@
+"""The file under HDF5's writes."""
+
+import io
+import os
+from typing import Any
+
+
+class Sink(io.FileIO):
+    """Keeps a failed write to itself until `check`.
+
+    Once HDF5 has seen a write fail, as on a full disk, it crashes the process at its next call.
+    """
+
+    _error: OSError | None = None
+
+    def write(self, data: Any, /) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while len(rest) and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+            return size or 0
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def finish(self) -> None:
+        """The spool is removed next, so this must be on the disk and not only on its way."""
+        self.check()
+        os.fsync(self.fileno())
+        self.close()
