@@ -17,11 +17,11 @@ comm = MPI.COMM_WORLD
 
 @moneq.tag("setup")
 def make_strip(size: int) -> Grid:
-    """This rank's rows of the plate, with a halo. The top edge is held at 100 degrees."""
-    rows = len(range(comm.rank, size, comm.size))
-    strip = np.zeros((rows + 2, size + 2))
-    if comm.rank == 0:
-        strip[0] = 100.0
+    """This rank's rows of a plate with a hot spot, and a row of halo on each side."""
+    first, last = (size * rank // comm.size for rank in (comm.rank, comm.rank + 1))
+    axis = np.linspace(-1, 1, size + 2)
+    radius = np.hypot(axis[first : last + 2, np.newaxis], axis)
+    strip: Grid = 100 * np.exp(-20 * radius)
     return strip
 
 
@@ -42,13 +42,14 @@ def relax(old: Grid, new: Grid) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=4000, help="cells along each edge")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--size", type=int, default=3600, help="cells along each edge")
+    parser.add_argument("--steps", type=int, default=80)
     arguments = parser.parse_args()
 
     moneq.Initialize()
 
-    old, new = make_strip(arguments.size), make_strip(arguments.size)
+    old = make_strip(arguments.size)
+    new = old.copy()
     with moneq.tag("solve"):
         for _ in range(arguments.steps):
             with moneq.tag("halo exchange"):
@@ -57,10 +58,10 @@ def main() -> None:
                 relax(old, new)
             old, new = new, old
     with moneq.tag("statistics"):
-        heat = comm.allreduce(old[1:-1].sum())
+        hottest = comm.allreduce(old[1:-1].max(), MPI.MAX)
         change = comm.allreduce(np.abs(old[1:-1] - new[1:-1]).max(), MPI.MAX)
     if comm.rank == 0:
-        print(f"heat {heat:.6g}, last change {change:.3g}, after {arguments.steps} steps")
+        print(f"After {arguments.steps} steps: hottest {hottest:.2f}, last change {change:.3g}")
 
     moneq.Finalize()
 
