@@ -13,14 +13,15 @@ import moneq
 
 Grid = NDArray[np.float64]
 comm = MPI.COMM_WORLD
+HALO = 4  # Rows from each neighbour, which last for as many sweeps.
 
 
 @moneq.tag("setup")
 def make_strip(size: int) -> Grid:
-    """This rank's rows of a plate with a hot spot, and a row of halo on each side."""
+    """This rank's rows of a plate with a hot spot, and a halo on each side."""
     first, last = (size * rank // comm.size for rank in (comm.rank, comm.rank + 1))
-    axis = np.linspace(-1, 1, size + 2)
-    radius = np.hypot(axis[first : last + 2, np.newaxis], axis)
+    axis = np.linspace(-1, 1, size + 2 * HALO)
+    radius = np.hypot(axis[first : last + 2 * HALO, np.newaxis], axis)
     strip: Grid = 100 * np.exp(-20 * radius)
     return strip
 
@@ -28,8 +29,8 @@ def make_strip(size: int) -> Grid:
 def exchange_halos(strip: Grid) -> None:
     above = comm.rank - 1 if comm.rank > 0 else MPI.PROC_NULL
     below = comm.rank + 1 if comm.rank < comm.size - 1 else MPI.PROC_NULL
-    comm.Sendrecv(strip[1], above, recvbuf=strip[-1], source=below)
-    comm.Sendrecv(strip[-2], below, recvbuf=strip[0], source=above)
+    comm.Sendrecv(strip[HALO : 2 * HALO], above, recvbuf=strip[-HALO:], source=below)
+    comm.Sendrecv(strip[-2 * HALO : -HALO], below, recvbuf=strip[:HALO], source=above)
 
 
 def relax(old: Grid, new: Grid) -> None:
@@ -43,8 +44,10 @@ def relax(old: Grid, new: Grid) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=3600, help="cells along each edge")
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=25)
     arguments = parser.parse_args()
+    if arguments.size < HALO * comm.size:
+        parser.error(f"--size must be at least {HALO} for each rank")
 
     moneq.Initialize()
 
@@ -55,11 +58,12 @@ def main() -> None:
             with moneq.tag("halo exchange"):
                 exchange_halos(old)
             with moneq.tag("stencil"):
-                relax(old, new)
-            old, new = new, old
+                for _ in range(HALO):
+                    relax(old, new)
+                    old, new = new, old
     with moneq.tag("statistics"):
-        hottest = comm.allreduce(old[1:-1].max(), MPI.MAX)
-        change = comm.allreduce(np.abs(old[1:-1] - new[1:-1]).max(), MPI.MAX)
+        hottest = comm.allreduce(old[HALO:-HALO].max(), MPI.MAX)
+        change = comm.allreduce(np.abs(old - new)[HALO:-HALO].max(), MPI.MAX)
     if comm.rank == 0:
         print(f"After {arguments.steps} steps: hottest {hottest:.2f}, last change {change:.3g}")
 

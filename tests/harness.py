@@ -62,7 +62,8 @@ def program(source, ranks=0, nodes=1, env=None, mpi=True, **options):
     launcher, split = launch(ranks, nodes) if ranks else ([], {})
     prelude = PRELUDE + (MPI_PRELUDE if ranks and mpi else "")
     Path("program.py").write_text(prelude + textwrap.dedent(source))
-    env = {"PYTHONPATH": TESTS, **split, **(env or {})}
+    # Freed memory is then overwritten, which shows up a buffer that MPI is still using.
+    env = {"PYTHONPATH": TESTS, "PYTHONMALLOC": "debug", **split, **(env or {})}
     return execute([*launcher, sys.executable, "program.py"], env=env, **options)
 
 

@@ -3,7 +3,7 @@
 import os
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 
@@ -18,7 +18,7 @@ _LONGEST_NAP_S = 0.002
 _LONGEST_MARKER_PAUSE_S = 5.0
 
 # MPI may still write to the buffers of a collective that was given up.
-_abandoned: list[MPI.Request] = []
+_abandoned: list[object] = []
 
 
 class MpiTeam(Team):
@@ -33,7 +33,7 @@ class MpiTeam(Team):
         return node, MpiTeam(MPI.Intracomm(leaders)) if node.rank == 0 else None
 
     def barrier(self) -> None:
-        self._wait(self._comm.Ibarrier())
+        self._run(self._comm.Ibarrier)
 
     def total(self, number: int) -> int:
         return self._allreduce(number, MPI.SUM)
@@ -43,33 +43,33 @@ class MpiTeam(Team):
 
     def broadcast_bytes(self, data: bytes, root: int) -> bytearray:
         size = array("q", [len(data)])
-        self._wait(self._comm.Ibcast(size, root))
+        self._run(self._comm.Ibcast, size, root)
         buffer = bytearray(data if self.rank == root else size[0])
-        self._wait(self._comm.Ibcast(buffer, root))
+        self._run(self._comm.Ibcast, buffer, root)
         return buffer
 
     def gather_numbers(self, numbers: Sequence[int]) -> Sequence[int]:
         gathered = array("q", numbers) * (self.size if self.rank == 0 else 1)
-        self._wait(self._comm.Igather(array("q", numbers), gathered))
+        self._run(self._comm.Igather, array("q", numbers), gathered)
         return gathered
 
     def gather_in_rounds(self, data: bytes | bytearray) -> Iterator[bytearray]:
         # All ranks' bytes form one stream, and each round gathers a window of it.
         sizes = array("q", [0]) * self.size
-        self._wait(self._comm.Iallgather(array("q", [len(data)]), sizes))
+        self._run(self._comm.Iallgather, array("q", [len(data)]), sizes)
         edges = [0, *accumulate(sizes)]
         for start in range(0, edges[-1], ROUND_BYTES):
             mine = memoryview(data)[
                 max(start - edges[self.rank], 0) : max(start + ROUND_BYTES - edges[self.rank], 0)
             ]
             if self.rank:
-                self._wait(self._comm.Igatherv([mine, MPI.BYTE], None), may_nap=False)
+                self._run(self._comm.Igatherv, [mine, MPI.BYTE], None, may_nap=False)
                 continue
             places = [min(max(edge - start, 0), ROUND_BYTES) for edge in edges]
             counts = [places[rank + 1] - places[rank] for rank in range(self.size)]
             piece = bytearray(places[-1])
             window = [piece, (counts, places[:-1]), MPI.BYTE]
-            self._wait(self._comm.Igatherv([mine, MPI.BYTE], window), may_nap=False)
+            self._run(self._comm.Igatherv, [mine, MPI.BYTE], window, may_nap=False)
             yield piece
 
     def clock_offset_ns(self) -> tuple[int, int]:
@@ -96,32 +96,35 @@ class MpiTeam(Team):
 
     def _allreduce(self, number: int, operation: MPI.Op) -> int:
         result = array("q", [0])
-        self._wait(self._comm.Iallreduce(array("q", [number]), result, operation))
+        self._run(self._comm.Iallreduce, array("q", [number]), result, operation)
         return result[0]
 
     def _tell_time(self, child: int, offset: int, error: int) -> None:
         for _ in range(_PINGS):
-            self._wait(self._comm.Irecv(bytearray(), child), may_nap=False)
+            self._run(self._comm.Irecv, bytearray(), child, may_nap=False)
             self._comm.Send(array("q", [time.monotonic_ns() - offset, error]), child)
 
     def _ask_time(self, parent: int) -> tuple[int, int]:
         answer = array("q", [0, 0])
         estimates = []
         for _ in range(_PINGS):
-            request = self._comm.Irecv(answer, parent)
             sent = time.monotonic_ns()
             self._comm.Send(b"", parent)
-            self._wait(request, may_nap=False)
+            self._run(self._comm.Irecv, answer, parent, may_nap=False)
             half_trip = (time.monotonic_ns() - sent + 1) // 2
             estimates.append((half_trip + answer[1], sent + half_trip - answer[0]))
         error, offset = min(estimates)
         return offset, error
 
-    def _wait(self, request: MPI.Request, may_nap: bool = True) -> None:
-        """Naps, where MPI would spin and take the agent's core from it.
+    def _run(
+        self, start: Callable[..., MPI.Request], *arguments: object, may_nap: bool = True
+    ) -> None:
+        """Sees a non-blocking call through, and keeps its buffers alive, as mpi4py may not.
 
-        Data moves and a ping returns only while both sides keep testing, so those may not.
+        It naps, where MPI would spin and take the agent's core from it. Bulk data and pings
+        move only while both sides keep testing, so those may not nap.
         """
+        request = start(*arguments)
         begun = time.monotonic()
         next_look_s = 0.1
         try:
@@ -137,7 +140,7 @@ class MpiTeam(Team):
                     if os.path.exists(self._marker):
                         raise Deserted
         except BaseException:
-            _abandoned.append(request)
+            _abandoned.append((request, arguments))
             raise
 
 
