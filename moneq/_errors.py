@@ -1,5 +1,8 @@
 """The one exception that moneq raises of its own, and how failures are put into words."""
 
+# Opens the sentence of a warning that names the fallback, which strict mode does not take.
+INSTEAD = " Instead, "
+
 
 class Error(Exception):
     """A failure in strict mode, or a file that cannot be read."""
@@ -14,3 +17,10 @@ def cause(error: BaseException) -> str:
     if isinstance(error, Error):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def from_nodes(text: str, first: str, count: int, nodes: int) -> str:
+    """A message that `count` of the job's nodes share. It names them unless that is all."""
+    if count >= nodes:
+        return text
+    return f"on {first}{f' and {count - 1} more' if count > 1 else ''}: {text}"

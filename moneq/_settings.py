@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from moneq._errors import INSTEAD
 from moneq.backends import NAMES as BACKENDS
 
 ALL_BACKENDS = "*"
@@ -179,8 +180,8 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
         try:
             value = _parse(name, text, variable)
         except ValueError as error:
-            instead = "keyword" if name in keywords else "default"
-            problems.append(f"{error} The {instead} is used.")
+            fallback = "keyword" if name in keywords else "default"
+            problems.append(f"{error}{INSTEAD}the {fallback} is used.")
             continue
         if name in keywords and keywords[name] != value:
             overrides.append(f"{variable}={text!r} overrides the keyword {name}.")

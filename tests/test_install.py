@@ -44,7 +44,7 @@ def sources(tmp_path_factory):
     return {
         "wheel": next(folder.glob("*.whl")).as_uri(),
         "sdist": next(folder.glob("*.tar.gz")).as_uri(),
-        "git": f"git+{repository.as_uri()}",
+        "git": f"git+file://localhost{repository}",  # Older pips want a host after "name @".
     }
 
 

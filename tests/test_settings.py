@@ -161,7 +161,7 @@ def test_in_strict_mode_one_ranks_trouble_raises_on_every_rank(package, spool, t
 
 @pytest.mark.parametrize("output", ["absent/run.h5", "absent/", "/proc/run.h5", "/dev/null"])
 def test_an_output_that_cannot_be_written_is_reported_at_initialize(package, capfd, output):
-    with pytest.raises(moneq.Error, match="cannot write to"):
+    with pytest.raises(moneq.Error, match=r"cannot write to .* that you can write to\.$"):
         moneq.Initialize(output=output, strict=True)
     with measuring(output=output) as run:
         warning = capfd.readouterr().err

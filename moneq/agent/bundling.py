@@ -2,14 +2,14 @@
 
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moneq import _bundle, _sampler
+from moneq._bundle import Document
 from moneq.agent import totals
 from moneq.agent.recording import Plan, Recording
 from moneq.agent.survey import Source, Survey
 
-Json = dict[str, Any]
 _RegionTime = tuple[int, int, int, int, bool]  # As Clocks.times gives them.
 
 # With fewer samples than this in a call, most of its energy is interpolated.
@@ -20,10 +20,10 @@ _STILL_S = 2.0
 
 class _Sampled(NamedTuple):
     source: Source
-    facts: Json
+    facts: Document
 
 
-def make_bundle(identity: Json, survey: Survey, recording: Recording) -> bytes:
+def make_bundle(identity: Document, survey: Survey, recording: Recording) -> bytes:
     """`identity` is what the rank said of the run and of this node."""
     clocks = recording.clocks
     times = [clocks.times(rank, recording.end_ns) for rank in range(clocks.rank_count)]
@@ -77,7 +77,7 @@ def _sensor(
     column: int,
     slots: list[int],
     sharers: int,
-) -> Json:
+) -> Document:
     sensor, sums, progress = source.sensor, stream.sums(column), stream.progress()
     span_ns = progress["latest_ns"] - progress["first_ns"]
     if stream in recording.stalled:
@@ -152,7 +152,7 @@ def _estimate(survey: Survey) -> str:
     return f"{survey.in_total[0].sensor.limits} {survey.remedy()}"
 
 
-def _is_mostly_lost(facts: Json) -> bool:
+def _is_mostly_lost(facts: Document) -> bool:
     return bool(facts["lost_s"] > facts["covered_s"])
 
 

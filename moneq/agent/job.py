@@ -19,6 +19,12 @@ class Rank:
         self._start_time = _stat(pid)[19:20]
 
     def is_alive(self) -> bool:
+        if not self._start_time:  # This /proc does not show it, as in some containers.
+            try:
+                os.kill(self.pid, 0)
+            except OSError:
+                return False
+            return True
         fields = _stat(self.pid)
         return bool(fields) and fields[0] not in "ZX" and fields[19:20] == self._start_time
 

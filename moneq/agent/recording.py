@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from moneq import _sampler
-from moneq._errors import Error, cause
+from moneq._errors import INSTEAD, Error, cause
 from moneq._output import remove_folder
 from moneq._settings import ALL_BACKENDS, SHORTEST_INTERVAL_S, Settings
 from moneq.agent import probes
@@ -117,7 +117,7 @@ def prepare(
         if settings.spool not in (None, place):
             problems.append(
                 f"cannot put the spool in {failures[0]}. Set MONEQ_SPOOL to a node-local folder "
-                f"that you can write to. {place} is used."
+                f"that you can write to.{INSTEAD}{place} is used."
             )
         return recording
     raise Error(

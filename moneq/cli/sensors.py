@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from moneq import _settings
-from moneq._errors import Error
+from moneq._errors import INSTEAD, Error
 from moneq.agent.survey import Source, Survey, survey
 
 _RATE_WINDOW_S = 0.1
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings, problems, _ = _settings.resolve({}, os.environ)
     if problems and settings.strict:
-        raise Error("\n".join(problems))
+        raise Error("\n".join(problem.partition(INSTEAD)[0] for problem in problems))
     for problem in problems:
         print(f"moneq: {problem}", file=sys.stderr)
 

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from moneq import _output
-from moneq._errors import cause
+from moneq._errors import INSTEAD, cause
 from moneq.client.launcher import job_and_step
 
 
@@ -28,7 +28,7 @@ def choose(wanted: str | None, run_id: str, problems: list[str]) -> str | None:
             )
             continue
         if failure:
-            problems.append(f"{failure} The output will be {path}.")
+            problems.append(f"{failure}{INSTEAD}the output goes to {path}.")
         return path
     problems.append(f"{failure} Nothing is measured.")
     return None

@@ -5,7 +5,7 @@ import os
 import time
 
 from moneq import _bundle, _wire
-from moneq._errors import Error, cause
+from moneq._errors import INSTEAD, Error, cause, from_nodes
 from moneq._output import parts_folder
 from moneq._wire import Json
 from moneq.client import _core
@@ -43,13 +43,14 @@ class Session:
 
     def settle(self, problems: list[str]) -> None:
         """Collective. Any rank's problem is one warning, or in strict mode an error on all."""
-        nodes = self.run.get("nodes", 1)
         texts = [
-            text if count >= nodes else f"on {host}{f' and {count - 1} more' * (count > 1)}: {text}"
-            for text, host, count in self.world.collect(problems, self.host)
+            from_nodes(*message, self.run.get("nodes", 1))
+            for message in self.world.collect(problems, self.host)
         ]
-        if texts:
-            self.refuse(("\n" if self.strict else "\nmoneq: ").join(texts))
+        if texts and self.strict:
+            raise Error("\n".join(text.partition(INSTEAD)[0] for text in texts))
+        for text in texts:
+            self.say_once(text)
 
     def lose_agent(self, error: Error) -> str:
         if self.agent:

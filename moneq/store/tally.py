@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from moneq._errors import from_nodes
 from moneq.store.wording import some_of
 
 
@@ -36,12 +37,7 @@ class Warnings:
             self.senders[text] = first, count + 1
 
     def worded(self, nodes: int) -> list[str]:
-        return [
-            text
-            if count >= nodes
-            else f"on {first}{f' and {count - 1} more' * (count > 1)}: {text}"
-            for text, (first, count) in self.senders.items()
-        ]
+        return [from_nodes(text, *sender, nodes) for text, sender in self.senders.items()]
 
 
 @dataclass

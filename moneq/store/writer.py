@@ -4,21 +4,19 @@ import json
 import math
 import os
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 
 from moneq import _output
-from moneq._bundle import Bundle
+from moneq._bundle import Bundle, Document
 from moneq.store import schema, wording
 from moneq.store.datasets import Table, to_utf8
 from moneq.store.run import Run
 from moneq.store.sink import Sink
 from moneq.store.tally import Region, Tally, add_known
 from moneq.store.timelines import Timelines
-
-Json = dict[str, Any]
 
 # The layout of moneq_call, in native/clocks.h.
 _CALL = np.dtype([("start_ns", "i8"), ("end_ns", "i8"), ("region", "u4"), ("thread", "u4")])
@@ -40,7 +38,7 @@ class Published(NamedTuple):
 class Writer:
     """Bundles must come in the order of their nodes."""
 
-    def __init__(self, output: str, run: Json) -> None:
+    def __init__(self, output: str, run: Document) -> None:
         self._output, self._run = output, run
         self._temporary = _output.temporary_name(output, run["id"])
         self._sink = Sink(self._temporary, "w+")
@@ -90,7 +88,7 @@ class Writer:
         with suppress(OSError), self._sink:
             os.unlink(self._temporary)
 
-    def _add_streams(self, number: int, bundle: Bundle, regions: list[Region]) -> list[Json]:
+    def _add_streams(self, number: int, bundle: Bundle, regions: list[Region]) -> list[Document]:
         """Returns the sensors that make up the node's total."""
         node, counted = bundle.document, []
         for stream, rows in zip(node["streams"], bundle.arrays, strict=False):
@@ -153,7 +151,7 @@ class Writer:
             by_slot[slot].too_short = True
 
     def _add_total(
-        self, number: int, node: Json, counted: list[Json], regions: list[Region]
+        self, number: int, node: Document, counted: list[Document], regions: list[Region]
     ) -> None:
         tally, clock = self._tally, node["clock"]
         total_j = untagged_j = sum(facts["integral"] for facts in counted) if counted else math.nan
