@@ -13,6 +13,7 @@ from harness import (
     PRELUDE,
     TESTS,
     agents,
+    command,
     counted,
     execute,
     joules,
@@ -240,6 +241,30 @@ def test_bundles_larger_than_a_round_arrive_whole(package):
     calls = moneq.load("run.h5").calls
     assert np.bincount(calls["rank"]).tolist() == [400_000, 399_999, 399_998]
     assert (np.diff(calls["start_s"][calls["rank"] == 1]) > 0).all()
+
+
+def test_a_wide_job_keeps_every_node_and_its_report_shows_the_extremes():
+    for number in range(17):
+        Node(f"node{number}").zone("intel-rapl:0", "package-0")
+    program(
+        """
+        os.environ["MONEQ_SYSROOT"] = f"node{comm.rank}"
+        moneq.Initialize(output="run.h5", memory="64K")
+        for number in range(2000):
+            with moneq.tag(f"part {(number + comm.rank) % 2000}"):
+                number or burn(first_package(), 100 + comm.rank)
+        moneq.Finalize()
+        """,
+        ranks=17,
+        nodes=17,
+    )
+    run = moneq.load("run.h5")
+    assert run.nodes["energy_j"].tolist() == joules(list(range(100, 117)))
+    assert len(run.node_regions) == len(run.rank_regions) == 17 * 2000
+    assert regions(report())["part 16"] == joules(116)
+    node_table = command("report", "run.h5").stdout.split("\n\n")[2]
+    assert all(text in node_table for text in ("116.0 J", "100.0 J", "1 other node"))
+    assert "108.0 J" not in node_table
 
 
 def test_a_wall_clock_that_is_off_is_recorded_and_moves_no_sample(package):
