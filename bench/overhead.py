@@ -172,7 +172,7 @@ def life_cycle_rows(rounds: int) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="pairs measured for each figure")
+    parser.add_argument("--rounds", type=int, default=15, help="pairs measured for each figure")
     rounds = max(parser.parse_args().rounds, 1)
 
     with (

@@ -57,22 +57,27 @@ def end_tag(name):
     mark(moneq_end, name)
 
 
+def tag(name):
+    """The region `name`, as a `with` block or as a decorator."""
+    if not isinstance(name, str):
+        refuse_name(name)
+    cdef Region region = Region.__new__(Region)  # Much faster than calling the class.
+    region.name = name
+    return region
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
-cdef class tag:
-    """The region `name`, as a `with` block or as a decorator."""
-
+cdef class Region:
     cdef object name
 
-    def __cinit__(self, name):
-        if not isinstance(name, str):
-            refuse_name(name)
-        self.name = name
-
+    # `with` binds both methods each time, which is cheaper for Cython's own function type.
+    @cython.binding(True)
     def __enter__(self):
         mark(moneq_start, self.name)
 
+    @cython.binding(True)
     def __exit__(self, kind, error, traceback, /):
         mark(moneq_end, self.name)
 
