@@ -7,6 +7,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from harness import ROOT, TESTS, execute, joules, measuring, regions, report, sensors
@@ -50,6 +51,15 @@ def test_an_exception_ends_the_region_and_passes_on(package):
             raise KeyError(burn(package, 5))
         burn(package, 9)
     assert regions(run) == joules({"fails": 5})
+
+
+def test_a_tag_works_in_an_exit_stack(package):
+    with measuring() as run:
+        with ExitStack() as stack:
+            stack.enter_context(moneq.tag("stacked"))
+            burn(package, 5)
+        burn(package, 9)
+    assert regions(run) == joules({"stacked": 5})
 
 
 def test_decorated_generators_and_coroutines_are_measured_while_they_run(package):

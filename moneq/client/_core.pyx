@@ -14,6 +14,11 @@ cdef extern from "Python.h":
     void PyErr_Clear()
 
 
+cdef extern from "clocks.h":
+    enum:
+        MONEQ_MAX_REGIONS
+
+
 cdef extern from "core.h" nogil:
     int moneq_attach(const char *path, uint32_t index)
     void moneq_finish()
@@ -57,29 +62,63 @@ def end_tag(name):
     mark(moneq_end, name)
 
 
+cdef dict regions = {}
+
+
 def tag(name):
     """The region `name`, as a `with` block or as a decorator."""
     if not isinstance(name, str):
         refuse_name(name)
-    cdef Region region = Region.__new__(Region)  # Much faster than calling the class.
-    region.name = name
+    region = regions.get(name)
+    if region is None:
+        region = Region(name)
+        if len(regions) < MONEQ_MAX_REGIONS:
+            regions[name] = region
     return region
 
 
 @cython.final
-@cython.no_gc
-@cython.freelist(16)
-cdef class Region:
+@cython.internal
+cdef class Edges:
     cdef object name
 
-    # `with` binds both methods each time, which is cheaper for Cython's own function type.
-    @cython.binding(True)
-    def __enter__(self):
+    def enter(self):
         mark(moneq_start, self.name)
 
-    @cython.binding(True)
-    def __exit__(self, kind, error, traceback, /):
+    def exit(self, kind, error, traceback, /):
         mark(moneq_end, self.name)
+
+
+@cython.final
+@cython.internal
+cdef class BoundOnce:
+    """A method of Region. `with` would otherwise allocate two bound methods on every pass."""
+
+    cdef bint is_exit
+
+    def __init__(self, is_exit):
+        self.is_exit = is_exit
+
+    def __get__(self, region, owner):
+        if region is None:
+            return self
+        return (<Region?>region).exit if self.is_exit else (<Region?>region).enter
+
+    def __call__(self, region, *arguments):  # As ExitStack calls it, through the class.
+        return self.__get__(region, Region)(*arguments)
+
+
+@cython.final
+cdef class Region:
+    cdef object name, enter, exit
+
+    __enter__ = BoundOnce(is_exit=False)
+    __exit__ = BoundOnce(is_exit=True)
+
+    def __cinit__(self, name):
+        cdef Edges edges = Edges()
+        self.name = edges.name = name
+        self.enter, self.exit = edges.enter, edges.exit
 
     def __call__(self, function):
         from moneq.client.decorator import decorate
