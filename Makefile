@@ -12,7 +12,7 @@ COMPILED := setup.py pyproject.toml $(wildcard include/* native/* moneq/*.pyx mo
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-.PHONY: demo test test-install lint bench clean
+.PHONY: demo test test-install lint bench docs clean
 
 demo: $(VENV)/.installed
 	@mkdir -p out
@@ -39,7 +39,10 @@ lint: $(VENV)/.tools
 # An installed package has its bytecode, so the benchmark should too.
 bench: $(VENV)/.installed
 	$(RUN) python -m compileall -q moneq
-	$(RUN) $(OPEN_MPI) python bench/overhead.py
+	$(RUN) $(OPEN_MPI) python bench/overhead.py $(ARGS)
+
+docs: $(VENV)/.tools
+	$(RUN) python tests/sensor_table.py docs/sensor-table.md
 
 clean:
 	rm -rf $(VENV) build *.egg-info moneq/*.so moneq/*/*.so

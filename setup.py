@@ -14,7 +14,7 @@ def extension(name: str, sources: list[str], parts: list[str]) -> Extension:
         sources,
         include_dirs=["include", "native"],
         depends=HEADERS + parts,
-        libraries=["rt", "pthread"],
+        libraries=["rt", "pthread", "dl", "m"],
         # CFLAGS replaces Python's own flags in newer setuptools, and with them -O.
         extra_compile_args=["-std=gnu11", "-O2", "-fwrapv"],
     )
@@ -30,7 +30,7 @@ setup(
             ),
             extension(
                 "moneq.client._core",
-                ["moneq/client/_core.pyx", "native/tags.c", "native/spawn.c"],
+                ["moneq/client/_core.pyx", "native/tags.c", "native/spawn.c", "native/card.c"],
                 [],
             ),
         ],

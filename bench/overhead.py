@@ -14,10 +14,10 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
 import numpy as np
+from back_ends import absent_rows, stuck_rows
+from rows import Row, printed_number
 
 import moneq
 from moneq.report.layout import table
@@ -28,59 +28,15 @@ ZONES = {"0": "package-0", "0:0": "dram", "1": "package-1", "1:0": "dram"}
 SETTLE_S = 0.7
 WINDOW_S = 1.5
 TAG_PAIRS = 300_000
-UNITS = {"µs": 1e6, "s": 1.0}
 
 
-class Row(NamedTuple):
-    measure: str
-    unit: str
-    reference: str
-    rounds: list[tuple[float, float]]  # Our seconds, and the reference's.
-    most: float | None = None
-    most_ratio: float | None = None
-
-    @property
-    def ours(self) -> float:
-        return median(ours for ours, _ in self.rounds) * UNITS[self.unit]
-
-    @property
-    def ratios(self) -> list[float]:
-        return sorted(ours / theirs for ours, theirs in self.rounds)
-
-    @property
-    def is_met(self) -> bool:
-        if self.most_ratio:
-            return median(self.ratios) <= self.most_ratio
-        return self.most is None or self.ours <= self.most
-
-    def cells(self) -> tuple[str, ...]:
-        theirs = median(theirs for _, theirs in self.rounds) * UNITS[self.unit]
-        target = f"{self.most} {self.unit}" if self.most else f"{self.most_ratio}x"
-        return (
-            self.measure,
-            f"{self.ours:.3g} {self.unit}",
-            f"{self.reference}: {theirs:.3g} {self.unit}",
-            f"{median(self.ratios):.2f} ({self.ratios[0]:.2f}-{self.ratios[-1]:.2f})",
-            f"{target}: {'met' if self.is_met else 'MISSED'}"
-            if self.most or self.most_ratio
-            else "",
-        )
-
-
-def plant_zones(sysroot: Path) -> list[str]:
-    counters = []
+def plant_zones(sysroot: Path) -> None:
     for number, name in ZONES.items():
         zone = sysroot / f"sys/class/powercap/intel-rapl:{number}"
         zone.mkdir(parents=True)
         (zone / "name").write_text(f"{name}\n")
         (zone / "max_energy_range_uj").write_text("262143328850\n")
         (zone / "energy_uj").write_text("81723456789\n")
-        counters.append(str(zone / "energy_uj"))
-    return counters
-
-
-def printed_number(*command: object) -> float:
-    return float(subprocess.check_output(list(map(str, command))))
 
 
 def agent_clock() -> int:
@@ -111,7 +67,8 @@ def cpu_per_sample(interval_s: float, backends: str) -> float:
     return cpu_s / int(np.sum((time_s > window["start_s"]) & (time_s <= window["end_s"])))
 
 
-def sampling_rows(rounds: int, counters: list[str]) -> Iterator[Row]:
+def sampling_rows(rounds: int) -> Iterator[Row]:
+    counters = sorted(Path().glob("sys/class/powercap/*/energy_uj"))
     compiler = os.environ.get("CC", "cc").split()
     subprocess.run([*compiler, "-O2", str(HERE / "bare_loop.c"), "-o", "bare_loop"], check=True)
     for interval_s, backends in [(0.001, "powercap"), (0.01, "powercap"), (0.01, "powercap,proc")]:
@@ -170,10 +127,23 @@ def life_cycle_rows(rounds: int) -> Iterator[Row]:
         yield Row(f"Initialize + Finalize, {name}", "s", "import h5py", pairs, most=0.3)
 
 
+PARTS = {
+    "sampling": sampling_rows,
+    "tags": tag_rows,
+    "life-cycle": life_cycle_rows,
+    "absent": absent_rows,
+    "stuck": stuck_rows,
+}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="pairs measured for each figure")
-    rounds = max(parser.parse_args().rounds, 1)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+    arguments = parser.parse_args()
+    rounds = max(arguments.rounds, 1)
+    if not set(arguments.parts) <= set(PARTS):
+        parser.error(f"a PART is one of {', '.join(PARTS)}")
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -185,8 +155,8 @@ def main() -> int:
         os.environ.update(
             MONEQ_SYSROOT=folder, MONEQ_SPOOL=spool, MONEQ_QUIET="1", MONEQ_STRICT="1"
         )
-        counters = plant_zones(Path(folder))
-        rows = [*sampling_rows(rounds, counters), *tag_rows(rounds), *life_cycle_rows(rounds)]
+        plant_zones(Path(folder))
+        rows = [row for part in arguments.parts or PARTS for row in PARTS[part](rounds)]
 
     headers = ("Measure", ">moneq", "Reference", ">Ratio (range)", "Target")
     print(table(headers, (row.cells() for row in rows)))

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypedDict, final, type_check_only
 
 from typing_extensions import disjoint_base
@@ -13,6 +13,7 @@ class Progress(TypedDict):
     latest_ns: int
     samples: int
     missed_ticks: int
+    stale_ns: int
     samples_per_row: int
 
 @type_check_only
@@ -22,9 +23,14 @@ class Sums(TypedDict):
     covered_ns: int
     gaps: int
     resets: int
+    latest: float
+    still_ns: int
+    resumed: float
 
 @disjoint_base
 class Reader:
+    def peek(self) -> int: ...
+    def release(self) -> None: ...
     def read(self) -> int: ...
 
 @final
@@ -38,6 +44,50 @@ class BitsReader(Reader):
 @final
 class PerfReader(Reader):
     def __init__(self, pmu: int, config: int, cpu: int) -> None: ...
+
+@final
+class Table:
+    def __init__(self, path: str) -> None: ...
+
+@final
+class CellReader(Reader):
+    def __init__(self, table: Table, line: int, field: int) -> None: ...
+
+@final
+class Scan:
+    def __init__(self, counter_path: str, startup_path: str) -> None: ...
+
+@final
+class ScanReader(Reader):
+    def __init__(self, scan: Scan, path: str) -> None: ...
+
+@final
+class Call:
+    def __init__(
+        self,
+        function: int,
+        arguments: Sequence[int],
+        pointers: Container[int],
+        memory: bytes,
+        parent: Call | None = ...,
+        free: int = ...,
+    ) -> None: ...
+
+@final
+class FieldReader(Reader):
+    def __init__(self, call: Call, offset: int, code: str, multiplier: float = ...) -> None: ...
+
+@final
+class CallableReader(Reader):
+    def __init__(self, function: Callable[[], float], multiplier: int) -> None: ...
+
+@final
+class ProductReader(Reader):
+    def __init__(self, first: Reader, second: Reader) -> None: ...
+
+@final
+class CheckedReader(Reader):
+    def __init__(self, value: Reader, status: Reader, lowest: int, highest: int) -> None: ...
 
 @final
 class JobCpuReader(Reader):
@@ -73,6 +123,7 @@ class Channel:
         lowest: float = ...,
         highest: float = ...,
     ) -> None: ...
+    def accepts(self, raw: int) -> bool: ...
 
 def bytes_per_row(channels: int) -> int: ...
 
@@ -81,18 +132,24 @@ class Stream:
     def __init__(
         self,
         path: str,
-        channels: Iterable[Channel],
+        channels: Sequence[Channel],
         clocks: Clocks,
         *,
         interval_ns: int,
         timeline_bytes: int,
         samples_per_row: int = ...,
+        longest_rest: int = ...,
+        reusable_ns: int = ...,
     ) -> None: ...
-    def start(self) -> None: ...
+    @property
+    def thread_id(self) -> int: ...
+    def start(self, now_ns: int) -> None: ...
     def await_start(self, timeout_s: float) -> bool: ...
-    def stop(self) -> None: ...
+    def stop(self, now_ns: int) -> None: ...
     def await_stop(self, timeout_s: float) -> bool: ...
     def step(self, now_ns: int) -> None: ...
+    def reading_times(self) -> tuple[float, float]: ...
+    def set_counted(self, column: int, counted: bool) -> None: ...
     def progress(self) -> Progress: ...
     def sums(self, column: int) -> Sums: ...
     def charge(self, region: int, column: int) -> tuple[float, float]: ...

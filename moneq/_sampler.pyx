@@ -1,6 +1,7 @@
-"""The sampler: one thread, SIGALRM timer and preallocated array for each back end.
+"""The sampler: one thread, SIGALRM timer and preallocated array for each group of sensors.
 
-Nothing that a sample runs takes the GIL or allocates memory.
+Nothing that a sample runs takes the GIL or allocates memory, unless a vendor's library or a
+plug-in's Python function does.
 """
 
 cimport cython
@@ -16,8 +17,12 @@ from posix.unistd cimport usleep
 include "_sampler_parts/system.pxi"
 include "_sampler_parts/timers.pxi"
 include "_sampler_parts/readers.pxi"
+include "_sampler_parts/snapshots.pxi"
+include "_sampler_parts/calls.pxi"
+include "_sampler_parts/compounds.pxi"
 include "_sampler_parts/job.pxi"
 include "_sampler_parts/accounts.pxi"
+include "_sampler_parts/inputs.pxi"
 include "_sampler_parts/timeline.pxi"
 include "_sampler_parts/clocks.pxi"
 include "_sampler_parts/charging.pxi"
@@ -28,6 +33,9 @@ cdef enum:
     # Nothing bridges a failure of the first or the last read, so those are tried again.
     EDGE_TRIES = 5
     EDGE_PAUSE_US = 200
+    EDGE_RETRY_NS = 10000000
+    SLOW_READS_NS = 1000000
+    LONGEST_USUAL_READS_NS = 500000000
 
 
 ctypedef struct header_t:
@@ -36,12 +44,7 @@ ctypedef struct header_t:
     int64_t latest_ns
     uint64_t samples
     uint64_t missed_ticks
-
-
-ctypedef struct input_t:
-    void *reader
-    int64_t raw
-    bint was_read
+    int64_t stale_ns  # The longest time for which the device repeated one scan.
 
 
 @cython.final
@@ -62,6 +65,9 @@ cdef class Channel:
         self.account.lowest, self.account.highest = lowest, highest
         self.account.peak = NAN
 
+    def accepts(self, int64_t raw):
+        return is_valid(&self.account, raw)
+
 
 def bytes_per_row(size_t channels):
     return row_bytes(channels)
@@ -69,7 +75,11 @@ def bytes_per_row(size_t channels):
 
 @cython.final
 cdef class Stream:
-    """Samples `channels` into a new file at `path`: header, accounts, charges, timeline."""
+    """Samples `channels` into a new file at `path`: header, accounts, charges, timeline.
+
+    A failing sensor rests for up to `longest_rest` ticks. `reusable_ns` is for a stream with no
+    counter: if its reads are slow, those younger than this serve as the last sample.
+    """
 
     cdef Memory spool, scratch
     cdef tuple channels
@@ -80,7 +90,13 @@ cdef class Stream:
     cdef account_t *accounts
     cdef timeline_t *timeline
     cdef moneq_live *live
-    cdef bint charges_regions
+    cdef list charged  # The columns of the power and energy sensors.
+    cdef uint64_t longest_rest
+    cdef int64_t reusable_ns
+    cdef int64_t edge_ns  # When it was told to start, and then when to stop.
+    cdef int64_t reads_began_ns  # 0 between samples.
+    cdef int64_t reads_ended_ns, reads_ns, slowest_reads_ns
+    cdef readonly int thread_id
     cdef pthread_t thread
     cdef sem_t has_begun, has_ended
     cdef bint is_running
@@ -90,12 +106,16 @@ cdef class Stream:
     def __init__(
         self, path, channels, Clocks clocks not None, *,
         int64_t interval_ns, size_t timeline_bytes, uint64_t samples_per_row=1,
+        uint64_t longest_rest=0, int64_t reusable_ns=0,
     ):
+        cdef Channel channel
+        self.longest_rest, self.reusable_ns = longest_rest, reusable_ns
         self.channels = tuple(channels)
         self.columns = len(self.channels)
         cdef size_t rows = max(timeline_bytes // row_bytes(self.columns), <size_t>FEWEST_ROWS)
         rows -= 1 - rows % 2
-        cdef size_t cells = MONEQ_MAX_REGIONS * self.columns
+        self.charged = [i for i in range(self.columns) if (<Channel?>channels[i]).account.is_energy]
+        cdef size_t cells = MONEQ_MAX_REGIONS * len(self.charged)
         self.spool = Memory(
             sizeof(header_t) + self.columns * sizeof(account_t) + cells * sizeof(charge_t)
             + sizeof(timeline_t) + rows * row_bytes(self.columns),
@@ -104,7 +124,7 @@ cdef class Stream:
         self.header = <header_t *>self.spool.start
         self.header.interval_ns = interval_ns
         self.accounts = <account_t *>(self.header + 1)
-        self.charger = Charger(clocks, self.columns)
+        self.charger = Charger(clocks, len(self.charged))
         self.charger.charges = <charge_t *>(self.accounts + self.columns)
         self.timeline = <timeline_t *>(self.charger.charges + cells)
         self.timeline.capacity, self.timeline.columns = rows, self.columns
@@ -113,79 +133,136 @@ cdef class Stream:
 
         self.scratch = Memory(self.columns * sizeof(input_t))
         self.inputs = <input_t *>self.scratch.start
-        cdef Channel channel
         for column, channel in enumerate(self.channels):
             self.inputs[column].reader = <void *>channel.reader
             self.accounts[column] = channel.account
-            self.charges_regions |= channel.account.is_energy
+        for place, column in enumerate(self.charged):
+            self.charger.accounts[place] = &self.accounts[<size_t>column]
         sem_init(&self.has_begun, 0, 0)
         sem_init(&self.has_ended, 0, 0)
 
     cdef inline bint read_inputs(self) noexcept nogil:
-        """Returns whether every read was good."""
-        cdef bint all_read = True
-        cdef input_t *source
+        """Returns whether any of them has news."""
+        cdef bint has_news = False
         cdef size_t column
         for column in range(self.columns):
-            source = &self.inputs[column]
-            source.was_read = (
-                (<Reader>source.reader).fetch(&source.raw) == 0
-                and is_valid(&self.accounts[column], source.raw)
-            )
-            all_read &= source.was_read
-        return all_read
+            has_news |= poll(&self.inputs[column], &self.accounts[column], self.longest_rest)
+        for column in range(self.columns):
+            (<Reader>self.inputs[column].reader).finish()
+        return has_news
+
+    cdef inline int64_t end_reads(self) noexcept nogil:
+        cdef int64_t now_ns = moneq_now_ns()
+        self.reads_ended_ns = now_ns
+        self.reads_ns, self.reads_began_ns = now_ns - self.reads_began_ns, 0
+        if self.slowest_reads_ns < self.reads_ns <= LONGEST_USUAL_READS_NS:
+            self.slowest_reads_ns = self.reads_ns
+        return now_ns
 
     cdef inline void book(self, int64_t now_ns, bint is_last) noexcept nogil:
-        cdef double energy_j = 0, power_w = 0
-        cdef account_t *account
         cdef size_t column
         for column in range(self.columns):
-            account = &self.accounts[column]
             advance(
-                account, self.inputs[column].was_read, self.inputs[column].raw,
+                &self.accounts[column], &self.inputs[column].reading,
                 now_ns, self.header.interval_ns,
             )
-            if account.counted:
-                energy_j += account.integral
-                power_w += account.level
-        if self.charges_regions:
-            self.charger.charge(self.accounts, now_ns)
+        if self.charger.columns:
+            self.charger.charge(now_ns)
         record(self.timeline, self.accounts, now_ns, is_last)
-        moneq_live_write(self.live, energy_j, power_w)
         if self.header.samples == 0:
             self.header.first_ns = now_ns
         self.header.latest_ns = now_ns
+        self.end_sample()
+
+    cdef inline void pass_over(self, int64_t now_ns) noexcept nogil:
+        """The same scan again is no time of zero energy. The next one answers for it."""
+        cdef size_t column
+        self.header.stale_ns = max(self.header.stale_ns, now_ns - self.header.latest_ns)
+        for column in range(self.columns):
+            if self.accounts[column].is_counter and self.accounts[column].outcome != FAILED:
+                stand_still(&self.accounts[column], now_ns)
+
+    cdef inline void end_sample(self) noexcept nogil:
+        cdef double energy_j = 0, power_w = 0
+        cdef size_t column
+        for column in range(self.charger.columns):
+            if self.charger.accounts[column].counted:
+                energy_j += self.charger.accounts[column].integral
+                power_w += self.charger.accounts[column].level
+        moneq_live_write(self.live, energy_j, power_w)
         store_u64(self.header.samples, self.header.samples + 1)
 
-    cdef void sample_edge(self, bint is_last) noexcept nogil:
-        cdef int tries = 1
-        while not self.read_inputs() and tries < EDGE_TRIES:
+    cdef inline void sample(self, bint has_news, int64_t now_ns) noexcept nogil:
+        if has_news:
+            self.book(now_ns, False)
+        else:
+            self.pass_over(now_ns)
+            self.end_sample()
+
+    cdef bint read_edge(self) noexcept nogil:
+        cdef bint has_news = False, has_failure
+        cdef size_t column
+        cdef int _try
+        for _try in range(EDGE_TRIES):
+            for column in range(self.columns):
+                self.inputs[column].rest_ticks = 0
+            has_news |= self.read_inputs()
+            has_failure = False
+            for column in range(self.columns):
+                has_failure |= not self.inputs[column].reading.is_good
+            if not has_failure or moneq_now_ns() - self.reads_began_ns > EDGE_RETRY_NS:
+                break
             usleep(EDGE_PAUSE_US)
-            tries += 1
-        self.book(moneq_now_ns(), is_last)
+        return has_news
+
+    cdef void sample_last(self) noexcept nogil:
+        cdef int64_t now_ns = moneq_now_ns()
+        cdef bint has_news
+        if self.reads_ns < SLOW_READS_NS or now_ns - self.reads_ended_ns >= self.reusable_ns:
+            self.reads_began_ns = now_ns
+            has_news = self.read_edge()
+            now_ns = self.end_reads()
+            if not has_news:
+                self.pass_over(now_ns)
+        self.book(max(self.edge_date(now_ns), self.header.latest_ns + 1), True)
+
+    cdef int64_t edge_date(self, int64_t now_ns) noexcept nogil:
+        """Power is integrated over the run itself, however slow its first and last read are."""
+        if self.reusable_ns and now_ns - self.edge_ns < LONGEST_USUAL_READS_NS:
+            return self.edge_ns
+        return now_ns
 
     cdef void run(self) noexcept nogil:
         cdef alarm_t timer
         cdef sigset_t alarm
+        cdef bint has_news
         sigemptyset(&alarm)
         sigaddset(&alarm, SIGALRM)
-        self.sample_edge(False)
+        self.thread_id = syscall(SYS_gettid)
+        self.reads_began_ns = moneq_now_ns()
+        self.read_edge()
+        self.book(self.edge_date(self.end_reads()), False)
         self.timer_error = start_alarm(&timer, self.header.interval_ns)
         sem_post(&self.has_begun)
         while True:
             self.header.missed_ticks += await_alarm(&alarm)
             if load_u32(self.must_stop):
                 break
-            self.read_inputs()
-            self.book(moneq_now_ns(), False)
-        self.sample_edge(True)
+            self.reads_began_ns = moneq_now_ns()
+            has_news = self.read_inputs()
+            self.end_reads()
+            if load_u32(self.must_stop):  # These reads ended after the run did.
+                break
+            self.sample(has_news, self.reads_ended_ns)
+        self.sample_last()
         if not self.timer_error:
             timer_delete(timer)
         sem_post(&self.has_ended)
 
-    def start(self):
+    def start(self, int64_t now_ns):
         """Starts the thread, which takes the first sample at once."""
         cdef sigset_t everything, before
+        self.edge_ns = now_ns
         sigfillset(&everything)
         pthread_sigmask(SIG_SETMASK, &everything, &before)
         cdef int error = pthread_create(&self.thread, NULL, run_stream, <void *>self)
@@ -202,9 +279,10 @@ cdef class Stream:
             fail(self.timer_error)
         return has_begun
 
-    def stop(self):
+    def stop(self, int64_t now_ns):
         """Has the thread take the last sample."""
         if self.is_running and not self.must_stop:
+            self.edge_ns = now_ns
             store_u32(self.must_stop, 1)
             pthread_kill(self.thread, SIGALRM)
 
@@ -220,8 +298,21 @@ cdef class Stream:
         """Takes one sample dated `now_ns`, for a caller that keeps time in place of `start`."""
         if self.is_running or self.must_stop:
             raise RuntimeError("this stream has been started")
-        self.read_inputs()
-        self.book(now_ns, False)
+        self.sample(self.read_inputs(), now_ns)
+
+    def reading_times(self):
+        """The seconds that the reads in progress have taken, and the most that is usual."""
+        cdef int64_t began_ns = self.reads_began_ns
+        return (moneq_now_ns() - began_ns if began_ns else 0) * 1e-9, self.slowest_reads_ns * 1e-9
+
+    cdef account_t *account(self, size_t column) except NULL:
+        if column >= self.columns:
+            raise IndexError(column)
+        return &self.accounts[column]
+
+    def set_counted(self, size_t column, bint counted):
+        """Changes what the live total holds, from the next sample on."""
+        self.account(column).counted = counted
 
     def progress(self):
         return {
@@ -230,27 +321,30 @@ cdef class Stream:
             "latest_ns": self.header.latest_ns,
             "samples": self.header.samples,
             "missed_ticks": self.header.missed_ticks,
+            "stale_ns": self.header.stale_ns,
             "samples_per_row": self.timeline.samples_per_row,
         }
 
     def sums(self, size_t column):
         """`integral` is in joules for a power or energy sensor, and spans `covered_ns`."""
-        if column >= self.columns:
-            raise IndexError(column)
-        cdef account_t *account = &self.accounts[column]
+        cdef account_t *account = self.account(column)
         return {
             "integral": account.integral,
             "peak": account.peak,
             "covered_ns": account.covered_ns,
             "gaps": account.gaps,
             "resets": account.resets,
+            "latest": account.raw * account.scale if account.has_reading else NAN,
+            "still_ns": account.still_ns,
+            "resumed": account.resumed,
         }
 
     def charge(self, size_t region, size_t column):
         """A region's joules and its own joules, each rank charged the sensor's whole power."""
-        if region >= MONEQ_MAX_REGIONS or column >= self.columns:
-            raise IndexError((region, column))
-        cdef charge_t *charge = &self.charger.charges[region * self.columns + column]
+        if region >= MONEQ_MAX_REGIONS:
+            raise IndexError(region)
+        cdef size_t place = self.charged.index(column)
+        cdef charge_t *charge = &self.charger.charges[region * self.charger.columns + place]
         return charge.energy_j, charge.self_j
 
     def rows(self):

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from moneq._errors import INSTEAD
-from moneq.backends import NAMES as BACKENDS
+from moneq.backends import NAMES
 
 ALL_BACKENDS = "*"
 SHORTEST_INTERVAL_S = 0.001
@@ -72,12 +72,21 @@ def _items(value: object) -> list[str]:
     return items
 
 
+def _known_backends(named: Collection[str] = ()) -> tuple[str, ...]:
+    """Looks for plug-ins only if it must."""
+    if named and set(named) <= {*NAMES, ALL_BACKENDS}:
+        return NAMES
+    from moneq._plugins import installed
+
+    return (*NAMES, *installed())
+
+
 def _interval(value: object) -> dict[str, float]:
     intervals = {}
     for item in _items(value):
         name, equals, duration = item.rpartition("=")
         name = name.strip() if equals else ALL_BACKENDS
-        if name in intervals or name not in (*BACKENDS, ALL_BACKENDS):
+        if name in intervals or name not in (*_known_backends([name]), ALL_BACKENDS):
             raise ValueError
         number, unit = _quantity(duration, "(s|ms|us|min)?")
         intervals[name] = _within(round(number * _SECONDS[unit], 9), SHORTEST_INTERVAL_S, 86400)
@@ -86,9 +95,10 @@ def _interval(value: object) -> dict[str, float]:
 
 def _backends(value: object) -> list[str]:
     names = set(_items(value))
-    if not names <= set(BACKENDS):
+    known = _known_backends(names)
+    if not names <= set(known):
         raise ValueError
-    return [name for name in BACKENDS if name in names]
+    return [name for name in known if name in names]
 
 
 def _memory(value: object) -> int:
@@ -137,7 +147,7 @@ _PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
         "a time from 1ms to 24 hours, such as 10ms or 0.5 (seconds), or one for each back "
         "end, such as powercap=1ms,proc=100ms",
     ),
-    "backends": (_backends, f"a comma list of {', '.join(BACKENDS)}"),
+    "backends": (_backends, "a comma list of {backends}"),
     "memory": (_memory, "a size from 1K to 4G, such as 256K or 16M"),
     "tag_limit": (_tag_limit, "a whole number from 0 to 1000000"),
     "spool": (_path, "the path of a node-local folder"),
@@ -153,6 +163,8 @@ def _parse(name: str, value: object, label: str) -> Any:
     try:
         return parser(value)
     except (ValueError, OverflowError, OSError):
+        if "{backends}" in forms:
+            forms = forms.format(backends=", ".join(_known_backends()))
         shown = repr(value)
         shown = shown if len(shown) <= 200 else f"{shown[:200]}..."
         raise ValueError(f"{label}={shown} is not valid. Use {forms}.") from None

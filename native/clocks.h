@@ -13,7 +13,7 @@
 #define MONEQ_MAX_REGIONS 4096
 #define MONEQ_MAX_NAME 512
 #define MONEQ_MAX_OPEN 4096
-#define MONEQ_MAX_STREAMS 32
+#define MONEQ_MAX_STREAMS 128
 #define MONEQ_CACHE_LINE 128
 
 #define MONEQ_LOAD(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)

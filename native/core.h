@@ -29,6 +29,9 @@ int moneq_read(double *energy_j, double *power_w);
  * Returns 0 or an errno. */
 int moneq_spawn(char *const argv[], int control_fd, int log_fd, pid_t *pid);
 
+/* Which Blue Gene/Q node card this is, or -1 on any other machine. */
+long moneq_node_card(void);
+
 #pragma GCC visibility pop
 
 #endif

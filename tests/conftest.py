@@ -1,10 +1,16 @@
+import functools
 import os
+import shlex
+import sys
 import tarfile
+import textwrap
 from pathlib import Path
 
 import pytest
 from harness import agents
-from planted import Node, wait_until
+from planted import Node, wait_until, write
+from rigs import Rig
+from stand_ins import build
 
 FIELD = os.environ.get("FIELD_DATA") and Path(os.environ["FIELD_DATA"]).resolve()
 _INHERITED = ("MONEQ_", "SLURM_", "PBS_", "LSB_", "PMI_")
@@ -54,3 +60,51 @@ def field_tree(node):
         return node
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """Compiles a stand-in once, and gives its path."""
+    return functools.cache(lambda name: build(name, tmp_path_factory.mktemp("stand-in")))
+
+
+@pytest.fixture
+def install(built, monkeypatch):
+    """Puts a stand-in for a vendor's library on the loader's path."""
+
+    def put_on_path(soname):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(built(soname).parent), prepend=":")
+
+    monkeypatch.setenv("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH") or "/nonexistent")
+    return put_on_path
+
+
+@pytest.fixture
+def driver(built, tmp_path, monkeypatch):
+    """Lets planted files fail and block as a driver's do. See devices/driver.c."""
+    python = tmp_path / "python"
+    words = shlex.join(["env", f"LD_PRELOAD={built('driver.so')}", sys.executable])
+    python.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+
+
+@pytest.fixture
+def rig(node):
+    return Rig(node)
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    """Installs a plug-in from its source, as pip would."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+
+    def install_plugin(name, source, target="Meter"):
+        (site / f"plugin_{name}.py").write_text(textwrap.dedent(source))
+        entry = f"[moneq.backends]\n{name} = plugin_{name}:{target}"
+        write(site / f"plugin_{name}-1.0.dist-info/entry_points.txt", entry)
+
+    return install_plugin

@@ -22,6 +22,7 @@ MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.envir
 
 PRELUDE = "import os, sys, time\nimport moneq\nfrom planted import *\n"
 MPI_PRELUDE = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
+SHARED = "the node was shared"
 
 
 def joules(expected):
@@ -76,6 +77,9 @@ def command(*words, **options):
 def report(path="run.h5"):
     """The JSON report, whose sums must always add up."""
     summary = json.loads(json.dumps(document(moneq.load(path)), allow_nan=False))
+    # Whatever else this machine runs would otherwise show up among any test's warnings.
+    summary["was_shared"] = any(SHARED in text for text in summary["warnings"])
+    summary["warnings"] = [text for text in summary["warnings"] if SHARED not in text]
     if summary["energy_j"] is not None:
         own = sum(region["self_j"] for region in summary["regions"])
         assert own + summary["untagged_j"] == pytest.approx(summary["energy_j"], rel=1e-9)

@@ -27,6 +27,18 @@ def set_text(path, value):
     overwrite(path, f"{value}\n".ljust(32).encode())
 
 
+def script(path, *answers):
+    """Has the `driver` fixture give these answers to successive reads, over and over."""
+    overwrite(path, f"!{'|'.join(map(str, answers))}\n".ljust(32).encode())
+
+
+def count_reads(path):
+    """Returns a function that tells how often the `driver` fixture has seen it read since."""
+    tally = Path(f"{path}.reads")
+    tally.write_bytes(b"")
+    return lambda: tally.stat().st_size
+
+
 class Zone:
     def __init__(self, folder):
         self.folder = Path(folder)

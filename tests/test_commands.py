@@ -100,7 +100,9 @@ def test_sensors_lists_values_and_explains_the_rest(package):
             "value": 1000,
         }.items()
     )
-    assert [entry["backend"] for entry in found["unavailable"]] == ["msr", "perf"]
+    assert [entry["backend"] for entry in found["unavailable"]] == [
+        *("msr", "perf", "cray_pm", "emon", "mic", "hwmon")
+    ]
     assert all(entry["reason"] and entry["remedy"] for entry in found["unavailable"])
     assert row(command("sensors").stdout, "powercap/")[1:5] == ["cpu", "yes", "1000", "J"]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, execute, launch, regions, report
+from sensor_table import page as sensor_table
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,3 +31,14 @@ def test_the_python_on_each_page_runs_and_its_links_lead_somewhere(page, package
     Path("run.h5").write_bytes((ROOT / "tests/samples/format-1.h5").read_bytes())
     for source in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         assert "Traceback" not in execute([sys.executable, "-c", source]).stderr
+
+
+def test_the_sensor_table_is_what_the_back_ends_say(tmp_path, built):
+    assert (ROOT / "docs/sensor-table.md").read_text() == sensor_table(tmp_path, built), (
+        "run `make docs`"
+    )
+
+
+def test_the_plug_in_on_its_page_is_the_example():
+    example = (ROOT / "examples/plugin/moneq_battery.py").read_text()
+    assert example.partition("\n\n")[2] in (ROOT / "docs/plugins.md").read_text()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, TESTS, execute, joules, regions, report
+from planted import write
 
 pytestmark = pytest.mark.install
 
@@ -58,5 +59,16 @@ def test_an_installed_moneq_measures_an_mpi_job(sources, kind, package):
     assert regions(report()) == joules({"solve": 42})
     assert run("venv/bin/moneq", "report", "run.h5").stdout.startswith("42.00 J")
     (installed,) = Path("venv").glob("lib/*/site-packages/moneq")
-    for name in ("py.typed", "_sampler.pyi", "client/_core.pyi"):
+    for name in ("py.typed", "_sampler.pyi", "client/_core.pyi", "backends/emon_shim.c"):
         assert (installed / name).exists()
+
+    # An editable install is the harder case, since the agent starts without site.
+    shutil.copytree(ROOT / "examples/plugin", "plugin")
+    run("venv/bin/pip", "install", *["--editable"] * (kind == "wheel"), "./plugin")
+    battery = package.folder.parents[1] / "power_supply/BAT0"
+    for file, text in {"status": "Discharging", "power_now": 9000000, "voltage_now": 1}.items():
+        write(battery / file, text)
+    run(
+        "venv/bin/python", "-c", "import moneq; moneq.Initialize(output='run.h5'); moneq.Finalize()"
+    )
+    assert report()["energy_j"] == joules(9 * report()["duration_s"])

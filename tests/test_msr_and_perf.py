@@ -11,8 +11,8 @@ from planted import AMD
 import moneq
 from moneq import _sampler
 from moneq._settings import Settings
-from moneq.agent.probes import channel
-from moneq.agent.recording import plan
+from moneq.agent.planning import plans
+from moneq.agent.readers import channel
 from moneq.agent.survey import survey
 
 UNIT, PACKAGE, DRAM, CORE, PSYS = 0x606, 0x611, 0x619, 0x639, 0x64D
@@ -99,8 +99,8 @@ def test_a_counter_that_wraps_in_218_s_is_read_often_enough_at_an_interval_of_30
     node.register(UNIT, 0xA1003)  # 2^-16 J, which wraps in 218 s at 300 W
     register = node.register(PACKAGE, 1)
     settings = Settings(sysroot=str(node.root), backends=["msr"], interval={"*": 300})
-    (source,) = survey(settings, []).sources
-    chosen = plan([source], settings)
+    (source,) = survey(settings, [], {}).sources
+    (chosen,) = plans([source], settings)
     assert chosen.interval_s * chosen.samples_per_row == pytest.approx(300)
 
     stream = _sampler.Stream(

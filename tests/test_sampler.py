@@ -208,12 +208,12 @@ def test_regions_are_charged_as_their_single_calls_say(seed):
 
 def test_sampling_needs_no_gil():
     bench = Bench(interval_ns=MS)
-    bench.stream.start()
+    bench.stream.start(time.monotonic_ns())
     assert bench.stream.await_start(10)
     before = bench.stream.progress()["samples"]
     ctypes.PyDLL(None).usleep(300_000)  # PyDLL keeps the GIL.
     assert bench.stream.progress()["samples"] - before > 30
-    bench.stream.stop()
+    bench.stream.stop(time.monotonic_ns())
     assert bench.stream.await_stop(10)
 
 
@@ -227,7 +227,7 @@ readers = [s.TextReader("/proc/stat", [1]), s.JobCpuReader([os.getpid()]),
 stream = s.Stream("stream", [s.Channel(r, scale=1, is_counter=True, is_energy=True)
                              for r in readers],
                   s.Clocks("clocks", 1, 0), interval_ns={MS}, timeline_bytes=0)
-stream.start()
+stream.start(time.monotonic_ns())
 os.system("sleep 0.1")
 assert stream.progress()["samples_per_row"] > 1
 ctypes.CDLL(None).malloc_stats()
@@ -250,3 +250,39 @@ def test_ticks_that_the_agent_slept_through_are_counted_and_cost_no_energy(packa
         time.sleep(0.05)
     assert sensors(run)["package-0"]["missed_ticks"] > 200
     assert run["energy_j"] == pytest.approx(25)
+
+
+def test_a_leap_ahead_is_garbage_unless_the_counter_goes_on_from_there():
+    sums = Bench().play([10**6, 10**17, 10**17, 4 * 10**6])
+    assert (sums["integral"], sums["gaps"], sums["resets"]) == (3, 2, 0)
+    for file in ("clocks", "stream"):
+        os.remove(file)
+    sums = Bench().play([10**6, 10**17, 10**17 + 10**6, 10**17 + 6 * 10**6])
+    assert (sums["integral"], sums["resets"]) == (5, 1)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_longest_standstill_is_kept_with_the_step_that_ended_it(seed):
+    chance = random.Random(seed)
+    steps = [chance.randrange(1, 10**6) * (chance.random() < 0.1) for _ in range(300)]
+    sums = Bench().play(np.cumsum([0, *steps]))
+    stretches = re.finditer("0+", "".join("1" if step else "0" for step in steps))
+    longest = max(stretches, key=lambda stretch: len(stretch[0]))
+    assert sums["still_ns"] == len(longest[0]) * 10 * MS
+    assert sums["resumed"] == pytest.approx([*steps, 0][longest.end()] * 1e-6)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_cell_of_a_table_is_read_as_python_would_or_is_refused(seed):
+    chance = random.Random(seed)
+    Path("table").touch()
+    reader = _sampler.CellReader(_sampler.Table("table"), 2, 1)
+    for _ in range(400):
+        text = "".join(chance.choices("01234567   -x\n\n\n", k=chance.randrange(30)))
+        Path("table").write_text(text)
+        cell = [*[*text.split("\n"), "", ""][2].split(), "", ""][1]
+        if re.fullmatch(r"-?\d+", cell):
+            assert reader.read() == int(cell)
+        else:
+            with pytest.raises(OSError, match=r"Bad message|No data"):
+                reader.read()

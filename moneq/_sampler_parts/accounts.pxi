@@ -6,12 +6,20 @@ from libc.stdint cimport int64_t, uint64_t
 # No sensor is believed to draw more. It tells a wrap from a reset.
 cdef double PLAUSIBLE_WATTS = 10000
 MAX_PLAUSIBLE_WATTS = PLAUSIBLE_WATTS
+# A counter that leaps ahead by this many times more holds garbage.
+cdef double LEAP_FACTOR = 100
 
 
 cdef enum outcome_t:
     FAILED  # No reading. The next good one will answer for this time too.
     RESTARTED  # A reading with nothing to compare it to. The time before it is lost.
     ADVANCED
+
+
+ctypedef struct reading_t:
+    bint is_good
+    int64_t raw
+    context_t context
 
 
 ctypedef struct account_t:
@@ -27,6 +35,7 @@ ctypedef struct account_t:
     outcome_t outcome
     bint has_reading
     int64_t raw
+    context_t context
     int64_t read_ns
     int64_t span_ns  # From the reading before to this one.
     double rate  # Watts, or the mean of another gauge, over that span.
@@ -34,6 +43,12 @@ ctypedef struct account_t:
     uint64_t before_reset  # The raw value before a reset, until the counter moves again.
     int64_t reset_ns
     int64_t reset_span_ns
+    uint64_t leap  # A raw value that was too far ahead to believe.
+    int64_t moved_ns
+    # A counter's longest standstill, and the step that ended it.
+    int64_t still_from_ns
+    int64_t still_ns
+    double resumed
     # Its sums.
     uint64_t counts
     double integral
@@ -43,33 +58,46 @@ ctypedef struct account_t:
     uint64_t resets
 
 
-cdef inline bint is_plausible(account_t *account, uint64_t step, int64_t span_ns) noexcept nogil:
+cdef inline bint is_plausible(account_t *account, double step, int64_t span_ns) noexcept nogil:
     return step * account.scale <= PLAUSIBLE_WATTS * max(span_ns / <double>NS_PER_S, 1.0)
 
 
-cdef inline bint unwrap(
+cdef inline outcome_t unwrap(
     account_t *account, uint64_t raw, int64_t now_ns, uint64_t *step
 ) noexcept nogil:
-    """Finds how far the counter moved. Returns False if it was reset."""
-    cdef uint64_t before = account.raw
+    """Finds how far the counter moved."""
+    cdef uint64_t before = account.raw, leap = account.leap
+    account.leap = 0
     if raw < before:
         step[0] = account.top - before + raw + 1
         if account.top and is_plausible(account, step[0], account.span_ns):
-            return True
+            return ADVANCED
         account.before_reset = before
         account.reset_ns, account.reset_span_ns = now_ns, account.span_ns
-        return False
-    step[0] = raw - before
-    if account.before_reset and step[0]:
-        if raw >= account.before_reset and not is_plausible(
-            account, step[0], now_ns - account.reset_ns
-        ):
-            # It leapt back to where it was, so the reset was a false reading.
-            step[0] = raw - account.before_reset
-            account.resets -= 1
-            account.covered_ns += account.reset_span_ns
+        return RESTARTED
+    # If it leapt back to where it was, the reset was a false reading.
+    cdef bint was_false_reset = 0 < account.before_reset <= raw and not is_plausible(
+        account, raw - before, now_ns - account.reset_ns
+    )
+    step[0] = raw - (account.before_reset if was_false_reset else before)
+    if account.is_energy and not is_plausible(account, step[0] / LEAP_FACTOR, account.span_ns):
+        if leap and raw > leap and is_plausible(account, raw - leap, account.span_ns):
+            account.before_reset = 0
+            return RESTARTED  # It counts on from there, so that is its new baseline.
+        account.leap = raw
+        return FAILED
+    if was_false_reset:
+        account.resets -= 1
+        account.covered_ns += account.reset_span_ns
+    if raw != before:
         account.before_reset = 0
-    return True
+    return ADVANCED
+
+
+cdef inline void stand_still(account_t *account, int64_t now_ns) noexcept nogil:
+    if now_ns - account.moved_ns > account.still_ns:
+        account.still_from_ns, account.still_ns = account.moved_ns, now_ns - account.moved_ns
+        account.resumed = 0
 
 
 cdef inline bint is_valid(account_t *account, int64_t raw) noexcept nogil:
@@ -78,41 +106,68 @@ cdef inline bint is_valid(account_t *account, int64_t raw) noexcept nogil:
     return <uint64_t>raw <= account.top if account.top else raw >= 0
 
 
-cdef inline void advance(
-    account_t *account, bint was_read, int64_t raw, int64_t now_ns, int64_t interval_ns
+cdef inline outcome_t count(
+    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
 ) noexcept nogil:
     cdef uint64_t step = 0
-    cdef double seconds
-    if not was_read:
-        account.outcome = FAILED
+    cdef outcome_t outcome = RESTARTED
+    if reading.context.epoch and account.context.epoch not in (0, reading.context.epoch):
+        account.before_reset = account.leap = 0
+    else:
+        outcome = unwrap(account, reading.raw, now_ns, &step)
+    if outcome == RESTARTED:
+        account.resets += 1
         account.gaps += 1
-        return
+    if outcome != ADVANCED:
+        return outcome
 
+    cdef double amount = step * account.scale
+    account.counts += step
+    account.integral = account.counts * account.scale
+    account.rate = amount * NS_PER_S / account.span_ns
+    # Our ticks may straddle two of the device's updates, which its own clock knows.
+    cdef int64_t span_ns = reading.context.stamp_ns - account.context.stamp_ns
+    if span_ns <= 0 or not account.context.stamp_ns:
+        span_ns = account.span_ns
+    # One step of the counter, divided by a sliver of time, would look like a spike.
+    account.level = amount * NS_PER_S / max(span_ns, interval_ns // 2)
+    if not step:
+        stand_still(account, now_ns)
+        return ADVANCED
+    if account.still_from_ns == account.moved_ns:
+        account.resumed = amount
+    account.moved_ns = now_ns
+    return ADVANCED
+
+
+cdef inline void advance(
+    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
+) noexcept nogil:
     account.span_ns = max(now_ns - account.read_ns, 1)
-    seconds = account.span_ns / <double>NS_PER_S
     account.outcome = ADVANCED if account.has_reading else RESTARTED
-    if not account.is_counter:
-        account.level = raw * account.scale
+    if not reading.is_good:
+        account.outcome = FAILED
+    elif not account.is_counter:
+        account.level = reading.raw * account.scale
         if account.has_reading:
             account.rate = (account.level + account.raw * account.scale) / 2
-            account.integral += account.rate * seconds
+            account.integral += account.rate * account.span_ns / NS_PER_S
     elif account.has_reading:
-        if unwrap(account, raw, now_ns, &step):
-            account.counts += step
-            account.integral = account.counts * account.scale
-            account.rate = step * account.scale / seconds
-            # One step of the counter, divided by a sliver of time, would look like a spike.
-            account.level = step * account.scale / max(seconds, interval_ns / (2.0 * NS_PER_S))
-        else:
-            account.outcome = RESTARTED
-            account.resets += 1
-            account.gaps += 1
+        account.outcome = count(account, reading, now_ns, interval_ns)
 
+    if account.outcome == FAILED:
+        account.gaps += 1
+        return
     if account.outcome == ADVANCED:
         account.covered_ns += account.span_ns
+    else:
+        account.moved_ns = now_ns
     if has_level(account) and not account.level <= account.peak:
         account.peak = account.level
-    account.has_reading, account.raw, account.read_ns = True, raw, now_ns
+    account.has_reading, account.raw, account.read_ns = True, reading.raw, now_ns
+    account.context.stamp_ns = reading.context.stamp_ns
+    if reading.context.epoch:
+        account.context.epoch = reading.context.epoch
 
 
 cdef inline bint has_level(account_t *account) noexcept nogil:

@@ -33,7 +33,8 @@ cdef inline void add_charge(charge_t *charge, times_t *times, double watts) noex
 cdef class Charger:
     cdef Clocks clocks
     cdef Memory memory
-    cdef size_t columns
+    cdef size_t columns  # One for each power or energy sensor.
+    cdef account_t **accounts  # By column.
     cdef charge_t *charges  # By region and column, in the spool.
     cdef times_t *owed  # Likewise: the time that a failing sensor has yet to answer for.
     cdef times_t *seen  # By rank and clock.
@@ -47,8 +48,10 @@ cdef class Charger:
     def __init__(self, Clocks clocks, size_t columns):
         self.clocks, self.columns = clocks, columns
         per_region = sizeof(movement_t) + (columns + clocks.rank_count) * sizeof(times_t)
-        self.memory = Memory(MONEQ_MAX_REGIONS * per_region + columns * sizeof(bint))
-        self.movements = <movement_t *>self.memory.start
+        per_column = sizeof(account_t *) + sizeof(bint)
+        self.memory = Memory(MONEQ_MAX_REGIONS * per_region + columns * per_column)
+        self.accounts = <account_t **>self.memory.start
+        self.movements = <movement_t *>(self.accounts + columns)
         self.owed = <times_t *>(self.movements + MONEQ_MAX_REGIONS)
         self.seen = self.owed + MONEQ_MAX_REGIONS * columns
         self.is_owing = <bint *>(self.seen + <size_t>MONEQ_MAX_REGIONS * clocks.rank_count)
@@ -84,7 +87,8 @@ cdef class Charger:
         movement.times.self_ns += now.self_ns - seen.self_ns
         seen[0] = now
 
-    cdef inline void charge(self, account_t *accounts, int64_t now_ns) noexcept nogil:
+    cdef inline void charge(self, int64_t now_ns) noexcept nogil:
+        cdef account_t **accounts = self.accounts
         cdef movement_t *movement
         cdef size_t i, column, cell
         self.moved_count = 0
@@ -94,8 +98,6 @@ cdef class Charger:
             movement.is_listed = False
             for column in range(self.columns):
                 cell = self.moved[i] * self.columns + column
-                if not accounts[column].is_energy:
-                    continue
                 if accounts[column].outcome == ADVANCED:
                     add_charge(&self.charges[cell], &movement.times, accounts[column].rate)
                 elif accounts[column].outcome == FAILED:
@@ -104,7 +106,7 @@ cdef class Charger:
                     self.is_owing[column] = True
         for column in range(self.columns):
             if self.is_owing[column] and accounts[column].outcome != FAILED:
-                self.settle(column, &accounts[column])
+                self.settle(column, accounts[column])
 
     cdef void settle(self, size_t column, account_t *account) noexcept nogil:
         """Spreads the energy of a bridged gap over the regions that ran during it."""

@@ -76,7 +76,7 @@ cdef class Clocks:
 
     cdef moneq_live *claim_live(self) except NULL:
         if self.streams == MONEQ_MAX_STREAMS:
-            raise ValueError(f"a node can have {MONEQ_MAX_STREAMS} back ends")
+            raise ValueError(f"a node can have {MONEQ_MAX_STREAMS} groups of sensors")
         self.streams += 1
         return &self.node.live[self.streams - 1]
 

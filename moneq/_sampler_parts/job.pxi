@@ -64,6 +64,7 @@ cdef int read_stat(pid_t pid, uint64_t fields, int64_t *total) noexcept nogil:
 
 
 @cython.internal
+@cython.no_gc_clear  # __dealloc__ reads `memory`, which the cycle collector would free first.
 cdef class JobReader(Reader):
     """Follows `pids` and their new descendants, each listed after its parent."""
 
@@ -126,6 +127,7 @@ cdef class JobReader(Reader):
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class JobCpuReader(JobReader):
     """Nanoseconds of CPU time, which never step back when a process ends."""
 
@@ -182,6 +184,7 @@ cdef class JobCpuReader(JobReader):
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class JobMemoryReader(JobReader):
     """Resident bytes."""
 

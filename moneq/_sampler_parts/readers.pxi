@@ -1,13 +1,13 @@
 # Readers: each gets one raw number from a file or from the kernel.
 
 cimport cython
-from libc.errno cimport EBADMSG, ENODATA, ENODEV, ENOSYS, errno
+from libc.errno cimport EAGAIN, EBADMSG, EIO, ENODATA, ENODEV, ENOSYS, errno
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_fd
 from posix.stat cimport fstat, struct_stat
 from posix.types cimport off_t
-from posix.unistd cimport close, pread, read as read_fd
+from posix.unistd cimport close, pread, read as read_fd, usleep
 
 from os import fsencode
 
@@ -22,13 +22,22 @@ cdef extern from "<linux/perf_event.h>" nogil:
 
 
 cdef extern from "<sys/syscall.h>" nogil:
+    long SYS_gettid
     long SYS_perf_event_open
     long syscall(long number, ...)
 
 
 cdef enum:
     LINE_BYTES = 512
-    FAILURES_PER_REOPEN = 16
+    BUSY_TRIES = 4
+    BUSY_PAUSE_US = 100
+
+
+# What a device says of a reading besides its value. Each is 0 if it says nothing.
+ctypedef struct context_t:
+    int64_t scan  # The same until the device has measured again.
+    int64_t epoch  # Changes when the device restarts.
+    int64_t stamp_ns  # On the device's own clock.
 
 
 cdef inline bint ends_line(char byte) noexcept nogil:
@@ -81,18 +90,39 @@ cdef inline int read_line(int fd, char *line) noexcept nogil:
 cdef class Reader:
     """The source of one sensor's raw numbers."""
 
+    cdef context_t context
+
     cdef int fetch(self, int64_t *raw) noexcept nogil:
-        """Returns 0 or an errno."""
+        """Returns 0, an errno, or a library's own code below 0."""
         return ENOSYS
 
-    def read(self):
+    cdef void finish(self) noexcept nogil:
+        """The sample is over, so the next fetch must ask the device again."""
+
+    cdef int explain(self, int error) except -1:
+        if error < 0:
+            raise OSError(EIO, f"the call failed with code {-error}")
+        return fail(error)
+
+    def peek(self):
+        """A raw number. Readers of one snapshot share it until one of them is released."""
         cdef int64_t raw = 0
         cdef int error
         with nogil:
             error = self.fetch(&raw)
         if error:
-            fail(error)
+            self.explain(error)
         return raw
+
+    def release(self):
+        with nogil:
+            self.finish()
+
+    def read(self):
+        try:
+            return self.peek()
+        finally:
+            self.release()
 
 
 @cython.internal
@@ -102,7 +132,6 @@ cdef class FileReader(Reader):
     cdef bytes path_bytes
     cdef const char *path
     cdef int fd
-    cdef unsigned failures
     cdef int64_t latest
 
     def __cinit__(self):
@@ -134,17 +163,17 @@ cdef class FileReader(Reader):
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef struct_stat file
-        cdef int error = self.parse(raw)
+        cdef int error = self.parse(raw), tries = 1
+        while error == EAGAIN and tries < BUSY_TRIES:
+            usleep(BUSY_PAUSE_US)
+            error, tries = self.parse(raw), tries + 1
         # Outside sysfs, a file that was removed or replaced keeps giving its last value.
         if not error and raw[0] == self.latest and fstat(self.fd, &file) == 0 and not file.st_nlink:
             error = self.parse(raw) if self.reopen() else ENODEV
-        if not error:
-            self.latest, self.failures = raw[0], 0
-            return 0
-        # A driver that was reloaded comes back as a new file of the same name.
-        if self.failures % FAILURES_PER_REOPEN == 0:
-            self.reopen()
-        self.failures += 1
+        if error:
+            self.reopen()  # A driver that was reloaded comes back as a new file of the same name.
+        else:
+            self.latest = raw[0]
         return error
 
 

@@ -12,6 +12,10 @@ def _stat(pid: int) -> list[str]:
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
+def is_asleep(thread_id: int) -> bool:
+    return _stat(thread_id)[:1] != ["R"]
+
+
 class Rank:
     def __init__(self, pid: int) -> None:
         self.pid = pid

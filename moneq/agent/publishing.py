@@ -2,22 +2,17 @@
 
 import threading
 from contextlib import suppress
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moneq import _bundle
+from moneq.agent.loading import import_installed
 
 if TYPE_CHECKING:
     from moneq.store.writer import Writer
 
 
 def import_writer() -> None:
-    try:
-        import_module("moneq.store.writer")
-    except ImportError:
-        # The agent starts without site, which some ways of installing numpy rely on.
-        import_module("site").main()
-        import_module("moneq.store.writer")
+    import_installed("moneq.store.writer")
 
 
 def preload() -> None:

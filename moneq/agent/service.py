@@ -22,13 +22,13 @@ class Node:
     """This node's part in the run, from PREPARE on."""
 
     def __init__(self, request: Json) -> None:
-        pids = request.pop("pids")
+        pids, plugins = request.pop("pids"), request.pop("plugins")
         self.identity = request
         self.ranks = [job.Rank(pid) for pid in pids]
         job.take_cpu_set(pids)
 
         settings = Settings(**request["settings"])
-        self.survey = survey(settings, job.with_descendants(pids))
+        self.survey = survey(settings, job.with_descendants(pids), plugins)
         self.problems = [str(loss) for loss in self.survey.losses]
         if not self.survey.in_total:
             self.problems.append(
@@ -52,6 +52,15 @@ class Node:
     def stop(self) -> bytes:
         self.recording.stop()
         return make_bundle(self.identity, self.survey, self.recording)
+
+    def review(self) -> None:
+        recording = self.recording
+        has_choice = sum(s.sensor.is_countable for s in self.survey.sources) > len(
+            self.survey.in_total
+        )
+        # Ranks have been told that the live total is an estimate, so it stays one.
+        if recording.start_ns and has_choice and not self.survey.is_estimated:
+            recording.recount()
 
     def has_running_ranks(self) -> bool:
         return any(
@@ -101,6 +110,8 @@ class Service:
         while not select.select([self._channel], [], [], 1.0)[0]:
             if self._node and not self._node.ranks[0].is_alive():
                 return False
+            if self._node:
+                self._node.review()
         return True
 
     def _serve(self) -> bool:

@@ -1,4 +1,8 @@
 """Back ends find sensors, and say how to read them and what they mean."""
 
 # In order of preference. Each is a module here, with a `Backend` as its BACKEND.
-NAMES = ("powercap", "msr", "perf", "proc", "estimate")
+NAMES = (
+    *("powercap", "msr", "perf"),
+    *("cray_pm", "emon", "mic", "hwmon"),
+    *("proc", "estimate"),
+)

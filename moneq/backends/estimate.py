@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import Backend, JobCpuTime, Sensor
+from moneq.backends.contract import Backend, Sensor
 from moneq.backends.machine import Machine
 from moneq.backends.powercap import package_ratings_w
+from moneq.backends.probes import JobCpuTime
 
 _UNKNOWN_PROCESSOR_WATTS = 3.5
 
@@ -53,6 +54,9 @@ class Estimate(Backend):
     name = "estimate"
     refresh_s = 0.01  # The kernel adds up CPU time at least this often.
     is_estimate = True
+    reads = "The job's CPU time"
+    needs = "Nothing"
+    checked_against = "Real processes. The watts have not been compared with a meter."
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         watts, source = _watts_per_thread(machine)

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moneq.backends.contract import FileBits, Sensor, Unavailable
+from moneq.backends.contract import Sensor, Unavailable
 from moneq.backends.machine import Machine, Processor, list_folder
+from moneq.backends.probes import FileBits
 from moneq.backends.rapl import RaplRoute, counter_sites, domain_sensor
 
 
@@ -30,6 +31,9 @@ _UNIT_MULTIPLIES = {0x37, 0x4A, 0x4C, 0x5A}
 
 class Msr(RaplRoute):
     name = "msr"
+    reads = "RAPL, in `/dev/cpu/N/msr_safe` or `/dev/cpu/N/msr`"
+    needs = "The registers in msr_safe's allowlist, or read access and `CAP_SYS_RAWIO`"
+    checked_against = "Planted registers. Addresses and units were compared with Linux 6.1."
     access_remedy = (
         "/dev/cpu/*/msr needs read access and CAP_SYS_RAWIO. Ask your administrator for "
         "msr_safe, with the RAPL unit and energy registers in its allowlist."
@@ -90,7 +94,7 @@ def _site_sensors(
         return
     if refused:
         # Declared on the register that failed, so that it is reported as unreadable.
-        yield domain_sensor("package", site, refused, 0.0, 2**32)
+        yield domain_sensor("package", site, refused, 1.0, 2**32)
 
 
 def _has_domain(path: str, domain: str, address: int) -> bool:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import PerfCounter, Sensor, Unavailable
+from moneq.backends.contract import Sensor, Unavailable
 from moneq.backends.machine import Machine, parse_cpu_list, read_integer, read_text
+from moneq.backends.probes import PerfCounter
 from moneq.backends.rapl import RaplRoute, counter_sites, domain_sensor
 
 _EVENTS = {
@@ -18,6 +19,9 @@ _EVENTS = {
 
 class Perf(RaplRoute):
     name = "perf"
+    reads = "RAPL, as the `power` events"
+    needs = "`kernel.perf_event_paranoid` at 0 or lower, or `CAP_PERFMON`"
+    checked_against = "The real `perf_event_open`, with the CPU clock in place of energy"
     access_remedy = (
         "Ask your administrator to set kernel.perf_event_paranoid to 0 or lower, "
         "or to grant CAP_PERFMON."

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import Sensor, TextNumber, Unavailable
+from moneq.backends.contract import Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
+from moneq.backends.probes import TextNumber
 from moneq.backends.rapl import RaplRoute, domain_sensor
 
 _FOLDER = "/sys/class/powercap"
@@ -15,6 +16,11 @@ _FIXED_DRAM_RANGE_UJ = 65712999613
 
 class Powercap(RaplRoute):
     name = "powercap"
+    reads = "RAPL, in `/sys/class/powercap`"
+    needs = "Read access, which most kernels give to root alone"
+    checked_against = (
+        "Planted counters, and trees from the tests of node_exporter, procfs and CEEMS"
+    )
     access_remedy = (
         "Most kernels since late 2020 let only root read this counter. Ask your administrator "
         "for read access to /sys/class/powercap/intel-rapl*/energy_uj."

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from moneq.backends.contract import Backend, JobCpuTime, JobMemory, Sensor, TextNumber
+from moneq.backends.contract import Backend, Sensor
 from moneq.backends.machine import Machine
+from moneq.backends.probes import JobCpuTime, JobMemory, TextNumber
 
 # user, nice, system, irq and softirq. Time in guests is already part of user.
 _BUSY_FIELDS = (1, 2, 3, 6, 7)
@@ -14,12 +15,22 @@ class Proc(Backend):
     name = "proc"
     # The kernel counts load in steps of 10 ms, and /proc/stat is slow on a large node.
     refresh_s = 0.1
+    reads = "The job's processes, and `/proc/stat`"
+    needs = "Nothing"
+    checked_against = "Real processes, and their own CPU clocks"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         threads = os.cpu_count() or 1
         share = f"A fraction of the node's {threads} hardware threads."
         yield Sensor(
-            "job-cpu", "cpu", "1", JobCpuTime(), 1e-9 / threads, is_counter=True, limits=share
+            "job-cpu",
+            "cpu",
+            "1",
+            JobCpuTime(),
+            1e-9 / threads,
+            is_counter=True,
+            device="job",
+            limits=share,
         )
         yield Sensor(
             "job-memory",
@@ -28,6 +39,7 @@ class Proc(Backend):
             JobMemory(),
             1.0,
             resolution=os.sysconf("SC_PAGESIZE"),
+            device="job",
             limits="Pages that processes share count once for each.",
         )
         yield Sensor(

@@ -1,7 +1,8 @@
 """What the three routes to RAPL share: the domains, their names and what holds what."""
 
-from moneq.backends.contract import Backend, Probe, Sensor
+from moneq.backends.contract import Backend, Sensor
 from moneq.backends.machine import Machine
+from moneq.backends.probes import Probe
 
 _KINDS = {"package": "cpu", "core": "cpu", "uncore": "gpu", "dram": "memory"}
 
@@ -44,6 +45,6 @@ def domain_sensor(
         wraps_at=wraps_at,
         device=name,
         part_of=f"package-{site}" if domain in ("core", "uncore") else "",
-        is_summable=domain in _KINDS,
+        is_summable=domain in ("package", "dram"),
         limits=limits,
     )

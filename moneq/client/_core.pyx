@@ -26,6 +26,7 @@ cdef extern from "core.h" nogil:
     int moneq_start(const char *name, size_t length)
     int moneq_end(const char *name, size_t length)
     int moneq_read(double *energy_j, double *power_w)
+    long moneq_node_card()
     int moneq_spawn(char **argv, int control_fd, int log_fd, pid_t *pid)
 
 
@@ -147,6 +148,11 @@ def read():
     if moneq_read(&energy_j, &power_w):
         return power_w, energy_j
     return None
+
+
+def node_card():
+    cdef long card = moneq_node_card()
+    return None if card < 0 else card
 
 
 def spawn(command, int control_fd, int log_fd):

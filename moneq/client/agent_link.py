@@ -36,7 +36,7 @@ class AgentLink:
                 log, their_log = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
                 self._log = open(log, "rb", buffering=0)  # noqa: SIM115
                 try:
-                    command = [sys.executable or "python3", *_BOOT, *_import_path()]
+                    command = [sys.executable or "python3", *_BOOT, *import_path()]
                     self._pid = _core.spawn(command, theirs.fileno(), their_log)
                 finally:
                     os.close(their_log)
@@ -92,7 +92,7 @@ class AgentLink:
         return ""
 
 
-def _import_path() -> list[str]:
+def import_path() -> list[str]:
     """The rank's path, less the program's own folder, whose files could shadow a library."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     script = getattr(sys.modules.get("__main__"), "__file__", None)

@@ -27,10 +27,12 @@ class MpiTeam(Team):
         self._marker = ""
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
-    def split_by_node(self) -> tuple[Team, Team | None]:
-        node = MpiTeam(MPI.Intracomm(self._comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)))
-        leaders = self._comm.Split(0 if node.rank == 0 else MPI.UNDEFINED, self.rank)
-        return node, MpiTeam(MPI.Intracomm(leaders)) if node.rank == 0 else None
+    def split_by_node(self) -> Team:
+        return MpiTeam(MPI.Intracomm(self._comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)))
+
+    def split(self, colour: int | None) -> Team | None:
+        comm = self._comm.Split(MPI.UNDEFINED if colour is None else colour, self.rank)
+        return None if colour is None else MpiTeam(MPI.Intracomm(comm))
 
     def barrier(self) -> None:
         self._run(self._comm.Ibarrier)

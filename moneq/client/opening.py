@@ -7,13 +7,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from moneq import _settings, _wire
+from moneq import _plugins, _settings, _wire
 from moneq._errors import Error, cause
 from moneq._output import departure_marker
 from moneq._settings import Settings
 from moneq._version import VERSION
-from moneq.client import _core, destination, launcher
-from moneq.client.agent_link import AgentLink
+from moneq.client import _core, destination, launcher, node_cards
+from moneq.client.agent_link import AgentLink, import_path
 from moneq.client.messages import say
 from moneq.client.session import Session
 from moneq.client.team import Team
@@ -96,19 +96,24 @@ def _describe_run(settings: Settings, problems: list[str]) -> _wire.Json:
 
 def _prepare_node(session: Session, settings: Settings, problems: list[str]) -> None:
     """The node's lowest rank starts the agent, and all its ranks attach to the clocks."""
-    node, leaders = session.world.split_by_node()
-    session.leaders = leaders
-    session.run["nodes"] = session.world.total(leaders is not None)
-    members = node.gather_numbers([session.world.rank, os.getpid()])
+    world = session.world
+    # One rank looks, or thousands would each open every package's files on a shared disk.
+    plugins = world.broadcast(_plugins.installed(import_path()) if world.rank == 0 else None)
+    node = world.split_by_node()
+    members = node.gather_numbers([world.rank, os.getpid()])
+    own = {"name": session.host, "ranks": list(members[::2]), "guest_ranks": [], "doubts": []}
+    identity = node_cards.merge(world, own if node.rank == 0 else None, settings)
+    session.leaders = leaders = world.split(0 if identity else None)
+    session.run["nodes"] = world.total(leaders is not None)
     prepared = {}
-    if leaders:
-        session.identity = {
-            "run": session.run,
-            "node": leaders.rank,
-            "name": session.host,
-            "ranks": list(members[::2]),
+    if leaders and identity:
+        session.identity = {"run": session.run, "node": leaders.rank, **identity}
+        request = {
+            **session.identity,
+            "pids": list(members[1::2]),
+            "settings": settings._asdict(),
+            "plugins": plugins,
         }
-        request = {**session.identity, "pids": list(members[1::2]), "settings": settings._asdict()}
         try:
             session.agent = AgentLink()
             prepared = session.agent.ask(_wire.PREPARE, request)

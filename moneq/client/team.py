@@ -17,9 +17,12 @@ class Team:
     rank = 0
     size = 1
 
-    def split_by_node(self) -> "tuple[Team, Team | None]":
-        """This rank's node, and the team of each node's lowest rank if it is one of them."""
-        return self, self
+    def split_by_node(self) -> "Team":
+        return self
+
+    def split(self, colour: int | None) -> "Team | None":
+        """The ranks that give the same colour, in their present order."""
+        return None if colour is None else self
 
     def barrier(self) -> None:
         pass

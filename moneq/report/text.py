@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 import numpy as np
 
 from moneq.report.layout import bullets, page, table
+from moneq.report.sensors import limits
 from moneq.store.run import Run
 from moneq.store.wording import by_energy, headline, plural, printable, quantity, share
 
@@ -13,14 +14,13 @@ _MOST_NODES = 16
 
 
 def text(run: Run) -> str:
-    limits = {f"{s['name']}: {s['limits']}": None for s in run.sensors if s["limits"]}
     return page(
         [
             _heading(run),
             _regions(run),
             _nodes(run),
             _sensors(run),
-            bullets("Sensor limits", limits),
+            bullets("Sensor limits", limits(run.sensors[["name", "limits"]].tolist())),
             bullets("Warnings", run.warnings),
         ]
     )

@@ -1,11 +1,14 @@
 """The job's sums and warnings, which grow as each node is added."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from moneq._errors import from_nodes
 from moneq.store.wording import some_of
+
+_FIGURE = re.compile(r"(?<= )[\d.]+(?:e[-+]\d+)?(?= [Js]\b|%)")
 
 
 def add_known(total: float, more: float) -> float:
@@ -27,22 +30,27 @@ class Region:
 
 @dataclass
 class Warnings:
-    """The same text from many nodes becomes one warning."""
+    """The same text from many nodes becomes one warning, with the first node's figures."""
 
-    senders: dict[str, tuple[str, int]] = field(default_factory=dict)
+    senders: dict[str, tuple[str, str, int]] = field(default_factory=dict)
 
     def add(self, texts: Iterable[str], node: str) -> None:
-        for text in dict.fromkeys(texts):
-            first, count = self.senders.get(text, (node, 0))
-            self.senders[text] = first, count + 1
+        for gist, text in {_FIGURE.sub("", text): text for text in texts}.items():
+            first_text, first, count = self.senders.get(gist, (text, node, 0))
+            self.senders[gist] = first_text, first, count + 1
 
     def worded(self, nodes: int) -> list[str]:
-        return [from_nodes(text, *sender, nodes) for text, sender in self.senders.items()]
+        return [
+            # A figure is one node's, so that node is named even if all have the warning.
+            from_nodes(text, first, count, nodes + (count > 1 and gist != text))
+            for gist, (text, first, count) in self.senders.items()
+        ]
 
 
 @dataclass
 class Tally:
     nodes: int = 0
+    metered_nodes: int = 0
     complete: bool = True
     estimated: bool = False
     start_unix_s: float = math.nan
@@ -64,6 +72,11 @@ class Tally:
     def news(self) -> list[str]:
         """The warnings that the user has not seen yet."""
         news = self.losses.worded(self.nodes) + self.doubts.worded(self.nodes)
+        if 0 < self.metered_nodes < self.nodes:
+            news.append(
+                f"only {self.metered_nodes} of {self.nodes} nodes have a whole-node meter in use, "
+                "so their totals cover more than the others' do."
+            )
         if names := [region.name for region in self.regions.values() if region.left_open]:
             news.append(f"still open at the end, and closed there: {some_of(names)}.")
         if names := [region.name for region in self.regions.values() if region.too_short]:

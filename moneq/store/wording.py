@@ -48,11 +48,16 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def some_of(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str], quote: str = '"') -> str:
     rest = len(names) - _NAMES_IN_A_WARNING
-    return ", ".join(f'"{name}"' for name in names[:_NAMES_IN_A_WARNING]) + (
+    return ", ".join(f"{quote}{name}{quote}" for name in names[:_NAMES_IN_A_WARNING]) + (
         f" and {rest} more" if rest > 0 else ""
     )
+
+
+def _coverage(run: Run) -> str:
+    counted = run.sensors[run.node_sensors["sensor"][run.node_sensors["counted"]]]
+    return "whole node" if all(counted["kind"] == "node") else " + ".join(run.by_kind_j)
 
 
 def headline(run: Run) -> str:
@@ -62,7 +67,7 @@ def headline(run: Run) -> str:
         line = f"no energy recorded in {duration} {size}"
     else:
         power = quantity(run.energy_j / run.duration_s if run.duration_s else math.nan, "W")
-        how = "estimated" if run.estimated else f"({' + '.join(run.by_kind_j)})"
+        how = "estimated" if run.estimated else f"({_coverage(run)})"
         line = f"{quantity(run.energy_j, 'J')} {how} in {duration}, mean {power}, {size}"
     missing = f"; missing {', '.join(run.missing)}" if run.missing else ""
     return printable(f"{line}{missing}{'' if run.complete else '; incomplete'}")

@@ -53,7 +53,7 @@ class Writer:
         node, tally = bundle.document, self._tally
         number, name = tally.nodes, node["name"]
         tally.nodes += 1
-        for rank in node["ranks"]:
+        for rank in node["ranks"] + node.get("guest_ranks", []):
             self._tables["rank_nodes"].add(rank=rank, node=number)
         if "lost" in node:
             tally.complete = False
@@ -163,9 +163,9 @@ class Writer:
             self._tables["node_regions"].add(
                 node=number, region=region.number, energy_j=energy_j, self_j=self_j
             )
-        for facts in counted:
-            kind = facts["kind"]
-            tally.by_kind_j[kind] = tally.by_kind_j.get(kind, 0.0) + facts["integral"]
+        for kind, energy_j in node["by_kind_j"].items():
+            tally.by_kind_j[kind] = tally.by_kind_j.get(kind, 0.0) + energy_j
+        tally.metered_nodes += any(facts["kind"] == "node" for facts in counted)
 
         duration_s = (node["end_ns"] - node["start_ns"]) / 1e9
         self._tables["nodes"].add(

@@ -1,0 +1,56 @@
+"""A benchmark's result: our figure beside a reference that was measured in turn with it."""
+
+import subprocess
+from statistics import median
+from typing import NamedTuple
+
+UNITS = {"µs": 1e6, "ms": 1e3, "s": 1.0}
+
+
+class Row(NamedTuple):
+    measure: str
+    unit: str
+    reference: str
+    rounds: list[tuple[float, float]]  # Our seconds, and the reference's.
+    most: float | None = None
+    most_ratio: float | None = None
+    most_added: float | None = None
+
+    @property
+    def ours(self) -> float:
+        return median(ours for ours, _ in self.rounds) * UNITS[self.unit]
+
+    @property
+    def added(self) -> float:
+        return median(ours - theirs for ours, theirs in self.rounds) * UNITS[self.unit]
+
+    @property
+    def ratios(self) -> list[float]:
+        return sorted(ours / theirs for ours, theirs in self.rounds)
+
+    @property
+    def is_met(self) -> bool:
+        if self.most_ratio:
+            return median(self.ratios) <= self.most_ratio
+        if self.most_added:
+            return self.added <= self.most_added
+        return self.most is None or self.ours <= self.most
+
+    def cells(self) -> tuple[str, ...]:
+        theirs = median(theirs for _, theirs in self.rounds) * UNITS[self.unit]
+        target = ""
+        if self.most_added:
+            target = f"{self.added:+.1f} of +{self.most_added} {self.unit}"
+        elif self.most or self.most_ratio:
+            target = f"{self.most} {self.unit}" if self.most else f"{self.most_ratio}x"
+        return (
+            self.measure,
+            f"{self.ours:.3g} {self.unit}",
+            f"{self.reference}: {theirs:.3g} {self.unit}",
+            f"{median(self.ratios):.2f} ({self.ratios[0]:.2f}-{self.ratios[-1]:.2f})",
+            target and f"{target}: {'met' if self.is_met else 'MISSED'}",
+        )
+
+
+def printed_number(*command: object) -> float:
+    return float(subprocess.check_output(list(map(str, command))))

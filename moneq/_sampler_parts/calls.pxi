@@ -1,0 +1,155 @@
+# Readers of functions: those of a vendor's library, and a plug-in's Python callables.
+
+cimport cython
+from libc.errno cimport EBADMSG, EIO
+from libc.math cimport fabs, llround
+from libc.stdint cimport (
+    int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
+)
+from libc.string cimport memcpy
+
+
+cdef enum:
+    MOST_ARGUMENTS = 6
+
+cdef double LARGEST_RAW = 9e18
+
+# Every 64-bit Linux passes the first six integers and pointers in registers, and a function
+# ignores those that it does not take. So one type serves them all.
+ctypedef int (*function_t)(
+    intptr_t, intptr_t, intptr_t, intptr_t, intptr_t, intptr_t
+) noexcept nogil
+
+
+ctypedef union number_t:
+    uint8_t u8
+    uint16_t u16
+    uint32_t u32
+    int32_t i32
+    int64_t i64
+    float f32
+    double f64
+
+
+cdef inline int to_raw(double value, int64_t *raw) noexcept nogil:
+    if not fabs(value) < LARGEST_RAW:  # NaN too
+        return EBADMSG
+    raw[0] = llround(value)
+    return 0
+
+
+@cython.final
+cdef class Call(Snapshot):
+    """A C function that returns 0 on success, and writes its results to this call's memory.
+
+    `pointers` are the places of the arguments that are offsets into that memory. With a
+    `parent`, the first argument is the handle that the parent's call wrote. `free` is called
+    with this call's own handle when the sample is over.
+    """
+
+    cdef function_t function, free
+    cdef intptr_t arguments[MOST_ARGUMENTS]
+    cdef Call parent
+    cdef bytes template_bytes
+    cdef const char *template
+    cdef Memory memory
+
+    def __init__(
+        self, size_t function, arguments, pointers, bytes memory not None,
+        Call parent=None, size_t free=0,
+    ):
+        if len(arguments) > MOST_ARGUMENTS or len(memory) < 8:
+            raise ValueError(f"a call takes up to {MOST_ARGUMENTS} arguments, and 8 bytes or more")
+        self.function, self.free, self.parent = <function_t>function, <function_t>free, parent
+        self.template_bytes, self.memory = memory, Memory(len(memory))
+        self.template = self.template_bytes
+        for place, argument in enumerate(arguments):
+            self.arguments[place] = argument + (place in pointers) * <intptr_t>self.memory.start
+
+    cdef inline intptr_t handle(self) noexcept nogil:
+        return (<intptr_t *>self.memory.start)[0]
+
+    cdef int capture(self) noexcept nogil:
+        cdef intptr_t *words = self.arguments
+        cdef int error
+        if self.parent is not None:
+            error = self.parent.take()
+            if error:
+                return error
+            words[0] = self.parent.handle()
+        memcpy(self.memory.start, self.template, self.memory.size)
+        error = self.function(words[0], words[1], words[2], words[3], words[4], words[5])
+        return -error if error > 0 else error
+
+    cdef void discard(self) noexcept nogil:
+        if self.free != NULL and not self.error:
+            self.free(self.handle(), 0, 0, 0, 0, 0)
+        if self.parent is not None:
+            self.parent.release()
+
+
+@cython.final
+cdef class FieldReader(SnapshotReader):
+    """A number in a call's memory, of a type named as in `struct`. A real one is multiplied."""
+
+    cdef const char *start
+    cdef size_t size
+    cdef char code
+    cdef double multiplier
+
+    def __init__(self, Call call not None, size_t offset, str code, double multiplier=1):
+        self.size = {"B": 1, "H": 2, "I": 4, "i": 4, "f": 4, "Q": 8, "q": 8, "d": 8}[code]
+        if offset + self.size > call.memory.size:
+            raise ValueError("the field lies outside the call's memory")
+        self.snapshot, self.start = call, call.memory.start + offset
+        self.code, self.multiplier = ord(code), multiplier
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef number_t number
+        cdef int error = self.snapshot.take()
+        if error:
+            return error
+        number.i64 = 0
+        memcpy(&number, self.start, self.size)
+        if self.code == c'f' or self.code == c'd':
+            return to_raw((number.f32 if self.code == c'f' else number.f64) * self.multiplier, raw)
+        raw[0] = (
+            number.u8 if self.code == c'B'
+            else number.u16 if self.code == c'H'
+            else <int64_t>number.u32 if self.code == c'I'
+            else <int64_t>number.i32 if self.code == c'i'
+            else number.i64
+        )
+        return 0
+
+
+@cython.final
+cdef class CallableReader(Reader):
+    """The only reader that takes the GIL."""
+
+    cdef object function
+    cdef object multiplier
+    cdef object failure
+
+    def __init__(self, function, multiplier):
+        self.function, self.multiplier = function, multiplier
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        with gil:
+            try:
+                value = self.function()
+                if isinstance(value, int):  # A double would round a large count.
+                    raw[0] = value * self.multiplier
+                    return 0
+                self.failure = None
+                return to_raw(<double>value * self.multiplier, raw)
+            except BaseException as error:
+                self.failure = error
+                return EIO
+
+    cdef int explain(self, int error) except -1:
+        if isinstance(self.failure, OSError) and self.failure.strerror:
+            raise self.failure
+        if self.failure is not None:
+            raise OSError(error, f"its function raised {self.failure!r}")
+        return Reader.explain(self, error)

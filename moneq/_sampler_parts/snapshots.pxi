@@ -1,0 +1,208 @@
+# Snapshots: one read that serves several sensors, taken at most once in a sample.
+
+cimport cython
+from libc.errno cimport EAGAIN, EBUSY, ENODATA, ENOSYS, errno
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport strchr
+from posix.unistd cimport pread
+
+
+cdef enum:
+    PAGE_BYTES = 4096
+    SCAN_TRIES = 4
+    MOST_SCANNED_FILES = 128
+
+
+@cython.internal
+cdef class Snapshot:
+    cdef bint is_taken
+    cdef bint is_busy
+    cdef int error
+
+    cdef int capture(self) noexcept nogil:
+        return ENOSYS
+
+    cdef void discard(self) noexcept nogil:
+        pass
+
+    cdef int take(self) noexcept nogil:
+        if self.is_busy:  # A trial read that was given up has still not returned.
+            return EBUSY
+        if not self.is_taken:
+            self.is_busy = True
+            self.error = self.capture()
+            self.is_taken, self.is_busy = True, False
+        return self.error
+
+    cdef void release(self) noexcept nogil:
+        if self.is_taken:
+            self.is_taken = False
+            self.discard()
+
+
+@cython.internal
+cdef class SnapshotReader(Reader):
+    cdef Snapshot snapshot
+
+    cdef void finish(self) noexcept nogil:
+        self.snapshot.release()
+
+
+@cython.final
+@cython.internal
+cdef class PageReader(FileReader):
+    cdef char text[PAGE_BYTES + 1]
+
+    cdef int parse(self, int64_t *raw) noexcept nogil:
+        cdef ssize_t size = pread(self.fd, self.text, PAGE_BYTES, 0)
+        if size < 0:
+            return errno
+        self.text[size], raw[0] = 0, size
+        return 0 if size else ENODATA
+
+
+@cython.final
+cdef class Table(Snapshot):
+    """A text file with many numbers."""
+
+    cdef PageReader page
+
+    def __init__(self, path):
+        self.page = PageReader()
+        self.page.open(path)
+
+    cdef int capture(self) noexcept nogil:
+        cdef int64_t size
+        return self.page.fetch(&size)
+
+
+@cython.final
+cdef class CellReader(SnapshotReader):
+    cdef const char *text
+    cdef unsigned line
+    cdef uint64_t fields
+
+    def __init__(self, Table table not None, line, field):
+        self.snapshot, self.text = table, table.page.text
+        self.line, self.fields = line, 1 << field
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef const char *text = self.text
+        cdef unsigned _line
+        cdef int error = self.snapshot.take()
+        if error:
+            return error
+        for _line in range(self.line):
+            text = strchr(text, c'\n')
+            if text == NULL:
+                return ENODATA
+            text += 1
+        return sum_fields(text, self.fields, raw)
+
+
+@cython.final
+@cython.internal
+cdef class MarkReader(FileReader):
+    """A hash of a file's first line, for a value that is only compared."""
+
+    cdef int parse(self, int64_t *raw) noexcept nogil:
+        cdef char line[LINE_BYTES]
+        cdef const char *text = line
+        cdef uint64_t digest = 0
+        cdef int error = read_line(self.fd, line)
+        if error:
+            return error
+        while not ends_line(text[0]):
+            if not is_blank(text[0]):
+                digest = digest * 1000003 + <unsigned char>text[0]
+            text += 1
+        raw[0] = <int64_t>digest
+        return 0 if digest else ENODATA
+
+
+@cython.final
+@cython.internal
+cdef class StampedReader(FileReader):
+    """A line of the form `VALUE UNIT`, or `VALUE UNIT MICROSECONDS us`."""
+
+    cdef int error
+    cdef int64_t raw
+
+    cdef int parse(self, int64_t *raw) noexcept nogil:
+        cdef char line[LINE_BYTES]
+        cdef int64_t stamp_us
+        cdef int error = read_line(self.fd, line)
+        if error:
+            return error
+        self.context.stamp_ns = 0 if sum_fields(line, 1 << 2, &stamp_us) else stamp_us * 1000
+        return sum_fields(line, 1, raw)
+
+
+cdef MarkReader open_mark(path):
+    """None if it cannot be opened, which costs the check and no sensor."""
+    cdef MarkReader mark = MarkReader()
+    try:
+        mark.open(path)
+    except OSError:
+        return None
+    return mark
+
+
+cdef inline int64_t read_mark(MarkReader mark) noexcept nogil:
+    """0 if it is unknown."""
+    cdef int64_t digest = 0
+    return 0 if mark is None or mark.fetch(&digest) else digest
+
+
+@cython.final
+cdef class Scan(Snapshot):
+    """Files that a controller rewrites together, read so that no two scans are mixed."""
+
+    cdef MarkReader counter, startup
+    cdef list files
+    cdef void *members[MOST_SCANNED_FILES]
+    cdef size_t member_count
+    cdef int64_t scan, epoch
+
+    def __init__(self, counter_path, startup_path):
+        self.counter, self.startup = open_mark(counter_path), open_mark(startup_path)
+        self.files = []
+
+    cdef int capture(self) noexcept nogil:
+        cdef int64_t before, epoch
+        cdef size_t i
+        cdef int _try
+        self.scan = read_mark(self.counter)
+        for _try in range(SCAN_TRIES):
+            for i in range(self.member_count):
+                (<StampedReader>self.members[i]).error = (
+                    (<StampedReader>self.members[i]).fetch(&(<StampedReader>self.members[i]).raw)
+                )
+            epoch = read_mark(self.startup)
+            before, self.scan = self.scan, read_mark(self.counter)
+            if self.scan == before:
+                self.epoch = epoch
+                return 0
+        return EAGAIN
+
+
+@cython.final
+cdef class ScanReader(SnapshotReader):
+    cdef StampedReader file
+
+    def __init__(self, Scan scan not None, path):
+        if scan.member_count == MOST_SCANNED_FILES:
+            raise ValueError(f"a scan can have {MOST_SCANNED_FILES} files")
+        self.snapshot, self.file = scan, StampedReader()
+        self.file.open(path)
+        scan.files.append(self.file)
+        scan.members[scan.member_count] = <void *>self.file
+        scan.member_count += 1
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef int error = self.snapshot.take()
+        self.context.scan = (<Scan>self.snapshot).scan
+        self.context.epoch = (<Scan>self.snapshot).epoch
+        self.context.stamp_ns = self.file.context.stamp_ns
+        raw[0] = self.file.raw
+        return error if error else self.file.error

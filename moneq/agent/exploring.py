@@ -1,0 +1,156 @@
+"""Tries one back end: what it declares, and which of that gives a number."""
+
+import errno
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moneq import _sampler
+from moneq._errors import cause
+from moneq.agent import readers
+from moneq.agent.patience import Overdue, within
+from moneq.backends import contract, probes
+from moneq.backends.contract import Backend, Sensor, Unavailable
+from moneq.backends.machine import Machine
+
+# A Xeon Phi's driver waits 1 s for the card.
+READ_TIMEOUT_S = 1.5
+_HURRIED_READ_TIMEOUT_S = 0.2
+_TRIES = 3
+_QUICK_FAILURE_S = 0.05
+_MOST_SENSORS = 2048
+_DRIVER_REMEDY = "Check the driver's messages with dmesg."
+FAULT_REMEDY = "Report this to the back end's author, or leave it out of MONEQ_BACKENDS."
+
+
+class Source(NamedTuple):
+    backend: Backend
+    sensor: Sensor
+    reader: _sampler.Reader
+    first_value: float  # NaN if it gave none.
+    counted: bool = False
+
+
+class Obstacle(NamedTuple):
+    backend: str
+    reason: str
+    remedy: str
+    sensor: Sensor | None = None  # If only this one is affected.
+    is_fault: bool = False  # Not just hardware that is absent.
+
+    def __str__(self) -> str:
+        return f"{self.backend}: {self.reason}. {self.remedy}"
+
+
+class Finding(NamedTuple):
+    backend: Backend
+    sources: list[Source]
+    obstacles: list[Obstacle]
+
+    @property
+    def measures(self) -> bool:
+        return any(s.sensor.is_countable and not math.isnan(s.first_value) for s in self.sources)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.measures and not any(o.sensor and o.sensor.is_countable for o in self.obstacles)
+
+
+def explore(
+    backend: Backend, machine: Machine, job_pids: Sequence[int], timeout_s: float
+) -> Finding:
+    try:
+        sensors = within(timeout_s, lambda: _declared(backend, machine))
+        return _Trial(backend, job_pids).run(sensors)
+    except Unavailable as error:
+        obstacle = Obstacle(backend.name, str(error.reason), str(error.remedy))
+    except (Exception, SystemExit) as error:  # A broken back end costs only itself.
+        remedy = _DRIVER_REMEDY if isinstance(error, Overdue) else FAULT_REMEDY
+        obstacle = Obstacle(backend.name, f"it failed ({cause(error)})", remedy, is_fault=True)
+    return Finding(backend, [], [obstacle])
+
+
+def _declared(backend: Backend, machine: Machine) -> list[Sensor]:
+    sensors = []
+    for sensor in backend.discover(machine):
+        sensors.append(contract.completed(sensor, backend))
+        if len(sensors) > _MOST_SENSORS:
+            raise ValueError(f"a back end can have {_MOST_SENSORS} sensors")
+    if not sensors:
+        raise Unavailable("it has no sensors here", _DRIVER_REMEDY)
+    return sensors
+
+
+class _Trial:
+    def __init__(self, backend: Backend, job_pids: Sequence[int]) -> None:
+        self._backend = backend
+        self._opener = readers.Opener(job_pids)
+        self._timeout_s = READ_TIMEOUT_S
+        self._sources: dict[str, Source] = {}
+        self._obstacles: dict[str, Obstacle] = {}
+
+    def run(self, sensors: list[Sensor]) -> Finding:
+        # All are opened first, since a read that serves several must know of them all.
+        opened = []
+        for sensor in sensors:
+            try:
+                opened.append(self._opener.open(sensor))
+            except OSError as error:
+                self._note(sensor, error)
+        for sensor, reader in opened:
+            earlier = self._sources.get(sensor.name)
+            if not earlier or math.isnan(earlier.first_value):
+                self._try(sensor, reader)
+        for _, reader in opened:
+            reader.release()
+        return Finding(self._backend, list(self._sources.values()), list(self._obstacles.values()))
+
+    def _try(self, sensor: Sensor, reader: _sampler.Reader) -> None:
+        source = Source(self._backend, sensor, reader, math.nan)
+        try:
+            raw = self._first_read(sensor, reader)
+        except OSError as error:
+            may_pass = sensor.is_energy and error.errno in self._backend.passing_errors
+            self._note(sensor, error, may_pass)
+            if may_pass:
+                self._sources.setdefault(sensor.name, source)
+            return
+        if readers.channel(sensor, reader).accepts(raw):
+            self._sources[sensor.name] = source._replace(first_value=raw * sensor.scale)
+            self._obstacles.pop(sensor.name, None)
+        else:
+            self._sources.setdefault(sensor.name, source)
+            self._note(sensor, OSError(0, f"it reads {raw}, which means no value"), may_pass=True)
+
+    def _first_read(self, sensor: Sensor, reader: _sampler.Reader) -> int:
+        """One failed read must not cost the total a sensor for the whole run."""
+        tries_left = _TRIES if sensor.is_countable else 1
+        while True:
+            begun, tries_left = time.monotonic(), tries_left - 1
+            try:
+                return within(self._timeout_s, reader.peek)
+            except Overdue:
+                self._timeout_s = _HURRIED_READ_TIMEOUT_S  # Its neighbours may all hang too.
+                raise
+            except OSError:
+                if not tries_left or time.monotonic() - begun > _QUICK_FAILURE_S:
+                    raise
+            reader.release()
+            time.sleep(0.001)
+
+    def _note(self, sensor: Sensor, error: OSError, may_pass: bool = False) -> None:
+        why = cause(error)
+        if error.errno in (errno.EBADMSG, errno.ENODATA):
+            why = "it holds no number"
+        remedy = _DRIVER_REMEDY
+        if may_pass:
+            remedy = "It is sampled all the same, in case this passes."
+        elif isinstance(error, PermissionError):
+            remedy = self._backend.access_remedy
+        elif callable(sensor.probe):
+            remedy = FAULT_REMEDY
+        reason = f"cannot read {sensor.name} from {probes.origin(sensor.probe)} ({why})"
+        self._obstacles.setdefault(
+            sensor.name, Obstacle(self._backend.name, reason, remedy, sensor, not may_pass)
+        )

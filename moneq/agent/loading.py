@@ -1,0 +1,31 @@
+"""Imports what the agent needs from outside the standard library."""
+
+import sys
+from functools import reduce
+from importlib import import_module
+from types import ModuleType
+
+from moneq.backends.contract import Backend
+
+
+def import_installed(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError:
+        if not sys.flags.no_site or "site" in sys.modules:
+            raise
+        # The agent starts without site, which some ways of installing a package rely on.
+        import_module("site").main()
+        return import_module(name)
+
+
+def load_backend(name: str, target: str = "") -> Backend:
+    """A plug-in's `target` is the `module:object` of a Backend, or of its class."""
+    module, _, attribute = (target or f"moneq.backends.{name}").partition(":")
+    found: object = import_installed(module)
+    found = reduce(getattr, (attribute or "BACKEND").split("."), found)
+    backend = found() if isinstance(found, type) else found
+    if not isinstance(backend, Backend):
+        raise TypeError(f"{target} is no moneq.plugin.Backend")
+    backend.name = name
+    return backend

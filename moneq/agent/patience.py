@@ -1,0 +1,33 @@
+"""Calls that may never return, as when a driver or a vendor's library hangs."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+
+class Overdue(OSError):
+    def __init__(self, timeout_s: float) -> None:
+        super().__init__(0, f"no answer in {timeout_s:g} s")
+
+
+def within(timeout_s: float, work: Callable[[], _Result]) -> _Result:
+    """Raises Overdue, and leaves the work to its thread, if it takes longer."""
+    results: list[_Result] = []
+    errors: list[BaseException] = []
+
+    def attempt() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(timeout_s)
+    if errors:
+        raise errors[0]
+    if not results:
+        raise Overdue(timeout_s)
+    return results[0]

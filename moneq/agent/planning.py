@@ -1,0 +1,58 @@
+"""Which sensors are sampled together, and how often."""
+
+import math
+from typing import NamedTuple
+
+from moneq import _sampler
+from moneq._settings import ALL_BACKENDS, SHORTEST_INTERVAL_S, Settings
+from moneq.agent.exploring import Source
+
+_SHORTEST_DEFAULT_INTERVAL_S = 0.01
+# A failing sensor is still tried this often, in seconds or in ticks, whichever is longer.
+_LONGEST_REST_S, _LONGEST_REST_TICKS = 1.0, 7
+
+
+class Plan(NamedTuple):
+    """How one group of a back end's sensors is sampled."""
+
+    sources: list[Source]
+    interval_s: float
+    samples_per_row: int
+    longest_rest: int
+    reusable_s: float  # For this long, the hardware has nothing to add to a reading.
+
+
+def plans(sources: list[Source], settings: Settings) -> list[Plan]:
+    groups: dict[tuple[str, str], list[Source]] = {}
+    for source in sources:
+        groups.setdefault((source.backend.name, source.sensor.group), []).append(source)
+    return [_plan(group, settings) for group in groups.values()]
+
+
+def _plan(sources: list[Source], settings: Settings) -> Plan:
+    sensors = [source.sensor for source in sources]
+    intervals = settings.interval or {}
+    refresh_s = min(sensor.refresh_s for sensor in sensors)
+    default_s = max(refresh_s, _SHORTEST_DEFAULT_INTERVAL_S)
+    common_s = intervals.get(ALL_BACKENDS, default_s)
+    if not any(sensor.is_energy for sensor in sensors):
+        common_s = max(common_s, default_s)  # Faster would cost time and sharpen no joule.
+    row_s = intervals.get(sources[0].backend.name, common_s)
+
+    # A counter that is not read twice per wrap could wrap unseen.
+    safe_s = min(
+        *(sensor.read_within_s for sensor in sensors),
+        *(
+            sensor.wraps_at * sensor.scale / _sampler.MAX_PLAUSIBLE_WATTS / 2
+            for sensor in sensors
+            if sensor.wraps_at and sensor.is_energy
+        ),
+        86400,
+    )
+    samples_per_row = min(math.ceil(row_s / safe_s), int(row_s / SHORTEST_INTERVAL_S + 1e-6))
+    interval_s = row_s / samples_per_row
+    rest = min(max(_LONGEST_REST_S / interval_s, _LONGEST_REST_TICKS), safe_s / interval_s - 1)
+    has_counter = any(sensor.is_counter for sensor in sensors)
+    return Plan(
+        sources, interval_s, samples_per_row, max(int(rest), 0), 0.0 if has_counter else refresh_s
+    )

@@ -1,0 +1,102 @@
+"""Turns what a back end declares into what the sampler reads."""
+
+import errno
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from moneq import _sampler
+from moneq.backends import probes
+from moneq.backends.contract import Sensor
+
+_Shared = TypeVar("_Shared")
+
+# The sampler counts in integers, so a real number is read in millionths.
+_REAL_STEP = 1e-6
+# Drivers give huge or negative numbers to say that they have no value.
+_RANGES = {"W": (0.0, 10 * _sampler.MAX_PLAUSIBLE_WATTS), "degC": (-273.0, 1000.0)}
+
+
+class Opener:
+    """Opens one back end's sensors. Those of a group share the reads that serve several."""
+
+    def __init__(self, job_pids: Sequence[int]) -> None:
+        self._job_pids = job_pids
+        self._snapshots: dict[tuple[object, ...], Any] = {}
+
+    def open(self, sensor: Sensor) -> tuple[Sensor, _sampler.Reader]:
+        """Returns the sensor with the scale of the reader's raw numbers, or raises OSError."""
+        multiplier = 1
+        if _is_real(sensor.probe) and sensor.unit not in ("B", "Hz"):
+            multiplier = max(round(sensor.scale / _REAL_STEP), 1)
+        scaled = sensor._replace(
+            scale=sensor.scale / multiplier,
+            wraps_at=sensor.wraps_at and min(sensor.wraps_at * multiplier, 2**64),
+            resolution=sensor.resolution or sensor.scale / multiplier,
+        )
+        return scaled, self._reader(sensor.probe, sensor.group, multiplier)
+
+    def _reader(self, probe: probes.Probe, group: str, multiplier: int = 1) -> _sampler.Reader:
+        match probe:
+            case probes.TextNumber():
+                return _sampler.TextReader(probe.path, probe.fields)
+            case probes.TableCell():
+                table = self._shared(group, _sampler.Table, probe.path)
+                return _sampler.CellReader(table, probe.line, probe.field)
+            case probes.ScanFile():
+                scan = self._shared(group, _sampler.Scan, probe.counter_path, probe.startup_path)
+                return _sampler.ScanReader(scan, probe.path)
+            case probes.FileBits():
+                return _sampler.BitsReader(probe.path, probe.offset, probe.bits)
+            case probes.PerfCounter():
+                return _sampler.PerfReader(probe.pmu, probe.config, probe.cpu)
+            case probes.JobCpuTime():
+                return _sampler.JobCpuReader(self._job_pids)
+            case probes.JobMemory():
+                return _sampler.JobMemoryReader(self._job_pids)
+            case probes.Field():
+                call = self._shared(group, self._call, probe.call, group)
+                return _sampler.FieldReader(call, probe.offset, probe.code, multiplier)
+            case probes.Product():
+                return _sampler.ProductReader(*(self._reader(part, group) for part in probe))
+            case probes.Checked():
+                value = self._reader(probe.value, group, multiplier)
+                status = self._reader(probe.status, group)
+                return _sampler.CheckedReader(value, status, probe.lowest, probe.highest)
+        return _sampler.CallableReader(probe, multiplier)
+
+    def _shared(self, group: str, make: Callable[..., _Shared], *arguments: object) -> _Shared:
+        key = (group, make, *arguments)
+        if key not in self._snapshots:
+            self._snapshots[key] = make(*arguments)
+        snapshot: _Shared = self._snapshots[key]
+        return snapshot
+
+    def _call(self, call: probes.Call, group: str) -> _sampler.Call:
+        parent = call.parent and self._shared(group, self._call, call.parent, group)
+        if not call.address:
+            raise OSError(errno.ENOSYS, f"the library offers no {call.name} for it")
+        arguments = (0, *call.arguments) if parent else call.arguments
+        words = [word.offset if isinstance(word, probes.Out) else word for word in arguments]
+        pointers = [i for i, word in enumerate(arguments) if isinstance(word, probes.Out)]
+        return _sampler.Call(call.address, words, pointers, call.memory, parent, call.free)
+
+
+def _is_real(probe: probes.Probe) -> bool:
+    if isinstance(probe, probes.Checked):
+        return _is_real(probe.value)
+    return probe.code in "fd" if isinstance(probe, probes.Field) else callable(probe)
+
+
+def channel(sensor: Sensor, reader: _sampler.Reader, counted: bool = False) -> _sampler.Channel:
+    lowest, highest = _RANGES.get(sensor.unit, (-math.inf, math.inf))
+    return _sampler.Channel(
+        reader,
+        scale=sensor.scale,
+        is_counter=sensor.is_counter,
+        is_energy=sensor.is_energy,
+        counted=counted,
+        wraps_at=sensor.wraps_at,
+        lowest=sensor.scale / 2 if sensor.zero_is_gap else lowest,
+        highest=highest,
+    )

@@ -1,0 +1,63 @@
+"""An HPE Cray node, as its controller measures it out of band."""
+
+import errno
+import re
+from collections.abc import Iterator
+
+from moneq.backends.contract import NODE, PART_KINDS, Backend, Sensor, Unavailable
+from moneq.backends.machine import Machine, list_folder, read_integer
+from moneq.backends.probes import ScanFile
+
+_KINDS = {"": "node", "cpu": "cpu", "memory": "memory", "accel": "gpu"}
+_UNITS = {"energy": "J", "power": "W", "power_cap": "W", "temp": "degC"}
+# It leaves out capped_energy and overshoot_energy, which are no consumption.
+_FILE = r"(?:(cpu|memory|accel)(\d*)_)?(energy|power|power_cap|temp)"
+_STEPS = "It has steps of 1 J and 1 W, so rounding dominates a short region."
+_ACCELERATOR = "Its number need not be that of CUDA or HIP. On MI250X it is a card, or two GPUs."
+_APU = "On MI300A it is the whole APU, with its CPU cores and memory."
+
+
+class CrayPm(Backend):
+    name = "cray_pm"
+    refresh_s = 0.1
+    passing_errors = (errno.EAGAIN, errno.ENODATA, errno.EBADMSG)
+    reads = "`/sys/cray/pm_counters`"
+    needs = "Nothing"
+    checked_against = "Planted files in seven node layouts, and a tree from the tests of CEEMS"
+
+    def discover(self, machine: Machine) -> Iterator[Sensor]:
+        folder = machine.path("/sys/cray/pm_counters")
+        files = [match for entry in list_folder(folder) if (match := re.fullmatch(_FILE, entry))]
+        if not files:
+            raise Unavailable(
+                f"no meter in {folder}",
+                "Only HPE Cray compute nodes have one. In a container, mount the host's /sys.",
+            )
+        scan_hz = read_integer(f"{folder}/raw_scan_hz") or 0
+        names = {file[0] for file in files}
+        # Only a node of APUs has numbered accelerators and no CPU domain.
+        has_apus = "accel0_energy" in names and not names & {"cpu_energy", "cpu0_energy"}
+
+        def order(file: re.Match[str]) -> tuple[int, ...]:
+            domain, number, quantity = file.groups("")
+            return list(_KINDS).index(domain), int(number or -1), list(_UNITS).index(quantity)
+
+        for file in sorted(files, key=order):
+            domain, number, quantity = file.groups("")
+            kind, is_apu = _KINDS[domain], has_apus and domain == "accel"
+            limits = {"node": _STEPS, "gpu": _APU if is_apu else _ACCELERATOR}.get(kind, "")
+            yield Sensor(
+                file[0],
+                kind,
+                _UNITS[quantity],
+                ScanFile(f"{folder}/{file[0]}", f"{folder}/freshness", f"{folder}/startup"),
+                device=f"cray-{domain}{number}" if domain else NODE,
+                part_of="cray-cpu" if domain == "cpu" and number else NODE if domain else "",
+                includes=PART_KINDS if is_apu else (kind,) if domain else (),
+                is_draw=quantity != "power_cap",
+                refresh_s=1 / scan_hz if 0 < scan_hz <= 1000 else 0.0,
+                limits={"power_cap": "0 means no cap.", "temp": ""}.get(quantity, limits),
+            )
+
+
+BACKEND = CrayPm()

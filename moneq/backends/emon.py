@@ -1,0 +1,69 @@
+"""A Blue Gene/Q node card, through the shim in emon_shim.c."""
+
+import os
+from collections.abc import Iterator
+
+from moneq.backends.contract import NODE, Backend, Sensor
+from moneq.backends.library import Library
+from moneq.backends.machine import Machine
+from moneq.backends.probes import Field, Out
+
+SHIM_SOURCE = os.path.join(os.path.dirname(__file__), "emon_shim.c")
+
+# In the order of EMON's arrays, which is not that of its ids: 1, 2, 3, 4, 6, 8, 7.
+_DOMAINS = {
+    "chip-core": "cpu",
+    "dram": "memory",
+    "optics": "other",
+    "pci-express": "other",
+    "hss-network": "other",
+    "link-chip-core": "other",
+    "sram": "cpu",
+}
+# Where each array of doubles starts in the shim's struct reading.
+_WATTS, _VOLTS, _AMPS, _END = 1, 8, 22, 36
+
+
+class Emon(Backend):
+    name = "emon"
+    refresh_s = 0.56
+    spans_hosts = True
+    reads = "EMON, through `libmoneq_emon.so`"
+    needs = "The shim, built by the site"
+    checked_against = "The shim, compiled against a stand-in for IBM's header"
+
+    def discover(self, machine: Machine) -> Iterator[Sensor]:
+        shim = Library(
+            ["libmoneq_emon.so"], f"Only Blue Gene/Q has EMON. There, build it from {SHIM_SOURCE}."
+        )
+        shim.require("moneq_emon_setup")
+        reading = shim.call("moneq_emon_read", Out(), memory=bytes(8 * _END))
+
+        def double(index: int) -> Field:
+            return Field(reading, "d", 8 * index)
+
+        yield Sensor(
+            "node-card",
+            "node",
+            "W",
+            double(0),
+            zero_is_gap=True,
+            limits="It covers 32 compute nodes. The data is reported to lag by 6 to 7 s, which "
+            "is not corrected.",
+        )
+        for index, (domain, kind) in enumerate(_DOMAINS.items()):
+            old = "It reads 0 on cards with the old FPGA." if domain == "sram" else ""
+            power = Sensor(
+                domain, kind, "W", double(_WATTS + index), device=domain, part_of=NODE, limits=old
+            )
+            yield power
+            for supply in (0, 1):
+                for quantity, unit, start in (("voltage", "V", _VOLTS), ("current", "A", _AMPS)):
+                    yield power._replace(
+                        name=f"{domain}-dca{supply}-{quantity}",
+                        unit=unit,
+                        probe=double(start + 2 * index + supply),
+                    )
+
+
+BACKEND = Emon()

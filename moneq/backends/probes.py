@@ -1,0 +1,126 @@
+"""The ways in which the sampler can get a number. Each has a `path`, for messages."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class TextNumber(NamedTuple):
+    """The sum of these blank-separated integer fields on a file's first line."""
+
+    path: str
+    fields: tuple[int, ...] = (0,)
+
+
+class TableCell(NamedTuple):
+    """One integer of a text file that is read once in a sample, for all its cells."""
+
+    path: str
+    line: int
+    field: int = 0
+
+
+class ScanFile(NamedTuple):
+    """A line `VALUE UNIT [MICROSECONDS us]`, which a controller rewrites along with others."""
+
+    path: str
+    counter_path: str  # Changes with each scan.
+    startup_path: str  # Changes when the controller restarts.
+
+
+class FileBits(NamedTuple):
+    """The low bits of the 64-bit word at an offset in a file."""
+
+    path: str
+    offset: int
+    bits: int
+
+
+class PerfCounter(NamedTuple):
+    """A perf event on one CPU. `path` is the event's file."""
+
+    path: str
+    pmu: int
+    config: int
+    cpu: int
+
+
+class JobCpuTime(NamedTuple):
+    """Nanoseconds of CPU time used by the ranks and their descendants."""
+
+    path: str = "/proc"
+
+
+class JobMemory(NamedTuple):
+    """Bytes resident in the ranks and their descendants."""
+
+    path: str = "/proc"
+
+
+class Out(NamedTuple):
+    """As an argument of a `Call`: a pointer into that call's memory."""
+
+    offset: int = 0
+
+
+class Call(NamedTuple):
+    """A C function that returns 0 on success. It is called once in a sample, for all its fields."""
+
+    name: str
+    address: int
+    arguments: tuple[int | Out, ...]
+    memory: bytes = bytes(8)  # What it finds there each time.
+    parent: "Call | None" = None  # The handle that this one writes goes before `arguments`.
+    free: int = 0  # The address of the function that releases the handle which this call writes.
+
+
+class Field(NamedTuple):
+    """A number in a call's memory. `code` is its type as in `struct`, one of BHIiQqfd."""
+
+    call: Call
+    code: str
+    offset: int = 0
+
+    @property
+    def path(self) -> str:
+        return self.call.name
+
+
+class Product(NamedTuple):
+    first: TextNumber
+    second: TextNumber
+
+    @property
+    def path(self) -> str:
+        return f"{self.first.path} and {self.second.path}"
+
+
+class Checked(NamedTuple):
+    """A value that holds only while its status is from `lowest` to `highest`."""
+
+    value: TableCell | Field
+    status: TableCell | Field
+    lowest: int
+    highest: int
+
+    @property
+    def path(self) -> str:
+        return self.value.path
+
+
+Probe = (
+    TextNumber
+    | TableCell
+    | ScanFile
+    | FileBits
+    | PerfCounter
+    | JobCpuTime
+    | JobMemory
+    | Field
+    | Product
+    | Checked
+    | Callable[[], float]
+)
+
+
+def origin(probe: Probe) -> str:
+    return getattr(probe, "__name__", "its function") if callable(probe) else probe.path

@@ -1,0 +1,76 @@
+/* Stands in for a kernel driver behind a planted file, as a preloaded library.
+ *
+ * A file that starts with "!" holds answers, separated by "|", which successive reads get in turn:
+ *   error N       fails with errno N
+ *   block         sleeps until the file holds something else
+ *   slow MS TEXT  gives TEXT after MS milliseconds
+ *   TEXT          gives TEXT
+ * Each read of FILE adds a byte to FILE.reads, if that exists.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { FILES = 4096 };
+static unsigned turns[FILES];
+
+static void count_read(int fd)
+{
+    char link[64], path[4096];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, path, sizeof path - sizeof ".reads");
+    if (length <= 0)
+        return;
+    strcpy(path + length, ".reads");
+    int tally = open(path, O_WRONLY | O_APPEND);
+    if (tally >= 0 && (write(tally, ".", 1) < 0 || close(tally) < 0))
+        abort();
+}
+
+static char *next_answer(int fd, char *script)
+{
+    struct stat file;
+    char *answers[64];
+    unsigned count = 0;
+    script[strcspn(script, "\n")] = '\0';
+    while (script && count < 64)
+        answers[count++] = strsep(&script, "|");
+    fstat(fd, &file);
+    return answers[turns[file.st_ino % FILES]++ % count];
+}
+
+ssize_t pread64(int fd, void *buffer, size_t size, off64_t offset)
+{
+    count_read(fd);
+    for (;;) {
+        char script[512] = "";
+        int number, skip = 0;
+        ssize_t length = syscall(SYS_pread64, fd, buffer, size, offset);
+        if (length <= 0 || offset || length >= (ssize_t)sizeof script || *(char *)buffer != '!')
+            return length;
+        memcpy(script, buffer, (size_t)length);
+        char *answer = next_answer(fd, script + 1);
+        if (strcmp(answer, "block") == 0) {
+            usleep(2000);
+            continue;
+        }
+        if (sscanf(answer, "error %d", &number) == 1) {
+            errno = number;
+            return -1;
+        }
+        if (sscanf(answer, "slow %d %n", &number, &skip) == 1)
+            usleep((unsigned)number * 1000);
+        return snprintf(buffer, size, "%s\n", answer + skip);
+    }
+}
+
+ssize_t pread(int fd, void *buffer, size_t size, off_t offset)
+{
+    return pread64(fd, buffer, size, offset);
+}

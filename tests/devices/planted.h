@@ -1,0 +1,49 @@
+/* Stand-in libraries take their readings and their faults from $MONEQ_SYSROOT/devices/. */
+#ifndef PLANTED_H
+#define PLANTED_H
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static inline int open_planted(int device, const char *name, const char *suffix, int flags)
+{
+    char path[4096];
+    snprintf(path, sizeof path, "%s/devices/%d/%s%s", getenv("MONEQ_SYSROOT"), device, name, suffix);
+    return open(path, flags);
+}
+
+/* Returns whether there is such a file. */
+static inline int planted_text(int device, const char *name, const char *suffix, char text[128])
+{
+    int fd = open_planted(device, name, suffix, O_RDONLY);
+    ssize_t length = fd < 0 ? 0 : read(fd, text, 127);
+    text[length > 0 ? length : 0] = '\0';
+    text[strcspn(text, "\n")] = '\0';
+    return fd >= 0 && close(fd) == 0;
+}
+
+static inline double planted(int device, const char *name, double otherwise)
+{
+    char text[128];
+    return planted_text(device, name, "", text) ? atof(text) : otherwise;
+}
+
+/* Counts a call in FUNCTION.reads, and acts out FUNCTION.fault. Returns the call's status. */
+static inline int behave(int device, const char *function)
+{
+    char fault[128];
+    int number = 0, tally = open_planted(device, function, ".reads", O_WRONLY | O_APPEND);
+    if (tally >= 0 && (write(tally, ".", 1) < 0 || close(tally) < 0))
+        abort();
+    while (planted_text(device, function, ".fault", fault) && strcmp(fault, "block") == 0)
+        usleep(2000);
+    if (sscanf(fault, "slow %d", &number) == 1)
+        usleep((unsigned)number * 1000);
+    return sscanf(fault, "error %i", &number) == 1 ? number : 0;
+}
+
+#endif
