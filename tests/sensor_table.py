@@ -27,8 +27,8 @@ Only `proc`, and the CPU time behind `estimate`, have met the real thing.
 MACHINES_HEAD = """## Sensors
 
 What `moneq sensors` finds on simulated machines. `N` stands for any number, and a row that covers
-several sensors is counted if any of them is. Where a driver does not state its period, moneq assumes
-100 ms for a known power sensor and 1 s for the rest."""
+several sensors is counted if any of them is. Where a driver does not state its period, moneq
+assumes 100 ms for a known power sensor and 1 s for the rest."""
 
 
 def table(headers, rows):

@@ -59,7 +59,7 @@ def survey(settings: Settings, job_pids: Sequence[int], plugins: Mapping[str, st
     total = _first_total(chosen)
     sources = [source for finding in chosen for source in finding.sources]
     losses = surveyor.load_failures.copy()
-    unread = []
+    unread: list[tuple[str, Sensor]] = []
     for finding in chosen:
         is_wanted = bool(settings.backends) and not finding.sources
         for obstacle in finding.obstacles:
