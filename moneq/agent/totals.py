@@ -16,6 +16,11 @@ class _Claim(NamedTuple):
     backend: str
     sensor: Sensor
 
+    @property
+    def meter(self) -> tuple[str, str]:
+        """One back end can reach several unrelated meters, each as a group."""
+        return self.backend, self.sensor.group
+
 
 class Total:
     """`counted` and `parts` are positions in `meters`, which are in order of preference."""
@@ -43,9 +48,9 @@ class Total:
             if any(self._covers(self._claims[whole], self._claims[i]) for whole in self.wholes)
         ]
         # A meter's own parts are measured as it is, so they leave the truest remainder.
-        own = {meters[whole].backend for whole in self.wholes}
+        own = {self._claims[whole].meter for whole in self.wholes}
         self.parts = self._disjoint(
-            inside, favoured=[i for i in inside if meters[i].backend in own]
+            inside, favoured=[i for i in inside if self._claims[i].meter in own]
         )
 
     def joules(self, positions: Iterable[int]) -> float:
@@ -117,7 +122,7 @@ class Total:
         if wide.kind == "node" or wide.device in (narrow.device, *self._ancestors(narrow)):
             return True
         # Among themselves, a group's sensors have part_of to say what holds what.
-        is_stranger = (outer.backend, wide.group) != (inner.backend, narrow.group)
+        is_stranger = outer.meter != inner.meter
         return is_stranger and not {narrow.kind, *narrow.includes}.isdisjoint(wide.includes)
 
     def _ancestors(self, sensor: Sensor) -> list[str]:
