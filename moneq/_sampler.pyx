@@ -57,11 +57,13 @@ cdef class Channel:
     def __init__(
         self, Reader reader not None, *, double scale, bint is_counter, bint is_energy,
         bint counted=False, wraps_at=None, double lowest=-INFINITY, double highest=INFINITY,
+        may_wrap_at=None,
     ):
         self.reader = reader
         self.account.scale, self.account.counted = scale, counted
         self.account.is_counter, self.account.is_energy = is_counter, is_energy
         self.account.top = wraps_at - 1 if wraps_at else 0
+        self.account.possible_top = may_wrap_at - 1 if may_wrap_at else 0
         self.account.lowest, self.account.highest = lowest, highest
         self.account.peak = NAN
 
@@ -78,13 +80,17 @@ cdef class Stream:
     """Samples `channels` into a new file at `path`: header, accounts, charges, timeline.
 
     A failing sensor rests for up to `longest_rest` ticks. `reusable_ns` is for a stream with no
-    counter: if its reads are slow, those younger than this serve as the last sample.
+    counter: if its reads are slow, those younger than this serve as the last sample. `slot` is
+    its place in the node's live total.
+
+    If the file `exists`, another process made it with the same arguments. Either can then sample,
+    and both see the sums.
     """
 
     cdef Memory spool, scratch
     cdef tuple channels
     cdef Charger charger
-    cdef size_t columns
+    cdef size_t columns, capacity
     cdef input_t *inputs
     cdef header_t *header
     cdef account_t *accounts
@@ -106,7 +112,7 @@ cdef class Stream:
     def __init__(
         self, path, channels, Clocks clocks not None, *,
         int64_t interval_ns, size_t timeline_bytes, uint64_t samples_per_row=1,
-        uint64_t longest_rest=0, int64_t reusable_ns=0,
+        uint64_t longest_rest=0, int64_t reusable_ns=0, uint32_t slot=0, bint exists=False,
     ):
         cdef Channel channel
         self.longest_rest, self.reusable_ns = longest_rest, reusable_ns
@@ -119,7 +125,7 @@ cdef class Stream:
         self.spool = Memory(
             sizeof(header_t) + self.columns * sizeof(account_t) + cells * sizeof(charge_t)
             + sizeof(timeline_t) + rows * row_bytes(self.columns),
-            path,
+            path, exists,
         )
         self.header = <header_t *>self.spool.start
         self.header.interval_ns = interval_ns
@@ -129,13 +135,14 @@ cdef class Stream:
         self.timeline = <timeline_t *>(self.charger.charges + cells)
         self.timeline.capacity, self.timeline.columns = rows, self.columns
         self.timeline.samples_per_row = samples_per_row
-        self.live = clocks.claim_live()
+        self.live, self.capacity = clocks.live(slot), rows
 
         self.scratch = Memory(self.columns * sizeof(input_t))
         self.inputs = <input_t *>self.scratch.start
         for column, channel in enumerate(self.channels):
             self.inputs[column].reader = <void *>channel.reader
-            self.accounts[column] = channel.account
+            if not exists:
+                self.accounts[column] = channel.account
         for place, column in enumerate(self.charged):
             self.charger.accounts[place] = &self.accounts[<size_t>column]
         sem_init(&self.has_begun, 0, 0)
@@ -314,6 +321,10 @@ cdef class Stream:
         """Changes what the live total holds, from the next sample on."""
         self.account(column).counted = counted
 
+    def silence(self):
+        """Takes its power out of the live total, once nothing samples it any more."""
+        moneq_live_write(self.live, self.live.energy_j, 0)
+
     def progress(self):
         return {
             "interval_ns": self.header.interval_ns,
@@ -349,8 +360,9 @@ cdef class Stream:
 
     def rows(self):
         """The timeline: for each row its time in ns, then a cell_t for each channel."""
-        cdef size_t size = load_u64(self.timeline.rows) * row_bytes(self.columns)
-        return (<char *>row_time(self.timeline, 0))[:size]
+        # A library that crashed in the sampling process may have written anything there.
+        cdef size_t rows = min(load_u64(self.timeline.rows), self.capacity)
+        return (<char *>row_time(self.timeline, 0))[:rows * row_bytes(self.columns)]
 
 
 cdef void *run_stream(void *stream) noexcept nogil:

@@ -8,7 +8,9 @@ from typing import Any
 AGENT_FD = 3
 
 # The rank's requests, in their usual order. Each gets one REPLY or FAILURE.
-PREPARE = b"P"  # Find sensors and make the spool.
+PREPARE = b"P"  # Find sensors and make the spool, or name the ranks that must first ASSIST.
+ASSIST = b"A"  # From such a rank, to an agent of its own: be a further agent of the first.
+CONCLUDE = b"C"  # The further agents are up. Finish what PREPARE began.
 START = b"S"  # Take the first sample.
 STOP = b"T"  # Take the last sample, and reply with the node's bundle.
 WRITE = b"W"  # On the writer: the next piece of the job's bundles.

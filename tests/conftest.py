@@ -13,7 +13,7 @@ from rigs import Rig
 from stand_ins import build
 
 FIELD = os.environ.get("FIELD_DATA") and Path(os.environ["FIELD_DATA"]).resolve()
-_INHERITED = ("MONEQ_", "SLURM_", "PBS_", "LSB_", "PMI_")
+_INHERITED = ("MONEQ_", "SLURM_", "PBS_", "LSB_", "PMI_", "CUDA_", "ROC", "HIP_", "GPU_", "ZE")
 
 
 @pytest.fixture(autouse=True)

@@ -123,13 +123,22 @@ def as_ordinary_user():
         ctypes.CDLL(None).prctl(drop_capability, capability, 0, 0, 0)
 
 
-def agents():
+def private_mounts(as_root=False):
+    """The words that run a command in a mount namespace of its own."""
+    words = ["unshare", "-m" if os.geteuid() == 0 or as_root else "-Urm"]
+    if not shutil.which("unshare") or execute([*words, "true"], status=None).returncode:
+        pytest.skip("needs root, for a mount namespace")
+    return words
+
+
+def agents(deputies=True):
     """The living agents of this test, which inherit its working folder in a variable."""
     mark = f"TEST_FOLDER={os.environ['TEST_FOLDER']}\0".encode()
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
             is_agent = b"moneq.agent" in (process / "cmdline").read_bytes()
+            is_agent &= deputies or not (process / "comm").read_text().startswith("moneq-")
             if is_agent and mark in (process / "environ").read_bytes():
                 found.append(int(process.name))
         except OSError:

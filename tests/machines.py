@@ -6,6 +6,7 @@ The contract suite runs on them all, and docs/sensor-table.md is made from some.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpu_rigs import MI300A, MI300X, amd_die, amd_in_library, gh200, intel, mi250x_cards, nvidia
 from rigs import EMON_WATTS, Cray, micras, node_card
 
 W = 10**6  # In microwatts.
@@ -253,3 +254,67 @@ def blue_gene(rig):
 @machine("A GPU and no RAPL", missing=["cpu"], gpu=150)
 def gpu_alone(rig):
     amdgpu_dies(rig, [150])
+
+
+@machine("NVIDIA GPUs", ["nvml"], cpu=64, gpu=448, documented=True)
+def nvidia_gpus(rig):
+    rig.rapl(64)
+    nvidia(rig, 0, 256, fan=45, memory_power=40000)
+    nvidia(rig, 1, 192)
+
+
+@machine("GH200", ["nvml"], cpu=100, gpu=280, other=20, documented=True)
+def superchip(rig):
+    grace_socket(rig, CPU=53, SysIO=6, Grace=100, Module=400)
+    gh200(rig)
+
+
+@machine("Four GH200", ["nvml"], cpu=400, gpu=1120, other=80)
+def four_superchips(rig):
+    for socket in range(4):
+        grace_socket(rig, socket, Grace=100, Module=400)
+        gh200(rig, socket)
+
+
+@machine("Perlmutter", ["nvml"], cpu=128, memory=64, gpu=1024, other=64)
+def perlmutter(rig):
+    rig.rapl(110)
+    ex_a100(rig)
+    for number in range(4):
+        nvidia(rig, number, 240)
+
+
+@machine("MI250X", cpu=64, gpu=358, documented=True)
+def mi250x(rig):
+    rig.rapl(64)
+    mi250x_cards(rig, 89, 93, 88, 88)
+
+
+@machine("Frontier", cpu=128, memory=64, gpu=1536, other=192)
+def frontier(rig):
+    rig.rapl(110)
+    mi250x_cards(rig, *[360] * 4)
+    Cray(rig, {"": 1920, "cpu": 128, "memory": 64, **{f"accel{n}": 384 for n in range(4)}})
+
+
+@machine("MI300A, in partitions", gpu=448)
+def mi300a_partitions(rig):
+    rig.rapl(90, 90)
+    for number, watts in enumerate((256, 192)):
+        amd_die(rig, number, watts, revision=6, model=MI300A, partitions=6)
+
+
+@machine("MI300X with a table that only its library knows", ["amd_smi 7"], cpu=64, gpu=640)
+def mi300x(rig):
+    rig.rapl(64)
+    amd_die(rig, 0, 640, revision=9, model=MI300X)
+    amd_in_library(rig, 0, 640, model=MI300X, is_mi300=1)
+
+
+@machine("Aurora", ["level_zero"], cpu=512, memory=64, gpu=3072, documented=True)
+def aurora(rig):
+    rig.rapl(256, 256, dram=(32, 32))
+    for number in range(6):
+        intel(rig, number)
+        for name, watts in (("i915", 512), ("i915_gt0", 192), ("i915_gt1", 256)):
+            rig.chip(name, f"0000:{0x18 + number:x}:00.0", energy1_input=watts)

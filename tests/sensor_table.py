@@ -38,7 +38,7 @@ def table(headers, rows):
 
 def numbered(text):
     text = re.sub(r"\w{4}:\w\w:\w\w\.\w", "PCI", text)
-    return re.sub(r"(-|mic|accel|cpu|dca|gt|Chip |Socket )\d+", r"\1N", text)
+    return re.sub(r"(-|mic|accel|cpu|dca|gt|tile|Chip |Socket )\d+", r"\1N", text)
 
 
 def sensor_rows(machine, folder, libraries):

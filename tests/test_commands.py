@@ -101,7 +101,8 @@ def test_sensors_lists_values_and_explains_the_rest(package):
         }.items()
     )
     assert [entry["backend"] for entry in found["unavailable"]] == [
-        *("msr", "perf", "cray_pm", "emon", "mic", "hwmon")
+        *("msr", "perf", "cray_pm", "emon", "mic"),
+        *("nvml", "rocm_smi", "amd_smi", "level_zero", "hwmon"),
     ]
     assert all(entry["reason"] and entry["remedy"] for entry in found["unavailable"])
     assert row(command("sensors").stdout, "powercap/")[1:5] == ["cpu", "yes", "1000", "J"]

@@ -24,6 +24,10 @@ HOMES = {
     "cray_pm": ("Cray EX with A100", 1280),
     "emon": ("Blue Gene/Q", 1692),
     "mic": ("Xeon Phi, on the card", 113),
+    "nvml": ("NVIDIA GPUs", 448),
+    "rocm_smi": ("MI250X", 358),
+    "amd_smi": ("MI300X with a table that only its library knows", 640),
+    "level_zero": ("Aurora", 3072),
     "hwmon": ("POWER9", 426),
     "proc": (None, None),
     "estimate": (None, None),
@@ -73,7 +77,7 @@ def test_without_its_hardware_it_says_why_and_what_to_do_and_prints_nothing(back
     assert found["sensors"] or found["unavailable"]
     for entry in found["unavailable"]:
         assert entry["backend"] == backend
-        assert "it failed" not in entry["reason"]
+        assert not entry["reason"].startswith(("it failed", "its library"))
         assert entry["remedy"].endswith(".")
     with measuring(quiet=True):
         pass
@@ -124,7 +128,7 @@ def test_garbage_or_missing_files_cost_sensors_and_break_nothing(home, rig, tmp_
             elif fate != "keep":
                 set_text(path, fate)
         found = available(env={"MONEQ_SYSROOT": tmp_path / "spoilt"})
-        assert not [entry for entry in found["unavailable"] if "it failed" in entry["reason"]]
+        assert not [e for e in found["unavailable"] if e["reason"].startswith("it failed")]
         shutil.rmtree(tmp_path / "spoilt")
 
 

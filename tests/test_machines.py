@@ -22,6 +22,8 @@ def test_the_total_is_the_planted_energy_split_by_kind(title, rig, install):
     # A counter has run for the rig's time, and a power reading has held for the whole run.
     units = {sensor["unit"] for sensor in in_total}
     if units == {"J"}:
+        assert run["energy_j"] == pytest.approx(sum(machine.watts.values()) * rig.joules, rel=1e-4)
+    if units == {"J"} and all(sensor["kind"] != "other" for sensor in in_total):
         expected = {kind: watts * rig.joules for kind, watts in machine.watts.items()}
         assert run["by_kind_j"] == pytest.approx(expected, rel=1e-4)
     else:

@@ -13,7 +13,7 @@ from moneq import _sampler
 from moneq._settings import Settings
 from moneq.agent.planning import plans
 from moneq.agent.readers import channel
-from moneq.agent.survey import survey
+from moneq.agent.surveyor import survey
 
 UNIT, PACKAGE, DRAM, CORE, PSYS = 0x606, 0x611, 0x619, 0x639, 0x64D
 AMD_UNIT, AMD_PACKAGE = 0xC0010299, 0xC001029B

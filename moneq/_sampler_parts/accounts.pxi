@@ -29,6 +29,7 @@ ctypedef struct account_t:
     bint counted
     double scale
     uint64_t top  # The highest raw value of a counter that wraps, or else 0.
+    uint64_t possible_top  # The same for a counter that may as well count on past it.
     double lowest
     double highest
     # What it has read.
@@ -67,10 +68,11 @@ cdef inline outcome_t unwrap(
 ) noexcept nogil:
     """Finds how far the counter moved."""
     cdef uint64_t before = account.raw, leap = account.leap
+    cdef uint64_t top = account.top if account.top else account.possible_top
     account.leap = 0
     if raw < before:
-        step[0] = account.top - before + raw + 1
-        if account.top and is_plausible(account, step[0], account.span_ns):
+        step[0] = top - before + raw + 1
+        if before <= top and is_plausible(account, step[0], account.span_ns):
             return ADVANCED
         account.before_reset = before
         account.reset_ns, account.reset_span_ns = now_ns, account.span_ns

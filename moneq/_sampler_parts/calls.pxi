@@ -11,6 +11,7 @@ from libc.string cimport memcpy
 
 cdef enum:
     MOST_ARGUMENTS = 6
+    MOST_FINAL_CODES = 2
 
 cdef double LARGEST_RAW = 9e18
 
@@ -44,11 +45,14 @@ cdef class Call(Snapshot):
 
     `pointers` are the places of the arguments that are offsets into that memory. With a
     `parent`, the first argument is the handle that the parent's call wrote. `free` is called
-    with this call's own handle when the sample is over.
+    with this call's own handle when the sample is over. After one of the `final_codes` the
+    function is never called again.
     """
 
     cdef function_t function, free
     cdef intptr_t arguments[MOST_ARGUMENTS]
+    cdef int final_codes[MOST_FINAL_CODES]
+    cdef int final_error
     cdef Call parent
     cdef bytes template_bytes
     cdef const char *template
@@ -56,10 +60,14 @@ cdef class Call(Snapshot):
 
     def __init__(
         self, size_t function, arguments, pointers, bytes memory not None,
-        Call parent=None, size_t free=0,
+        Call parent=None, size_t free=0, final_codes=(),
     ):
         if len(arguments) > MOST_ARGUMENTS or len(memory) < 8:
             raise ValueError(f"a call takes up to {MOST_ARGUMENTS} arguments, and 8 bytes or more")
+        if len(final_codes) > MOST_FINAL_CODES:
+            raise ValueError(f"a call can have {MOST_FINAL_CODES} final codes")
+        for place, code in enumerate(final_codes):
+            self.final_codes[place] = code
         self.function, self.free, self.parent = <function_t>function, <function_t>free, parent
         self.template_bytes, self.memory = memory, Memory(len(memory))
         self.template = self.template_bytes
@@ -71,7 +79,9 @@ cdef class Call(Snapshot):
 
     cdef int capture(self) noexcept nogil:
         cdef intptr_t *words = self.arguments
-        cdef int error
+        cdef int error, place
+        if self.final_error:
+            return self.final_error
         if self.parent is not None:
             error = self.parent.take()
             if error:
@@ -79,6 +89,9 @@ cdef class Call(Snapshot):
             words[0] = self.parent.handle()
         memcpy(self.memory.start, self.template, self.memory.size)
         error = self.function(words[0], words[1], words[2], words[3], words[4], words[5])
+        for place in range(MOST_FINAL_CODES):
+            if error == self.final_codes[place]:
+                self.final_error = -error
         return -error if error > 0 else error
 
     cdef void discard(self) noexcept nogil:

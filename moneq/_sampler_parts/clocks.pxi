@@ -26,7 +26,7 @@ cdef extern from "clocks.h" nogil:
         moneq_clock *clocks
         moneq_call *calls
     ctypedef struct moneq_live:
-        pass
+        double energy_j
     ctypedef struct moneq_node:
         uint64_t magic
         uint64_t call_limit
@@ -51,16 +51,15 @@ cdef inline uint32_t clocks_in_use(moneq_rank *rank) noexcept nogil:
 
 @cython.final
 cdef class Clocks:
-    """Creates the file at `path` to which a node's ranks attach."""
+    """The file at `path` to which a node's ranks attach. It is made here unless it `exists`."""
 
     cdef Memory memory
     cdef moneq_node *node
     cdef uint64_t call_limit
-    cdef uint32_t streams
     cdef readonly uint32_t rank_count
 
-    def __init__(self, path, uint32_t rank_count, uint64_t call_limit):
-        self.memory = Memory(moneq_rank_offset(call_limit, rank_count), path)
+    def __init__(self, path, uint32_t rank_count, uint64_t call_limit, bint exists=False):
+        self.memory = Memory(moneq_rank_offset(call_limit, rank_count), path, exists)
         self.node = <moneq_node *>self.memory.start
         self.rank_count = self.node.rank_count = rank_count
         self.call_limit = self.node.call_limit = call_limit
@@ -74,11 +73,10 @@ cdef class Clocks:
             raise IndexError(index)
         return self.rank(index)
 
-    cdef moneq_live *claim_live(self) except NULL:
-        if self.streams == MONEQ_MAX_STREAMS:
+    cdef moneq_live *live(self, uint32_t slot) except NULL:
+        if slot >= MONEQ_MAX_STREAMS:
             raise ValueError(f"a node can have {MONEQ_MAX_STREAMS} groups of sensors")
-        self.streams += 1
-        return &self.node.live[self.streams - 1]
+        return &self.node.live[slot]
 
     def has_left(self, uint32_t index):
         return load_u32(self.checked_rank(index).has_left) != 0

@@ -5,6 +5,10 @@ from libc.errno cimport ENODATA
 from libc.stdint cimport int64_t
 
 
+cdef enum:
+    LONGEST_HELD_RATE_NS = 100000000
+
+
 @cython.internal
 cdef class PairReader(Reader):
     cdef Reader first, second
@@ -39,3 +43,63 @@ cdef class CheckedReader(PairReader):
         cdef int64_t status = 0
         cdef int error = self.first.fetch(raw) or self.second.fetch(&status)
         return error if error else 0 if self.lowest <= status <= self.highest else ENODATA
+
+
+@cython.final
+cdef class ElementReader(PairReader):
+    """One of an array of 64-bit integers that runs from `offset` to the end of a call's memory."""
+
+    cdef const int64_t *array
+    cdef int64_t capacity
+
+    def __init__(
+        self, Call call not None, size_t offset, FieldReader index not None,
+        FieldReader count not None,
+    ):
+        if offset % 8 or offset > call.memory.size or index.snapshot is not call:
+            raise ValueError("the array lies outside the memory of its index's call")
+        self.first, self.second = index, count
+        self.array = <int64_t *>(call.memory.start + offset)
+        self.capacity = (call.memory.size - offset) // 8
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef int64_t index = 0, count = 0
+        cdef int error = self.first.fetch(&index) or self.second.fetch(&count)
+        if error or not 0 <= index < min(count, self.capacity):
+            return error or ENODATA
+        raw[0] = self.array[index]
+        return 0
+
+
+@cython.final
+cdef class RateReader(PairReader):
+    """Counts per second between a counter's latest two updates, by the device's own clock.
+
+    Our ticks straddle none, one or two updates, so by our clock the rate would jump about.
+    """
+
+    cdef double tick_ns
+    cdef int64_t count, stamp, moved_ns, rate
+
+    def __init__(self, Reader counter not None, Reader clock not None, double tick_ns):
+        self.first, self.second, self.tick_ns = counter, clock, tick_ns
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef int64_t count = 0, stamp = 0, now_ns = moneq_now_ns()
+        cdef double span_ns = now_ns - self.moved_ns
+        cdef int error = self.first.fetch(&count)
+        if error:
+            return error
+        if self.second.fetch(&stamp):
+            stamp = 0
+        if self.moved_ns and count == self.count:
+            raw[0] = self.rate if span_ns < LONGEST_HELD_RATE_NS else 0
+            return 0
+        if 0 < self.stamp < stamp:
+            span_ns = (stamp - self.stamp) * self.tick_ns
+        if count < self.count:
+            error = ENODATA
+        elif self.moved_ns:
+            error = to_raw(<double>(count - self.count) * NS_PER_S / span_ns, &self.rate)
+        self.count, self.stamp, self.moved_ns, raw[0] = count, stamp, now_ns, self.rate
+        return error

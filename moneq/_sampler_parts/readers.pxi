@@ -1,7 +1,7 @@
 # Readers: each gets one raw number from a file or from the kernel.
 
 cimport cython
-from libc.errno cimport EAGAIN, EBADMSG, EIO, ENODATA, ENODEV, ENOSYS, errno
+from libc.errno cimport EAGAIN, EBADMSG, ENODATA, ENODEV, ENOSYS, errno
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_fd
@@ -101,7 +101,7 @@ cdef class Reader:
 
     cdef int explain(self, int error) except -1:
         if error < 0:
-            raise OSError(EIO, f"the call failed with code {-error}")
+            raise OSError(error, f"the call failed with code {-error}")
         return fail(error)
 
     def peek(self):

@@ -1,9 +1,10 @@
 # Snapshots: one read that serves several sensors, taken at most once in a sample.
 
 cimport cython
-from libc.errno cimport EAGAIN, EBUSY, ENODATA, ENOSYS, errno
+from libc.errno cimport EAGAIN, EBADMSG, EBUSY, ENODATA, ENOSYS, errno
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport strchr
+from libc.stdlib cimport strtoll
+from libc.string cimport memcmp, memcpy, strchr
 from posix.unistd cimport pread
 
 
@@ -63,7 +64,7 @@ cdef class PageReader(FileReader):
 
 @cython.final
 cdef class Table(Snapshot):
-    """A text file with many numbers."""
+    """A file with many numbers."""
 
     cdef PageReader page
 
@@ -98,6 +99,65 @@ cdef class CellReader(SnapshotReader):
                 return ENODATA
             text += 1
         return sum_fields(text, self.fields, raw)
+
+
+@cython.final
+cdef class MarkedLineReader(SnapshotReader):
+    """Of lines such as `1: 1700Mhz *`, the number after the colon on the one with the star."""
+
+    cdef const char *text
+
+    def __init__(self, Table table not None):
+        self.snapshot, self.text = table, table.page.text
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef int error = self.snapshot.take()
+        if error:
+            return error
+        cdef const char *text = strchr(self.text, c'*')
+        if text == NULL:
+            return ENODATA
+        while text > self.text and text[-1] != c':' and text[-1] != c'\n':
+            text -= 1
+        if text == self.text or text[-1] != c':':
+            return EBADMSG
+        cdef char *end
+        raw[0] = strtoll(text, &end, 10)
+        return 0 if end != text and raw[0] >= 0 else EBADMSG
+
+
+@cython.final
+cdef class WordReader(SnapshotReader):
+    """An unsigned integer of a binary table that starts with `head`. All ones is no value."""
+
+    cdef PageReader page
+    cdef bytes head_bytes
+    cdef const char *head
+    cdef size_t head_size, offset, size
+
+    def __init__(self, Table table not None, bytes head not None, size_t offset, size_t size):
+        if size not in (2, 4, 8) or not <size_t>len(head) <= offset <= PAGE_BYTES - size:
+            raise ValueError("the word lies outside the table")
+        self.snapshot, self.page, self.offset, self.size = table, table.page, offset, size
+        self.head_bytes, self.head_size = head, len(head)
+        self.head = self.head_bytes
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef unsigned char word[8]
+        cdef uint64_t value = 0
+        cdef size_t i
+        cdef int error = self.snapshot.take()
+        if error:
+            return error
+        if <size_t>self.page.latest < self.offset + self.size:
+            return ENODATA
+        if memcmp(self.page.text, self.head, self.head_size):
+            return EBADMSG
+        memcpy(word, self.page.text + self.offset, self.size)
+        for i in range(self.size):
+            value |= <uint64_t>word[i] << (8 * i)
+        raw[0] = <int64_t>value
+        return ENODATA if value == ~<uint64_t>0 >> (64 - 8 * self.size) else 0
 
 
 @cython.final

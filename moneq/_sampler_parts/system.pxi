@@ -38,15 +38,19 @@ cdef int fail(int error, object path=None) except -1:
 @cython.final
 @cython.internal
 cdef class Memory:
-    """Zeroed bytes: a new file in the spool, or private pages if `path` is None."""
+    """Zeroed bytes: a file in the spool, or private pages if `path` is None."""
 
     cdef char *start
     cdef size_t size
 
-    def __cinit__(self, size_t size, path=None):
+    def __cinit__(self, size_t size, path=None, bint exists=False):
         cdef int fd = -1, error = 0, sharing = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
         cdef void *start
-        if path is not None:
+        if exists:
+            sharing = MAP_SHARED
+            fd = open_fd(fsencode(path), O_RDWR | O_CLOEXEC)
+            error = errno if fd < 0 else 0
+        elif path is not None:
             sharing = MAP_SHARED
             fd = open_fd(fsencode(path), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
             # Reserved now, because a store to a sparse file on a full disk is a SIGBUS.

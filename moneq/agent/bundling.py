@@ -55,12 +55,20 @@ def make_bundle(identity: Document, survey: Survey, recording: Recording) -> byt
         "rank_times": times,
         "streams": [{**stream.progress(), "sensors": own} for stream, own in sensors.items()],
         "shown": identity["shown"] + clocks.faults(),
-        "losses": [*doubts.losses(total)]
+        "losses": [
+            *(
+                f"{d.backend.name}: {d.fate}, so its sensors stopped."
+                for d in recording.deputies
+                if d.fate
+            ),
+            *doubts.losses(total),
+        ]
         + ["the node card's meter is not in use, so only one of its hosts is measured."]
         * lacks_guests,
         "warnings": [
             *identity["doubts"],
             *doubts.doubts(total),
+            *(text for meter in counted for text in survey.doubts.get(meter.sensor.device, ())),
             *doubts.shared_node(total, recording.agent_cpu_s),
             *["the program ended without Finalize."] * bool(unfinished),
         ],

@@ -22,13 +22,16 @@ def losses(total: Total) -> Iterator[str]:
 
 
 def doubts(total: Total) -> Iterator[str]:
+    replaced = set()
     for position, fault in total.faults.items():
         meter = total.meters[position]
         if position in total.counted:
             yield from _of_counted(meter, fault, total)
         elif fault and fault != Fault.ABSENT and (stand_ins := total.stand_ins(position)):
             names = ", ".join(total.meters[i].sensor.name for i in stand_ins)
-            yield f"{meter.title} {symptom(meter, fault)}. Counted in its place: {names}."
+            if meter.sensor.device not in replaced:
+                yield f"{meter.title} {symptom(meter, fault)}. Counted in its place: {names}."
+            replaced.add(meter.sensor.device)
 
     counted = [total.meters[i] for i in total.counted]
     for counter, power in health.counter_and_power_pairs(total.meters):

@@ -3,21 +3,32 @@
 import errno
 import math
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from moneq import _sampler
 from moneq._errors import cause
 from moneq.agent import readers
 from moneq.agent.patience import Overdue, within
 from moneq.backends import contract, probes
-from moneq.backends.contract import Backend, Sensor, Unavailable
-from moneq.backends.machine import Machine
+from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
+from moneq.backends.machine import Machine, NeedsOwnProcess
+
+if TYPE_CHECKING:
+    from moneq.agent.deputy import Deputy
+
+Allotted = dict[str, Allotment]  # By device.
 
 # A Xeon Phi's driver waits 1 s for the card.
 READ_TIMEOUT_S = 1.5
 _HURRIED_READ_TIMEOUT_S = 0.2
 _TRIES = 3
+_MOST_HANGS_PER_GPU = 2
+_TIMED_READS = 9
+_TIMING_BUDGET_S = 0.005
 _QUICK_FAILURE_S = 0.05
 _MOST_SENSORS = 2048
 _DRIVER_REMEDY = "Check the driver's messages with dmesg."
@@ -30,6 +41,7 @@ class Source(NamedTuple):
     reader: _sampler.Reader
     first_value: float  # NaN if it gave none.
     counted: bool = False
+    deputy: "Deputy | None" = None  # The process that has the real reader, if it is not this one.
 
 
 class Obstacle(NamedTuple):
@@ -47,6 +59,7 @@ class Finding(NamedTuple):
     backend: Backend
     sources: list[Source]
     obstacles: list[Obstacle]
+    allotments: Sequence[Allotted] = ()  # One for each set of variables that ranks have.
 
     @property
     def measures(self) -> bool:
@@ -58,20 +71,34 @@ class Finding(NamedTuple):
 
 
 def explore(
-    backend: Backend, machine: Machine, job_pids: Sequence[int], timeout_s: float
+    backend: Backend,
+    machine: Machine,
+    environments: Sequence[Mapping[str, str]],
+    job_pids: Sequence[int],
+    timeout_s: float,
 ) -> Finding:
+    """Raises nothing but NeedsOwnProcess, since a broken back end is to cost only itself."""
     try:
-        sensors = within(timeout_s, lambda: _declared(backend, machine))
-        return _Trial(backend, job_pids).run(sensors)
-    except Unavailable as error:
-        obstacle = Obstacle(backend.name, str(error.reason), str(error.remedy))
-    except (Exception, SystemExit) as error:  # A broken back end costs only itself.
+        sensors, allotments = within(timeout_s, partial(declared, backend, machine, environments))
+        return tried(backend, sensors, job_pids)._replace(allotments=allotments)
+    except NeedsOwnProcess:
+        raise
+    except (Exception, SystemExit) as error:
+        return failed(backend, error)
+
+
+def failed(backend: Backend, error: BaseException) -> Finding:
+    if isinstance(error, Unavailable):
+        reason, remedy, is_fault = str(error.reason), str(error.remedy), error.is_fault
+    else:
+        reason, is_fault = f"it failed ({cause(error)})", True
         remedy = _DRIVER_REMEDY if isinstance(error, Overdue) else FAULT_REMEDY
-        obstacle = Obstacle(backend.name, f"it failed ({cause(error)})", remedy, is_fault=True)
-    return Finding(backend, [], [obstacle])
+    return Finding(backend, [], [Obstacle(backend.name, reason, remedy, is_fault=is_fault)])
 
 
-def _declared(backend: Backend, machine: Machine) -> list[Sensor]:
+def declared(
+    backend: Backend, machine: Machine, environments: Sequence[Mapping[str, str]]
+) -> tuple[list[Sensor], list[Allotted]]:
     sensors = []
     for sensor in backend.discover(machine):
         sensors.append(contract.completed(sensor, backend))
@@ -79,7 +106,35 @@ def _declared(backend: Backend, machine: Machine) -> list[Sensor]:
             raise ValueError(f"a back end can have {_MOST_SENSORS} sensors")
     if not sensors:
         raise Unavailable("it has no sensors here", _DRIVER_REMEDY)
-    return sensors
+    return sensors, [backend.allot(machine, variables) for variables in environments]
+
+
+def tried(backend: Backend, sensors: list[Sensor], job_pids: Sequence[int]) -> Finding:
+    return _Trial(backend, job_pids).run(sensors)
+
+
+def timed_read(source: Source) -> tuple[float, float]:
+    """Its value now, and the median seconds of a read. Either is NaN if it is not to be had.
+
+    A read that serves several sensors is charged to each of them whole.
+    """
+    if source.deputy:
+        return source.deputy.timed_read(source.sensor)
+
+    def read_often() -> tuple[float, float]:
+        times_s: list[float] = []
+        while len(times_s) < _TIMED_READS and sum(times_s) < _TIMING_BUDGET_S:
+            begun = time.perf_counter()
+            raw = source.reader.read()
+            times_s.append(time.perf_counter() - begun)
+        is_valid = readers.channel(source.sensor, source.reader).accepts(raw)
+        return raw * source.sensor.scale if is_valid else math.nan, sorted(times_s)[
+            len(times_s) // 2
+        ]
+
+    with suppress(OSError):
+        return within(READ_TIMEOUT_S, read_often)
+    return math.nan, math.nan
 
 
 class _Trial:
@@ -89,6 +144,8 @@ class _Trial:
         self._timeout_s = READ_TIMEOUT_S
         self._sources: dict[str, Source] = {}
         self._obstacles: dict[str, Obstacle] = {}
+        self._absent: dict[str, Obstacle] = {}
+        self._hangs = Counter[str]()
 
     def run(self, sensors: list[Sensor]) -> Finding:
         # All are opened first, since a read that serves several must know of them all.
@@ -100,11 +157,23 @@ class _Trial:
                 self._note(sensor, error)
         for sensor, reader in opened:
             earlier = self._sources.get(sensor.name)
-            if not earlier or math.isnan(earlier.first_value):
+            is_hung = (
+                self._backend.is_gpu_vendor and self._hangs[sensor.device] >= _MOST_HANGS_PER_GPU
+            )
+            if not is_hung and (not earlier or math.isnan(earlier.first_value)):
                 self._try(sensor, reader)
         for _, reader in opened:
             reader.release()
-        return Finding(self._backend, list(self._sources.values()), list(self._obstacles.values()))
+        sources = list(self._sources.values())
+        # A sensor that a device lacks is worth a word only if nothing else measures that device.
+        measured = {source.sensor.device for source in sources if source.sensor.is_countable}
+        lacking = {
+            name: obstacle
+            for name, obstacle in self._absent.items()
+            if obstacle.sensor and obstacle.sensor.is_countable
+            if obstacle.sensor.device not in measured and obstacle.sensor.part_of not in measured
+        }
+        return Finding(self._backend, sources, list((lacking | self._obstacles).values()))
 
     def _try(self, sensor: Sensor, reader: _sampler.Reader) -> None:
         source = Source(self._backend, sensor, reader, math.nan)
@@ -132,9 +201,11 @@ class _Trial:
                 return within(self._timeout_s, reader.peek)
             except Overdue:
                 self._timeout_s = _HURRIED_READ_TIMEOUT_S  # Its neighbours may all hang too.
+                self._hangs[sensor.device] += 1
                 raise
-            except OSError:
-                if not tries_left or time.monotonic() - begun > _QUICK_FAILURE_S:
+            except OSError as error:
+                is_final = (error.errno or 0) < 0 and error.errno in self._backend.absent_errors
+                if is_final or not tries_left or time.monotonic() - begun > _QUICK_FAILURE_S:
                     raise
             reader.release()
             time.sleep(0.001)
@@ -151,6 +222,7 @@ class _Trial:
         elif callable(sensor.probe):
             remedy = FAULT_REMEDY
         reason = f"cannot read {sensor.name} from {probes.origin(sensor.probe)} ({why})"
-        self._obstacles.setdefault(
+        is_absent = not may_pass and error.errno in self._backend.absent_errors
+        (self._absent if is_absent else self._obstacles).setdefault(
             sensor.name, Obstacle(self._backend.name, reason, remedy, sensor, not may_pass)
         )

@@ -73,6 +73,13 @@ def fault(meter: Meter, meters: Sequence[Meter]) -> Fault | None:
     return None
 
 
+def worth(meter: Meter) -> float:
+    """For choosing among faulty sensors: the time for which it worked. A counter has an edge."""
+    still_s = max(meter.still_s, meter.stale_s)
+    working_s = meter.covered_s - still_s * (still_s >= FROZEN_S)
+    return working_s * (1 + _TOLERANCE * meter.sensor.is_counter)
+
+
 def has_frozen(meter: Meter, meters: Sequence[Meter]) -> bool:
     """Whether a counter stood still while energy flowed, and did not make up for it."""
     sensor = meter.sensor

@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 
 from moneq._wire import AGENT_FD
+from moneq.agent.deputy_process import close_all_but
 from moneq.agent.service import Service
 
 # Batch systems send these to every process of a job. The program may catch them and still
@@ -16,10 +17,7 @@ _JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, si
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, (*_JOB_SIGNALS, signal.SIGALRM))
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor > AGENT_FD:
-            with suppress(OSError):
-                os.close(descriptor)
+    close_all_but(AGENT_FD)
     with suppress(OSError, ValueError):  # It keeps a file open for each of the job's processes.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

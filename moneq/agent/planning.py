@@ -23,9 +23,11 @@ class Plan(NamedTuple):
 
 
 def plans(sources: list[Source], settings: Settings) -> list[Plan]:
-    groups: dict[tuple[str, str], list[Source]] = {}
+    groups: dict[object, list[Source]] = {}
     for source in sources:
-        groups.setdefault((source.backend.name, source.sensor.group), []).append(source)
+        groups.setdefault((source.backend.name, source.sensor.group, source.deputy), []).append(
+            source
+        )
     return [_plan(group, settings) for group in groups.values()]
 
 

@@ -43,6 +43,11 @@ class Opener:
             case probes.TableCell():
                 table = self._shared(group, _sampler.Table, probe.path)
                 return _sampler.CellReader(table, probe.line, probe.field)
+            case probes.TableWord():
+                table = self._shared(group, _sampler.Table, probe.path)
+                return _sampler.WordReader(table, probe.head, probe.offset, probe.size)
+            case probes.MarkedLine():
+                return _sampler.MarkedLineReader(self._shared(group, _sampler.Table, probe.path))
             case probes.ScanFile():
                 scan = self._shared(group, _sampler.Scan, probe.counter_path, probe.startup_path)
                 return _sampler.ScanReader(scan, probe.path)
@@ -55,8 +60,20 @@ class Opener:
             case probes.JobMemory():
                 return _sampler.JobMemoryReader(self._job_pids)
             case probes.Field():
+                return self._field(probe, group, multiplier)
+            case probes.Element():
                 call = self._shared(group, self._call, probe.call, group)
-                return _sampler.FieldReader(call, probe.offset, probe.code, multiplier)
+                index, count = (
+                    self._field(f, group) for f in (probe.index_field, probe.count_field)
+                )
+                return _sampler.ElementReader(call, probe.offset, index, count)
+            case probes.Rate():
+                counter, clock = (
+                    self._reader(part, group) for part in (probe.counter, probe.clock)
+                )
+                return _sampler.RateReader(counter, clock, probe.tick_ns)
+            case probes.Elsewhere():
+                raise OSError(errno.ENOSYS, "another process reads it")
             case probes.Product():
                 return _sampler.ProductReader(*(self._reader(part, group) for part in probe))
             case probes.Checked():
@@ -64,6 +81,10 @@ class Opener:
                 status = self._reader(probe.status, group)
                 return _sampler.CheckedReader(value, status, probe.lowest, probe.highest)
         return _sampler.CallableReader(probe, multiplier)
+
+    def _field(self, field: probes.Field, group: str, multiplier: int = 1) -> _sampler.FieldReader:
+        call = self._shared(group, self._call, field.call, group)
+        return _sampler.FieldReader(call, field.offset, field.code, multiplier)
 
     def _shared(self, group: str, make: Callable[..., _Shared], *arguments: object) -> _Shared:
         key = (group, make, *arguments)
@@ -79,7 +100,9 @@ class Opener:
         arguments = (0, *call.arguments) if parent else call.arguments
         words = [word.offset if isinstance(word, probes.Out) else word for word in arguments]
         pointers = [i for i, word in enumerate(arguments) if isinstance(word, probes.Out)]
-        return _sampler.Call(call.address, words, pointers, call.memory, parent, call.free)
+        return _sampler.Call(
+            call.address, words, pointers, call.memory, parent, call.free, call.final_codes
+        )
 
 
 def _is_real(probe: probes.Probe) -> bool:
@@ -97,6 +120,7 @@ def channel(sensor: Sensor, reader: _sampler.Reader, counted: bool = False) -> _
         is_energy=sensor.is_energy,
         counted=counted,
         wraps_at=sensor.wraps_at,
+        may_wrap_at=sensor.may_wrap_at,
         lowest=sensor.scale / 2 if sensor.zero_is_gap else lowest,
         highest=highest,
     )

@@ -2,52 +2,37 @@
 
 import os
 import time
-from collections.abc import Callable
 
 from moneq import _sampler
 from moneq._errors import INSTEAD, Error, cause
 from moneq._output import remove_folder
 from moneq._settings import Settings
-from moneq.agent import job, readers
+from moneq.agent import readers
+from moneq.agent.deputy import Deputy
 from moneq.agent.exploring import Source
 from moneq.agent.health import Meter
 from moneq.agent.planning import Plan, plans
+from moneq.agent.streams import EDGE_TIMEOUT_S, Shape, Streams
 from moneq.agent.totals import Total
-
-# A read is taken as blocked once it has slept this long, and twice as long as any before.
-_BLOCKED_S = 0.1
-# The most that Initialize or Finalize waits for a stream that is awake.
-_EDGE_TIMEOUT_S = 2.0
-_LOOK_S = 0.01
 
 
 class Recording:
+    """It makes every stream's file and reads the sums there, whichever process samples."""
+
     def __init__(self, folder: str, plans: list[Plan], settings: Settings, ranks: int) -> None:
         self.folder = folder
         self.plans = plans
         self.clocks_path = os.path.join(folder, "clocks")
         self.clocks = _sampler.Clocks(self.clocks_path, ranks, settings.tag_limit)
         self.start_ns = self.end_ns = 0
-        self.agent_cpu_s = 0.0
         self._late: set[_sampler.Stream] = set()
 
-        # Memory goes by bytes per second, so that all timelines fill at the same time.
-        rates = [
-            _sampler.bytes_per_row(len(plan.sources)) / (plan.interval_s * plan.samples_per_row)
-            for plan in plans
-        ]
+        shapes = _shapes(folder, plans, settings.memory)
         self.streams = [
-            _sampler.Stream(
-                os.path.join(folder, f"stream-{number}"),
-                [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources],
-                self.clocks,
-                interval_ns=round(plan.interval_s * 1e9),
-                timeline_bytes=int(settings.memory * rate / sum(rates)),
-                samples_per_row=plan.samples_per_row,
-                longest_rest=plan.longest_rest,
-                reusable_ns=round(plan.reusable_s * 1e9),
+            shape.stream(
+                [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources], self.clocks
             )
-            for number, (plan, rate) in enumerate(zip(plans, rates, strict=True))
+            for plan, shape in zip(plans, shapes, strict=True)
         ]
         self.columns = [
             (plan, stream, column)
@@ -55,20 +40,37 @@ class Recording:
             for column in range(len(plan.sources))
         ]
 
+        numbers: dict[Deputy | None, list[int]] = {None: []}
+        for number, plan in enumerate(plans):
+            numbers.setdefault(plan.sources[0].deputy, []).append(number)
+        self.deputies = [deputy for deputy in numbers if deputy]
+        self._samplers: dict[Streams | Deputy, list[_sampler.Stream]] = {}
+        for deputy, own in numbers.items():
+            streams = [self.streams[number] for number in own]
+            self._samplers[deputy or Streams(streams)] = streams
+            if deputy:
+                clocks = self.clocks_path, ranks, settings.tag_limit
+                deputy.attach(clocks, [(shapes[number], plans[number].sources) for number in own])
+
+    @property
+    def agent_cpu_s(self) -> float:
+        return sum(sampler.cpu_s for sampler in self._samplers)
+
     def start(self) -> None:
-        self.start_ns, self.agent_cpu_s = time.monotonic_ns(), -time.process_time()
-        for stream in self.streams:
-            stream.start(self.start_ns)
-        self._await_edge(_sampler.Stream.await_start)
+        self.start_ns = time.monotonic_ns()
+        for sampler in self._samplers:
+            sampler.start(self.start_ns)
+        for sampler, streams in self._samplers.items():
+            self._late.update(streams[position] for position in sampler.await_start())
 
     def stop(self) -> None:
         if self.end_ns:
             return
         self.end_ns = time.monotonic_ns()
-        self.agent_cpu_s += time.process_time()
-        for stream in self.streams:
-            stream.stop(self.end_ns)
-        self._await_edge(_sampler.Stream.await_stop)
+        for sampler in self._samplers:
+            sampler.stop(self.end_ns)
+        for sampler, streams in self._samplers.items():
+            self._late.update(streams[position] for position in sampler.await_stop())
 
     def total(self) -> Total:
         """Its meters are in the order of `columns`."""
@@ -80,20 +82,24 @@ class Recording:
         for position, (_, stream, column) in enumerate(self.columns):
             stream.set_counted(column, position in counted)
 
-    def _await_edge(self, is_done: Callable[[_sampler.Stream, float], bool]) -> None:
-        deadline = time.monotonic() + _EDGE_TIMEOUT_S
-        for stream in self.streams:
-            while not is_done(stream, _LOOK_S):
-                if _is_blocked(stream) or time.monotonic() > deadline:
+    def silence_the_dead(self) -> None:
+        """The power that a dead deputy read last must not stay in the live total."""
+        for deputy in self.deputies:
+            if deputy.has_died():
+                for stream in self._samplers[deputy]:
                     self._late.add(stream)
-                    break
+                    stream.silence()
+
+    def _is_stuck(self, plan: Plan, stream: _sampler.Stream) -> bool:
+        if not plan.sources[0].deputy:
+            return stream.reading_times()[0] > EDGE_TIMEOUT_S
+        silent_s = (time.monotonic_ns() - stream.progress()["latest_ns"]) * 1e-9
+        return silent_s > plan.interval_s + EDGE_TIMEOUT_S
 
     def _meter(self, plan: Plan, stream: _sampler.Stream, column: int) -> Meter:
         sums, progress = stream.sums(column), stream.progress()
         span_ns = progress["latest_ns"] - progress["first_ns"]
-        if stream in self._late or (
-            not self.end_ns and stream.reading_times()[0] > _EDGE_TIMEOUT_S
-        ):
+        if stream in self._late or (not self.end_ns and self._is_stuck(plan, stream)):
             span_ns = (self.end_ns or time.monotonic_ns()) - self.start_ns
         return Meter(
             plan.sources[column].backend,
@@ -112,12 +118,24 @@ class Recording:
         )
 
 
-def _is_blocked(stream: _sampler.Stream) -> bool:
-    """A thread that only waits for a core is not, however long that takes on a busy node."""
-    reading_s, usual_s = stream.reading_times()
-    if reading_s > _EDGE_TIMEOUT_S:
-        return True
-    return reading_s > max(_BLOCKED_S, 2 * usual_s) and job.is_asleep(stream.thread_id)
+def _shapes(folder: str, plans: list[Plan], memory: int) -> list[Shape]:
+    # Memory goes by bytes per second, so that all timelines fill at the same time.
+    rates = [
+        _sampler.bytes_per_row(len(plan.sources)) / (plan.interval_s * plan.samples_per_row)
+        for plan in plans
+    ]
+    return [
+        Shape(
+            os.path.join(folder, f"stream-{number}"),
+            interval_ns=round(plan.interval_s * 1e9),
+            timeline_bytes=int(memory * rate / sum(rates)),
+            samples_per_row=plan.samples_per_row,
+            longest_rest=plan.longest_rest,
+            reusable_ns=round(plan.reusable_s * 1e9),
+            slot=number,
+        )
+        for number, (plan, rate) in enumerate(zip(plans, rates, strict=True))
+    ]
 
 
 def prepare(

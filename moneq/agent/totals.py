@@ -3,10 +3,11 @@
 They know no hardware. All that they go by is what back ends declare, and what was read.
 """
 
+import re
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from moneq.agent.health import Fault, Meter, fault
+from moneq.agent.health import Fault, Meter, fault, worth
 from moneq.backends.contract import PART_KINDS, Sensor
 
 
@@ -15,11 +16,11 @@ class _Claim(NamedTuple):
 
     backend: str
     sensor: Sensor
+    group: str = ""  # If the back end's groups know nothing of each other.
 
     @property
     def meter(self) -> tuple[str, str]:
-        """One back end can reach several unrelated meters, each as a group."""
-        return self.backend, self.sensor.group
+        return self.backend, self.group
 
 
 class Total:
@@ -27,17 +28,20 @@ class Total:
 
     def __init__(self, meters: Sequence[Meter]) -> None:
         self.meters = meters
-        self._claims = [_Claim(meter.backend.name, meter.sensor) for meter in meters]
+        self._claims = [
+            _Claim(m.backend.name, m.sensor, m.sensor.group * m.backend.groups_are_meters)
+            for m in meters
+        ]
         self._parents = {m.sensor.device: m.sensor.part_of for m in meters if m.sensor.part_of}
         self.faults = {i: fault(m, meters) for i, m in enumerate(meters) if m.sensor.is_countable}
 
         estimates = [i for i in self.faults if meters[i].backend.is_estimate]
         present = [i for i, f in self.faults.items() if i not in estimates and f != Fault.ABSENT]
-        sound = [i for i in present if not self.faults[i]]
-        self.is_measured = bool(sound) or any(meters[i].integral for i in present)
+        self._ours = ours = [i for i in present if not meters[i].sensor.is_foreign]
+        self.is_measured = any(not self.faults[i] or meters[i].integral for i in ours)
         # A total is never part estimate and part measurement.
         self.is_estimated = bool(estimates) and not self.is_measured
-        self.counted = estimates if self.is_estimated else self._disjoint(present)
+        self.counted = estimates if self.is_estimated else self._disjoint(ours)
 
         # A sensor of a whole node or module is split by what other sensors see inside it.
         self.wholes = [i for i in self.counted if meters[i].sensor.kind not in PART_KINDS]
@@ -92,10 +96,11 @@ class Total:
 
     def stand_ins(self, position: int) -> list[int]:
         """What is counted in place of a faulty sensor that would otherwise have been."""
-        present = [i for i, f in self.faults.items() if f != Fault.ABSENT]
-        if position in self.counted or position not in self._disjoint(present, trusting=position):
+        if position in self.counted or position not in self._disjoint(
+            self._ours, trusting=position
+        ):
             return []
-        return [i for i in self.counted if self._overlap(i, position)]
+        return [i for i in self.counted if self._overlap(i, position) and not self.faults[i]]
 
     def _disjoint(
         self, positions: list[int], trusting: int = -1, favoured: Container[int] = ()
@@ -105,7 +110,7 @@ class Total:
         def preference(i: int) -> tuple[object, ...]:
             sensor, is_faulty = self.meters[i].sensor, bool(self.faults[i]) and i != trusting
             width = (sensor.kind != "node", -len(sensor.includes), len(self._ancestors(sensor)))
-            return is_faulty, i not in favoured, *width, -self.meters[i].integral * is_faulty, i
+            return is_faulty, i not in favoured, *width, -worth(self.meters[i]) * is_faulty, i
 
         chosen: list[int] = []
         for i in sorted(positions, key=preference):
@@ -121,8 +126,10 @@ class Total:
         wide, narrow = outer.sensor, inner.sensor
         if wide.kind == "node" or wide.device in (narrow.device, *self._ancestors(narrow)):
             return True
-        # Among themselves, a group's sensors have part_of to say what holds what.
-        is_stranger = outer.meter != inner.meter
+        # Among themselves, a meter's sensors have part_of to say what holds what. So have those
+        # of two meters that number such devices alike, as module-0 and module-1.
+        stems = [{_stem(d) for d in (s.device, *self._ancestors(s))} for s in (wide, narrow)]
+        is_stranger = outer.meter != inner.meter and stems[0].isdisjoint(stems[1])
         return is_stranger and not {narrow.kind, *narrow.includes}.isdisjoint(wide.includes)
 
     def _ancestors(self, sensor: Sensor) -> list[str]:
@@ -133,6 +140,10 @@ class Total:
             ancestors.append(parent)
             parent = self._parents.get(parent, "")
         return ancestors
+
+
+def _stem(device: str) -> str:
+    return re.sub(r"-\d[0-9a-f:.]*$", "-", device)
 
 
 def _kinds(sensor: Sensor) -> set[str]:

@@ -3,6 +3,8 @@
 # In order of preference. Each is a module here, with a `Backend` as its BACKEND.
 NAMES = (
     *("powercap", "msr", "perf"),
-    *("cray_pm", "emon", "mic", "hwmon"),
+    *("cray_pm", "emon", "mic"),
+    *("nvml", "rocm_smi", "amd_smi", "level_zero"),
+    "hwmon",
     *("proc", "estimate"),
 )

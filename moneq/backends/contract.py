@@ -1,7 +1,7 @@
 """What a back end declares. Reading, unwrapping, counting and storing belong to the agent."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
 from moneq.backends.machine import Machine
@@ -11,6 +11,7 @@ PART_KINDS = ("cpu", "memory", "gpu")
 KINDS = ("node", *PART_KINDS, "other")
 UNITS = ("J", "W", "V", "A", "degC", "Hz", "B", "rpm", "1")
 NODE = "node"  # The device that a whole-node meter measures.
+WHOLE = "*"
 
 
 class Sensor(NamedTuple):
@@ -38,6 +39,8 @@ class Sensor(NamedTuple):
     refresh_s: float = 0.0  # If that is not the back end's.
     read_within_s: float = math.inf  # It loses energy if it is left alone for longer.
     limits: str = ""  # What a user should know before trusting it.
+    may_wrap_at: int | None = None  # Like `wraps_at`, if only some firmware wraps there.
+    is_foreign: bool = False  # The agent sets it, for a GPU that none of the ranks may use.
 
     @property
     def is_energy(self) -> bool:
@@ -50,18 +53,45 @@ class Sensor(NamedTuple):
 
     @property
     def scope(self) -> str:
+        if self.is_foreign:
+            return f"{self.device}, not this job's"
         if self.part_of and self.part_of != NODE:
             return f"{self.device}, in {self.part_of}"
         return "whole node" if self.device == NODE else self.device or "unknown"
 
 
-class Unavailable(Exception):
-    """A back end has nothing to offer on this machine."""
+class Allotment(NamedTuple):
+    """How much of a GPU a process may use. Its sensors cover all of it."""
 
-    def __init__(self, reason: str, remedy: str) -> None:
+    usable: tuple[str, ...]  # The pieces, named alike in every process. WHOLE stands for all.
+    pieces: int = 1
+    noun: str = ""  # For the pieces, such as "dies".
+    doubt: str = ""
+
+
+class Limit(NamedTuple):
+    """A power limit. Its values are the device's own integers, so that one is restored exactly."""
+
+    name: str
+    kind: str
+    device: str
+    watts_per_count: float
+    lowest: int | None
+    highest: int | None
+    read: Callable[[], int]  # These two raise OSError.
+    write: Callable[[int], None]
+    by_hand: Callable[[int], str]  # A shell command that writes this value.
+    switch: "Limit | None" = None  # It must be 1 for the limit to hold.
+
+
+class Unavailable(Exception):
+    """A back end has nothing to offer on this machine. `is_fault` if its hardware is there."""
+
+    def __init__(self, reason: str, remedy: str, *, is_fault: bool = False) -> None:
         super().__init__(reason)
         self.reason = reason
         self.remedy = remedy
+        self.is_fault = is_fault
 
 
 class Backend:
@@ -70,8 +100,12 @@ class Backend:
     route_to = ""  # Back ends that reach the same counters share this, and one of them is used.
     is_estimate = False
     spans_hosts = False  # Its node is a card of several hosts, which share one agent.
+    is_gpu_vendor = False  # What it finds can depend on the devices that a process may open.
+    groups_are_meters = False  # Each group is a meter that knows nothing of the others.
     # A power or energy sensor whose first read fails with one of these is sampled all the same.
+    # A library's own codes are negated.
     passing_errors: Container[int] = ()
+    absent_errors: Container[int] = ()  # These say that the device has no such sensor.
     access_remedy = "Ask your administrator for read access."
     # For the table in the docs.
     reads = needs = checked_against = ""
@@ -79,6 +113,14 @@ class Backend:
     def discover(self, machine: Machine) -> Iterable[Sensor]:
         """Yield the sensors that exist, readable or not, or raise `Unavailable`."""
         raise NotImplementedError
+
+    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+        """By device: what this process could use of each GPU, if it had these variables."""
+        return {}
+
+    def power_limits(self, machine: Machine) -> Iterable[Limit]:
+        """For `moneq cap`, which alone may write them."""
+        return ()
 
 
 def completed(sensor: Sensor, backend: Backend) -> Sensor:

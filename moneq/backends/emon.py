@@ -34,7 +34,9 @@ class Emon(Backend):
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         shim = Library(
-            ["libmoneq_emon.so"], f"Only Blue Gene/Q has EMON. There, build it from {SHIM_SOURCE}."
+            machine,
+            ["libmoneq_emon.so"],
+            f"Only Blue Gene/Q has EMON. There, build it from {SHIM_SOURCE}.",
         )
         shim.require("moneq_emon_setup")
         reading = shim.call("moneq_emon_read", Out(), memory=bytes(8 * _END))

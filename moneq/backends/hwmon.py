@@ -4,9 +4,9 @@ import errno
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from moneq.backends.contract import Backend, Sensor, Unavailable
+from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import TextNumber
 
@@ -23,6 +23,7 @@ _FILE = r"(energy|power|in|curr|temp|fan)(\d+)_(input|average)"
 
 class Hwmon(Backend):
     name = "hwmon"
+    groups_are_meters = True
     refresh_s = 1.0  # Most drivers keep a value this long, and a read can wake a core or a bus.
     passing_errors = (
         *(errno.EAGAIN, errno.ENODATA, errno.EBADMSG, errno.EBUSY, errno.ENODEV, errno.EIO),
@@ -63,6 +64,20 @@ class Hwmon(Backend):
                 sensors += explain(chip, channel, label, sensor)
         # Of two meters of the whole node, the first chip's is counted.
         yield from sorted(sensors, key=lambda sensor: not sensor.is_energy)
+
+    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+        from moneq.backends import amd_gpus, gpus, intel_gpus
+
+        root, tiles, closed = machine.path("/sys/class/hwmon"), Counter[str](), {}
+        for folder in (f"{root}/{entry}" for entry in list_folder(root)):
+            driver, address = _driver(folder), _device(folder)
+            if address and re.fullmatch(r"(i915|xe)(_gt\d+)?", driver):
+                if gpus.may_render(machine.path("/dev"), list_folder(f"{folder}/device/drm")):
+                    tiles[address] += "_gt" in driver
+                else:
+                    closed[gpus.device_name(address)] = Allotment(())
+        intel = closed | intel_gpus.allotments(tiles, variables)
+        return intel | amd_gpus.allot_from_sysfs(machine, variables)
 
 
 def _driver(folder: str) -> str:

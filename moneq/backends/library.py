@@ -1,25 +1,43 @@
 """A vendor's shared library. Back ends call it to find devices, and the sampler to read them."""
 
 import ctypes
-from collections.abc import Sequence
+import errno
+import os
+from collections.abc import Callable, Mapping, Sequence
 
 from moneq.backends.contract import Unavailable
+from moneq.backends.machine import Machine, NeedsOwnProcess
 from moneq.backends.probes import Call, Out
 
 
 class Library:
-    def __init__(self, names: Sequence[str], remedy: str) -> None:
-        """`names` are sonames for the loader's path, and then whole paths."""
+    def __init__(
+        self,
+        machine: Machine,
+        names: Sequence[str],
+        remedy: str,
+        *,
+        has_hardware: Callable[[], bool] = lambda: True,
+        codes: Mapping[int, str] | None = None,
+        final_codes: tuple[int, ...] = (),
+    ) -> None:
+        """`names` are sonames for the loader's path, and then whole paths.
+
+        `codes` puts its results into words. After one of `final_codes` a call is not made again.
+        """
+        self._remedy, self._codes, self._final_codes = remedy, codes or {}, final_codes
         reason = f"{names[0]} is not on the loader's path"
-        for name in names:
+        for name in filter(_exists, names):
+            # Loading takes milliseconds. But a user's own library may reach a remote device.
+            if not has_hardware() and not _is_users_own(name):
+                raise Unavailable(f"{name} is there, but no device for it", "Use a node with one.")
+            if not machine.may_load_libraries:
+                raise NeedsOwnProcess
             try:
-                self._library = ctypes.CDLL(name)
-            except OSError as error:
-                if not str(error).startswith(f"{name}: cannot open"):
-                    reason = f"cannot load {name} ({error})"
-            else:
-                self.name, self._remedy = name, remedy
+                self.name, self._library = name, ctypes.CDLL(name)
                 return
+            except OSError as error:
+                reason = f"cannot load {name} ({error})"
         raise Unavailable(reason, remedy)
 
     def address(self, function: str) -> int:
@@ -32,9 +50,28 @@ class Library:
             raise Unavailable(f"{self.name} has no {function}", self._remedy)
         return int(self._library[function](*arguments))
 
+    def succeeds(self, function: str, *arguments: object) -> bool:
+        return bool(self.address(function)) and self.run(function, *arguments) == 0
+
     def require(self, function: str, *arguments: object) -> None:
         if status := self.run(function, *arguments):
-            raise Unavailable(f"{function} failed with code {status}", self._remedy)
+            raise Unavailable(self._failure(function, status), self._remedy)
+
+    def perform(self, function: str, *arguments: object) -> None:
+        """Raises OSError if it fails, as reading or writing a file would."""
+        if not self.address(function):
+            raise OSError(errno.ENOSYS, f"{self.name} has no {function}")
+        if status := self.run(function, *arguments):
+            raise OSError(-status, self._failure(function, status))
+
+    def handles(self, function: str, *arguments: object) -> list[ctypes.c_void_p]:
+        """From a function that takes a count and an array, and gives the count for no array."""
+        count = ctypes.c_uint32()
+        if not self.succeeds(function, *arguments, ctypes.byref(count), None):
+            return []
+        array = (ctypes.c_void_p * count.value)()
+        is_listed = self.succeeds(function, *arguments, ctypes.byref(count), array)
+        return [ctypes.c_void_p(handle) for handle in array[: count.value * is_listed]]
 
     def call(
         self,
@@ -47,4 +84,24 @@ class Library:
         """Declares a call for the sampler. If a function is missing, so are its sensors."""
         free_address = self.address(free) if free else 0
         address = self.address(function) if free_address or not free else 0
-        return Call(function, address, arguments, memory, parent, free_address)
+        return Call(function, address, arguments, memory, parent, free_address, self._final_codes)
+
+    def _failure(self, function: str, status: int) -> str:
+        words = f": {self._codes[status]}" if status in self._codes else ""
+        return f"{function} failed with code {status if status < 2**16 else hex(status)}{words}"
+
+
+def _exists(name: str) -> bool:
+    """Has the loader look for it, and run none of it."""
+    if os.path.isabs(name):
+        return os.path.exists(name)
+    try:
+        ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError as error:
+        return not str(error).startswith(f"{name}: cannot open")
+    return True
+
+
+def _is_users_own(name: str) -> bool:
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    return any(os.path.exists(f"{folder}/{name}") for folder in folders)

@@ -7,6 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 
+class NeedsOwnProcess(Exception):
+    """A library is there, but it could crash or hang, so this process does not load it."""
+
+
 class Place(NamedTuple):
     package: int
     die: int
@@ -61,6 +65,7 @@ class Machine:
     def __init__(self, sysroot: str = "/", estimate_watts: float | None = None) -> None:
         self.sysroot = sysroot
         self.estimate_watts = estimate_watts
+        self.may_load_libraries = False  # Not in a process that has to outlive their crashes.
 
     def path(self, absolute: str) -> str:
         return os.path.join(self.sysroot, absolute.lstrip("/"))

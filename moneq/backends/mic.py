@@ -34,7 +34,7 @@ _REMEDY = "Only the host of a Xeon Phi card has it. There, install MPSS and boot
 class Mic(Backend):
     name = "mic"
     refresh_s = 0.05
-    passing_errors = (errno.ENODATA, errno.EBADMSG, errno.EIO)
+    passing_errors = (errno.ENODATA, errno.EBADMSG, errno.EIO, *range(-16, 0))
     reads = "`/sys/class/micras` on the card, or `libmicmgmt.so.0` on its host"
     needs = "MPSS"
     checked_against = "Planted files and a stand-in library, both compared with MPSS's source"
@@ -44,7 +44,7 @@ class Mic(Backend):
         if os.path.exists(f"{folder}/power"):
             yield from _sensors(_micras_probes(folder), NODE)
             return
-        library = Library(["libmicmgmt.so.0"], _REMEDY)
+        library = Library(machine, ["libmicmgmt.so.0"], _REMEDY)
         cards = _open_cards(library)
         if not cards:
             raise Unavailable("libmicmgmt finds no card", _REMEDY)

@@ -1,11 +1,12 @@
 """RAPL through the kernel's powercap files."""
 
+import os
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import Sensor, Unavailable
+from moneq.backends.contract import Limit, Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
-from moneq.backends.probes import TextNumber
+from moneq.backends.probes import TextNumber, origin
 from moneq.backends.rapl import RaplRoute, domain_sensor
 
 _FOLDER = "/sys/class/powercap"
@@ -47,19 +48,43 @@ class Powercap(RaplRoute):
                 site = _site(read_text(f"{parent}/name"), machine) if parent else ""
                 yield _sensor(name or zone, site, path, machine)
 
+    def power_limits(self, machine: Machine) -> Iterator[Limit]:
+        from moneq.backends.limit_files import in_file
+
+        seen = set()
+        for sensor in self.discover(machine):
+            folder = os.path.dirname(origin(sensor.probe))
+            constraint = _long_term(folder)
+            if sensor.is_summable and constraint and sensor.name not in seen:
+                seen.add(sensor.name)
+                names = sensor.name, sensor.kind, sensor.device
+                bounds = (
+                    read_integer(f"{constraint}_{end}_power_uw") or None for end in ("min", "max")
+                )
+                limit = in_file(*names, f"{constraint}_power_limit_uw", *bounds)
+                has_switch = os.path.exists(f"{folder}/enabled")
+                yield limit._replace(
+                    switch=in_file(*names, f"{folder}/enabled", 0, 1) if has_switch else None
+                )
+
 
 def package_ratings_w(machine: Machine) -> dict[str, float]:
     """Each package's rated power, which stays readable where its counter is not."""
     ratings: dict[str, float] = {}
     for path in _zones(machine).values():
         site = _site(read_text(f"{path}/name"), machine)
-        for entry in list_folder(path) if site else ():
-            constraint = f"{path}/{entry}".removesuffix("_name")
-            if entry.endswith("_name") and read_text(f"{constraint}_name") == "long_term":
-                microwatts = read_integer(f"{constraint}_max_power_uw")
-                if microwatts:
-                    ratings.setdefault(site, microwatts * 1e-6)
+        constraint = _long_term(path) if site else ""
+        if constraint and (microwatts := read_integer(f"{constraint}_max_power_uw")):
+            ratings.setdefault(site, microwatts * 1e-6)
     return ratings
+
+
+def _long_term(zone: str) -> str:
+    """How the files of a zone's long-term limit start. Its number differs between machines."""
+    names = (f"{zone}/{entry}" for entry in list_folder(zone) if entry.endswith("_name"))
+    return next(
+        (name.removesuffix("_name") for name in names if read_text(name) == "long_term"), ""
+    )
 
 
 def _zones(machine: Machine) -> dict[str, str]:

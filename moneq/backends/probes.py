@@ -19,6 +19,21 @@ class TableCell(NamedTuple):
     field: int = 0
 
 
+class TableWord(NamedTuple):
+    """An unsigned little-endian integer of a binary file, which is read like a table of text."""
+
+    path: str
+    head: bytes  # How the file starts while it has this layout.
+    offset: int
+    size: int
+
+
+class MarkedLine(NamedTuple):
+    """In a text file of lines such as `1: 1700Mhz *`, the number on the line with the star."""
+
+    path: str
+
+
 class ScanFile(NamedTuple):
     """A line `VALUE UNIT [MICROSECONDS us]`, which a controller rewrites along with others."""
 
@@ -71,6 +86,7 @@ class Call(NamedTuple):
     memory: bytes = bytes(8)  # What it finds there each time.
     parent: "Call | None" = None  # The handle that this one writes goes before `arguments`.
     free: int = 0  # The address of the function that releases the handle which this call writes.
+    final_codes: tuple[int, ...] = ()  # They say that the device is gone for good.
 
 
 class Field(NamedTuple):
@@ -79,6 +95,19 @@ class Field(NamedTuple):
     call: Call
     code: str
     offset: int = 0
+
+    @property
+    def path(self) -> str:
+        return self.call.name
+
+
+class Element(NamedTuple):
+    """One of an array of 64-bit integers in a call's memory, if its index is below the count."""
+
+    call: Call
+    offset: int
+    index_field: Field
+    count_field: Field
 
     @property
     def path(self) -> str:
@@ -107,17 +136,40 @@ class Checked(NamedTuple):
         return self.value.path
 
 
+class Rate(NamedTuple):
+    """A counter's counts per second, by a clock of its device that ticks every `tick_ns`."""
+
+    counter: TableWord | Field
+    clock: TableWord | Field
+    tick_ns: float
+
+    @property
+    def path(self) -> str:
+        return self.counter.path
+
+
+class Elsewhere(NamedTuple):
+    """What is left of a probe that another process reads."""
+
+    path: str
+
+
 Probe = (
     TextNumber
     | TableCell
+    | TableWord
+    | MarkedLine
     | ScanFile
     | FileBits
     | PerfCounter
     | JobCpuTime
     | JobMemory
     | Field
+    | Element
     | Product
     | Checked
+    | Rate
+    | Elsewhere
     | Callable[[], float]
 )
 

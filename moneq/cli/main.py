@@ -8,9 +8,9 @@ import sys
 
 from moneq._errors import Error
 from moneq._version import VERSION
-from moneq.cli import recover, report, sensors
+from moneq.cli import cap, recover, report, sensors
 
-_COMMANDS = {"sensors": sensors, "report": report, "recover": recover}
+_COMMANDS = {"sensors": sensors, "report": report, "recover": recover, "cap": cap}
 
 
 def main() -> int:
@@ -28,7 +28,7 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A region's name may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        status: int | None = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -38,4 +38,4 @@ def main() -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 0
+    return status or 0

@@ -6,20 +6,15 @@ import math
 import os
 import sys
 import time
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from moneq import _plugins, _settings
 from moneq._errors import INSTEAD, Error
-from moneq.agent import readers
-from moneq.agent.exploring import READ_TIMEOUT_S, Source
-from moneq.agent.patience import within
-from moneq.agent.survey import Survey, survey
+from moneq.agent.exploring import Source, timed_read
+from moneq.agent.survey import Survey
+from moneq.agent.surveyor import survey
 
 _RATE_WINDOW_S = 0.1
-_TIMED_READS = 9
-_TIMING_BUDGET_S = 0.005
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,39 +69,22 @@ def _coverage(found: Survey) -> str:
     return f"A run's energy is measured, and covers {covered}."
 
 
-def _read(source: Source) -> float:
-    with suppress(OSError):
-        raw = within(READ_TIMEOUT_S, source.reader.read)
-        if readers.channel(source.sensor, source.reader).accepts(raw):
-            return raw * source.sensor.scale
-    return math.nan
-
-
 def _present_values(sources: list[Source]) -> list[float]:
-    """A counter that is not in joules means something only as a rate."""
+    """A counter that is not in joules means something only as a rate, and a rate takes time."""
     values = [source.first_value for source in sources]
     rates = [i for i, s in enumerate(sources) if s.sensor.is_counter and s.sensor.unit != "J"]
-    begun, before = time.monotonic(), [_read(sources[i]) for i in rates]
-    time.sleep(_RATE_WINDOW_S * bool(rates))
+    derived = [i for i, s in enumerate(sources) if s.sensor.unit == "W" and not s.sensor.is_draw]
+    begun, before = time.monotonic(), [timed_read(sources[i])[0] for i in rates]
+    time.sleep(_RATE_WINDOW_S * bool(rates or derived))
     for i, first in zip(rates, before, strict=True):
-        values[i] = (_read(sources[i]) - first) / (time.monotonic() - begun)
+        values[i] = (timed_read(sources[i])[0] - first) / (time.monotonic() - begun)
+    for i in derived:
+        values[i] = timed_read(sources[i])[0]
     return values
 
 
-def _median_read_s(source: Source) -> float:
-    """A read that serves several sensors is charged to each of them whole."""
-    times_s: list[float] = []
-    while len(times_s) < _TIMED_READS and sum(times_s) < _TIMING_BUDGET_S:
-        begun = time.perf_counter()
-        source.reader.read()
-        times_s.append(time.perf_counter() - begun)
-    return sorted(times_s)[len(times_s) // 2]
-
-
 def _describe(source: Source, value: float) -> dict[str, Any]:
-    sensor, cost_s = source.sensor, None
-    with suppress(OSError):
-        cost_s = within(READ_TIMEOUT_S, partial(_median_read_s, source))
+    sensor = source.sensor
     return {
         "backend": source.backend.name,
         "name": sensor.name,
@@ -117,7 +95,7 @@ def _describe(source: Source, value: float) -> dict[str, Any]:
         "scope": sensor.scope,
         "resolution": sensor.resolution,
         "refresh_s": sensor.refresh_s,
-        "read_cost_s": cost_s,
+        "read_cost_s": _known(timed_read(source)[1]),
         "limits": sensor.limits,
     }
 

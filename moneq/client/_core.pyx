@@ -66,10 +66,16 @@ def end_tag(name):
 cdef dict regions = {}
 
 
-def tag(name):
-    """The region `name`, as a `with` block or as a decorator."""
+def tag(name, *, sync=None):
+    """The region `name`, as a `with` block or as a decorator.
+
+    `sync` waits for the GPU at both edges. It is a function, or True for CuPy or PyTorch.
+    """
     if not isinstance(name, str):
         refuse_name(name)
+    if sync is not None and sync is not False:
+        from moneq.client.synced import SyncedRegion
+        return SyncedRegion(name, sync)
     region = regions.get(name)
     if region is None:
         region = Region(name)

@@ -3,7 +3,7 @@
 import os
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 
@@ -49,11 +49,6 @@ class MpiTeam(Team):
         buffer = bytearray(data if self.rank == root else size[0])
         self._run(self._comm.Ibcast, buffer, root)
         return buffer
-
-    def gather_numbers(self, numbers: Sequence[int]) -> Sequence[int]:
-        gathered = array("q", numbers) * (self.size if self.rank == 0 else 1)
-        self._run(self._comm.Igather, array("q", numbers), gathered)
-        return gathered
 
     def gather_in_rounds(self, data: bytes | bytearray) -> Iterator[bytearray]:
         # All ranks' bytes form one stream, and each round gathers a window of it.

@@ -1,10 +1,12 @@
 """Initialize. A rank that fails takes part in every step, so that none is left waiting."""
 
+import json
 import os
 import shlex
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from moneq import _plugins, _settings, _wire
@@ -12,6 +14,7 @@ from moneq._errors import Error, cause
 from moneq._output import departure_marker
 from moneq._settings import Settings
 from moneq._version import VERSION
+from moneq._view import own_view
 from moneq.client import _core, destination, launcher, node_cards
 from moneq.client.agent_link import AgentLink, import_path
 from moneq.client.messages import say
@@ -100,27 +103,25 @@ def _prepare_node(session: Session, settings: Settings, problems: list[str]) -> 
     # One rank looks, or thousands would each open every package's files on a shared disk.
     plugins = world.broadcast(_plugins.installed(import_path()) if world.rank == 0 else None)
     node = world.split_by_node()
-    members = node.gather_numbers([world.rank, os.getpid()])
-    own = {"name": session.host, "ranks": list(members[::2]), "guest_ranks": [], "doubts": []}
+    own_part = json.dumps([world.rank, os.getpid(), own_view(settings.sysroot)]).encode() + b"\n"
+    members = [json.loads(line) for line in b"".join(node.gather_in_rounds(own_part)).splitlines()]
+    ranks, pids, views = ([member[column] for member in members] for column in range(3))
+    own = {"name": session.host, "ranks": ranks, "guest_ranks": [], "doubts": []}
     identity = node_cards.merge(world, own if node.rank == 0 else None, settings)
     session.leaders = leaders = world.split(0 if identity else None)
     session.run["nodes"] = world.total(leaders is not None)
     prepared = {}
     if leaders and identity:
         session.identity = {"run": session.run, "node": leaders.rank, **identity}
-        request = {
-            **session.identity,
-            "pids": list(members[1::2]),
-            "settings": settings._asdict(),
-            "plugins": plugins,
-        }
-        try:
-            session.agent = AgentLink()
-            prepared = session.agent.ask(_wire.PREPARE, request)
-            problems += prepared.pop("problems")
-        except Error as error:
-            problems.append(session.lose_agent(error))
+        request = {"pids": pids, "views": views, "settings": settings._asdict(), "plugins": plugins}
+        prepared = _ask_agent(session, _wire.PREPARE, session.identity | request, problems)
     prepared = node.broadcast(prepared)
+    if "meeting" in prepared:
+        if node.rank in prepared["ranks"]:
+            _start_further_agent(prepared["meeting"], node.rank, problems)
+        node.barrier()
+        concluded = _ask_agent(session, _wire.CONCLUDE, {}, problems) if leaders else {}
+        prepared = node.broadcast(concluded)
     node.free()
     if not prepared:
         return
@@ -132,6 +133,30 @@ def _prepare_node(session: Session, settings: Settings, problems: list[str]) -> 
         problems.append(
             f"a rank cannot open its node's spool ({cause(error)}), so its tags are ignored. "
             "Set MONEQ_SPOOL to a folder that all ranks of a node share."
+        )
+
+
+def _ask_agent(
+    session: Session, kind: bytes, request: _wire.Json, problems: list[str]
+) -> _wire.Json:
+    try:
+        session.agent = session.agent or AgentLink()
+        reply = session.agent.ask(kind, request)
+    except Error as error:
+        problems.append(session.lose_agent(error))
+        return {}
+    problems += reply.pop("problems", [])
+    return reply
+
+
+def _start_further_agent(meeting: str, rank: int, problems: list[str]) -> None:
+    try:
+        with closing(AgentLink()) as agent:
+            agent.ask(_wire.ASSIST, {"meeting": meeting, "rank": rank, "pid": os.getpid()})
+    except Error as error:
+        problems.append(
+            f"a rank's own GPUs are not measured, as its agent failed ({error}). Let all ranks "
+            "open the job's GPUs, as with Slurm's --gpus-per-node."
         )
 
 

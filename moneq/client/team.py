@@ -36,10 +36,6 @@ class Team:
     def broadcast_bytes(self, data: bytes, root: int) -> bytes | bytearray:
         return data
 
-    def gather_numbers(self, numbers: Sequence[int]) -> Sequence[int]:
-        """Every rank's numbers, in order, on rank 0."""
-        return numbers
-
     def gather_in_rounds(self, data: bytes | bytearray) -> Iterator[bytes | bytearray]:
         """Every rank's bytes, in order and in pieces of bounded size, on rank 0."""
         yield data

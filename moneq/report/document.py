@@ -20,7 +20,8 @@ def document(run: Run) -> dict[str, Any]:
     sensors = _records(run.sensors, _SENSOR_KEYS)
     for sums in _records(run.node_sensors, ("node", "sensor", *_SUM_KEYS)):
         node, sensor = sums.pop("node"), sums.pop("sensor")
-        nodes[node]["sensors"].append(sensors[sensor] | sums)
+        is_integrated = sensors[sensor]["unit"] == "W" and sums["energy_j"] is not None
+        nodes[node]["sensors"].append(sensors[sensor] | sums | {"integrated": is_integrated})
     return {
         "complete": run.complete,
         "estimated": run.estimated,

@@ -51,6 +51,8 @@ def fine(value: float | None, unit: str) -> str:
         return "-"
     if unit == "1":
         return f"{value:.1g}"
+    if value >= 1e6:
+        return f"{value / 1e6:.3g} M{unit}"
     step = 0
     while value < 0.9995 and step < len(_SMALL_PREFIXES) - 1 and unit != "degC":
         value, step = value * 1000, step + 1

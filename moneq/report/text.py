@@ -1,6 +1,7 @@
 """The text of `moneq report`."""
 
 import math
+import re
 from datetime import datetime, timezone
 
 import numpy as np
@@ -11,6 +12,8 @@ from moneq.store.run import Run
 from moneq.store.wording import by_energy, headline, plural, printable, quantity, share
 
 _MOST_NODES = 16
+# In a sensor's name: a PCI address, or the number of one of several chips.
+_DEVICE = re.compile(r"^\w{4}:\w\w:\w\w\.\w(?=/)|(?<=-)\d+(?=/)")
 
 
 def text(run: Run) -> str:
@@ -95,21 +98,35 @@ def _nodes(run: Run) -> str:
 
 
 def _sensors(run: Run) -> str:
-    rows = []
-    for number, sensor in enumerate(run.sensors):
-        sums = run.node_sensors[run.node_sensors["sensor"] == number]
-        means = sums["mean"][~np.isnan(sums["mean"])]
-        unit = "W" if sensor["unit"] == "J" else sensor["unit"]
-        rows.append(
-            (
-                f"{sensor['backend']}/{sensor['name']}",
-                sensor["kind"],
-                "yes" if sums["counted"].any() else "no",
-                len(sums),
-                quantity(sums["energy_j"].sum(), "J"),
-                quantity(means.mean() if len(means) else math.nan, unit),
-                *(sums[count].sum() for count in ("samples", "missed_ticks", "gaps")),
-            )
-        )
+    """Power and energy come first. Other readings get one row for all devices that have them."""
+    groups: dict[tuple[object, ...], list[int]] = {}
+    has_energy = np.zeros(len(run.sensors), bool)
+    has_energy[run.node_sensors["sensor"][~np.isnan(run.node_sensors["energy_j"])]] = True
+    for number in np.argsort(~has_energy, kind="stable").tolist():
+        sensor = run.sensors[number]
+        alike = sensor["backend"], _DEVICE.sub("*", sensor["name"]), sensor["kind"], sensor["unit"]
+        groups.setdefault((number,) if has_energy[number] else alike, []).append(number)
+    rows = [_sensor_row(run, numbers) for numbers in groups.values()]
     headers = ("Sensor", "Kind", "Counted", ">Nodes", ">Energy", ">Mean", ">Samples", ">Missed")
-    return table((*headers, ">Gaps"), rows) if rows else ""
+    lines = table((*headers, ">Gaps"), rows) if rows else ""
+    if any(len(set(run.sensors["name"][numbers])) > 1 for numbers in groups.values()):
+        lines += "\nA row with * is the mean over several devices. --json has each."
+    return lines
+
+
+def _sensor_row(run: Run, numbers: list[int]) -> tuple[object, ...]:
+    sensor, names = run.sensors[numbers[0]], set(run.sensors["name"][numbers])
+    name = _DEVICE.sub("*", sensor["name"]) if len(names) > 1 else sensor["name"]
+    sums = run.node_sensors[np.isin(run.node_sensors["sensor"], numbers)]
+    means = sums["mean"][~np.isnan(sums["mean"])]
+    unit = "W" if sensor["unit"] == "J" else sensor["unit"]
+    counted = "yes, integrated" if sensor["unit"] == "W" else "yes"
+    return (
+        f"{sensor['backend']}/{name}",
+        sensor["kind"],
+        counted if sums["counted"].any() else "no",
+        len(np.unique(sums["node"])),
+        quantity(sums["energy_j"].sum(), "J"),
+        quantity(means.mean() if len(means) else math.nan, unit),
+        *(sums[count].sum() for count in ("samples", "missed_ticks", "gaps")),
+    )

@@ -13,7 +13,7 @@ static inline int open_planted(int device, const char *name, const char *suffix,
 {
     char path[4096];
     snprintf(path, sizeof path, "%s/devices/%d/%s%s", getenv("MONEQ_SYSROOT"), device, name, suffix);
-    return open(path, flags);
+    return open(path, flags, 0644);
 }
 
 /* Returns whether there is such a file. */
@@ -32,15 +32,33 @@ static inline double planted(int device, const char *name, double otherwise)
     return planted_text(device, name, "", text) ? atof(text) : otherwise;
 }
 
-/* Counts a call in FUNCTION.reads, and acts out FUNCTION.fault. Returns the call's status. */
+static inline void plant(int device, const char *name, double value)
+{
+    char text[33];
+    int fd = open_planted(device, name, "", O_WRONLY | O_CREAT);
+    snprintf(text, sizeof text, "%-31.0f\n", value);
+    if (write(fd, text, 32) != 32 || close(fd) != 0)
+        abort();
+}
+
+/* Counts a call in FUNCTION.reads, and acts out FUNCTION.fault, or else all.fault. Returns the
+ * call's status. */
 static inline int behave(int device, const char *function)
 {
     char fault[128];
     int number = 0, tally = open_planted(device, function, ".reads", O_WRONLY | O_APPEND);
     if (tally >= 0 && (write(tally, ".", 1) < 0 || close(tally) < 0))
         abort();
-    while (planted_text(device, function, ".fault", fault) && strcmp(fault, "block") == 0)
+    while ((planted_text(device, function, ".fault", fault) ||
+            planted_text(device, "all", ".fault", fault)) &&
+           strcmp(fault, "block") == 0)
         usleep(2000);
+    if (strcmp(fault, "segfault") == 0)
+        *(volatile int *)(size_t)number = 1;
+    if (strcmp(fault, "abort") == 0)
+        abort();
+    if (strcmp(fault, "exit") == 0)
+        exit(1);
     if (sscanf(fault, "slow %d", &number) == 1)
         usleep((unsigned)number * 1000);
     return sscanf(fault, "error %i", &number) == 1 ? number : 0;

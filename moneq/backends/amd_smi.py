@@ -1,0 +1,107 @@
+"""AMD GPUs, from sysfs or through libamd_smi. See amd_gpus.py for which."""
+
+import os
+from collections.abc import Iterator
+from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64, c_void_p
+
+from moneq.backends import amd_gpus, gpus
+from moneq.backends.amd_gpus import AmdRoute, Device
+from moneq.backends.contract import Limit, Sensor
+from moneq.backends.library import Library
+from moneq.backends.machine import Machine
+from moneq.backends.probes import Checked, Field, Out, Probe
+
+_SONAMES = tuple(f"libamd_smi.so{version}" for version in (".26", ".25", ".24", ".23", ""))
+_CODES = {1: "the value is not allowed", 2: "not supported", 10: "no permission", 34: "no driver"}
+_AMD_GPUS = 2
+_TEMPERATURES = ("edge", "junction", "memory")
+_HIGHEST = 0xFFFE  # All ones, in 16 bits or in 32, means that there is no value.
+_STRUCT_BYTES = 512  # Its structs grow from one release to the next.
+
+
+class AmdSmi(AmdRoute):
+    name = "amd_smi"
+    passing_errors = (*amd_gpus.PASSING_ERRNOS, -30)
+    absent_errors = (*amd_gpus.ABSENT_ERRNOS, -1, -2, -40, -43)
+    reads = "AMD GPUs in `/sys/class/drm`, or `libamd_smi`"
+    checked_against = (
+        "Planted tables 1.1 to 1.8, and a stand-in library with the layouts of ROCm 6 and 7"
+    )
+
+    def library_devices(self, machine: Machine) -> list[Device]:
+        library = amd_gpus.load(machine, _SONAMES, _CODES)
+        os.environ["RSMI_MUTEX_THREAD_ONLY"] = "1"
+        library.require("amdsmi_init", c_uint64(_AMD_GPUS))
+        handles = [
+            handle
+            for socket in library.handles("amdsmi_get_socket_handles")
+            for handle in library.handles("amdsmi_get_processor_handles", socket)
+        ]
+        return [_device(library, handle, index) for index, handle in enumerate(handles)]
+
+
+def _valid(field: Field) -> Probe:
+    return Checked(field, field, 0, _HIGHEST)
+
+
+def _device(library: Library, handle: c_void_p, index: int) -> Device:
+    pci, model, count, resolution = c_uint64(), c_uint16(), c_uint64(), c_float()
+    is_placed = library.succeeds("amdsmi_get_gpu_bdf_id", handle, byref(pci))
+    address = amd_gpus.pci_address(pci.value) if is_placed else str(index)
+    library.succeeds("amdsmi_get_gpu_id", handle, byref(model))
+    word = handle.value or 0
+
+    sensors: list[Sensor] = []
+    readings: list[int] = []
+    function = "amdsmi_get_energy_count"
+    if library.succeeds(function, handle, byref(count), byref(resolution), byref(c_uint64())):
+        call = library.call(function, word, Out(), Out(8), Out(16), memory=bytes(24))
+        sensors += amd_gpus.counter_sensors(address, call, resolution.value)
+        readings.append(count.value)
+    # Every layout starts with the socket's power. Only ROCm 6 can have none there, and then the
+    # average comes second.
+    info = (c_uint32 * (_STRUCT_BYTES // 4))()
+    if library.succeeds("amdsmi_get_power_info", handle, info):
+        place = int(info[0] > _HIGHEST)
+        readings += [watts for watts in info[place : place + 1] if watts <= _HIGHEST]
+        call = library.call("amdsmi_get_power_info", word, Out(), memory=bytes(_STRUCT_BYTES))
+        power = _valid(Field(call, "I", 4 * place))
+        sensors.append(gpus.draw(address, "power-average", "W", power, 1))
+    sensors += _statuses(library, word, address)
+    return Device(address, model.value, readings, sensors, _limit(library, handle, address))
+
+
+def _statuses(library: Library, handle: int, address: str) -> Iterator[Sensor]:
+    def field(what: str, code: str, *words: int, at: int = 0) -> Field:
+        memory = bytes(_STRUCT_BYTES)
+        call = library.call(f"amdsmi_get_{what}", handle, *words, Out(), memory=memory)
+        return Field(call, code, at)
+
+    for number, place in enumerate(_TEMPERATURES):
+        probe = _valid(field("temp_metric", "q", number, 0))
+        yield gpus.status(address, f"{place}-temperature", "degC", probe)
+    for name, at in (("utilisation", 0), ("memory-utilisation", 4)):
+        yield gpus.status(address, name, "1", _valid(field("gpu_activity", "I", at=at)), 0.01)
+    yield gpus.status(address, "memory-used", "B", field("gpu_memory_usage", "Q", 0))
+    yield gpus.status(address, "memory-total", "B", field("gpu_memory_total", "Q", 0))
+    yield gpus.status(address, "power-limit", "W", field("power_cap_info", "Q", 0), 1e-6)
+    for name, clock in (("clock", 0), ("memory-clock", 4)):
+        yield gpus.status(address, name, "Hz", _valid(field("clock_info", "I", clock)), 1e6)
+
+
+def _limit(library: Library, handle: c_void_p, address: str) -> Limit | None:
+    info = (c_uint64 * (_STRUCT_BYTES // 8))()  # The cap, two others, the lowest and the highest.
+    if not library.succeeds("amdsmi_get_power_cap_info", handle, 0, info) or not info[0]:
+        return None
+
+    def read() -> int:
+        library.perform("amdsmi_get_power_cap_info", handle, 0, info)
+        return int(info[0])
+
+    def write(microwatts: int) -> None:
+        library.perform("amdsmi_set_power_cap", handle, 0, c_uint64(microwatts))
+
+    return amd_gpus.library_limit(address, info[3], info[4], read, write)
+
+
+BACKEND = AmdSmi()

@@ -1,0 +1,90 @@
+"""What the GPU back ends share: the names of devices, and the lists that jobs choose them by."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from moneq.backends.contract import NODE, Sensor
+from moneq.backends.machine import list_folder, read_text
+from moneq.backends.probes import Probe
+
+STATUS_REFRESH_S = 1.0
+_MOST_LISTED = 1024
+
+
+def pci_address(domain: int, bus: int, device: int, function: int = 0) -> str:
+    """As sysfs has it."""
+    return f"{domain:04x}:{bus:02x}:{device:02x}.{function:x}"
+
+
+def device_name(address: str) -> str:
+    return f"gpu-{address}"
+
+
+def draw(address: str, name: str, unit: str, probe: Probe, scale: float) -> Sensor:
+    """Energy or power. Each GPU has its own thread, so one that hangs holds up no other."""
+    device = device_name(address)
+    return Sensor(
+        f"{address}/{name}", "gpu", unit, probe, scale, device=device, part_of=NODE, group=address
+    )
+
+
+def status(address: str, name: str, unit: str, probe: Probe, scale: float = 1.0) -> Sensor:
+    """A temperature, clock, limit or the like."""
+    return draw(address, name, unit, probe, scale)._replace(
+        is_draw=False, group="", refresh_s=STATUS_REFRESH_S
+    )
+
+
+def entries(text: str) -> list[str]:
+    """Of a variable such as CUDA_VISIBLE_DEVICES."""
+    words = text.split(",", _MOST_LISTED)[:_MOST_LISTED]
+    return [word.strip().strip("\"'") for word in words]
+
+
+def listed(
+    text: str | None, uuids: Sequence[str], other: Callable[[str], int | None] | None = None
+) -> list[tuple[int, str]]:
+    """The positions that a list names, each with its entry. No list names them all.
+
+    An entry is a position, the start of one UUID, or what `other` knows. Like the runtimes, this
+    stops at the first that is none of them.
+    """
+    if text is None:
+        return [(position, "") for position in range(len(uuids))]
+    chosen = []
+    for entry in entries(text):
+        matches = [i for i, uuid in enumerate(uuids) if uuid.lower().startswith(entry.lower())]
+        if re.fullmatch(r"\+?[0-9]{1,9}", entry):
+            position = int(entry) if int(entry) < len(uuids) else None
+        elif len(matches) == 1 and len(entry) > len("GPU-"):
+            position = matches[0]
+        else:
+            position = other(entry) if other else None
+        if position is None:
+            break
+        chosen.append((position, entry))
+    return chosen
+
+
+def may_be_present(vendor: str, pci_pattern: bytes) -> bool:
+    """False only if the kernel shows no such GPU. Libraries know nothing of MONEQ_SYSROOT."""
+    # WSL and Tegra have GPUs that are not on the bus.
+    if any(map(os.path.exists, ("/dev/dxg", "/dev/nvmap"))):
+        return True
+    cards = list_folder("/sys/class/drm")
+    if any(read_text(f"/sys/class/drm/{card}/device/vendor") == vendor for card in cards):
+        return True
+    try:
+        with open("/proc/bus/pci/devices", "rb") as file:
+            return bool(re.search(pci_pattern, file.read(), re.M))
+    except OSError:
+        return True
+
+
+def may_render(dev_folder: str, nodes: Iterable[str]) -> bool:
+    """Whether this process may open one of these render nodes, as far as can be told."""
+    nodes = [node for node in nodes if node.startswith("renderD")]
+    if not nodes or not list_folder(f"{dev_folder}/dri"):
+        return True
+    return any(os.access(f"{dev_folder}/dri/{node}", os.R_OK | os.W_OK) for node in nodes)

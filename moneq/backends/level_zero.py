@@ -1,0 +1,181 @@
+"""Intel GPUs and their tiles, through Level Zero's Sysman."""
+
+import errno
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from ctypes import Array, addressof, c_char, c_void_p, create_string_buffer
+from functools import cache, partial
+from typing import NamedTuple
+
+from moneq.backends import gpus, intel_gpus
+from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
+from moneq.backends.library import Library
+from moneq.backends.machine import Machine
+from moneq.backends.probes import Checked, Field, Out
+
+_REMEDY = "Only a node with Intel GPUs needs it. There, load oneAPI's module."
+_LOST, _NOT_AVAILABLE, _UNSUPPORTED = 0x70000001, 0x70010001, 0x78000003
+_CODES = {0x70010000: "no permission", 0x78000001: "there is no driver"}
+_GPUS_ONLY = 1
+# The `stype` of each struct.
+_PCI, _POWER, _POWER_EXTENSION, _TEMPERATURE = 0x2, 0xD, 0x28, 0x14
+_CLOCK, _CLOCK_STATE, _MEMORY, _MEMORY_STATE = 0x9, 0x1B, 0xB, 0x1E
+_STRUCT_BYTES = 128
+_CARD, _PACKAGE, _STACK = 1, 2, 3
+_RAILS = {_STACK: "stack", 4: "memory", 5: "compute"}
+_TEMPERATURES = {1: "temperature", 2: "memory-temperature"}
+_CLOCKS = {0: "clock", 1: "memory-clock"}
+
+
+class _Domain(NamedTuple):
+    handle: int
+    tile: int | None
+    type: int
+
+
+class _Gpu(NamedTuple):
+    address: str
+    handle: c_void_p
+    domains: list[_Domain]
+
+
+class LevelZero(Backend):
+    name = "level_zero"
+    refresh_s = 0.1  # Intel advises no less between two readings.
+    is_gpu_vendor = True
+    passing_errors = (-_NOT_AVAILABLE,)
+    absent_errors = (errno.ENOSYS, errno.ENODATA, -_UNSUPPORTED)
+    reads = "`libze_loader.so.1`"
+    needs = "Intel's compute runtime"
+    checked_against = "A stand-in library, compiled against Level Zero's header"
+
+    def discover(self, machine: Machine) -> Iterator[Sensor]:
+        library, found = _open(machine)
+        for gpu in found:
+            for domain in gpu.domains:
+                yield from _draws(library, gpu, domain)
+            yield from _statuses(library, gpu)
+
+    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+        tiles = {gpu.address: {d.tile for d in gpu.domains} - {None} for gpu in _open(machine)[1]}
+        return intel_gpus.allotments({at: len(own) for at, own in tiles.items()}, variables)
+
+
+@cache
+def _open(machine: Machine) -> tuple[Library, list[_Gpu]]:
+    library = Library(
+        machine,
+        ["libze_loader.so.1"],
+        _REMEDY,
+        has_hardware=partial(gpus.may_be_present, "0x8086", rb"\t(i915|xe)$"),
+        codes=_CODES,
+        final_codes=(_LOST,),
+    )
+    # This process is to see whole GPUs, and all of them, whatever its rank was given.
+    os.environ.pop("ZE_AFFINITY_MASK", None)
+    os.environ["ZE_FLAT_DEVICE_HIERARCHY"] = "COMPOSITE"
+    # One process cannot mix the two ways to start, and the variable chooses the older.
+    prefix = "zes"
+    if os.environ.get("ZES_ENABLE_SYSMAN") == "1" or not library.succeeds("zesInit", 0):
+        prefix, os.environ["ZES_ENABLE_SYSMAN"] = "ze", "1"
+        library.require("zeInit", _GPUS_ONLY)
+    handles = [
+        handle
+        for driver in library.handles(f"{prefix}DriverGet")
+        for handle in library.handles(f"{prefix}DeviceGet", driver)
+    ]
+    found: dict[str, _Gpu] = {}
+    for index, handle in enumerate(handles):
+        pci = _ask(library, "zesDevicePciGetProperties", handle, _PCI)
+        address = gpus.pci_address(*struct.unpack_from("IIII", pci, 16)) if pci else str(index)
+        if domains := _domains(library, handle):
+            found.setdefault(address, _Gpu(address, handle, domains))
+    if not found:
+        raise Unavailable("Level Zero finds no GPU with a power domain", "Ask for GPUs in the job.")
+    return library, list(found.values())
+
+
+def _blank(stype: int, next_address: int = 0) -> bytes:
+    return struct.pack("iP", stype, next_address).ljust(_STRUCT_BYTES, b"\0")
+
+
+def _ask(
+    library: Library, function: str, handle: c_void_p, stype: int, extension: int = 0
+) -> Array[c_char] | None:
+    answer = create_string_buffer(_blank(stype, extension))
+    return answer if library.succeeds(function, handle, answer) else None
+
+
+def _tile(properties: Array[c_char], offset: int) -> int | None:
+    is_on_tile, tile = struct.unpack_from("BI", properties, offset)
+    return tile if is_on_tile else None
+
+
+def _domains(library: Library, device: c_void_p) -> list[_Domain]:
+    """The whole GPU's first. Only `onSubdevice` tells a tile, since i915 calls all "package"."""
+    domains = []
+    for handle in library.handles("zesDeviceEnumPowerDomains", device):
+        extension = create_string_buffer(_blank(_POWER_EXTENSION))
+        function = "zesPowerGetProperties"
+        properties = _ask(library, function, handle, _POWER, addressof(extension))
+        if properties := properties or _ask(library, function, handle, _POWER):
+            (kind,) = struct.unpack_from("i", extension, 16)
+            domains.append(_Domain(handle.value or 0, _tile(properties, 16), kind))
+    return sorted(domains, key=lambda domain: (domain.tile is not None, domain.type != _CARD))
+
+
+def _draws(library: Library, gpu: _Gpu, domain: _Domain) -> Iterator[Sensor]:
+    whole = gpus.device_name(gpu.address)
+    has_card = any(other.type == _CARD and other.tile is None for other in gpu.domains)
+    prefix, device = "", whole
+    if domain.tile is not None:
+        prefix, device = f"tile{domain.tile}-", f"{whole}-gt{domain.tile}"
+    elif domain.type == _PACKAGE and has_card:
+        prefix, device = "package-", f"{whole}-pkg"
+    is_rail = domain.type in _RAILS and (domain.tile is None or domain.type != _STACK)
+    if is_rail:
+        prefix, device = f"{prefix}{_RAILS[domain.type]}-", f"{device}-{_RAILS[domain.type]}"
+
+    counter = library.call("zesPowerGetEnergyCounter", domain.handle, Out(), memory=bytes(16))
+    usage = library.call("zesPowerGetUsage", domain.handle, Out(), Out(4))
+    for name, unit, probe, scale in (
+        ("energy", "J", Field(counter, "Q"), 1e-6),
+        ("power-instant", "W", Field(usage, "I"), 1e-3),
+        ("power-average", "W", Field(usage, "I", 4), 1e-3),
+    ):
+        sensor = gpus.draw(gpu.address, prefix + name, unit, probe, scale)
+        # The driver widens a 32-bit register only when it is read.
+        sensor = sensor._replace(read_within_s=60.0, is_summable=not is_rail)
+        if device != whole:
+            sensor = sensor._replace(device=device, part_of=whole)
+        if gpu.address == intel_gpus.INTEGRATED:
+            limits = "An integrated GPU, which is part of the processor."
+            sensor = sensor._replace(part_of="package-0", is_summable=False, limits=limits)
+        yield sensor
+
+
+def _statuses(library: Library, gpu: _Gpu) -> Iterator[Sensor]:
+    def each(listing: str, topic: str, stype: int) -> Iterator[tuple[int, int, str]]:
+        for handle in library.handles(f"zesDeviceEnum{listing}", gpu.handle):
+            if properties := _ask(library, f"zes{topic}GetProperties", handle, stype):
+                (kind,), tile = struct.unpack_from("i", properties, 16), _tile(properties, 20)
+                yield handle.value or 0, kind, "" if tile is None else f"tile{tile}-"
+
+    for handle, kind, prefix in each("TemperatureSensors", "Temperature", _TEMPERATURE):
+        if kind in _TEMPERATURES:
+            probe = Field(library.call("zesTemperatureGetState", handle, Out()), "d")
+            yield gpus.status(gpu.address, prefix + _TEMPERATURES[kind], "degC", probe)
+    for handle, kind, prefix in each("FrequencyDomains", "Frequency", _CLOCK):
+        if kind in _CLOCKS:
+            call = library.call("zesFrequencyGetState", handle, Out(), memory=_blank(_CLOCK_STATE))
+            actual = Field(call, "d", 48)  # It is negative if it is not known.
+            clock = Checked(actual, actual, 0, 10**6)
+            yield gpus.status(gpu.address, prefix + _CLOCKS[kind], "Hz", clock, 1e6)
+    for handle, _, prefix in each("MemoryModules", "Memory", _MEMORY):
+        call = library.call("zesMemoryGetState", handle, Out(), memory=_blank(_MEMORY_STATE))
+        for name, offset in (("memory-free", 24), ("memory-total", 32)):
+            yield gpus.status(gpu.address, prefix + name, "B", Field(call, "Q", offset))
+
+
+BACKEND = LevelZero()

@@ -1,0 +1,104 @@
+"""AMD GPUs, from sysfs or through librocm_smi64. See amd_gpus.py for which."""
+
+from collections.abc import Iterator
+from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64
+
+from moneq.backends import amd_gpus, amd_sysfs, gpus
+from moneq.backends.amd_gpus import AmdRoute, Device
+from moneq.backends.contract import Limit, Sensor
+from moneq.backends.library import Library
+from moneq.backends.machine import Machine
+from moneq.backends.probes import Element, Field, Out
+
+_SONAMES = tuple(f"librocm_smi64.so{version}" for version in (".7", ".6", ".5", ".1", ""))
+_CODES = {1: "the value is not allowed", 2: "not supported", 4: "no permission", 8: "no driver"}
+_THREAD_ONLY_MUTEX = 0x400000000000000
+_TEMPERATURES = ("edge", "junction", "memory")
+
+
+class RocmSmi(AmdRoute):
+    name = "rocm_smi"
+    passing_errors = (*amd_gpus.PASSING_ERRNOS, -16)
+    absent_errors = (*amd_gpus.ABSENT_ERRNOS, -1, -2, -10, -13, -14, -15)
+    reads = "AMD GPUs in `/sys/class/drm`, or `librocm_smi64`"
+    checked_against = (
+        "Planted tables 1.1 to 1.8, Debian's real library 5.2.3 on a planted sysfs, and a "
+        "stand-in compiled against its header"
+    )
+
+    def library_devices(self, machine: Machine) -> list[Device]:
+        library, count = (
+            amd_gpus.load(machine, _SONAMES, _CODES),
+            c_uint32(),
+        )
+        library.require("rsmi_init", c_uint64(_THREAD_ONLY_MUTEX))
+        library.require("rsmi_num_monitor_devices", byref(count))
+        tables = {die.address: die.table for die in amd_sysfs.dies(machine)}
+        return [_device(library, index, tables) for index in range(count.value)]
+
+
+def _device(library: Library, index: int, tables: dict[str, bytes]) -> Device:
+    pci, model, count, resolution = c_uint64(), c_uint16(), c_uint64(), c_float()
+    is_placed = library.succeeds("rsmi_dev_pci_id_get", index, byref(pci))
+    address = amd_gpus.pci_address(pci.value) if is_placed else str(index)
+    library.succeeds("rsmi_dev_id_get", index, byref(model))
+    is_rocm_6 = bool(library.address("rsmi_dev_power_get"))  # No version number tells.
+
+    sensors: list[Sensor] = []
+    readings: list[int] = []
+    function = "rsmi_dev_energy_count_get"
+    # Before ROCm 6 the call aborts on a table that is newer than 1.3.
+    is_safe = is_rocm_6 or tables.get(address, b"")[2:4] <= b"\1\3"
+    if is_safe and library.succeeds(
+        function, index, byref(count), byref(resolution), byref(c_uint64())
+    ):
+        call = library.call(function, index, Out(), Out(8), Out(16), memory=bytes(24))
+        sensors += amd_gpus.counter_sensors(address, call, resolution.value)
+        readings.append(count.value)
+    if library.succeeds("rsmi_dev_power_ave_get", index, 0, byref(count)):
+        readings.append(count.value)
+    for call in (
+        library.call("rsmi_dev_power_get", index, Out(), Out(8), memory=bytes(16)),
+        library.call("rsmi_dev_power_ave_get", index, 0, Out()),
+    ):
+        sensors.append(gpus.draw(address, "power-average", "W", Field(call, "Q"), 1e-6))
+    sensors += _statuses(library, index, address, is_rocm_6)
+    return Device(address, model.value, readings, sensors, _limit(library, index, address))
+
+
+def _statuses(library: Library, index: int, address: str, is_rocm_6: bool) -> Iterator[Sensor]:
+    def sensor(name: str, unit: str, scale: float, code: str, what: str, *words: int) -> Sensor:
+        call = library.call(f"rsmi_dev_{what}_get", index, *words, Out())
+        return gpus.status(address, name, unit, Field(call, code), scale)
+
+    for number, place in enumerate(_TEMPERATURES):
+        yield sensor(f"{place}-temperature", "degC", 1e-3, "q", "temp_metric", number, 0)
+    yield sensor("utilisation", "1", 0.01, "I", "busy_percent")
+    yield sensor("memory-utilisation", "1", 0.01, "I", "memory_busy_percent")
+    yield sensor("memory-used", "B", 1, "Q", "memory_usage", 0)
+    yield sensor("memory-total", "B", 1, "Q", "memory_total", 0)
+    yield sensor("power-limit", "W", 1e-6, "Q", "power_cap", 0)
+    count_at, index_at, array_at = (4, 8, 16) if is_rocm_6 else (0, 4, 8)  # rsmi_frequencies_t
+    for name, clock in (("clock", 0), ("memory-clock", 4)):
+        call = library.call("rsmi_dev_gpu_clk_freq_get", index, clock, Out(), memory=bytes(280))
+        probe = Element(call, array_at, Field(call, "I", index_at), Field(call, "I", count_at))
+        yield gpus.status(address, name, "Hz", probe)
+
+
+def _limit(library: Library, index: int, address: str) -> Limit | None:
+    highest, lowest, present = c_uint64(), c_uint64(), c_uint64()
+    if not library.succeeds("rsmi_dev_power_cap_get", index, 0, byref(present)) or not present:
+        return None
+    library.succeeds("rsmi_dev_power_cap_range_get", index, 0, byref(highest), byref(lowest))
+
+    def read() -> int:
+        library.perform("rsmi_dev_power_cap_get", index, 0, byref(present))
+        return present.value
+
+    def write(microwatts: int) -> None:
+        library.perform("rsmi_dev_power_cap_set", index, 0, c_uint64(microwatts))
+
+    return amd_gpus.library_limit(address, lowest.value, highest.value, read, write)
+
+
+BACKEND = RocmSmi()

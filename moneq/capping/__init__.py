@@ -1,0 +1,1 @@
+"""Power limits for `moneq cap`. Nothing else in moneq writes to hardware."""

@@ -1,0 +1,126 @@
+"""Sets power limits so that all change or none does, and puts them back."""
+
+import errno
+import socket
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from moneq._errors import Error, cause
+from moneq.backends.contract import Limit
+from moneq.capping.finding import Found
+
+# Hardware rounds a limit, to a whole watt at worst.
+_ROUNDING_W = 1.0
+_NOTHING_CHANGED = "Nothing was changed."
+
+
+class Change(NamedTuple):
+    title: str
+    limit: Limit
+    old: int
+    new: int
+    slack: float = 0.0
+
+    def write(self, value: int) -> None:
+        """Raises OSError unless the hardware has taken it."""
+        self.limit.write(value)
+        if abs(self.limit.read() - value) > self.slack:
+            raise OSError(errno.EIO, "the hardware kept another value")
+
+
+def plan(
+    found: Sequence[Found], watts: Mapping[str, float], held: ExitStack, node: str
+) -> list[Change]:
+    """`watts` is by kind. It writes nothing, and keeps each limit from others while `held`."""
+    changes: list[Change] = []
+    for kind, wanted_w in watts.items():
+        own = [one for one in found if one.limit.kind == kind and one.is_ours]
+        if not own:
+            raise Error(
+                f"this job has no {kind} with a power limit. {_NOTHING_CHANGED} Run `moneq cap` "
+                "to see what there is."
+            )
+        for one in own:
+            new = round(wanted_w / one.limit.watts_per_count)
+            _check_range(one, new, wanted_w)
+            held.enter_context(_claim(one, node))
+            try:
+                changes += _changes(one, new)
+            except OSError as error:
+                raise Error(
+                    f"cannot read the limit of {one.title} ({cause(error)}). {_NOTHING_CHANGED} "
+                    "Run it as root."
+                ) from None
+    return changes
+
+
+def apply(changes: Sequence[Change], begun: list[Change]) -> None:
+    """Adds to `begun` what `restore` must undo, even if this raises."""
+    try:
+        # Writing the present value finds a lock or a lack of rights before anything changes.
+        for change in changes:
+            change.limit.write(change.old)
+        for change in changes:
+            begun.append(change)
+            change.write(change.new)
+    except OSError as error:
+        raise Error(
+            f"cannot set the limit of {change.title} ({cause(error)}). It takes root, and the "
+            "firmware must not have locked it. The command was not run."
+        ) from None
+
+
+def restore(begun: Sequence[Change]) -> list[str]:
+    """Tries every one, and returns the failures."""
+    failures = []
+    for change in reversed(begun):
+        try:
+            change.write(change.old)
+        except OSError as error:
+            if not _holds(change.limit, change.old):
+                failures.append(
+                    f"cannot restore the limit of {change.title} ({cause(error)}). Do it by hand: "
+                    f"{change.limit.by_hand(change.old)}"
+                )
+    return failures
+
+
+def _holds(limit: Limit, value: int) -> bool:
+    try:
+        return limit.read() == value
+    except OSError:
+        return False
+
+
+def _check_range(one: Found, new: int, wanted_w: float) -> None:
+    lowest, highest = one.limit.lowest, one.limit.highest
+    if (lowest is not None and new < lowest) or (highest is not None and new > highest):
+        least = f"{one.watts(lowest) or 1:g}"
+        allowed = f"from {least} to {one.watts(highest):g} W" if highest else f"{least} W or more"
+        raise Error(f"{one.title} cannot take {wanted_w:g} W. {_NOTHING_CHANGED} Use {allowed}.")
+
+
+def _changes(one: Found, new: int) -> Iterator[Change]:
+    limit = one.limit
+    yield Change(one.title, limit, limit.read(), new, _ROUNDING_W / limit.watts_per_count)
+    if limit.switch and limit.switch.read() == 0:
+        yield Change(one.title, limit.switch, 0, 1)
+
+
+def _claim(one: Found, node: str) -> socket.socket:
+    """A second `moneq cap` would take our limit for the old one, and leave it behind.
+
+    The name of a socket is a lock that all users share, and that ends with its process.
+    """
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0moneq-cap-{zlib.crc32(node.encode(errors='replace')):x}-{one.limit.device}")
+    except OSError:
+        lock.close()
+        raise Error(
+            f"another `moneq cap` holds {one.title}. {_NOTHING_CHANGED} Run one for each node, "
+            "as in `moneq cap … -- mpiexec …`."
+        ) from None
+    return lock

@@ -1,0 +1,68 @@
+"""Finds the node's power limits, and which of them are this job's to set."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+from moneq._errors import cause
+from moneq._settings import Settings
+from moneq._view import own_view
+from moneq.agent.loading import load_backend
+from moneq.agent.patience import within
+from moneq.backends.contract import WHOLE, Backend, Limit, Unavailable
+from moneq.backends.machine import Machine
+
+_BACKENDS = ("powercap", "nvml", "rocm_smi", "amd_smi")
+_TIMEOUT_S = 15.0
+
+
+class Found(NamedTuple):
+    backend: str
+    limit: Limit
+    is_ours: bool  # False for a GPU that this process may not use.
+    is_shared: bool
+
+    @property
+    def title(self) -> str:
+        return f"{self.backend}/{self.limit.name}"
+
+    def watts(self, counts: int | None) -> float | None:
+        return None if counts is None else round(counts * self.limit.watts_per_count, 6)
+
+
+class Search(NamedTuple):
+    found: list[Found]
+    unavailable: dict[str, Unavailable]  # By back end.
+
+
+def search(settings: Settings) -> Search:
+    machine, result = Machine(settings.sysroot), Search([], {})
+    machine.may_load_libraries = True
+    variables = own_view(settings.sysroot).variables
+    routes = set()
+    for name in _BACKENDS:
+        backend = load_backend(name)
+        if (backend.route_to or name) in routes or name not in (settings.backends or _BACKENDS):
+            continue
+        try:
+            result.found.extend(within(_TIMEOUT_S, partial(_limits, backend, machine, variables)))
+            routes.add(backend.route_to or name)
+        except Unavailable as error:
+            result.unavailable[name] = error
+        except OSError as error:
+            remedy = "Check the driver's messages with dmesg."
+            result.unavailable[name] = Unavailable(cause(error), remedy, is_fault=True)
+    return result
+
+
+def _limits(backend: Backend, machine: Machine, variables: Mapping[str, str]) -> list[Found]:
+    limits = list(backend.power_limits(machine))
+    if not limits:
+        raise Unavailable("its devices show no power limit", "Not every model has one.")
+    allotments, found = backend.allot(machine, variables), []
+    for limit in limits:
+        own = allotments.get(limit.device)
+        usable, pieces = (set(own.usable), own.pieces) if own else ({WHOLE}, 1)
+        is_shared = WHOLE not in usable and 0 < len(usable) < pieces
+        found.append(Found(backend.name, limit, bool(usable), is_shared))
+    return found

@@ -1,0 +1,161 @@
+"""Show power limits, or set them for the length of one command."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import sys
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from moneq import _settings
+from moneq._errors import INSTEAD, Error, cause
+
+if TYPE_CHECKING:
+    from moneq.capping.finding import Found, Search
+
+_KINDS = {"cpu": "processor package", "memory": "DRAM domain", "gpu": "GPU that the job may use"}
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+_MOST_WATTS = 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "moneq cap [--json]\n       moneq cap [--cpu W] [--memory W] [--gpu W] -- COMMAND…"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    for kind, what in _KINDS.items():
+        parser.add_argument(f"--{kind}", type=_watts, metavar="W", help=f"watts for each {what}")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run")
+    parser.set_defaults(refuse=parser.error)
+
+
+def _watts(text: str) -> float:
+    match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{0,9})?)\s*[wW]?\s*", text)
+    if not match or not 1 <= float(match[1]) <= _MOST_WATTS:
+        raise argparse.ArgumentTypeError(
+            f"{text[:40]!r} is not valid. Use watts from 1 to {_MOST_WATTS}, such as 250 or 250W."
+        )
+    return float(match[1])
+
+
+def run(arguments: argparse.Namespace) -> int:
+    watts = {kind: getattr(arguments, kind) for kind in _KINDS if getattr(arguments, kind)}
+    command = arguments.words[arguments.words[:1] == ["--"] :]
+    if bool(watts) != bool(command) or (command and arguments.json):
+        arguments.refuse("give a limit and a command, as in: moneq cap --gpu 250 -- ./solver")
+    settings, problems, _ = _settings.resolve({}, os.environ)
+    if problems:  # A mistyped MONEQ_SYSROOT or MONEQ_BACKENDS would aim at other hardware.
+        raise Error("\n".join(problem.partition(INSTEAD)[0] for problem in problems))
+    if command:
+        return _run_capped(command, watts, settings)
+    listing = _listing(_search(settings))
+    print(json.dumps(listing, indent=2) if arguments.json else _text(listing))
+    return 0
+
+
+def _search(settings: _settings.Settings) -> "Search":
+    from moneq.capping.finding import search
+
+    # Vendors' libraries print, and standard output is the command's.
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        return search(settings)
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # A terminal that has gone must not stop the restoring.
+        print(f"moneq: {text}", file=sys.stderr, flush=True)
+
+
+def _run_capped(command: list[str], watts: dict[str, float], settings: _settings.Settings) -> int:
+    from moneq.capping import changes
+    from moneq.capping.child import Child
+
+    if not shutil.which(command[0]):
+        is_there = os.sep in command[0] and os.path.exists(command[0])
+        _say(
+            f"cannot run {command[0]!r}: {'it is no program' if is_there else 'it was not found'}."
+        )
+        return _CANNOT_RUN if is_there else _NOT_FOUND
+    child = Child(command, os.environ)
+    found, unavailable = _search(settings)
+    for name, error in unavailable.items():
+        if error.is_fault and "gpu" in watts:
+            raise Error(f"{name}: {error.reason}. Nothing was changed. {error.remedy}")
+
+    with ExitStack() as held:
+        planned = changes.plan(found, watts, held, os.path.realpath(settings.sysroot))
+        for one in found:
+            if one.is_shared and one.limit.kind in watts:
+                _say(f"{one.title} is shared, and its limit holds for the other jobs on it too.")
+        commands = "".join(f"\n  {change.limit.by_hand(change.old)}" for change in planned)
+        _say(f"if this process is killed, restore the limits with:{commands}")
+        begun: list[changes.Change] = []
+        try:
+            if not child.interruption():
+                changes.apply(planned, begun)
+            status = child.interruption() or child.run()
+        except OSError as error:
+            _say(f"cannot run {command[0]!r} ({cause(error)}).")
+            status = _CANNOT_RUN
+        finally:
+            failures = changes.restore(begun)
+            for failure in failures:
+                _say(failure)
+    return status or bool(failures)
+
+
+def _describe(one: "Found") -> dict[str, Any]:
+    limit, present = one.limit, None
+    with suppress(OSError):
+        present = limit.read()
+    is_enabled = True
+    with suppress(OSError):
+        is_enabled = not limit.switch or bool(limit.switch.read())
+    return {
+        "backend": one.backend,
+        "name": limit.name,
+        "kind": limit.kind,
+        "limit_w": one.watts(present),
+        "min_w": one.watts(limit.lowest),
+        "max_w": one.watts(limit.highest),
+        "enabled": is_enabled,
+        "usable": one.is_ours,
+    }
+
+
+def _listing(search: "Search") -> dict[str, Any]:
+    return {
+        "limits": list(map(_describe, search.found)),
+        "unavailable": [
+            {"backend": name, "reason": error.reason, "remedy": error.remedy}
+            for name, error in search.unavailable.items()
+        ],
+    }
+
+
+def _text(listing: dict[str, Any]) -> str:
+    from moneq.report.layout import bullets, page, table
+
+    rows = [
+        (
+            f"{limit['backend']}/{limit['name']}",
+            limit["kind"],
+            *(
+                "-" if limit[k] is None else f"{limit[k]:g} W"
+                for k in ("limit_w", "min_w", "max_w")
+            ),
+            "not this job's" if not limit["usable"] else "" if limit["enabled"] else "switched off",
+        )
+        for limit in listing["limits"]
+    ]
+    headers = ("Device", "Kind", ">Limit", ">Lowest", ">Highest", "Note")
+    reasons = (f"{o['backend']}: {o['reason']}. {o['remedy']}" for o in listing["unavailable"])
+    limits = table(headers, rows) if rows else "No power limit can be read here."
+    return page([limits, bullets("Unavailable", reasons)])
