@@ -269,6 +269,7 @@ rig.run(0.5)
 moneq.Finalize()
 print(rig.joules)
 """
+IS_ROCM_5 = "import ctypes; exit(hasattr(ctypes.CDLL('librocm_smi64.so.1'), 'rsmi_dev_power_get'))"
 HOLD_MUTEX = """
 hold = '''import ctypes; lib = ctypes.CDLL("librocm_smi64.so.1"); lib.rsmi_init(ctypes.c_uint64(0))
 print(flush=True); lib._Z15rsmi_test_sleepjj(0, 60)'''
@@ -282,10 +283,10 @@ time.sleep(0.2)
 @pytest.fixture
 def with_real_library(rig):
     if subprocess.run(
-        [sys.executable, "-c", "import ctypes; ctypes.CDLL('librocm_smi64.so.1')"],
+        [sys.executable, "-c", IS_ROCM_5],
         capture_output=True,
     ).returncode:
-        pytest.skip("needs Debian's librocm-smi64-1")
+        pytest.skip("needs Debian 12's librocm-smi64-1")
     unshare = private_mounts()
 
     def run(watts=(256, 0), revision=3, before="", during="", **variables):

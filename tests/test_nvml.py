@@ -9,6 +9,7 @@ from machines import grace_socket
 from planted import count_reads, set_text, wait_until, write
 
 import moneq
+from moneq import _sampler
 
 FIRST = "0000:01:00.0"
 ENERGY = "nvmlDeviceGetTotalEnergyConsumption"
@@ -304,3 +305,14 @@ def test_the_report_has_each_gpus_energy_and_one_row_for_their_fans(rig, nvml):
     assert [row[:6] for row in rows if "/fan" in "".join(row[:1]) and "gpu" in row] == [
         ["nvml/*/fan", "gpu", "no", "1", "-", "50.0%"]
     ]
+
+
+def test_a_gpu_with_no_library_is_missing_from_the_total(rig, capfd):
+    if _sampler.is_loadable("libnvidia-ml.so.1"):
+        pytest.skip("this machine has the library")
+    rig.rapl(64)
+    for name in ("nvidiactl", "nvidia0"):
+        write(rig.root / "dev" / name, "")
+    with measuring() as run:
+        assert "libnvidia-ml.so.1 is not on the loader's path" in capfd.readouterr().err
+    assert run["missing"] == ["gpu"]

@@ -7,6 +7,13 @@ from libc.stdint cimport (
     int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
 )
 from libc.string cimport memcpy
+from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
+
+from os import fsencode
+
+
+cdef extern from "<dlfcn.h>":
+    int RTLD_NOLOAD
 
 
 cdef enum:
@@ -37,6 +44,15 @@ cdef inline int to_raw(double value, int64_t *raw) noexcept nogil:
         return EBADMSG
     raw[0] = llround(value)
     return 0
+
+
+def is_loadable(name):
+    """Has the loader look for a library, and run none of it."""
+    path = fsencode(name)
+    if dlopen(path, RTLD_LAZY | RTLD_NOLOAD) != NULL:
+        return True
+    cdef const char *error = dlerror()
+    return error == NULL or not (<bytes>error).startswith(path + b": cannot open")
 
 
 @cython.final

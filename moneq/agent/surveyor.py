@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from moneq import backends
+from moneq import _sampler, backends
 from moneq._errors import cause
 from moneq._settings import Settings
 from moneq._view import View, own_view
@@ -16,6 +16,7 @@ from moneq.agent.exploring import FAULT_REMEDY, Finding, Obstacle
 from moneq.agent.loading import load_backend
 from moneq.agent.patience import within
 from moneq.agent.survey import Survey, first_total, summed_up
+from moneq.backends import signs
 from moneq.backends.contract import Backend
 from moneq.backends.machine import Machine, NeedsOwnProcess
 
@@ -25,8 +26,9 @@ _SHORTEST_TIMEOUT_S = 1.0
 
 
 def survey(settings: Settings, job_pids: Sequence[int], plugins: Mapping[str, str]) -> Survey:
-    """For this process alone."""
-    return Surveyor(settings, job_pids, plugins, [own_view(settings.sysroot)]).conclude({})
+    """For this process alone. It tries every back end, so that each can say why it has nothing."""
+    views = [own_view(settings.sysroot)]
+    return Surveyor(settings, job_pids, plugins, views, is_thorough=True).conclude({})
 
 
 class Surveyor:
@@ -36,6 +38,7 @@ class Surveyor:
         job_pids: Sequence[int],
         plugins: Mapping[str, str],
         views: Sequence[View],
+        is_thorough: bool = False,
     ) -> None:
         self._settings, self._job_pids, self._views = settings, job_pids, views
         self._machine = Machine(settings.sysroot, settings.estimate_watts)
@@ -47,7 +50,12 @@ class Surveyor:
         self._obstacles: list[Obstacle] = []
 
         self._routes: dict[str, list[Backend]] = {}
-        for name in settings.backends or [*backends.NAMES, *plugins]:
+        names = settings.backends or [
+            name
+            for name in (*backends.NAMES, *plugins)
+            if is_thorough or signs.is_promising(name, self._machine, _sampler.is_loadable)
+        ]
+        for name in names:
             if backend := self._load(name, plugins.get(name, "")):
                 self._routes.setdefault(backend.route_to or backend.name, []).append(backend)
         self._found = {

@@ -5,7 +5,6 @@ the application, and leave it broken. So they are loaded only where gpu_metrics 
 """
 
 import errno
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from typing import NamedTuple
 from moneq.backends import amd_sysfs, gpus
 from moneq.backends.amd_sysfs import JOULES_PER_COUNT, MI300A, Agent
 from moneq.backends.contract import PART_KINDS, Allotment, Backend, Limit, Sensor, Unavailable
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Call, Field, Rate
 
@@ -21,7 +19,7 @@ from moneq.backends.probes import Call, Field, Rate
 PASSING_ERRNOS = (errno.EPERM, errno.EBUSY, errno.EAGAIN, errno.EIO, errno.ETIME)
 ABSENT_ERRNOS = (errno.ENOENT, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.ENODATA)
 
-_REMEDY = "Only a node with AMD GPUs needs it. There, load ROCm's module or set ROCM_PATH."
+REMEDY = "Only a node with AMD GPUs needs it. There, load ROCm's module or set ROCM_PATH."
 
 _TWO_DIE_MODELS = (0x7408, 0x740C, 0)  # MI250X, MI250, and any whose model is not known.
 _LIMITS = {
@@ -88,16 +86,6 @@ class AmdRoute(Backend):
 def allot_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
     devices = _sysfs_devices(machine)
     return _allotments(devices, amd_sysfs.agents(machine), variables) if devices else {}
-
-
-def load(machine: Machine, sonames: Sequence[str], codes: Mapping[int, str]) -> Library:
-    folder = os.path.abspath(os.environ.get("ROCM_PATH") or "/opt/rocm")
-    names = [*sonames, *(f"{folder}/lib/{soname}" for soname in sonames)]
-
-    def has_hardware() -> bool:
-        return bool(amd_sysfs.dies(machine)) or gpus.may_be_present("0x1002", rb"^\w+\t1002")
-
-    return Library(machine, names, _REMEDY, has_hardware=has_hardware, codes=codes)
 
 
 def pci_address(number: int) -> str:

@@ -11,7 +11,6 @@ from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 
-_SONAMES = tuple(f"libamd_smi.so{version}" for version in (".26", ".25", ".24", ".23", ""))
 _CODES = {1: "the value is not allowed", 2: "not supported", 10: "no permission", 34: "no driver"}
 _AMD_GPUS = 2
 _TEMPERATURES = ("edge", "junction", "memory")
@@ -29,7 +28,7 @@ class AmdSmi(AmdRoute):
     )
 
     def library_devices(self, machine: Machine) -> list[Device]:
-        library = amd_gpus.load(machine, _SONAMES, _CODES)
+        library = Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES)
         os.environ["RSMI_MUTEX_THREAD_ONLY"] = "1"
         library.require("amdsmi_init", c_uint64(_AMD_GPUS))
         handles = [

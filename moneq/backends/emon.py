@@ -35,7 +35,7 @@ class Emon(Backend):
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         shim = Library(
             machine,
-            ["libmoneq_emon.so"],
+            self.name,
             f"Only Blue Gene/Q has EMON. There, build it from {SHIM_SOURCE}.",
         )
         shim.require("moneq_emon_setup")

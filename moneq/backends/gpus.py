@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from moneq.backends.contract import NODE, Sensor
-from moneq.backends.machine import list_folder, read_text
+from moneq.backends.machine import list_folder
 from moneq.backends.probes import Probe
 
 STATUS_REFRESH_S = 1.0
@@ -65,21 +65,6 @@ def listed(
             break
         chosen.append((position, entry))
     return chosen
-
-
-def may_be_present(vendor: str, pci_pattern: bytes) -> bool:
-    """False only if the kernel shows no such GPU. Libraries know nothing of MONEQ_SYSROOT."""
-    # WSL and Tegra have GPUs that are not on the bus.
-    if any(map(os.path.exists, ("/dev/dxg", "/dev/nvmap"))):
-        return True
-    cards = list_folder("/sys/class/drm")
-    if any(read_text(f"/sys/class/drm/{card}/device/vendor") == vendor for card in cards):
-        return True
-    try:
-        with open("/proc/bus/pci/devices", "rb") as file:
-            return bool(re.search(pci_pattern, file.read(), re.M))
-    except OSError:
-        return True
 
 
 def may_render(dev_folder: str, nodes: Iterable[str]) -> bool:

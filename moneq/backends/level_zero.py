@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from ctypes import Array, addressof, c_char, c_void_p, create_string_buffer
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 from moneq.backends import gpus, intel_gpus
@@ -64,14 +64,7 @@ class LevelZero(Backend):
 
 @cache
 def _open(machine: Machine) -> tuple[Library, list[_Gpu]]:
-    library = Library(
-        machine,
-        ["libze_loader.so.1"],
-        _REMEDY,
-        has_hardware=partial(gpus.may_be_present, "0x8086", rb"\t(i915|xe)$"),
-        codes=_CODES,
-        final_codes=(_LOST,),
-    )
+    library = Library(machine, "level_zero", _REMEDY, codes=_CODES, final_codes=(_LOST,))
     # This process is to see whole GPUs, and all of them, whatever its rank was given.
     os.environ.pop("ZE_AFFINITY_MASK", None)
     os.environ["ZE_FLAT_DEVICE_HIERARCHY"] = "COMPOSITE"

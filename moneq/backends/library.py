@@ -3,34 +3,29 @@
 import ctypes
 import errno
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 from moneq.backends.contract import Unavailable
 from moneq.backends.machine import Machine, NeedsOwnProcess
 from moneq.backends.probes import Call, Out
+from moneq.backends.signs import library_names
 
 
 class Library:
     def __init__(
         self,
         machine: Machine,
-        names: Sequence[str],
+        backend: str,
         remedy: str,
         *,
-        has_hardware: Callable[[], bool] = lambda: True,
         codes: Mapping[int, str] | None = None,
         final_codes: tuple[int, ...] = (),
     ) -> None:
-        """`names` are sonames for the loader's path, and then whole paths.
-
-        `codes` puts its results into words. After one of `final_codes` a call is not made again.
-        """
+        """`codes` puts results into words. After one of `final_codes` a call is not repeated."""
         self._remedy, self._codes, self._final_codes = remedy, codes or {}, final_codes
+        names = library_names(backend)
         reason = f"{names[0]} is not on the loader's path"
         for name in filter(_exists, names):
-            # Loading takes milliseconds. But a user's own library may reach a remote device.
-            if not has_hardware() and not _is_users_own(name):
-                raise Unavailable(f"{name} is there, but no device for it", "Use a node with one.")
             if not machine.may_load_libraries:
                 raise NeedsOwnProcess
             try:
@@ -100,8 +95,3 @@ def _exists(name: str) -> bool:
     except OSError as error:
         return not str(error).startswith(f"{name}: cannot open")
     return True
-
-
-def _is_users_own(name: str) -> bool:
-    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-    return any(os.path.exists(f"{folder}/{name}") for folder in folders)

@@ -44,7 +44,7 @@ class Mic(Backend):
         if os.path.exists(f"{folder}/power"):
             yield from _sensors(_micras_probes(folder), NODE)
             return
-        library = Library(machine, ["libmicmgmt.so.0"], _REMEDY)
+        library = Library(machine, self.name, _REMEDY)
         cards = _open_cards(library)
         if not cards:
             raise Unavailable("libmicmgmt finds no card", _REMEDY)

@@ -24,7 +24,6 @@ from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 
-_NAMES = ("libnvidia-ml.so.1", "/usr/lib/wsl/lib/libnvidia-ml.so.1")
 _REMEDY = "It comes with NVIDIA's driver. Start a container with --nv or --gpus."
 _CODES = {
     2: "the value is not allowed",
@@ -123,19 +122,13 @@ class Nvml(Backend):
                 yield limit
 
 
-def _has_hardware() -> bool:
-    return os.path.exists("/dev/nvidiactl") or gpus.may_be_present("0x10de", rb"^\w+\t10de")
-
-
 @cache
 def _open(machine: Machine) -> tuple[Library, list[_Gpu]]:
     """The GPUs that this process may open, in the order of their PCI addresses."""
     os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # With it, a handle is no physical GPU.
     count = c_uint()
     try:
-        library = Library(
-            machine, _NAMES, _REMEDY, has_hardware=_has_hardware, codes=_CODES, final_codes=_LOST
-        )
+        library = Library(machine, "nvml", _REMEDY, codes=_CODES, final_codes=_LOST)
         library.require("nvmlInit_v2")
         library.require("nvmlDeviceGetCount_v2", byref(count))
     except Unavailable as error:

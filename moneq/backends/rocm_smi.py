@@ -10,7 +10,6 @@ from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Element, Field, Out
 
-_SONAMES = tuple(f"librocm_smi64.so{version}" for version in (".7", ".6", ".5", ".1", ""))
 _CODES = {1: "the value is not allowed", 2: "not supported", 4: "no permission", 8: "no driver"}
 _THREAD_ONLY_MUTEX = 0x400000000000000
 _TEMPERATURES = ("edge", "junction", "memory")
@@ -28,7 +27,7 @@ class RocmSmi(AmdRoute):
 
     def library_devices(self, machine: Machine) -> list[Device]:
         library, count = (
-            amd_gpus.load(machine, _SONAMES, _CODES),
+            Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES),
             c_uint32(),
         )
         library.require("rsmi_init", c_uint64(_THREAD_ONLY_MUTEX))
