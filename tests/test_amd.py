@@ -86,7 +86,7 @@ def test_at_1_ms_instant_power_follows_the_counter_while_the_average_lags(rig):
     metrics = amd_die(rig, watts=100)
     with measuring(output="run.h5", backends="rocm_smi", interval="1ms") as run:
         rig.run(0.15, step_s=0.002)
-        counts, metrics.watts = metrics.count, 100
+        counts = metrics.count
         # The counter now steps five times as far for each tick of the firmware's clock.
         metrics.counts_per_joule *= 5
         metrics.start += counts - metrics.count
@@ -251,7 +251,7 @@ def test_a_laptops_apu_is_not_added_to_its_package(rig, library, monkeypatch):
 
 # The tree is the real /sys here. MONEQ_SYSROOT shows moneq none of it, so it uses the library.
 REAL_LIBRARY = """
-import ctypes, os, subprocess, sys, time
+import subprocess, sys, time
 import moneq
 from gpu_rigs import amd_die
 from planted import Node
@@ -304,6 +304,13 @@ def test_the_real_library_gives_what_the_files_give(with_real_library):
     run, seconds, _ = with_real_library()
     assert (run["energy_j"], means(run)) == (joules(256 * seconds), pytest.approx(READINGS))
     assert (counted(sensors(run)), run["warnings"]) == ([f"{FIRST}/energy"], [])
+
+
+def test_the_real_library_sets_a_cap_and_restores_it(with_real_library):
+    path = f"tree/sys/devices/{FIRST}/hwmon/hwmon50/power1_cap"
+    words = ["-m", "moneq", "cap", "--gpu", "300", "cp", path, "during"]
+    with_real_library(before=f"subprocess.run([sys.executable, *{words}], check=True)")
+    assert [int(Path(file).read_text()) for file in ("during", path)] == [300 * 10**6, 500 * 10**6]
 
 
 def test_the_real_library_aborts_on_a_new_table_and_the_run_goes_on(with_real_library, rig):

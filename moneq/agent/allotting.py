@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from moneq.backends.contract import WHOLE, Allotment, Sensor
+from moneq.backends.contract import Allotment, Sensor
 
 
 class Allotments:
@@ -31,11 +31,11 @@ class Allotments:
     def doubts(self) -> dict[str, list[str]]:
         """What a user should know of each device, if it is counted."""
         doubts: dict[str, list[str]] = {}
-        for device, (usable, pieces, noun, doubt) in self._by_device.items():
-            doubts[device] = [doubt] * bool(doubt)
-            if WHOLE not in usable and 0 < len(usable) < pieces:
+        for device, own in self._by_device.items():
+            doubts[device] = [own.doubt] * bool(own.doubt)
+            if own.is_shared:
                 doubts[device].append(
-                    f"{device} is shared: the job may use only some of its {noun}, and its "
-                    "sensors cover all of it. Others' work there is in the total."
+                    f"{device} is shared: the job may use only some of its {own.noun}, and "
+                    "its sensors cover all of it. Others' work there is in the total."
                 )
         return doubts

@@ -155,7 +155,7 @@ class Deputy:
         with suppress(OSError):
             status = os.waitpid(self._pid, os.WNOHANG)[1] if self._pid else 0
             how = f" ({signal.strsignal(os.WTERMSIG(status))})" if os.WIFSIGNALED(status) else ""
-        return f"its library crashed{how.lower()}"
+        return f"its library crashed{how.lower() or ' or was killed'}"
 
     def _lose(self, fate: str) -> None:
         self.fate = fate

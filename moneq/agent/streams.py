@@ -62,7 +62,9 @@ class Streams:
     ) -> list[int]:
         deadline, late = time.monotonic() + EDGE_TIMEOUT_S, []
         for position, stream in enumerate(self._streams):
-            while not is_done(stream, _LOOK_S):
+            wait_s = 0.0  # One that has long been blocked costs no wait at all.
+            while not is_done(stream, wait_s):
+                wait_s = _LOOK_S
                 if _is_blocked(stream, blocked_s) or time.monotonic() > deadline:
                     late.append(position)
                     break

@@ -68,6 +68,10 @@ class Allotment(NamedTuple):
     noun: str = ""  # For the pieces, such as "dies".
     doubt: str = ""
 
+    @property
+    def is_shared(self) -> bool:
+        return WHOLE not in self.usable and 0 < len(set(self.usable)) < self.pieces
+
 
 class Limit(NamedTuple):
     """A power limit. Its values are the device's own integers, so that one is restored exactly."""

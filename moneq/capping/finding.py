@@ -9,7 +9,7 @@ from moneq._settings import Settings
 from moneq._view import own_view
 from moneq.agent.loading import load_backend
 from moneq.agent.patience import within
-from moneq.backends.contract import WHOLE, Backend, Limit, Unavailable
+from moneq.backends.contract import WHOLE, Allotment, Backend, Limit, Unavailable
 from moneq.backends.machine import Machine
 
 _BACKENDS = ("powercap", "nvml", "rocm_smi", "amd_smi")
@@ -61,8 +61,6 @@ def _limits(backend: Backend, machine: Machine, variables: Mapping[str, str]) ->
         raise Unavailable("its devices show no power limit", "Not every model has one.")
     allotments, found = backend.allot(machine, variables), []
     for limit in limits:
-        own = allotments.get(limit.device)
-        usable, pieces = (set(own.usable), own.pieces) if own else ({WHOLE}, 1)
-        is_shared = WHOLE not in usable and 0 < len(usable) < pieces
-        found.append(Found(backend.name, limit, bool(usable), is_shared))
+        own = allotments.get(limit.device, Allotment((WHOLE,)))
+        found.append(Found(backend.name, limit, bool(own.usable), own.is_shared))
     return found

@@ -16,12 +16,14 @@ _TIMEOUT_S = 30.0
 _SLOWEST_DISK_BYTES_PER_S = 5e6
 
 # -I ignores PYTHONHOME, and -S the start-up hooks of whatever else is installed.
-# The standard library stays in front of the rank's path.
+# The standard library stays in front of the rank's path. Imports make little garbage, so the
+# agent looks for it less often than Python would.
 _BOOT = (
     "-I",
     "-S",
     "-c",
-    "import sys; sys.path += sys.argv[1:]; import moneq.agent.main as m; m.main()",
+    "import gc, sys; gc.set_threshold(100_000); sys.path += sys.argv[1:]; "
+    "import moneq.agent.main as m; m.main()",
 )
 
 
