@@ -263,17 +263,17 @@ def nvidia_gpus(rig):
     nvidia(rig, 1, 192)
 
 
-@machine("GH200", ["nvml"], cpu=100, gpu=280, other=20, documented=True)
+@machine("GH200", ["nvml"], cpu=100, gpu=200, other=100, documented=True)
 def superchip(rig):
     grace_socket(rig, CPU=53, SysIO=6, Grace=100, Module=400)
-    gh200(rig)
+    gh200(rig, gpu=200)
 
 
-@machine("Four GH200", ["nvml"], cpu=400, gpu=1120, other=80)
+@machine("Four GH200", ["nvml"], cpu=400, gpu=800, other=400)
 def four_superchips(rig):
     for socket in range(4):
         grace_socket(rig, socket, Grace=100, Module=400)
-        gh200(rig, socket)
+        gh200(rig, socket, gpu=200)
 
 
 @machine("Perlmutter", ["nvml"], cpu=128, memory=64, gpu=1024, other=64)

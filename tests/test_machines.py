@@ -26,6 +26,10 @@ def test_the_total_is_the_planted_energy_split_by_kind(title, rig, install):
     if units == {"J"} and all(sensor["kind"] != "other" for sensor in in_total):
         expected = {kind: watts * rig.joules for kind, watts in machine.watts.items()}
         assert run["by_kind_j"] == pytest.approx(expected, rel=1e-4)
+    elif units == {"J"}:  # A module's counter, split by its parts' power. The rest is `other`.
+        for kind in set(machine.watts) - {"other"}:
+            expected_j = machine.watts[kind] * run["duration_s"]
+            assert run["by_kind_j"][kind] == pytest.approx(expected_j, rel=0.01)
     else:
         seconds = {"J": rig.joules, "W": run["duration_s"]}
         watts = sum(sensor["energy_j"] / seconds[sensor["unit"]] for sensor in in_total)

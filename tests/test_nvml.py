@@ -218,6 +218,7 @@ def test_a_superchip_counts_once_with_its_grace(library, domain, rig, install):
         rig.run(0.3)
     assert run["energy_j"] == joules(400 * rig.joules)
     assert (set(run["by_kind_j"]), run["missing"]) == ({"cpu", "gpu", "other"}, [])
+    assert counted(sensors(run)) == [f"{domain:04x}:01:00.0/module-energy"]
 
 
 def test_a_superchip_whose_gpu_scope_fails_is_still_measured(rig, nvml, capfd):
