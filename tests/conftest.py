@@ -12,18 +12,33 @@ from planted import Node, wait_until, write
 from rigs import Rig
 from stand_ins import build
 
+from moneq import _sampler
+from moneq.backends import signs
+from moneq.backends.machine import Machine
+
 FIELD = os.environ.get("FIELD_DATA") and Path(os.environ["FIELD_DATA"]).resolve()
 _INHERITED = ("MONEQ_", "SLURM_", "PBS_", "LSB_", "PMI_", "CUDA_", "ROC", "HIP_", "GPU_", "ZE")
 
 
+@pytest.fixture(scope="session")
+def blinds(built, tmp_path_factory):
+    """Empty libraries to put before this machine's own, which ignore MONEQ_SYSROOT."""
+    folder = tmp_path_factory.mktemp("blinds")
+    for backend in ("mic", "nvml", "rocm_smi", "amd_smi", "level_zero"):
+        if signs.is_promising(backend, Machine(), _sampler.is_loadable):
+            (folder / signs.library_names(backend)[0]).symlink_to(built("empty"))
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def own_folder(tmp_path, monkeypatch, blinds):
     """Each test has its own folder, spool and hardware, and must leave no agent behind."""
     for name in [name for name in os.environ if name.startswith(_INHERITED)]:
         monkeypatch.delenv(name)
     for folder in ("work", "spool", "sysroot"):
         (tmp_path / folder).mkdir()
     monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(blinds), prepend=":")
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("MONEQ_SPOOL", str(tmp_path / "spool"))
     monkeypatch.setenv("MONEQ_SYSROOT", str(tmp_path / "sysroot"))
@@ -75,7 +90,6 @@ def install(built, monkeypatch):
     def put_on_path(soname):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(built(soname).parent), prepend=":")
 
-    monkeypatch.setenv("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH") or "/nonexistent")
     return put_on_path
 
 

@@ -44,7 +44,11 @@ def numbered(text):
 def sensor_rows(machine, folder, libraries):
     machine.plant(Rig(Node(folder)))
     path = ":".join(str(libraries(name).parent) for name in machine.libraries)
-    ours = ",".join(name for name in NAMES if name not in ("proc", "estimate"))
+    # This machine's own GPUs must not turn up on the page.
+    skipped = {"proc", "estimate", "mic", "nvml", "amd_smi", "level_zero"} - {*machine.libraries}
+    skipped -= {"mic"} if (folder / "sys/class/micras").exists() else set()
+    skipped |= set() if (folder / "sys/class/drm").exists() else {"rocm_smi"}
+    ours = ",".join(name for name in NAMES if name not in skipped)
     variables = {"MONEQ_SYSROOT": folder, "MONEQ_BACKENDS": ours, "LD_LIBRARY_PATH": path}
     groups = {}
     for sensor in available(env=variables)["sensors"]:

@@ -62,9 +62,11 @@ def run_stand_in(seconds):
 
 
 @pytest.fixture(params=["real", "stand-in"])
-def comparison(request, rig, install, monkeypatch):
+def comparison(request, rig, install, blinds, monkeypatch):
     if request.param == "real":
         monkeypatch.delenv("MONEQ_SYSROOT")
+        path = os.environ["LD_LIBRARY_PATH"].removeprefix(str(blinds)).lstrip(":")
+        monkeypatch.setenv("LD_LIBRARY_PATH", path)
         monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         if execute([sys.executable, "-c", HAS_COUNTER], status=None).returncode:
             pytest.skip("needs an NVIDIA GPU with an energy counter")
