@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through a stand-in that is compiled against NVIDIA's header."""
 
+import json
 import time
 
 import pytest
@@ -282,6 +283,13 @@ def test_a_library_that_does_not_start_matters_only_if_there_is_a_gpu(
     with measuring() as run:
         assert ("does not match the driver" in capfd.readouterr().err) == has_device
     assert run["missing"] == missing
+
+
+@pytest.mark.parametrize("name", ["sensors", "cap"])
+def test_what_the_library_prints_stays_out_of_a_commands_output(name, rig, nvml):
+    nvidia(rig)
+    result = command(name, "--json")
+    assert (FIRST in str(json.loads(result.stdout)), result.stderr) == (True, "")
 
 
 def test_the_check_tests_gpus_too(rig, nvml):

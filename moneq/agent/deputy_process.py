@@ -35,6 +35,8 @@ def fork(backend: Backend, channel: int, lifeline: int) -> int:
             return pid
     try:
         gc.freeze()  # The agent's garbage must not close descriptors that have been reused.
+        for descriptor in (1, 2):  # Libraries print, even about hardware that is just absent.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         close_all_but(channel, lifeline)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())

@@ -56,16 +56,22 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _search(settings: _settings.Settings) -> "Search":
+    import ctypes
+
     from moneq.capping.finding import search
 
-    # Vendors' libraries print, and standard output is the command's.
-    kept = os.dup(1)
-    os.dup2(2, 1)
+    # Vendors' libraries print, even about hardware that is just absent.
+    kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in kept:
+            os.dup2(nowhere.fileno(), descriptor)
     try:
         return search(settings)
     finally:
-        os.dup2(kept, 1)
-        os.close(kept)
+        ctypes.CDLL(None).fflush(None)
+        for descriptor, copy in kept.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
 
 
 def _say(text: str) -> None:

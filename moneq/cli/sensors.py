@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     for problem in problems:
         print(f"moneq: {problem}", file=sys.stderr)
 
-    # Vendors' libraries and plug-ins print, and that must not end up inside the JSON.
+    # Plug-ins print, and that must not end up inside the JSON.
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
         os.dup2(2, 1)
         found = survey(settings, [os.getpid()], _plugins.installed())

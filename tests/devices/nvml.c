@@ -50,7 +50,7 @@ nvmlReturn_t nvmlInit_v2(void)
         if (planted(number, "bus", 0) && may_open(number))
             visible[count++] = number;
     puts("a library that prints");
-    fflush(stdout);
+    fputs("and complains\n", stderr);
     return behave(0, __func__);
 }
 
