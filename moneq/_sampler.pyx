@@ -45,6 +45,7 @@ ctypedef struct header_t:
     uint64_t samples
     uint64_t missed_ticks
     int64_t stale_ns  # The longest time for which the device repeated one scan.
+    uint32_t is_ending
 
 
 @cython.final
@@ -260,7 +261,8 @@ cdef class Stream:
             self.end_reads()
             if load_u32(self.must_stop):  # These reads ended after the run did.
                 break
-            self.sample(has_news, self.reads_ended_ns)
+            if not load_u32(self.header.is_ending):
+                self.sample(has_news, self.reads_ended_ns)
         self.sample_last()
         if not self.timer_error:
             timer_delete(timer)
@@ -285,6 +287,10 @@ cdef class Stream:
         if has_begun and self.timer_error:
             fail(self.timer_error)
         return has_begun
+
+    def announce_end(self):
+        """Only the last sample is booked from now on, however late `stop` reaches the sampler."""
+        store_u32(self.header.is_ending, 1)
 
     def stop(self, int64_t now_ns):
         """Has the thread take the last sample."""

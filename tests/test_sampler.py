@@ -286,3 +286,22 @@ def test_a_cell_of_a_table_is_read_as_python_would_or_is_refused(seed):
         else:
             with pytest.raises(OSError, match=r"Bad message|No data"):
                 reader.read()
+
+
+def test_power_is_not_integrated_past_the_end_when_the_stop_comes_late():
+    Path("watts").write_text("100")
+    reader = _sampler.TextReader("watts", [0])
+    channel = _sampler.Channel(reader, scale=1, is_counter=False, is_energy=True)
+    clocks = _sampler.Clocks("clocks", 1, 0)
+    stream = _sampler.Stream(
+        "stream", [channel], clocks, interval_ns=MS, timeline_bytes=0, reusable_ns=MS
+    )
+    start_ns = time.monotonic_ns()
+    stream.start(start_ns)
+    assert stream.await_start(5)
+    stream.announce_end()
+    end_ns = time.monotonic_ns()
+    time.sleep(0.02)
+    stream.stop(end_ns)
+    assert stream.await_stop(5)
+    assert stream.sums(0)["integral"] == pytest.approx(100e-9 * (end_ns - start_ns))

@@ -66,6 +66,8 @@ class Recording:
     def stop(self) -> None:
         if self.end_ns:
             return
+        for stream in self.streams:  # First, so that no sample is dated after the end.
+            stream.announce_end()
         self.end_ns = time.monotonic_ns()
         for sampler in self._samplers:
             sampler.stop(self.end_ns)
