@@ -7,7 +7,7 @@ MPI ?= $(if $(filter-out $(abspath $(VENV))/%,$(shell command -v mpiexec)),site,
 
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
-COMPILED := setup.py pyproject.toml $(wildcard include/* native/* moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi)
+COMPILED := setup.py pyproject.toml $(wildcard include/* native/*.[ch] native/shipped/* moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi)
 # Open MPI refuses more ranks than cores, and root, as in a container.
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -34,7 +34,7 @@ lint: $(VENV)/.tools
 	$(RUN) cython-lint moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi
 	$(RUN) mypy
 	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
-	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only native/*.c bench/*.c tests/*.c
+	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only native/*.c bench/*.c
 
 # An installed package has its bytecode, so the benchmark should too.
 bench: $(VENV)/.installed
@@ -45,7 +45,7 @@ docs: $(VENV)/.tools
 	$(RUN) python tests/sensor_table.py docs/sensor-table.md
 
 clean:
-	rm -rf $(VENV) build *.egg-info moneq/*.so moneq/*/*.so
+	rm -rf $(VENV) build *.egg-info moneq/lib moneq/*.so moneq/*/*.so
 
 $(VENV)/bin/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("moneq needs Python 3.10 or later. Try: make PYTHON=python3.12")'

@@ -1,40 +1,81 @@
-"""Builds the two compiled modules. Everything else is in pyproject.toml."""
+"""Builds libmoneq and the two compiled modules. Everything else is in pyproject.toml."""
 
+import shutil
+import sys
 from glob import glob
+from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
-HEADERS = sorted(glob("include/*.h") + glob("native/*.h"))
+HEADERS = sorted(glob("include/*.h") + glob("native/*.h") + glob("native/shipped/*.h"))
+INCLUDES = ["include", "native"]
+SYSTEM_LIBRARIES = ["rt", "pthread", "dl", "m"]
+# CFLAGS replaces Python's own flags in newer setuptools, and with them -O.
+FLAGS = ["-std=gnu11", "-O2", "-fwrapv"]
+
+# What C, C++ and Fortran programs are built with. `moneq config` knows this layout.
+LIBRARY_FOLDER = Path("moneq/lib")
+PLACES = {".pc": "pkgconfig", ".cmake": "cmake/moneq"}
 
 
-def extension(name: str, sources: list[str], parts: list[str]) -> Extension:
+class BuildWithLibrary(build_ext):
+    """Python's core links to libmoneq too, so that a C extension's tags join Python's run."""
+
+    def build_extensions(self) -> None:
+        folder = self.build_lib / LIBRARY_FOLDER
+        objects = self.compiler.compile(
+            sorted(glob("native/*.c")),
+            output_dir=self.build_temp,
+            include_dirs=INCLUDES,
+            extra_postargs=[*FLAGS, "-fvisibility=hidden"],
+        )
+        self.compiler.link_shared_object(
+            objects,
+            str(folder / "libmoneq.so"),
+            libraries=SYSTEM_LIBRARIES,
+            # It is never unloaded, since fork and exit call into it.
+            extra_postargs=["-Wl,-soname,libmoneq.so,-z,nodelete,-Bsymbolic-functions"],
+        )
+        for source in map(Path, glob("include/*") + glob("native/shipped/*")):
+            target = folder / PLACES.get(source.suffix, "include") / source.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            version = self.distribution.get_version()
+            target.write_text(source.read_text("utf-8").replace("@VERSION@", version), "utf-8")
+        self.compiler.add_library_dir(str(folder))
+        super().build_extensions()
+
+    def copy_extensions_to_source(self) -> None:
+        """For an editable install. native/interpreter.c reads the note."""
+        super().copy_extensions_to_source()
+        shutil.rmtree(LIBRARY_FOLDER, ignore_errors=True)
+        shutil.copytree(self.build_lib / LIBRARY_FOLDER, LIBRARY_FOLDER)
+        (LIBRARY_FOLDER / "interpreter").write_text(f"{sys.executable}\n{Path.cwd()}\n", "utf-8")
+
+
+def extension(name: str, parts: str, libraries: list[str], link_flags: list[str]) -> Extension:
     return Extension(
         name,
-        sources,
-        include_dirs=["include", "native"],
-        depends=HEADERS + parts,
-        libraries=["rt", "pthread", "dl", "m"],
-        # CFLAGS replaces Python's own flags in newer setuptools, and with them -O.
-        extra_compile_args=["-std=gnu11", "-O2", "-fwrapv"],
+        [f"{name.replace('.', '/')}.pyx"],
+        include_dirs=INCLUDES,
+        depends=HEADERS + sorted(glob(parts)),
+        libraries=libraries,
+        extra_compile_args=FLAGS,
+        extra_link_args=link_flags,
     )
 
 
 setup(
+    cmdclass={"build_ext": BuildWithLibrary},
     ext_modules=cythonize(
         [
+            extension("moneq._sampler", "moneq/_sampler_parts/*.pxi", SYSTEM_LIBRARIES, []),
             extension(
-                "moneq._sampler",
-                ["moneq/_sampler.pyx"],
-                sorted(glob("moneq/_sampler_parts/*.pxi")),
-            ),
-            extension(
-                "moneq.client._core",
-                ["moneq/client/_core.pyx", "native/tags.c", "native/spawn.c", "native/card.c"],
-                [],
+                "moneq.client._core", "moneq/client/*.pxi", ["moneq"], ["-Wl,-rpath,$ORIGIN/../lib"]
             ),
         ],
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
-    )
+    ),
 )

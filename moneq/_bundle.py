@@ -1,6 +1,9 @@
 """A bundle: all that one node recorded, as bytes that travel through MPI or a file.
 
 It is a fixed head, a JSON document, and the binary arrays that the document lists.
+
+A rank whose agent is gone sends a notice in its place: the same head, and a record that names the
+node. native/bundle.c writes that.
 """
 
 import json
@@ -13,10 +16,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from moneq._errors import Error, cause
+from moneq._wire import Record
 
 Document = dict[str, Any]
 
-_MAGIC = b"MONEQB1\n"
+_MAGIC, _NOTICE_MAGIC = b"MONEQB1\n", b"MONEQL1\n"
+_HOSTS_PER_CARD = 32
 _HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32 of both
 
 
@@ -34,21 +39,40 @@ def encode(document: Document, arrays: Sequence[bytes] = ()) -> bytes:
     return b"".join((_HEAD.pack(_MAGIC, len(text), sum(sizes), checksum), text, *arrays))
 
 
-def encode_lost(identity: Document, reason: str) -> bytes:
-    """The bundle of a node that has nothing to give but its name."""
-    return encode({**identity, "lost": reason})
+def node_identity(run: Document, node: int, ranks: list[int]) -> Document:
+    """How every bundle's document begins."""
+    lists: Document = {key: [] for key in ("guest_ranks", "doubts", "shortcomings", "unshown")}
+    return {"run": run, "node": node, "name": os.uname().nodename, "ranks": ranks, **lists}
+
+
+def identity(told: Record) -> Document:
+    """The same, from what a node's lowest rank says of it."""
+    run = json.loads(told.text("run")) | {"nodes": told.number("nodes")}
+    own = node_identity(run, told.number("node"), list(map(int, told.all("rank"))))
+    own.update(name=told.text("host"), guest_ranks=list(map(int, told.all("guest"))))
+    if told.text("card"):
+        own["name"] = "R{}-C{}-M{}-N{}".format(*told.number("card").to_bytes(4, "big"))
+        if told.number("hosts") < _HOSTS_PER_CARD:
+            own["doubts"].append(
+                "the job has only part of a node card. EMON measures all its "
+                f"{_HOSTS_PER_CARD} compute nodes, so the others' energy is in the total."
+            )
+    return own
 
 
 def decode(data: bytes | bytearray) -> Bundle:
     if len(data) < _HEAD.size or _size(data) != len(data):
         raise Error("the bundle is cut short")
-    _, text_bytes, _, checksum = _HEAD.unpack_from(data)
+    magic, text_bytes, _, checksum = _HEAD.unpack_from(data)
     body = memoryview(data)[_HEAD.size :]
-    if zlib.crc32(body) != checksum or text_bytes > len(body):
+    if magic == _MAGIC and (zlib.crc32(body) != checksum or text_bytes > len(body)):
         raise Error("the bundle is damaged")
     try:
+        if magic == _NOTICE_MAGIC:
+            told = Record.decode(body)
+            return Bundle(identity(told) | {"lost": told.text("lost")}, [])
         document = json.loads(bytes(body[:text_bytes]))
-    except ValueError:
+    except (ValueError, TypeError, OverflowError):
         raise Error("the bundle is damaged") from None
     arrays, start = [], text_bytes
     for size in document.pop("array_bytes"):
@@ -102,6 +126,6 @@ def saved_in(folder: str) -> dict[int, str]:
 
 def _size(data: bytes | bytearray) -> int:
     magic, text_bytes, array_bytes, _ = _HEAD.unpack_from(data)
-    if magic != _MAGIC:
+    if magic not in (_MAGIC, _NOTICE_MAGIC):
         raise Error("this is not a moneq bundle")
     return int(_HEAD.size + text_bytes + array_bytes)

@@ -32,10 +32,10 @@ def numbered_names(path: str) -> Iterator[str]:
 
 def move_to_free_name(source: str, wanted: str) -> str:
     """Moves a file to the first free one of the numbered names, and returns that."""
-    return next(name for name in numbered_names(wanted) if _move_if_free(source, name))
+    return next(name for name in numbered_names(wanted) if move_if_free(source, name))
 
 
-def _move_if_free(source: str, target: str) -> bool:
+def move_if_free(source: str, target: str) -> bool:
     try:
         os.link(source, target)  # Unlike rename, it fails if another job was first.
     except FileExistsError:

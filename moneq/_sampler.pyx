@@ -192,12 +192,15 @@ cdef class Stream:
 
     cdef inline void end_sample(self) noexcept nogil:
         cdef double energy_j = 0, power_w = 0
+        cdef bint lacks_rate = False
         cdef size_t column
         for column in range(self.charger.columns):
             if self.charger.accounts[column].counted:
                 energy_j += self.charger.accounts[column].integral
                 power_w += self.charger.accounts[column].level
-        moneq_live_write(self.live, energy_j, power_w)
+                lacks_rate |= self.charger.accounts[column].is_counter
+        lacks_rate &= self.header.latest_ns == self.header.first_ns
+        moneq_live_write(self.live, energy_j, power_w, lacks_rate)
         store_u64(self.header.samples, self.header.samples + 1)
 
     cdef inline void sample(self, bint has_news, int64_t now_ns) noexcept nogil:
@@ -329,7 +332,7 @@ cdef class Stream:
 
     def silence(self):
         """Takes its power out of the live total, once nothing samples it any more."""
-        moneq_live_write(self.live, self.live.energy_j, 0)
+        moneq_live_write(self.live, self.live.energy_j, 0, False)
 
     def progress(self):
         return {
@@ -352,6 +355,7 @@ cdef class Stream:
             "gaps": account.gaps,
             "resets": account.resets,
             "latest": account.raw * account.scale if account.has_reading else NAN,
+            "level": account.level,
             "still_ns": account.still_ns,
             "resumed": account.resumed,
         }

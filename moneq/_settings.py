@@ -127,7 +127,7 @@ def _path(value: object) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise ValueError
     path = os.fsdecode(value)
-    if not path or "\0" in path or len(path) > _LONGEST_TEXT:
+    if not path or "\0" in path or len(os.fsencode(path)) > _LONGEST_TEXT:
         raise ValueError
     # A closing slash says that a folder is meant, and abspath would drop it.
     return os.path.abspath(os.path.expanduser(path)).rstrip("/") + "/" * path.endswith("/") or "/"
@@ -158,7 +158,7 @@ _PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
 }
 
 
-def _parse(name: str, value: object, label: str) -> Any:
+def parse(name: str, value: object, label: str) -> Any:
     parser, forms = _PARSERS[name]
     try:
         return parser(value)
@@ -175,9 +175,7 @@ def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
     for name in keywords:
         if name not in _PARSERS:
             raise TypeError(f"{name!r} is not a setting. Use one of {', '.join(_PARSERS)}.")
-    return {
-        name: _parse(name, value, name) for name, value in keywords.items() if value is not None
-    }
+    return {name: parse(name, value, name) for name, value in keywords.items() if value is not None}
 
 
 def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Resolved:
@@ -190,7 +188,7 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
         if not text:
             continue
         try:
-            value = _parse(name, text, variable)
+            value = parse(name, text, variable)
         except ValueError as error:
             fallback = "keyword" if name in keywords else "default"
             problems.append(f"{error}{INSTEAD}the {fallback} is used.")
@@ -198,6 +196,11 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
         if name in keywords and keywords[name] != value:
             overrides.append(f"{variable}={text!r} overrides the keyword {name}.")
         values[name] = value
+    if "output" not in values and (prefix := environment.get("MonEQ_PREFIX", "").strip()):
+        try:  # The original MonEQ's name for the output's folder.
+            values["output"] = parse("output", f"{prefix}/", "MonEQ_PREFIX")
+        except ValueError as error:
+            problems.append(f"{error}{INSTEAD}the default is used.")
     return Resolved(Settings(**values), problems, overrides)
 
 

@@ -4,12 +4,12 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-_VARIABLES = (
+VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
     *("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
     *("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"),
 )
-_DEVICE_FILES = {"dev": "nvidia", "dev/dri": "renderD"}
+DEVICE_STEMS = ("dev/nvidia", "dev/dri/renderD")  # Each is followed by a number.
 
 
 class View(NamedTuple):
@@ -18,14 +18,14 @@ class View(NamedTuple):
 
 
 def own_view(sysroot: str) -> View:
-    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    variables = {name: os.environ[name] for name in VARIABLES if name in os.environ}
     return View(variables, open_devices(sysroot))
 
 
 def open_devices(sysroot: str) -> list[str] | None:
     """It opens none, which could wake a GPU. `access` asks the device cgroup too."""
     paths = []
-    for folder, prefix in _DEVICE_FILES.items():
+    for folder, prefix in map(os.path.split, DEVICE_STEMS):
         with suppress(OSError):
             entries = os.listdir(os.path.join(sysroot, folder))
             paths += [

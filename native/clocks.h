@@ -5,11 +5,14 @@
 #ifndef MONEQ_CLOCKS_H
 #define MONEQ_CLOCKS_H
 
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <time.h>
 
-#define MONEQ_CLOCKS_MAGIC UINT64_C(0x6d6f6e6571630001)
+#define MONEQ_CLOCKS_MAGIC UINT64_C(0x6d6f6e6571630002)
 #define MONEQ_MAX_REGIONS 4096
 #define MONEQ_MAX_NAME 512
 #define MONEQ_MAX_OPEN 4096
@@ -18,6 +21,8 @@
 
 #define MONEQ_LOAD(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
 #define MONEQ_STORE(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
+#define MONEQ_SWAP(field, expected, value)                                                         \
+    __atomic_compare_exchange_n(&(field), expected, value, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)
 
 /* A stopwatch in one word, so that one load always reads it whole. The low bit
  * says that it runs. The rest is its total in ns, less its start time if so. */
@@ -42,6 +47,9 @@ typedef struct {
     uint32_t has_finalized;
     uint32_t has_left; /* it waits for no other rank any more */
     uint32_t clock_count;
+    /* Only for a spare that has been claimed: */
+    int32_t pid;    /* -1 once it is free again */
+    int32_t number; /* the rank that it stands for */
     uint64_t call_count;
     _Alignas(MONEQ_CACHE_LINE) moneq_clock clocks[MONEQ_MAX_REGIONS];
     moneq_call calls[];
@@ -51,13 +59,16 @@ typedef struct {
 typedef struct {
     _Alignas(MONEQ_CACHE_LINE) double energy_j;
     double power_w;
+    uint32_t lacks_rate; /* It has a counter that has been read only once. */
 } moneq_live;
 
 typedef struct {
     uint64_t magic;
     uint64_t call_limit;
     uint32_t rank_count;
-    uint32_t faults; /* bit N: some rank's tag failed with status N */
+    uint32_t rank_limit; /* Those past the count are spares, and holes in the file. */
+    uint32_t faults;     /* bit N: some rank's tag failed with status -N */
+    uint32_t has_total, is_estimated;
     moneq_live live[MONEQ_MAX_STREAMS];
     uint64_t name_hashes[MONEQ_MAX_REGIONS]; /* open addressing; 0 is free */
     uint32_t name_lengths[MONEQ_MAX_REGIONS];
@@ -69,6 +80,16 @@ static inline int64_t moneq_now_ns(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* FNV-1a, and never 0. The hash alone identifies a name, so that ranks can agree on a slot
+ * with one atomic exchange. Two of 4096 names collide in 1 run of 10^12. */
+static inline uint64_t moneq_hash(const char *name, size_t length)
+{
+    uint64_t hash = UINT64_C(14695981039346656037);
+    for (size_t i = 0; i < length; i++)
+        hash = (hash ^ (unsigned char)name[i]) * UINT64_C(1099511628211);
+    return hash ? hash : 1;
 }
 
 static inline void moneq_watch_start(moneq_watch *watch, int64_t now_ns)
@@ -87,7 +108,7 @@ static inline int64_t moneq_watch_read(const moneq_watch *watch, int64_t now_ns)
     return (word >> 1) + (word & 1 ? now_ns : 0);
 }
 
-/* Where the block of rank `index` starts. That of `rank_count` is the file's size. */
+/* Where the block of rank `index` starts. That of `rank_limit` is the file's size. */
 static inline size_t moneq_rank_offset(uint64_t call_limit, uint32_t index)
 {
     size_t bytes = sizeof(moneq_rank) + call_limit * sizeof(moneq_call);
@@ -100,10 +121,37 @@ static inline moneq_rank *moneq_rank_at(moneq_node *node, uint32_t index)
     return (moneq_rank *)((char *)node + moneq_rank_offset(node->call_limit, index));
 }
 
-static inline void moneq_live_write(moneq_live *live, double energy_j, double power_w)
+/* A spare for a process that the agent did not know of. Returns its index, or -1.
+ *
+ * Programs that run one after another as the same rank get the same one. Otherwise each would
+ * be charged only a share of the node. */
+static inline int moneq_claim(moneq_node *node, int fd, int32_t pid, int32_t number)
+{
+    uint32_t count = MONEQ_LOAD(node->rank_count);
+    for (uint32_t index = 0; index < count; index++) {
+        moneq_rank *rank = moneq_rank_at(node, index);
+        int32_t owner = MONEQ_LOAD(rank->pid);
+        if (owner && rank->number == number &&
+            (owner < 0 || owner == pid || (kill(owner, 0) != 0 && errno == ESRCH)) &&
+            MONEQ_SWAP(rank->pid, &owner, pid))
+            return (int)index;
+    }
+    do {
+        size_t start = moneq_rank_offset(node->call_limit, count);
+        size_t end = moneq_rank_offset(node->call_limit, count + 1);
+        if (count >= node->rank_limit || posix_fallocate(fd, (off_t)start, (off_t)(end - start)))
+            return -1;
+    } while (!MONEQ_SWAP(node->rank_count, &count, count + 1));
+    moneq_rank_at(node, count)->number = number;
+    MONEQ_STORE(moneq_rank_at(node, count)->pid, pid);
+    return (int)count;
+}
+
+static inline void moneq_live_write(moneq_live *live, double energy_j, double power_w, int lacks_rate)
 {
     __atomic_store(&live->energy_j, &energy_j, __ATOMIC_RELAXED);
     __atomic_store(&live->power_w, &power_w, __ATOMIC_RELAXED);
+    MONEQ_STORE(live->lacks_rate, (uint32_t)lacks_rate);
 }
 
 #endif

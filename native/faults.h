@@ -2,8 +2,8 @@
 #ifndef MONEQ_FAULTS_H
 #define MONEQ_FAULTS_H
 
+#include "binding.h"
 #include "clocks.h"
-#include "moneq.h"
 
 #define MONEQ_QUOTE(text) #text
 #define MONEQ_TEXT(number) MONEQ_QUOTE(number)

@@ -21,6 +21,12 @@
 #define CONTROL_FD 3
 #define GO_BETWEEN_STACK_BYTES (256 * 1024)
 
+/* ThreadSanitizer takes every clone for a fork, and would reset the state that this one shares. */
+#ifdef __GLIBC__
+extern int __clone(int (*function)(void *), void *stack, int flags, void *argument, ...);
+#define clone __clone
+#endif
+
 typedef struct {
     char *const *argv;
     char **envp;
@@ -32,8 +38,8 @@ typedef struct {
 static int go_between(void *argument)
 {
     launch *agent = argument;
-    _exit(posix_spawn(&agent->pid, agent->argv[0], &agent->files, &agent->attributes, agent->argv,
-                      agent->envp));
+    return posix_spawn(&agent->pid, agent->argv[0], &agent->files, &agent->attributes, agent->argv,
+                       agent->envp);
 }
 
 static int spawn_through_go_between(launch *agent)

@@ -13,10 +13,10 @@
 #include "clocks.h"
 #include "core.h"
 #include "faults.h"
-#include "moneq.h"
 
 #define LOOKUP_SLOTS (2 * MONEQ_MAX_REGIONS)
 #define SPINS_BEFORE_YIELD 200
+#define EXIT_PATIENCE_NS (1000 * MONEQ_MS)
 #define SHOWN_NAME_BYTES 60
 
 /* What only this rank needs to know of a region. Indexed like its clocks. */
@@ -69,16 +69,6 @@ static inline uint32_t thread_number(void)
     return thread_number_plus_one - 1;
 }
 
-/* FNV-1a. The hash alone identifies a name, so that ranks can agree on a slot
- * with one atomic exchange. Two of 4096 names collide in 1 run of 10^12. */
-static inline uint64_t hash_name(const char *name, size_t length)
-{
-    uint64_t hash = UINT64_C(14695981039346656037);
-    for (size_t i = 0; i < length; i++)
-        hash = (hash ^ (unsigned char)name[i]) * UINT64_C(1099511628211);
-    return hash ? hash : 1;
-}
-
 /* The name's place in the lookup table, which holds 0 if the name is new. */
 static inline uint16_t *look_up(uint64_t hash)
 {
@@ -94,8 +84,7 @@ static int claim_name(uint64_t hash, const char *name, size_t length)
     for (size_t tried = 0; tried < MONEQ_MAX_REGIONS; tried++) {
         size_t slot = (hash + tried) % MONEQ_MAX_REGIONS;
         uint64_t found = MONEQ_LOAD(core.node->name_hashes[slot]);
-        if (!found && __atomic_compare_exchange_n(&core.node->name_hashes[slot], &found, hash, 0,
-                                                  __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        if (!found && MONEQ_SWAP(core.node->name_hashes[slot], &found, hash))
             found = hash;
         if (found == hash) {
             /* Every rank writes the same bytes, in case the first one died here. */
@@ -127,7 +116,7 @@ static inline moneq_watch *self_watch(uint32_t open_index)
 
 static inline int open_region(const char *name, size_t length)
 {
-    uint64_t hash = hash_name(name, length);
+    uint64_t hash = moneq_hash(name, length);
     uint16_t *entry = look_up(hash);
     if (!*entry && add_clock(entry, hash, name, length) != MONEQ_OK)
         return MONEQ_TOO_MANY_REGIONS;
@@ -189,9 +178,9 @@ static inline uint32_t find_call(uint32_t clock)
 
 static inline int close_region(const char *name, size_t length)
 {
-    uint32_t entry = *look_up(hash_name(name, length));
+    uint32_t entry = *look_up(moneq_hash(name, length));
     if (!entry) /* A start that found no free name has already said so. */
-        return MONEQ_LOAD(core.node->faults) & (1u << MONEQ_TOO_MANY_REGIONS)
+        return MONEQ_LOAD(core.node->faults) & (1u << -MONEQ_TOO_MANY_REGIONS)
                    ? MONEQ_TOO_MANY_REGIONS
                    : MONEQ_NOT_OPEN;
     region_use *use = &core.uses[entry - 1];
@@ -215,24 +204,26 @@ static void warn(int status, const char *name, size_t length)
         shown[i] = (unsigned char)name[i] < ' ' ? '?' : name[i];
     shown[kept] = '\0';
 
-    int saved_errno = errno;
-    int size = snprintf(line, sizeof line, "moneq: \"%s%s\": %s\n", shown,
-                        kept < length ? "..." : "", moneq_fault_text(status));
-    ssize_t written = write(STDERR_FILENO, line, (size_t)size);
-    (void)written;
-    errno = saved_errno;
+    snprintf(line, sizeof line, "\"%s%s\": %s", shown, kept < length ? "..." : "",
+             moneq_fault_text(status));
+    moneq_say_plainly(line);
+}
+
+int moneq_is_tagging(void)
+{
+    return MONEQ_LOAD(core.rank) || (moneq_join_wrapper() && MONEQ_LOAD(core.rank));
 }
 
 static inline int tag(int (*edge)(const char *, size_t), const char *name, size_t length)
 {
-    if (!__atomic_load_n(&core.rank, __ATOMIC_RELAXED))
-        return MONEQ_OK;
+    if (!__atomic_load_n(&core.rank, __ATOMIC_RELAXED) && !moneq_is_tagging())
+        return MONEQ_OUT_OF_ORDER;
     int status = MONEQ_OK, is_news = 0;
     lock();
     if (core.rank)
         status = name && length <= MONEQ_MAX_NAME ? edge(name, length) : MONEQ_BAD_NAME;
     if (status != MONEQ_OK) {
-        uint32_t bit = 1u << status;
+        uint32_t bit = 1u << -status;
         is_news = !(__atomic_fetch_or(&core.node->faults, bit, __ATOMIC_RELAXED) & bit);
     }
     unlock();
@@ -251,30 +242,36 @@ int moneq_end(const char *name, size_t length)
     return tag(close_region, name, length);
 }
 
-int MonEQ_StartPowerTag(const char *name)
+int moneq_read(MonEQ_Reading *reading, int *lacks_rate)
 {
-    return moneq_start(name, name ? strnlen(name, MONEQ_MAX_NAME + 1) : 0);
-}
-
-int MonEQ_EndPowerTag(const char *name)
-{
-    return moneq_end(name, name ? strnlen(name, MONEQ_MAX_NAME + 1) : 0);
-}
-
-int moneq_read(double *energy_j, double *power_w)
-{
-    *energy_j = *power_w = 0;
+    *lacks_rate = 0;
+    *reading = (MonEQ_Reading){0};
+    if (!moneq_is_tagging())
+        return 0;
     lock();
-    int is_open = core.rank != NULL;
-    for (int stream = 0; is_open && stream < MONEQ_MAX_STREAMS; stream++) {
+    int has_total = core.rank && core.node->has_total;
+    for (int stream = 0; has_total && stream < MONEQ_MAX_STREAMS; stream++) {
         double joules, watts;
+        *lacks_rate |= (int)MONEQ_LOAD(core.node->live[stream].lacks_rate);
         __atomic_load(&core.node->live[stream].energy_j, &joules, __ATOMIC_RELAXED);
         __atomic_load(&core.node->live[stream].power_w, &watts, __ATOMIC_RELAXED);
-        *energy_j += joules;
-        *power_w += watts;
+        reading->energy_j += joules;
+        reading->power_w += watts;
+    }
+    reading->estimated = has_total && core.node->is_estimated;
+    unlock();
+    return has_total;
+}
+
+void moneq_list_names(record *names)
+{
+    lock();
+    for (uint32_t index = 0; core.rank && index < core.rank->clock_count; index++) {
+        uint32_t region = core.rank->clocks[index].region;
+        record_format(names, "name", "%.*s", (int)core.node->name_lengths[region],
+                      core.node->names[region]);
     }
     unlock();
-    return is_open;
 }
 
 /* A forked child is no rank, and the thread that held the lock is not there. */
@@ -284,85 +281,140 @@ static void forget_run(void)
     core.lock = 0;
 }
 
-static void watch_forks(void)
+__attribute__((constructor)) static void watch_forks(void)
 {
     pthread_atfork(NULL, NULL, forget_run);
 }
 
-static int map_clocks(const char *path, moneq_node **node, size_t *bytes)
+/* A spare may hold the clocks of an earlier program, which may have died with regions open. */
+static void take_over_clocks(moneq_rank *rank)
+{
+    int64_t now = moneq_now_ns();
+    memset(core.lookup, 0, sizeof core.lookup);
+    core.open_count = 0;
+    for (uint32_t index = 0; index < rank->clock_count; index++) {
+        moneq_clock *clock = &rank->clocks[index];
+        core.uses[index] = (region_use){.hash = core.node->name_hashes[clock->region]};
+        *look_up(core.uses[index].hash) = (uint16_t)(index + 1);
+        if (clock->self & 1)
+            moneq_watch_stop(&clock->self, now);
+        if (clock->inside & 1) {
+            moneq_watch_stop(&clock->inside, now);
+            clock->left_open = 1;
+        }
+    }
+}
+
+/* A negative `index` claims a spare, for the rank `number`. */
+static int attach_file(int fd, int64_t index, int32_t number)
 {
     struct stat file;
+    size_t bytes = fstat(fd, &file) == 0 ? (size_t)file.st_size : 0;
+    if (bytes < sizeof(moneq_node))
+        return EPROTO;
+    moneq_node *node = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (node == MAP_FAILED)
+        return errno;
+    /* A read would otherwise bring its neighbours into the rank's resident memory. */
+    madvise(node, bytes, MADV_RANDOM);
+    madvise(node, bytes, MADV_DONTFORK);
+    int error = 0;
+    if (node->magic != MONEQ_CLOCKS_MAGIC || index >= MONEQ_LOAD(node->rank_count) ||
+        bytes < moneq_rank_offset(node->call_limit, node->rank_limit))
+        error = EPROTO;
+    else if (index < 0 && (index = moneq_claim(node, fd, getpid(), number)) < 0)
+        error = ENOSPC;
+    if (error) {
+        munmap(node, bytes);
+        return error;
+    }
+    lock();
+    core.node = node;
+    core.mapped_bytes = bytes;
+    core.call_limit = node->call_limit;
+    core.attached = moneq_rank_at(node, (uint32_t)index);
+    take_over_clocks(core.attached);
+    MONEQ_STORE(core.rank, core.attached);
+    unlock();
+    return 0;
+}
+
+static int attach_path(const char *path, int64_t index, int32_t number)
+{
+    if (core.attached)
+        return EALREADY;
     int fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
     if (fd < 0)
         return errno;
-    *bytes = fstat(fd, &file) == 0 ? (size_t)file.st_size : 0;
-    int error = *bytes < sizeof(moneq_node) ? EPROTO : 0;
-    if (!error) {
-        *node = mmap(NULL, *bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-        error = *node == MAP_FAILED ? errno : 0;
-    }
+    int error = attach_file(fd, index, number);
     close(fd);
     return error;
 }
 
 int moneq_attach(const char *path, uint32_t index)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    moneq_node *node = NULL;
-    size_t bytes = 0;
-    if (core.attached)
-        return EALREADY;
-    int error = map_clocks(path, &node, &bytes);
-    if (error)
-        return error;
-    if (node->magic != MONEQ_CLOCKS_MAGIC || index >= node->rank_count ||
-        bytes < moneq_rank_offset(node->call_limit, node->rank_count)) {
-        munmap(node, bytes);
-        return EPROTO;
-    }
-    madvise(node, bytes, MADV_DONTFORK);
-    pthread_once(&once, watch_forks);
-
-    lock();
-    memset(core.lookup, 0, sizeof core.lookup);
-    core.open_count = 0;
-    core.node = node;
-    core.mapped_bytes = bytes;
-    core.call_limit = node->call_limit;
-    core.attached = moneq_rank_at(node, index);
-    MONEQ_STORE(core.rank, core.attached);
-    unlock();
-    return 0;
+    return attach_path(path, index, 0);
 }
 
-static void stop_tags(void)
+int moneq_attach_spare(const char *path, int32_t number)
+{
+    return attach_path(path, -1, number);
+}
+
+static void close_open_calls(void)
 {
     int64_t now = moneq_now_ns();
-    while (core.open_count) {
+    while (core.rank && core.open_count) {
         core.rank->clocks[core.open[core.open_count - 1].clock].left_open = 1;
         close_call(core.open_count - 1, now);
     }
-    MONEQ_STORE(core.rank, NULL);
+}
+
+void moneq_close_regions(void)
+{
+    lock();
+    close_open_calls();
+    unlock();
 }
 
 void moneq_finish(void)
 {
     lock();
     if (core.rank) {
-        stop_tags();
+        close_open_calls();
+        MONEQ_STORE(core.rank, NULL);
         MONEQ_STORE(core.attached->has_finalized, 1);
     }
     unlock();
 }
 
+/* A signal handler may call exit in the middle of a tag, whose lock is then never let go. */
+static int lock_or_give_up(void)
+{
+    int64_t until_ns = moneq_now_ns() + EXIT_PATIENCE_NS;
+    while (__atomic_test_and_set(&core.lock, __ATOMIC_ACQUIRE)) {
+        if (moneq_now_ns() > until_ns)
+            return 0;
+        sched_yield();
+    }
+    return 1;
+}
+
 void moneq_detach(void)
 {
-    lock();
-    if (core.attached) {
-        stop_tags();
-        MONEQ_STORE(core.attached->has_left, 1);
-        core.attached = NULL;
+    moneq_rank *rank = core.attached;
+    if (!rank)
+        return;
+    int is_locked = lock_or_give_up();
+    if (is_locked)
+        close_open_calls();
+    MONEQ_STORE(core.rank, NULL);
+    core.attached = NULL;
+    MONEQ_STORE(rank->has_left, 1);
+    if (is_locked) {
+        if (rank->pid)
+            MONEQ_STORE(rank->pid, -1);
         munmap(core.node, core.mapped_bytes);
+        unlock();
     }
-    unlock();
 }

@@ -11,13 +11,17 @@ from harness import agents
 from planted import Node, wait_until, write
 from rigs import Rig
 from stand_ins import build
+from toolchains import Builds
 
 from moneq import _sampler
 from moneq.backends import signs
 from moneq.backends.machine import Machine
 
 FIELD = os.environ.get("FIELD_DATA") and Path(os.environ["FIELD_DATA"]).resolve()
-_INHERITED = ("MONEQ_", "SLURM_", "PBS_", "LSB_", "PMI_", "CUDA_", "ROC", "HIP_", "GPU_", "ZE")
+_INHERITED = (
+    *("MONEQ_", "_MONEQ_", "MonEQ_", "MPICC", "SLURM_", "PBS_", "LSB_", "PMI_", "PALS_", "RANK"),
+    *("CUDA_", "ROC", "HIP_", "GPU_", "ZE"),
+)
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +43,7 @@ def own_folder(tmp_path, monkeypatch, blinds):
         (tmp_path / folder).mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(blinds), prepend=":")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("MONEQ_SPOOL", str(tmp_path / "spool"))
     monkeypatch.setenv("MONEQ_SYSROOT", str(tmp_path / "sysroot"))
@@ -81,6 +86,17 @@ def field_tree(node):
 def built(tmp_path_factory):
     """Compiles a stand-in once, and gives its path."""
     return functools.cache(lambda name: build(name, tmp_path_factory.mktemp("stand-in")))
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory):
+    return Builds(tmp_path_factory)
+
+
+@pytest.fixture
+def two_nodes():
+    """A RAPL package in each of node0 and node1, where `Mpi.run` has emulated nodes look."""
+    return [Node(f"node{number}").zone("intel-rapl:0", "package-0") for number in (0, 1)]
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.envir
 
 PRELUDE = "import os, sys, time\nimport moneq\nfrom planted import *\n"
 MPI_PRELUDE = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
+MONEQ_RUN = [sys.executable, "-m", "moneq", "run"]
 SHARED = "the node was shared"
 
 
@@ -129,6 +130,11 @@ def private_mounts(as_root=False):
     if not shutil.which("unshare") or execute([*words, "true"], status=None).returncode:
         pytest.skip("needs root, for a mount namespace")
     return words
+
+
+def messages(result):
+    """What moneq printed, a line each."""
+    return [line for line in result.stderr.splitlines() if line.startswith("moneq: ")]
 
 
 def agents(deputies=True):

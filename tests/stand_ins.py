@@ -14,6 +14,7 @@ DEVICES = Path(__file__).parent / "devices"
 # By name: the file to build, the compiler's arguments, and the package with the vendor's header.
 _RECIPES = {
     "driver.so": ("driver.so", ["driver.c"], ""),
+    "wall clock": ("wall_clock.so", ["wall_clock.c"], ""),
     "empty": ("empty.so", ["-x", "c", os.devnull], ""),
     "mic": ("libmicmgmt.so.0", ["micmgmt.c"], ""),
     "old mic": ("libmicmgmt.so.0", ["-DOLD_VERSION", "micmgmt.c"], ""),

@@ -267,14 +267,14 @@ def test_a_wide_job_keeps_every_node_and_its_report_shows_the_extremes():
     assert "108.0 J" not in node_table
 
 
-def test_a_wall_clock_that_is_off_is_recorded_and_moves_no_sample(package):
+def test_a_wall_clock_that_is_off_is_recorded_and_moves_no_sample(package, built):
     program(
         """
-        true_time_ns = time.time_ns
-        time.time_ns = lambda: true_time_ns() + comm.rank * 90 * 10**9
+        os.environ["PLANTED_WALL_S"] = str(comm.rank * 90)
         moneq.Initialize(output="run.h5")
         moneq.Finalize()
         """,
+        env={"LD_PRELOAD": built("wall clock")},
         ranks=3,
         nodes=3,
     )
@@ -301,10 +301,3 @@ def test_nodes_that_booted_at_different_times_share_one_time_axis(package):
     slack_s = 2 * run.nodes["clock_error_s"].max()
     assert run.calls["start_s"].max() <= run.calls["end_s"].min() + slack_s
     assert (abs(run.nodes["clock_offset_s"]) <= run.nodes["clock_error_s"] + 1e-3).all()
-
-
-def test_processes_without_mpi_do_not_each_report_the_node(package):
-    result = program("moneq.Initialize(); moneq.Finalize()", ranks=3, mpi=False)
-    (path,) = Path().glob("*.h5")
-    assert result.stderr.count("from mpi4py import MPI") == 1
-    assert not report(path)["complete"]

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from harness import ROOT, TESTS, execute, joules, measuring, regions, report, sensors
+from harness import ROOT, TESTS, command, execute, joules, measuring, regions, report, sensors
 from planted import burn
 
 import moneq
@@ -119,7 +119,8 @@ def test_the_core_is_safe_from_threads_that_run_at_once():
     compiler = os.environ.get("CC", "cc").split()
     flags = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread"]
     includes = [f"-I{ROOT / folder}" for folder in ("include", "native")]
-    execute([*compiler, *flags, *includes, TESTS / "threads.c", ROOT / "native/tags.c", "-o", "a"])
+    libraries = command("config", "--serial", "--libs").stdout.split()
+    execute([*compiler, *flags, *includes, TESTS / "programs/threads.c", *libraries, "-o", "a"])
     clocks = Clocks("clocks", 1, 100)
     begun_ns = time.monotonic_ns()
     result = execute(["./a", "clocks"])

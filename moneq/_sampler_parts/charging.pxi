@@ -47,21 +47,21 @@ cdef class Charger:
 
     def __init__(self, Clocks clocks, size_t columns):
         self.clocks, self.columns = clocks, columns
-        per_region = sizeof(movement_t) + (columns + clocks.rank_count) * sizeof(times_t)
+        per_region = sizeof(movement_t) + (columns + clocks.rank_limit) * sizeof(times_t)
         per_column = sizeof(account_t *) + sizeof(bint)
         self.memory = Memory(MONEQ_MAX_REGIONS * per_region + columns * per_column)
         self.accounts = <account_t **>self.memory.start
         self.movements = <movement_t *>(self.accounts + columns)
         self.owed = <times_t *>(self.movements + MONEQ_MAX_REGIONS)
         self.seen = self.owed + MONEQ_MAX_REGIONS * columns
-        self.is_owing = <bint *>(self.seen + <size_t>MONEQ_MAX_REGIONS * clocks.rank_count)
+        self.is_owing = <bint *>(self.seen + <size_t>MONEQ_MAX_REGIONS * clocks.rank_limit)
 
     cdef inline void read_clocks(self, int64_t now_ns) noexcept nogil:
         cdef moneq_rank *rank
         cdef times_t *seen
         cdef times_t now
         cdef size_t index, i
-        for index in range(self.clocks.rank_count):
+        for index in range(self.clocks.ranks_in_use()):
             rank = self.clocks.rank(index)
             seen = self.seen + index * MONEQ_MAX_REGIONS
             for i in range(clocks_in_use(rank)):

@@ -1,7 +1,8 @@
 # The agent's side of the region clocks, whose layout is in native/clocks.h.
 
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.errno cimport ENOSPC
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 
 cdef extern from "clocks.h" nogil:
@@ -22,6 +23,7 @@ cdef extern from "clocks.h" nogil:
         uint32_t has_finalized
         uint32_t has_left
         uint32_t clock_count
+        int32_t number
         uint64_t call_count
         moneq_clock *clocks
         moneq_call *calls
@@ -31,13 +33,17 @@ cdef extern from "clocks.h" nogil:
         uint64_t magic
         uint64_t call_limit
         uint32_t rank_count
+        uint32_t rank_limit
         uint32_t faults
+        uint32_t has_total
+        uint32_t is_estimated
         moneq_live *live
         uint32_t *name_lengths
         char **names
     int64_t moneq_watch_read(const int64_t *watch, int64_t now_ns)
     size_t moneq_rank_offset(uint64_t call_limit, uint32_t index)
-    void moneq_live_write(moneq_live *live, double energy_j, double power_w)
+    int moneq_claim(moneq_node *node, int fd, int32_t pid, int32_t number)
+    void moneq_live_write(moneq_live *live, double energy_j, double power_w, bint lacks_rate)
 
 
 cdef extern from "faults.h":
@@ -56,20 +62,32 @@ cdef class Clocks:
     cdef Memory memory
     cdef moneq_node *node
     cdef uint64_t call_limit
-    cdef readonly uint32_t rank_count
+    cdef uint32_t rank_limit
 
-    def __init__(self, path, uint32_t rank_count, uint64_t call_limit, bint exists=False):
-        self.memory = Memory(moneq_rank_offset(call_limit, rank_count), path, exists)
+    def __init__(
+        self, path, uint32_t rank_count, uint64_t call_limit, bint exists=False, uint32_t spares=0
+    ):
+        self.rank_limit, self.call_limit = rank_count + spares, call_limit
+        cdef size_t size = moneq_rank_offset(call_limit, self.rank_limit)
+        self.memory = Memory(size, path, exists, size - moneq_rank_offset(call_limit, rank_count))
         self.node = <moneq_node *>self.memory.start
-        self.rank_count = self.node.rank_count = rank_count
-        self.call_limit = self.node.call_limit = call_limit
-        self.node.magic = MONEQ_CLOCKS_MAGIC
+        if not exists:
+            self.node.rank_count, self.node.rank_limit = rank_count, self.rank_limit
+            self.node.call_limit, self.node.magic = call_limit, MONEQ_CLOCKS_MAGIC
+
+    cdef inline uint32_t ranks_in_use(self) noexcept nogil:
+        return min(load_u32(self.node.rank_count), self.rank_limit)
+
+    @property
+    def rank_count(self):
+        """It grows as spares are claimed."""
+        return self.ranks_in_use()
 
     cdef inline moneq_rank *rank(self, uint32_t index) noexcept nogil:
         return <moneq_rank *>(<char *>self.node + moneq_rank_offset(self.call_limit, index))
 
     cdef moneq_rank *checked_rank(self, uint32_t index) except NULL:
-        if index >= self.rank_count:
+        if index >= self.ranks_in_use():
             raise IndexError(index)
         return self.rank(index)
 
@@ -77,6 +95,21 @@ cdef class Clocks:
         if slot >= MONEQ_MAX_STREAMS:
             raise ValueError(f"a node can have {MONEQ_MAX_STREAMS} groups of sensors")
         return &self.node.live[slot]
+
+    def announce_total(self, bint has_total, bint is_estimated):
+        self.node.has_total, self.node.is_estimated = has_total, is_estimated
+
+    def claim(self, path, int32_t pid, int32_t number):
+        """The index of a spare, which is the rank `number` from now on."""
+        cdef int index = -1
+        with open(path, "r+b") as file:
+            index = moneq_claim(self.node, file.fileno(), pid, number)
+        if index < 0:
+            fail(ENOSPC, path)
+        return index
+
+    def number(self, uint32_t index):
+        return self.checked_rank(index).number
 
     def has_left(self, uint32_t index):
         return load_u32(self.checked_rank(index).has_left) != 0
@@ -116,7 +149,7 @@ cdef class Clocks:
     def faults(self):
         """What went wrong with tags on this node."""
         return [
-            moneq_fault_text(status).decode()
+            moneq_fault_text(-status).decode()
             for status in range(31)
-            if self.node.faults >> status & 1 and moneq_fault_text(status) != NULL
+            if self.node.faults >> status & 1 and moneq_fault_text(-status) != NULL
         ]

@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.errno cimport ESRCH
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memmove, memset, strrchr
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open as open_fd
@@ -22,6 +22,7 @@ cdef extern from "<time.h>" nogil:
 
 cdef enum:
     MAX_PROCESSES = 4096
+    MAX_LATECOMERS = 1024
     # Bounds the cost of a sample on a node where something forks wildly.
     NEW_PIDS_PER_SAMPLE = 128
     SAMPLES_PER_AUDIT = 100
@@ -63,7 +64,6 @@ cdef int read_stat(pid_t pid, uint64_t fields, int64_t *total) noexcept nogil:
     return sum_fields(name_end + 1, fields, total)
 
 
-@cython.internal
 @cython.no_gc_clear  # __dealloc__ reads `memory`, which the cycle collector would free first.
 cdef class JobReader(Reader):
     """Follows `pids` and their new descendants, each listed after its parent."""
@@ -73,6 +73,8 @@ cdef class JobReader(Reader):
     cdef int count
     cdef TextReader loadavg
     cdef int64_t newest_pid
+    cdef pid_t latecomers[MAX_LATECOMERS]
+    cdef uint32_t latecomer_count, adopted_count
 
     def __init__(self, pids):
         self.memory = Memory(MAX_PROCESSES * sizeof(process_t))
@@ -83,6 +85,27 @@ cdef class JobReader(Reader):
             self.adopt(pid, only_children=False)
         if self.count == 0:
             fail(ESRCH)
+
+    def follow(self, pid_t pid):
+        """Adds a process from the next sample on. It may be called while sampling."""
+        if self.latecomer_count < MAX_LATECOMERS:
+            self.latecomers[self.latecomer_count] = pid
+            store_u32(self.latecomer_count, self.latecomer_count + 1)
+
+    cdef void adopt_latecomers(self) noexcept nogil:
+        cdef process_t *process
+        cdef timespec used
+        cdef int64_t ticks = 0
+        cdef int count
+        while self.adopted_count < load_u32(self.latecomer_count):
+            count, process = self.count, &self.processes[self.count]
+            self.adopt(self.latecomers[self.adopted_count], False)
+            self.adopted_count += 1
+            # What it used before now is not the run's.
+            if self.count > count and not clock_gettime(process.clock, &used):
+                process.own_ns = <int64_t>used.tv_sec * NS_PER_S + used.tv_nsec
+                read_stat(process.pid, STAT_CHILD_TIMES, &ticks)
+                process.children_counted_ns = ticks * (NS_PER_S // sysconf(_SC_CLK_TCK))
 
     cdef process_t *find(self, pid_t pid) noexcept nogil:
         cdef int i
@@ -109,6 +132,7 @@ cdef class JobReader(Reader):
     cdef bint adopt_newcomers(self) noexcept nogil:
         """Looks only at the ids given out since the last sample, which are usually none."""
         cdef int64_t newest = 0, pid
+        self.adopt_latecomers()
         if self.loadavg.parse(&newest) or newest == self.newest_pid:
             return False
         if newest < self.newest_pid:

@@ -10,7 +10,7 @@ from posix.mman cimport (
     mmap, munmap,
 )
 from posix.types cimport off_t
-from posix.unistd cimport close
+from posix.unistd cimport close, ftruncate
 
 from os import fsencode
 
@@ -38,12 +38,15 @@ cdef int fail(int error, object path=None) except -1:
 @cython.final
 @cython.internal
 cdef class Memory:
-    """Zeroed bytes: a file in the spool, or private pages if `path` is None."""
+    """Zeroed bytes: a file in the spool, or private pages if `path` is None.
+
+    The last `hole` bytes of a new file take no room until their user reserves them.
+    """
 
     cdef char *start
     cdef size_t size
 
-    def __cinit__(self, size_t size, path=None, bint exists=False):
+    def __cinit__(self, size_t size, path=None, bint exists=False, size_t hole=0):
         cdef int fd = -1, error = 0, sharing = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
         cdef void *start
         if exists:
@@ -54,7 +57,9 @@ cdef class Memory:
             sharing = MAP_SHARED
             fd = open_fd(fsencode(path), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
             # Reserved now, because a store to a sparse file on a full disk is a SIGBUS.
-            error = errno if fd < 0 else posix_fallocate(fd, 0, size)
+            error = errno if fd < 0 else posix_fallocate(fd, 0, size - hole)
+            if hole and not error and ftruncate(fd, size):
+                error = errno
         if not error:
             self.size = max(size, <size_t>1)
             start = mmap(NULL, self.size, PROT_READ | PROT_WRITE, sharing, fd, 0)

@@ -21,7 +21,8 @@ _SAMPLES_PER_CALL = 2
 def make_bundle(identity: Document, survey: Survey, recording: Recording) -> bytes:
     """`identity` is what the rank said of the run and of this node."""
     clocks = recording.clocks
-    times = [clocks.times(rank, recording.end_ns) for rank in range(clocks.rank_count)]
+    indexes = range(clocks.rank_count)
+    times = [clocks.times(index, recording.end_ns) for index in indexes]
     slots = list(dict.fromkeys(clock[0] for rank in times for clock in rank))
     sharers = sum(map(bool, times))
 
@@ -36,14 +37,14 @@ def make_bundle(identity: Document, survey: Survey, recording: Recording) -> byt
             facts["charges"] = _shares(charges, sharers, meter.integral)
         sensors[stream].append(facts)
 
-    unfinished = sum(not clocks.has_finalized(rank) for rank in range(clocks.rank_count))
     lacks_guests = bool(identity["guest_ranks"]) and not any(m.backend.spans_hosts for m in counted)
     document = {
         **identity,
+        "ranks": identity["ranks"] + [clocks.number(i) for i in indexes[len(identity["ranks"]) :]],
         "byte_order": "<" if sys.byteorder == "little" else ">",
         "start_ns": recording.start_ns,
         "end_ns": recording.end_ns,
-        "complete": not unfinished and not lacks_guests,
+        "complete": not identity["shortcomings"] and not lacks_guests,
         "estimate": f"{counted[0].sensor.limits} {survey.remedy()}" if total.is_estimated else "",
         "missing": total.missing(survey.unread),
         "by_kind_j": total.by_kind_j(),
@@ -70,11 +71,11 @@ def make_bundle(identity: Document, survey: Survey, recording: Recording) -> byt
             *doubts.doubts(total),
             *(text for meter in counted for text in survey.doubts.get(meter.sensor.device, ())),
             *doubts.shared_node(total, recording.agent_cpu_s),
-            *["the program ended without Finalize."] * bool(unfinished),
+            *identity["shortcomings"],
         ],
     }
     rows = [stream.rows() for stream in recording.streams]
-    calls = [clocks.calls(rank) for rank in range(clocks.rank_count)]
+    calls = [clocks.calls(index) for index in indexes]
     return _bundle.encode(document, rows + calls)
 
 

@@ -12,6 +12,12 @@ def _stat(pid: int) -> list[str]:
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
+def command_of(pid: int) -> list[str]:
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read()).removesuffix("\0").split("\0")
+    return []
+
+
 def is_asleep(thread_id: int) -> bool:
     return _stat(thread_id)[:1] != ["R"]
 

@@ -1,11 +1,19 @@
 """Imports what the agent needs from outside the standard library."""
 
+import os
 import sys
 from functools import reduce
 from importlib import import_module
 from types import ModuleType
 
 from moneq.backends.contract import Backend
+
+
+def add_installed_path() -> None:
+    """For a native program's agent. PYTHONPATH may be meant for another Python, so it goes last."""
+    if "site" not in sys.modules:
+        import_module("site").main()
+        sys.path += filter(os.path.isabs, os.environ.get("PYTHONPATH", "").split(os.pathsep))
 
 
 def import_installed(name: str) -> ModuleType:

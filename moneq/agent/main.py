@@ -1,4 +1,7 @@
-"""The agent's entry point. A rank starts it with a socket as descriptor 3."""
+"""The agent's entry point. A rank starts it with a socket as descriptor 3.
+
+That leads to the rank itself, or else it is the door at which ranks without MPI will call.
+"""
 
 import os
 import resource
@@ -27,5 +30,10 @@ def main() -> None:
 
     channel = socket.socket(fileno=AGENT_FD)
     channel.setblocking(True)
-    Service(channel).run()
+    if channel.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        from moneq.agent.hosting import Host
+
+        Host(channel).run()
+    else:
+        Service(channel).run()
     os._exit(0)  # A sensor's read may be blocked, and nothing is left to flush.

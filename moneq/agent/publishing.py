@@ -8,7 +8,7 @@ from moneq import _bundle
 from moneq.agent.loading import import_installed
 
 if TYPE_CHECKING:
-    from moneq.store.writer import Writer
+    from moneq.store.writer import Published, Writer
 
 
 def import_writer() -> None:
@@ -23,6 +23,12 @@ def preload() -> None:
             import_writer()
 
     threading.Thread(target=load, daemon=True).start()
+
+
+def outcome(published: "Published") -> dict[str, Any]:
+    """As the fields of a record for the ranks."""
+    path, summary, failures, is_complete = published
+    return {"path": path, "summary": summary, "failure": failures, "is_complete": is_complete}
 
 
 class Publisher:
@@ -43,7 +49,7 @@ class Publisher:
     def publish(self) -> dict[str, Any]:
         assert self._writer is not None, "the writer's own bundle always comes first"
         writer, self._writer = self._writer, None
-        return writer.publish()._asdict()
+        return outcome(writer.publish())
 
     def abandon(self) -> None:
         if self._writer:

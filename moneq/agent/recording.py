@@ -19,11 +19,13 @@ from moneq.agent.totals import Total
 class Recording:
     """It makes every stream's file and reads the sums there, whichever process samples."""
 
-    def __init__(self, folder: str, plans: list[Plan], settings: Settings, ranks: int) -> None:
+    def __init__(
+        self, folder: str, plans: list[Plan], settings: Settings, ranks: int, spares: int
+    ) -> None:
         self.folder = folder
         self.plans = plans
         self.clocks_path = os.path.join(folder, "clocks")
-        self.clocks = _sampler.Clocks(self.clocks_path, ranks, settings.tag_limit)
+        self.clocks = _sampler.Clocks(self.clocks_path, ranks, settings.tag_limit, spares=spares)
         self.start_ns = self.end_ns = 0
         self._late: set[_sampler.Stream] = set()
 
@@ -49,7 +51,7 @@ class Recording:
             streams = [self.streams[number] for number in own]
             self._samplers[deputy or Streams(streams)] = streams
             if deputy:
-                clocks = self.clocks_path, ranks, settings.tag_limit
+                clocks = self.clocks_path, ranks + spares, settings.tag_limit
                 deputy.attach(clocks, [(shapes[number], plans[number].sources) for number in own])
 
     @property
@@ -141,7 +143,12 @@ def _shapes(folder: str, plans: list[Plan], memory: int) -> list[Shape]:
 
 
 def prepare(
-    sources: list[Source], settings: Settings, ranks: int, name: str, problems: list[str]
+    sources: list[Source],
+    settings: Settings,
+    ranks: int,
+    name: str,
+    problems: list[str],
+    spares: int = 0,
 ) -> Recording:
     """Makes the spool in the first place that has room for it."""
     places = (settings.spool, "/dev/shm", os.environ.get("TMPDIR"), "/tmp")
@@ -153,7 +160,7 @@ def prepare(
                 os.makedirs(place, 0o700, exist_ok=True)
             os.mkdir(folder, 0o700)
             try:
-                recording = Recording(folder, plans(sources, settings), settings, ranks)
+                recording = Recording(folder, plans(sources, settings), settings, ranks, spares)
             except BaseException:
                 remove_folder(folder)
                 raise

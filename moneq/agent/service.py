@@ -1,26 +1,29 @@
 """Answers the rank that started it, and saves the run if the ranks end without a gather."""
 
 import json
+import os
 import select
 import socket
 from contextlib import suppress
 
-from moneq import _wire
+from moneq import _bundle, _wire
 from moneq._errors import Error, cause
-from moneq._wire import Json
-from moneq.agent import further, job, publishing
+from moneq._wire import Json, Record
+from moneq.agent import destination, domains, further, introduction, job, publishing
+from moneq.agent.introduction import Introduction, Member
 from moneq.agent.node import Node, Opening
-
-_PATIENCE_WITH_RANKS_S = 0.5
 
 
 class Service:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
+        self._introduction: Introduction | None = None
+        self._starter: job.Rank | None = None
         self._opening: Opening | None = None
         self._node: Node | None = None
         self._first_agent: socket.socket | None = None  # If this is a further agent.
         self._publisher = publishing.Publisher()
+        self._bundle_file: int | None = None  # To go with the next reply.
 
     def run(self) -> None:
         with suppress(EOFError, OSError):
@@ -37,7 +40,7 @@ class Service:
     def _await_request(self) -> bool:
         # A child of the rank may keep the socket open, so its closing is not enough to go by.
         while not select.select([self._channel], [], [], 1.0)[0]:
-            if self._opening and not self._opening.ranks[0].is_alive():
+            if self._starter and not self._starter.is_alive():
                 return False
             if self._node:
                 self._node.review()
@@ -48,49 +51,108 @@ class Service:
         kind, body = _wire.receive(self._channel)
         try:
             reply = self._answer(kind, body)
+            reply = _wire.encode(reply) if isinstance(reply, dict) else reply
         except Exception as error:
             _wire.send(self._channel, _wire.FAILURE, cause(error).encode(errors="replace"))
         else:
-            _wire.send(self._channel, _wire.REPLY, reply)
-        if kind == _wire.START and self._node and self._node.identity["node"] == 0:
-            publishing.preload()
+            _wire.send(self._channel, _wire.REPLY, reply, self._bundle_file)
+        if self._bundle_file is not None:
+            os.close(self._bundle_file)
+            self._bundle_file = None
+        if kind == _wire.START and self._node:
+            self._node.preload_writer()
         return kind not in (_wire.DISCARD, _wire.LEAVE, _wire.ASSIST)
 
     def _answer(self, kind: bytes, body: bytearray) -> Json | bytes:
-        if kind == _wire.ASSIST:
-            request = json.loads(body)
-            job.take_cpu_set([request["pid"]])
-            self._first_agent = further.join(request["meeting"], request["rank"])
+        if kind == _wire.WRITE:
+            self._publisher.write(body)
             return {}
+        request = Record.decode(body)
+        if kind == _wire.ASSIST:
+            job.take_cpu_set([request.number("pid")])
+            self._first_agent = further.join(request.text("meeting"), request.number("rank"))
+            return {}
+        if kind == _wire.HELLO:
+            return self._greet(request)
+        if self._introduction and kind in (_wire.DESCRIBE, _wire.PREPARE, _wire.CONCLUDE):
+            return self._open(kind, request, self._introduction)
+        if self._node:
+            return self._answer_for(self._node, kind, request)
+        if kind != _wire.DISCARD:
+            raise Error("no run is open")
+        return {}
+
+    def _greet(self, facts: Record) -> Json:
+        self._starter = job.Rank(facts.number("pid"))
+        self._introduction = own = Introduction(facts)
+        return own.questions() | {
+            "may_be_on_card": "emon" in (own.settings.backends or ["emon"]),
+            "problem": own.problems,
+            "note": own.notes,
+        }
+
+    def _open(self, kind: bytes, request: Record, own: Introduction) -> Json:
+        if kind == _wire.DESCRIBE:
+            problems: list[str] = []
+            run = own.describe(request.number("ranks"), bool(request.number("strict")), problems)
+            described = introduction.for_ranks(run) | introduction.for_agents(run) if run else {}
+            return described | {"problem": problems}
         if kind == _wire.PREPARE:
-            self._opening = Opening(json.loads(body))
+            node, answers = request.split("members")
+            _, *members = answers.split("rank")
+            plugins = json.loads(node.text("plugins"))
+            self._opening = Opening(
+                _bundle.identity(node), own, list(map(Member.of, members)), plugins
+            )
             if invitation := self._opening.invitation():
                 return invitation
-        if kind in (_wire.PREPARE, _wire.CONCLUDE) and self._opening:
-            self._node = Node(self._opening)
-            return {
-                "clocks": self._node.recording.clocks_path,
-                "problems": self._node.problems,
-                "has_total": bool(self._node.survey.in_total),
-                "is_estimated": self._node.survey.is_estimated,
-            }
-        node = self._node
-        if node is None:
+        if not self._opening:
             raise Error("no run is open")
+        self._node = Node(self._opening)
+        return self._node.places() | {"problem": self._node.problems}
+
+    def _answer_for(self, node: Node, kind: bytes, request: Record) -> Json | bytes:
         match kind:
             case _wire.START:
-                node.start(json.loads(body))
+                if request.number("owns_output"):
+                    destination.move_earlier_file(node.identity["run"]["output"])
+                node.start(_aligned_clock(request), request.all("shown"))
+            case _wire.DOMAINS:
+                return domains.reading(node.recording)
             case _wire.STOP:
-                return node.stop()
-            case _wire.WRITE:
-                self._publisher.write(body)
+                bundle = node.stop()
+                self._bundle_file = _nameless_file(bundle, node.recording.folder)
+                return {"size": len(bundle)}
             case _wire.PUBLISH:
                 return self._publisher.publish()
             case _wire.DISCARD:
                 self._node = None
                 node.discard()
-            case _wire.LEAVE if node.await_ranks(_PATIENCE_WITH_RANKS_S):
+            case _wire.LEAVE if node.await_ranks(request.number("patience_ms") / 1000):
                 self._node = None
                 self._publisher.abandon()
                 return node.rescue()
         return {}
+
+
+def _aligned_clock(times: Record) -> Json:
+    """The run's origin on this node's clock, and how this node's wall clock differs."""
+    origin_ns = times.number("origin_ns") + times.number("offset_ns")
+    since_ns = times.number("monotonic_ns") - origin_ns
+    return {
+        "origin_ns": origin_ns,
+        "origin_unix_s": times.number("origin_unix_ns") * 1e-9,
+        "offset_s": (times.number("unix_ns") - since_ns - times.number("origin_unix_ns")) * 1e-9,
+        "error_s": times.number("error_ns") * 1e-9,
+    }
+
+
+def _nameless_file(data: bytes, spool: str) -> int:
+    try:
+        descriptor = os.memfd_create("moneq-bundle")  # It works even if the spool is full.
+    except (AttributeError, OSError):
+        descriptor = os.open(f"{spool}/bundle", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        os.unlink(f"{spool}/bundle")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(data)
+    return descriptor

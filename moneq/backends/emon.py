@@ -11,7 +11,7 @@ from moneq.backends.probes import Field, Out
 SHIM_SOURCE = os.path.join(os.path.dirname(__file__), "emon_shim.c")
 
 # In the order of EMON's arrays, which is not that of its ids: 1, 2, 3, 4, 6, 8, 7.
-_DOMAINS = {
+DOMAINS = {
     "chip-core": "cpu",
     "dram": "memory",
     "optics": "other",
@@ -53,7 +53,7 @@ class Emon(Backend):
             limits="It covers 32 compute nodes. The data is reported to lag by 6 to 7 s, which "
             "is not corrected.",
         )
-        for index, (domain, kind) in enumerate(_DOMAINS.items()):
+        for index, (domain, kind) in enumerate(DOMAINS.items()):
             old = "It reads 0 on cards with the old FPGA." if domain == "sram" else ""
             power = Sensor(
                 domain, kind, "W", double(_WATTS + index), device=domain, part_of=NODE, limits=old

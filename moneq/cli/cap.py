@@ -4,19 +4,18 @@ import argparse
 import json
 import os
 import re
-import shutil
-import sys
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from moneq import _settings
-from moneq._errors import INSTEAD, Error, cause
+from moneq._child import CannotRun, Child, shell_status
+from moneq._errors import INSTEAD, Error
+from moneq.client.messages import say
 
 if TYPE_CHECKING:
     from moneq.capping.finding import Found, Search
 
 _KINDS = {"cpu": "processor package", "memory": "DRAM domain", "gpu": "GPU that the job may use"}
-_CANNOT_RUN, _NOT_FOUND = 126, 127
 _MOST_WATTS = 10_000
 
 
@@ -74,46 +73,38 @@ def _search(settings: _settings.Settings) -> "Search":
             os.close(copy)
 
 
-def _say(text: str) -> None:
-    with suppress(OSError):  # A terminal that has gone must not stop the restoring.
-        print(f"moneq: {text}", file=sys.stderr, flush=True)
-
-
 def _run_capped(command: list[str], watts: dict[str, float], settings: _settings.Settings) -> int:
     from moneq.capping import changes
-    from moneq.capping.child import Child
 
-    if not shutil.which(command[0]):
-        is_there = os.sep in command[0] and os.path.exists(command[0])
-        _say(
-            f"cannot run {command[0]!r}: {'it is no program' if is_there else 'it was not found'}."
-        )
-        return _CANNOT_RUN if is_there else _NOT_FOUND
-    child = Child(command, os.environ)
+    try:
+        child = Child(command)
+    except CannotRun as error:
+        say(str(error))
+        return error.status
     found, unavailable = _search(settings)
-    for name, error in unavailable.items():
-        if error.is_fault and "gpu" in watts:
-            raise Error(f"{name}: {error.reason}. Nothing was changed. {error.remedy}")
+    for name, why in unavailable.items():
+        if why.is_fault and "gpu" in watts:
+            raise Error(f"{name}: {why.reason}. Nothing was changed. {why.remedy}")
 
     with ExitStack() as held:
         planned = changes.plan(found, watts, held, os.path.realpath(settings.sysroot))
         for one in found:
             if one.is_shared and one.limit.kind in watts:
-                _say(f"{one.title} is shared, and its limit holds for the other jobs on it too.")
+                say(f"{one.title} is shared, and its limit holds for the other jobs on it too.")
         commands = "".join(f"\n  {change.limit.by_hand(change.old)}" for change in planned)
-        _say(f"if this process is killed, restore the limits with:{commands}")
+        say(f"if this process is killed, restore the limits with:{commands}")
         begun: list[changes.Change] = []
         try:
             if not child.interruption():
                 changes.apply(planned, begun)
-            status = child.interruption() or child.run()
-        except OSError as error:
-            _say(f"cannot run {command[0]!r} ({cause(error)}).")
-            status = _CANNOT_RUN
+            status = shell_status(child.interruption() or child.run())
+        except CannotRun as error:
+            say(str(error))
+            status = error.status
         finally:
             failures = changes.restore(begun)
             for failure in failures:
-                _say(failure)
+                say(failure)
     return status or bool(failures)
 
 

@@ -1,6 +1,7 @@
 """Picks the subcommand, and turns failures into one line and an exit status."""
 
 import argparse
+import importlib
 import io
 import os
 import signal
@@ -8,9 +9,8 @@ import sys
 
 from moneq._errors import Error
 from moneq._version import VERSION
-from moneq.cli import cap, recover, report, sensors
 
-_COMMANDS = {"sensors": sensors, "report": report, "recover": recover, "cap": cap}
+_COMMANDS = ("sensors", "run", "report", "recover", "config", "cap")
 
 
 def main() -> int:
@@ -19,7 +19,10 @@ def main() -> int:
     )
     parser.add_argument("--version", action="version", version=f"moneq {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    # Only the chosen one is imported, since `moneq run` starts once for every rank.
+    names = [name for name in _COMMANDS if [name] == sys.argv[1:2]] or _COMMANDS
+    modules = {name: importlib.import_module(f"moneq.cli.{name}") for name in names}
+    for name, module in modules.items():
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
@@ -28,8 +31,9 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A region's name may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int | None = _COMMANDS[arguments.command].run(arguments)
-        sys.stdout.flush()
+        status: int | None = modules[arguments.command].run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

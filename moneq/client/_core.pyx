@@ -2,11 +2,13 @@
 """Python's way into the C core. A tag here costs a call and a hash, nothing more."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.signal cimport SIGKILL
 from libc.stdint cimport uint32_t
-from posix.types cimport pid_t
+from posix.unistd cimport getppid
 
 import os
+
+include "_life.pxi"
 
 
 cdef extern from "Python.h":
@@ -19,15 +21,21 @@ cdef extern from "clocks.h":
         MONEQ_MAX_REGIONS
 
 
-cdef extern from "core.h" nogil:
+cdef extern from "<sys/prctl.h>":
+    int PR_SET_PDEATHSIG
+    int prctl(int option, unsigned long argument)
+
+
+cdef extern from "binding.h" nogil:
+    ctypedef struct MonEQ_Reading:
+        double power_w, energy_j
+        bint estimated
+    int MonEQ_Read(MonEQ_Reading *reading)
     int moneq_attach(const char *path, uint32_t index)
-    void moneq_finish()
     void moneq_detach()
+    bint moneq_is_tagging()
     int moneq_start(const char *name, size_t length)
     int moneq_end(const char *name, size_t length)
-    int moneq_read(double *energy_j, double *power_w)
-    long moneq_node_card()
-    int moneq_spawn(char **argv, int control_fd, int log_fd, pid_t *pid)
 
 
 ctypedef int (*edge_t)(const char *, size_t) noexcept nogil
@@ -141,38 +149,23 @@ def attach(path, uint32_t index):
         raise OSError(error, os.strerror(error), path)
 
 
-def finish():
-    moneq_finish()
-
-
 def detach():
     moneq_detach()
 
 
+def is_tagging():
+    return moneq_is_tagging()
+
+
 def read():
-    cdef double energy_j = 0, power_w = 0
-    if moneq_read(&energy_j, &power_w):
-        return power_w, energy_j
-    return None
+    cdef MonEQ_Reading reading
+    if MonEQ_Read(&reading):
+        return None
+    return reading.power_w, reading.energy_j, reading.estimated
 
 
-def node_card():
-    cdef long card = moneq_node_card()
-    return None if card < 0 else card
-
-
-def spawn(command, int control_fd, int log_fd):
-    cdef list words = [os.fsencode(word) for word in command]
-    cdef char **argv = <char **>PyMem_Malloc((len(words) + 1) * sizeof(char *))
-    cdef pid_t pid = 0
-    if argv == NULL:
-        raise MemoryError
-    for position, word in enumerate(words):
-        argv[position] = word
-    argv[len(words)] = NULL
-    # The GIL stays held, so that no thread changes the environment meanwhile.
-    cdef int error = moneq_spawn(argv, control_fd, log_fd, &pid)
-    PyMem_Free(argv)
-    if error:
-        raise OSError(error, os.strerror(error), command[0])
-    return pid
+def die_with_parent(parent):
+    """For the child of `moneq run`, since SIGKILL cannot be passed on."""
+    prctl(PR_SET_PDEATHSIG, SIGKILL)
+    if getppid() != parent:
+        os.kill(os.getpid(), SIGKILL)

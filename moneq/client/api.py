@@ -1,21 +1,21 @@
-"""The calls that open and close a run, and the one session that a process can have."""
+"""The calls that open and close a run. The core does the work, as it does for C and Fortran."""
 
 from __future__ import annotations
 
 import atexit
-import os
+import sys
 from typing import TYPE_CHECKING, NamedTuple
 
-from moneq.client import _core
+from moneq._errors import Error
+from moneq.client import _core, facts
 from moneq.client.messages import say
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
 
-    from moneq.client.session import Session
+    from moneq.client.communicator import Communicator
 
-_session: Session | None = None
-_is_forked_from_a_run = False
+_EXIT_PATIENCE_MS = 500
 
 
 class Reading(NamedTuple):
@@ -33,15 +33,15 @@ def initialize(comm: Comm | None = None, **settings: object) -> None:
     output, interval, backends, memory, tag_limit, spool, sysroot, strict, quiet and
     estimate_watts. A variable such as MONEQ_OUTPUT overrides its keyword.
     """
-    global _session
-    from moneq._settings import parse_keywords
-    from moneq.client.opening import open_session
-
-    if _session:
-        parse_keywords(settings)
-        _session.refuse("Initialize was called again before Finalize. The open run goes on.")
-    elif not _is_forked_from_a_run:
-        _session = open_session(comm, settings)
+    communicator, fields, refusal = _communicator(comm), facts.of_program(), None
+    try:
+        fields += facts.of_keywords(settings)
+    except (TypeError, ValueError) as error:  # The other ranks must hear of it first.
+        refusal = error
+    text = str(refusal).encode(errors="backslashreplace") if refusal else None
+    if not _core.open_run(communicator, facts.record(fields), text) or refusal:
+        raise refusal or ValueError(_core.result("error"))
+    raise_strict_error()
 
 
 def finalize() -> str | None:
@@ -49,37 +49,34 @@ def finalize() -> str | None:
 
     Returns the file's path, or None if there is none.
     """
-    global _session
-    session, _session = _session, None
-    if session:
-        return session.close()
-    if not _is_forked_from_a_run:
-        say("Finalize was called with no run open. Call Initialize first.")
-    return None
+    _core.close_run()
+    raise_strict_error()
+    return _core.result("path")
 
 
 def read() -> Reading | None:
     """This node's power, and its energy since Initialize. None if nothing is being measured."""
-    session, values = _session, _core.read()
-    if session and values and session.has_total:
-        return Reading(*values, session.is_estimated)
-    return None
+    values = _core.read()
+    return values and Reading(*values)
 
 
-def _leave_at_exit() -> None:
-    global _session
-    session, _session = _session, None
-    if session:
-        session.leave()
+def raise_strict_error() -> None:
+    if error := _core.result("error"):
+        raise Error(error)
 
 
-def _forget_after_fork() -> None:
-    global _session, _is_forked_from_a_run
-    if _session:
-        _session.disown()
-        _session, _is_forked_from_a_run = None, True
+def _communicator(comm: Comm | None) -> Communicator | None:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if comm is not None and (mpi is None or not isinstance(comm, mpi.Intracomm) or not comm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}.")
+    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+        if comm is not None:
+            say("MPI is not running, so comm is ignored. Call Initialize after MPI.Init.")
+        return None
+    from moneq.client.communicator import Communicator
+
+    return Communicator(mpi.COMM_WORLD if comm is None else comm)
 
 
 # At import, so that it runs after a program's own atexit.register(moneq.Finalize).
-atexit.register(_leave_at_exit)
-os.register_at_fork(after_in_child=_forget_after_fork)
+atexit.register(_core.leave_run, _EXIT_PATIENCE_MS)

@@ -24,14 +24,14 @@ class SyncedRegion:
         self._name, self._sync = name, sync
 
     def __enter__(self) -> None:
-        if _core.read():  # Outside a run, a tag does nothing.
+        if _core.is_tagging():  # Outside a run, a tag does nothing.
             self._wait()
         _core.start_tag(self._name)
 
     def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
         try:
             # After an exception the GPU may never finish, and a second error would hide the first.
-            if kind is None and _core.read() and not self._wait():
+            if kind is None and _core.is_tagging() and not self._wait():
                 _warn_once()
         finally:
             _core.end_tag(self._name)

@@ -1,6 +1,6 @@
 """Builds a run's file from the bundles that its nodes saved."""
 
-from moneq import _bundle
+from moneq import _bundle, _roll
 from moneq._errors import Error, cause
 from moneq._output import remove_folder
 from moneq.store.writer import Published, Writer
@@ -10,9 +10,15 @@ def merge(parts: str, output: str) -> Published:
     """The folder `parts` is removed only if every node's bundle went into the file."""
     paths = _bundle.saved_in(parts)
     run = _description(paths, parts)
+    signed = run["ranks"] if run["nodes"] else _roll.signed_ranks(parts)
+    if signed < run["ranks"]:
+        run["shortcoming"] = (
+            f"only the nodes of {signed} of the job's {run['ranks']} processes are in this file. "
+            "Have every process take part, with MONEQ_OUTPUT in a folder that all nodes share."
+        )
     writer, is_whole = Writer(output, run), True
     try:
-        for node in range(run["nodes"]):
+        for node in _roll.nodes(parts, run):
             try:
                 bundle = _read(paths[node])
             except (KeyError, Error, OSError) as error:

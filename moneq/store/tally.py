@@ -39,6 +39,9 @@ class Warnings:
             first_text, first, count = self.senders.get(gist, (text, node, 0))
             self.senders[gist] = first_text, first, count + 1
 
+    def __contains__(self, text: str) -> bool:
+        return _FIGURE.sub("", text) in self.senders
+
     def worded(self, nodes: int) -> list[str]:
         return [
             # A figure is one node's, so that node is named even if all have the warning.
@@ -49,7 +52,9 @@ class Warnings:
 
 @dataclass
 class Tally:
+    shortcoming: str = ""  # Of the whole run, and not of one node.
     nodes: int = 0
+    ranks: int = 0
     metered_nodes: int = 0
     complete: bool = True
     estimated: bool = False
@@ -72,6 +77,7 @@ class Tally:
     def news(self) -> list[str]:
         """The warnings that the user has not seen yet."""
         news = self.losses.worded(self.nodes) + self.doubts.worded(self.nodes)
+        news += [self.shortcoming] * bool(self.shortcoming)
         if 0 < self.metered_nodes < self.nodes:
             news.append(
                 f"only {self.metered_nodes} of {self.nodes} nodes have a whole-node meter in use, "

@@ -33,6 +33,7 @@ class Published(NamedTuple):
     path: str
     summary: str
     failures: list[str]
+    is_complete: bool
 
 
 class Writer:
@@ -46,14 +47,18 @@ class Writer:
         self._file = h5py.File(self._sink, "w", libver=("v108", "v108"))
         self._tables = {name: Table(self._file, name) for name in schema.TABLES}
         self._timelines = Timelines(self._file, self._tables["sensors"])
-        self._tally = Tally(complete=not run["partial"])
+        self._tally = Tally(
+            shortcoming=run.get("shortcoming", ""), complete="shortcoming" not in run
+        )
 
     def add(self, bundle: Bundle) -> None:
         self._sink.check()
         node, tally = bundle.document, self._tally
         number, name = tally.nodes, node["name"]
         tally.nodes += 1
-        for rank in node["ranks"] + node.get("guest_ranks", []):
+        # Under `moneq run`, several processes may stand for one rank.
+        for rank in sorted({*node["ranks"], *node.get("guest_ranks", [])}):
+            tally.ranks += 1
             self._tables["rank_nodes"].add(rank=rank, node=number)
         if "lost" in node:
             tally.complete = False
@@ -66,6 +71,8 @@ class Writer:
         self._add_ranks(bundle, regions)
         self._add_total(number, node, counted, regions)
         tally.shown.add(node["shown"], name)
+        for text in node["unshown"]:
+            (tally.shown if text in tally.shown else tally.doubts).add([text], name)
         tally.losses.add(node["losses"], name)
         estimate = [f"no power was measured. {node['estimate']}"] if node["estimate"] else []
         tally.doubts.add(estimate + node["warnings"], name)
@@ -80,7 +87,8 @@ class Writer:
             self.abandon()
             raise
         summary = wording.brief(run, tally.news(), path)
-        return Published(path, summary, tally.losses.worded(tally.nodes)[:_MOST_FAILURES])
+        failures = tally.losses.worded(tally.nodes)[:_MOST_FAILURES]
+        return Published(path, summary, failures, tally.complete)
 
     def abandon(self) -> None:
         with suppress(Exception):
@@ -204,7 +212,7 @@ class Writer:
             run_id=run["id"],
             command=to_utf8(run["command"]).decode(),
             settings=json.dumps(run["settings"]),
-            ranks=run["ranks"],
+            ranks=max(run["ranks"], tally.ranks),
             complete=tally.complete,
             estimated=tally.estimated,
             missing=",".join(sorted(tally.missing)),

@@ -2,22 +2,20 @@
 
 import os
 import re
-import sys
 import time
 from contextlib import suppress
 
 from moneq import _output
 from moneq._errors import INSTEAD, cause
-from moneq.client.launcher import job_and_step
 
 
-def choose(wanted: str | None, run_id: str, problems: list[str]) -> str | None:
+def choose(wanted: str | None, program: str, run_id: str, problems: list[str]) -> str | None:
     """The wanted path or the nearest that can be written, or None if there is none."""
     failure = ""
     for place in dict.fromkeys(filter(None, (wanted, ".", os.environ.get("TMPDIR"), "/tmp"))):
         try:
             is_folder = place != wanted or place.endswith("/") or os.path.isdir(place)
-            path = _default_name_in(place) if is_folder else _file(place)
+            path = _default_name_in(place, program) if is_folder else _file(place)
             # Only a real attempt tells of a read-only mount or a spent quota.
             _write_and_remove(_output.temporary_name(path, run_id))
         except OSError as error:
@@ -34,9 +32,9 @@ def choose(wanted: str | None, run_id: str, problems: list[str]) -> str | None:
     return None
 
 
-def move_earlier_file(path: str) -> None:
+def move_earlier_file(path: str | None) -> None:
     with suppress(OSError):  # If it stays, this run takes the numbered name instead.
-        if os.path.lexists(path):
+        if path and os.path.lexists(path):
             _output.move_to_free_name(path, path)
 
 
@@ -47,10 +45,17 @@ def _file(path: str) -> str:
     return path
 
 
-def _default_name_in(folder: str) -> str:
-    script = sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-", "-c", "-m") else "python"
-    program = os.path.basename(script.removesuffix("/__main__.py")).removesuffix(".py")
-    label = f"{program[:64]}-{job_and_step()[:64] or time.strftime('%Y%m%d-%H%M%S')}"
+def _job_and_step() -> str:
+    """Such as `1234.0`, or "" outside a batch job."""
+    for job, step in (("SLURM_JOB_ID", "SLURM_STEP_ID"), ("LSB_JOBID", ""), ("PBS_JOBID", "")):
+        if number := os.environ.get(job, "").partition(".")[0]:
+            return ".".join(filter(None, (number, os.environ.get(step))))
+    return ""
+
+
+def _default_name_in(folder: str, program: str) -> str:
+    program = os.path.basename(program).removesuffix(".py") or "program"
+    label = f"{program[:64]}-{_job_and_step()[:64] or time.strftime('%Y%m%d-%H%M%S')}"
     name = "moneq-" + re.sub(r"[^\w.+-]", "_", label) + ".h5"
     # A free name, so that the path that an earlier Finalize returned stays right.
     names = _output.numbered_names(os.path.join(os.path.abspath(folder), name))

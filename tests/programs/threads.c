@@ -2,8 +2,7 @@
 #include <pthread.h>
 #include <stddef.h>
 
-#include "core.h"
-#include "moneq.h"
+#include "binding.h"
 
 enum { THREADS = 4, CALLS = 200000 };
 

@@ -1,0 +1,245 @@
+"""The agent's part in a run without MPI, in which every process of the node talks to it."""
+
+import math
+import socket
+import time
+from contextlib import closing
+
+from moneq import _plugins, _wire
+from moneq._bundle import node_identity
+from moneq._errors import Error
+from moneq._wire import Json, Record
+from moneq.agent import destination, domains, enrolling, introduction
+from moneq.agent.door import Caller, Door, job_size
+from moneq.agent.introduction import Introduction, Member
+from moneq.agent.node import Node, Opening
+
+# Which GPUs are the job's depends on all its ranks. But a program may call Initialize on only
+# some, so the run starts without the rest once none has come for this long.
+_LULL_S = 5.0
+_LONGEST_MUSTER_S = 20.0
+_ASSISTANTS_TIMEOUT_S = 30.0
+_REVIEW_S = 1.0
+_HASTY_REVIEW_S = 0.02
+_TWINS = (
+    "the launcher took one machine for several nodes, so its energy is counted more than once. "
+    "Start one launcher on each machine."
+)
+
+
+class Host:
+    def __init__(self, listener: socket.socket) -> None:
+        self._door = Door(listener)
+        self._welcome: Json = {}  # What every rank is told of the run.
+        self._leaving: dict[Caller, float] = {}  # With when each wants its answer.
+        self._has_left: set[Caller] = set()
+
+    def run(self) -> None:
+        with closing(self._door):
+            present = self._muster()
+            try:
+                node = self._open(present) if present else None
+            except Exception as error:
+                for caller in present:
+                    caller.refuse(error)
+                return
+            if not node:
+                return
+            self._attend(node)
+        self._save(node)
+
+    def _muster(self) -> list[Caller]:
+        door, begun = self._door, time.monotonic()
+        deadline = begun + _LULL_S
+        while time.monotonic() < deadline and (
+            door.is_open or any(c.is_connected and not c.member for c in door.callers)
+        ):
+            for caller, _, answers in door.requests(deadline - time.monotonic()):
+                caller.member = Member.of(answers)
+                deadline = min(time.monotonic() + _LULL_S, begun + _LONGEST_MUSTER_S)
+        present = [caller for caller in door.callers if caller.member and caller.is_connected]
+        return sorted(present, key=lambda caller: _member_of(caller).rank)
+
+    def _open(self, present: list[Caller]) -> Node | None:
+        own, members = _introduction_of(present[0]), list(map(_member_of, present))
+        is_strict = any(_introduction_of(caller).facts.number("strict") for caller in present)
+        problems = list(own.problems)
+        self._welcome = {"strict": is_strict}
+        described = own.describe(job_size(own.facts), is_strict, problems)
+        if not described:
+            self._turn_away(present, {"has_no_file": True, "problem": problems})
+            return None
+
+        signed = enrolling.signature(self._door.local_size or len(members), own.settings.sysroot)
+        is_whole_job = signed.ranks == described["ranks"] or not described["output"]
+        number = 0 if is_whole_job else members[0].rank
+        run: Json = described | {"nodes": 1}
+        if not is_whole_job:
+            run = enrolling.enrol(described, own.facts, number, signed)
+        identity = node_identity(run, number, [member.rank for member in members])
+        if not is_whole_job and enrolling.has_twin(run, number, signed):
+            identity["doubts"].append(_TWINS)
+        node = None
+        try:
+            node = self._prepare(
+                Opening(identity, own, members, _plugins.installed()), present, problems
+            )
+        finally:
+            if not node and not is_whole_job:
+                enrolling.withdraw(run, number, signed)
+        if node:
+            if run["id"] == described["id"]:
+                destination.move_earlier_file(run["output"])
+            self._start(node, present, problems)
+        return node
+
+    def _prepare(self, opening: Opening, present: list[Caller], problems: list[str]) -> Node | None:
+        if invitation := opening.invitation():
+            assistants = {present[index] for index in invitation["assistant"]}
+            for index in invitation["assistant"]:
+                present[index].reply(invitation | {"index": index})
+            problems += self._await_assistants(assistants)
+        node = Node(
+            opening, expects_more=self._door.is_open or len(present) < len(self._door.callers)
+        )
+        problems += node.problems
+        if problems and self._welcome["strict"]:
+            node.discard()
+            self._turn_away(present, {"problem": problems})
+            return None
+        return node
+
+    def _await_assistants(self, assistants: set[Caller]) -> list[str]:
+        problems, deadline = [], time.monotonic() + _ASSISTANTS_TIMEOUT_S
+        while any(caller.is_connected for caller in assistants) and time.monotonic() < deadline:
+            for caller, _, request in self._door.requests(deadline - time.monotonic()):
+                if caller in assistants:
+                    assistants.remove(caller)
+                    problems += request.all("problem")
+                else:  # A latecomer, who is let in after the start.
+                    caller.member = Member.of(request)
+        return list(dict.fromkeys(problems))
+
+    def _turn_away(self, present: list[Caller], answer: Json) -> None:
+        for caller in present:
+            caller.reply(self._welcome | answer | {"speaks": caller is present[0]})
+
+    def _start(self, node: Node, present: list[Caller], problems: list[str]) -> None:
+        run = node.identity["run"]
+        # Only the node of rank 0 prints, or each of thousands would. The summary has the rest.
+        speaks = node.identity["node"] == 0
+        node.identity["unshown"] = [] if speaks else problems
+        node.start(_clock(run), problems if speaks else [])
+        notes = list(_introduction_of(present[0]).notes)
+        if self._door.is_open:
+            notes.append(_late_start(len(present), self._door.local_size))
+        self._welcome |= introduction.for_ranks(run) | node.places()
+        first = {"is_monitor": True, "speaks": speaks, "problem": problems, "note": notes}
+        for index, caller in enumerate(present):
+            caller.index = index
+            caller.reply(self._welcome | {"index": index} | ({} if index else first))
+        node.preload_writer()
+
+    def _attend(self, node: Node) -> None:
+        """Returns when no rank is running any more."""
+        reviewed = time.monotonic()
+        while True:
+            for caller in self._door.callers:
+                if caller.member and caller.index is None and caller.is_connected:
+                    self._admit(node, caller)
+            staying = [caller for caller in self._door.callers if caller not in self._has_left]
+            if not any(c.index is not None and node.is_running(c.index) for c in staying):
+                return
+            now = time.monotonic()
+            for caller in [caller for caller, due in self._leaving.items() if due <= now]:
+                del self._leaving[caller]
+                caller.reply({})
+            if now - reviewed >= _REVIEW_S:
+                reviewed = now
+                node.review()
+            # A dying process closes its socket a moment before it is seen to be dead.
+            is_dying = any(
+                c.index is not None and not c.is_connected and node.is_running(c.index)
+                for c in staying
+            )
+            pause_s = _HASTY_REVIEW_S if is_dying else _REVIEW_S
+            timeout_s = min([pause_s, *(due - now for due in self._leaving.values())])
+            for caller, kind, request in self._door.requests(timeout_s):
+                self._answer(node, caller, kind, request)
+
+    def _admit(self, node: Node, caller: Caller) -> None:
+        try:
+            caller.index = node.admit(_member_of(caller))
+        except OSError:
+            caller.refuse(Error("a rank has come too late, and the spool has no room for it"))
+        else:
+            caller.reply(self._welcome | {"index": caller.index})
+
+    def _answer(self, node: Node, caller: Caller, kind: bytes, request: Record) -> None:
+        if kind == _wire.PREPARE:
+            caller.member = Member.of(request)
+        elif kind == _wire.DOMAINS:
+            caller.reply(domains.reading(node.recording))
+        elif kind == _wire.LEAVE:
+            self._has_left.add(caller)
+            self._leaving[caller] = time.monotonic() + request.number("patience_ms") / 1000
+
+    def _save(self, node: Node) -> None:
+        came, expected = len(node.ranks), self._door.local_size or 0
+        if came < expected:
+            node.identity["shortcomings"] = [
+                f"only {came} of the node's {expected} processes called Initialize. The others' "
+                "own GPUs and CPU time are left out. Call it in all of them."
+            ]
+        # A rank detaches before it says so, and the last one must be there to hear the outcome.
+        deadline = time.monotonic() + _REVIEW_S
+        node.recording.stop()
+        while time.monotonic() < deadline and any(
+            c.index is not None and c.is_connected and c not in self._has_left
+            for c in self._door.callers
+        ):
+            for caller, kind, request in self._door.requests(deadline - time.monotonic()):
+                self._answer(node, caller, kind, request)
+        outcome = node.rescue()
+        if not outcome.get("has_failed"):
+            outcome.pop("problem", None)  # Other nodes are still running, which is no news.
+        listeners = [caller for caller in self._leaving if caller.is_connected]
+        for caller in listeners[-1:]:
+            caller.reply(outcome | {"speaks": True})
+        for caller in listeners[:-1]:
+            caller.reply(outcome | {"summary": None})
+
+
+def _introduction_of(caller: Caller) -> Introduction:
+    assert caller.introduction, "every caller says HELLO first"
+    return caller.introduction
+
+
+def _member_of(caller: Caller) -> Member:
+    assert caller.member, "only those that have answered the questions get this far"
+    return caller.member
+
+
+def _late_start(present: int, expected: int | None) -> str:
+    if expected:
+        return (
+            f"the run starts with {present} of this node's {expected} processes, after waiting "
+            f"{_LULL_S:g} s for more. The others join when they call Initialize."
+        )
+    return (
+        f"Initialize waited {_LULL_S:g} s for more processes, as the launcher does not say how "
+        "many this node has. Set LOCAL_WORLD_SIZE beside RANK and WORLD_SIZE."
+    )
+
+
+def _clock(run: Json) -> Json:
+    """With no MPI to compare clocks through, nodes go by their wall clocks."""
+    monotonic_ns, unix_s = time.monotonic_ns(), time.time()
+    origin_unix_s = run.get("origin_unix_s", unix_s)
+    error_s = 0.0 if run["nodes"] == 1 else math.nan
+    return {
+        "origin_ns": monotonic_ns - round((unix_s - origin_unix_s) * 1e9),
+        "origin_unix_s": origin_unix_s,
+        "offset_s": error_s,
+        "error_s": error_s,
+    }

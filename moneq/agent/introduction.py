@@ -1,0 +1,84 @@
+"""What a rank of any language says of itself, and what the agent makes of that."""
+
+import json
+import os
+import shlex
+from typing import NamedTuple
+
+from moneq import _output, _plugins, _settings, _view
+from moneq._version import VERSION
+from moneq._view import View
+from moneq._wire import Json, Record
+from moneq.agent import destination, job
+from moneq.agent.loading import add_installed_path
+
+# A rank that waits for the merge gives it this much longer to answer.
+_MERGE_MS_PER_RANK = 10
+
+
+class Member(NamedTuple):
+    """A rank of this node."""
+
+    rank: int
+    pid: int
+    view: View
+
+    @classmethod
+    def of(cls, answers: Record) -> "Member":
+        """From its answers to `Introduction.questions`."""
+        devices = sorted(answers.all("device"))
+        has_files = devices or answers.all("denied_device")
+        view = View(answers.variables("gpu_variable"), devices if has_files else None)
+        return cls(answers.number("rank"), answers.number("pid"), view)
+
+
+class Introduction:
+    def __init__(self, facts: Record) -> None:
+        self.facts = facts
+        if not facts.text("program"):  # Only Python has a path to give.
+            add_installed_path()
+        keywords = json.loads(facts.text("keywords") or "{}")
+        resolved = _settings.resolve(keywords, facts.variables("setting"))
+        self.settings, self.problems, self.notes = resolved
+        self.is_wrapper = bool(facts.text("is_wrapper"))
+
+    def questions(self) -> Json:
+        """Only a rank itself knows its variables now, and what its cgroup lets it open."""
+        stems = [os.path.join(self.settings.sysroot, stem) for stem in _view.DEVICE_STEMS]
+        return {"gpu_variable": _view.VARIABLES, "device_stem": stems}
+
+    def describe(self, ranks: int, is_strict: bool, problems: list[str]) -> Json | None:
+        """The run, for all its nodes. None if its file could be written nowhere."""
+        words = self.facts.all("word") or job.command_of(self.facts.number("pid"))
+        run_id, output = os.urandom(6).hex(), None
+        if not self.facts.text("wants_no_file"):
+            program = self.facts.text("program") or next(iter(words), "")
+            output = destination.choose(self.settings.output, program, run_id, problems)
+            if not output:
+                return None
+        return {
+            "id": run_id,
+            "output": output,
+            "command": shlex.join(words),
+            "settings": self.settings._asdict(),
+            "version": VERSION,
+            "ranks": ranks,
+            "strict": is_strict,
+        }
+
+
+def for_ranks(run: Json) -> Json:
+    """What the core needs to know of a run, since it reads no JSON."""
+    output = run["output"]
+    return {
+        "output": output,
+        "parts": output and _output.parts_folder(output, run["id"]),
+        "marker": output and _output.departure_marker(output, run["id"]),
+        "quiet": run["settings"]["quiet"],
+        "merge_ms": _MERGE_MS_PER_RANK * run["ranks"],
+    }
+
+
+def for_agents(run: Json) -> Json:
+    # One agent looks for plug-ins, or thousands would each open every package's files.
+    return {"run": json.dumps(run), "plugins": json.dumps(_plugins.installed())}

@@ -1,0 +1,144 @@
+"""Measure a program without changing it. Under mpiexec or srun, start this once for each rank."""
+
+import argparse
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+
+from moneq import _settings
+from moneq._child import CannotRun, Child
+from moneq._errors import Error
+from moneq.client import _core, api, facts
+from moneq.client.messages import say
+
+_OPTIONS = {
+    "output": ("FILE", "the HDF5 file, or an existing folder for it"),
+    "interval": ("TIME", "between samples: 10ms, 0.5, or powercap=1ms,nvml=100ms"),
+    "backends": ("LIST", "the back ends to use, such as powercap,nvml"),
+    "memory": ("SIZE", "timeline memory per node, such as 16M"),
+    "tag_limit": ("N", "single calls kept per rank for the timeline"),
+    "spool": ("FOLDER", "a node-local folder for the samples"),
+    "sysroot": ("FOLDER", "where /sys, /dev and /proc/cpuinfo are looked up"),
+    "estimate_watts": ("W", "watts per hardware thread, where no sensor can be read"),
+    "strict": ("", "make no sensor, or any failure, an error"),
+    "quiet": ("", "print no summary"),
+}
+_SHORT = {"output": ["-o"], "quiet": ["-q"]}
+_LAUNCHERS = {
+    "mpiexec",
+    "mpirun",
+    "orterun",
+    "prterun",
+    "srun",
+    "aprun",
+    "jsrun",
+    "ibrun",
+    "torchrun",
+}
+# A launcher ends the job when a rank fails, so such a rank waits only briefly for the others.
+# One that succeeds does not wait at all, unless it is its node's last.
+_FAILED_PATIENCE_MS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "[mpiexec -n N | srun] moneq run [options] -- PROGRAM [ARGUMENT…]"
+    parser.epilog = "Each option overrides a variable: --tag-limit is MONEQ_TAG_LIMIT, and so on."
+    for name, (metavar, meaning) in _OPTIONS.items():
+        flags = [*_SHORT.get(name, ()), f"--{name.replace('_', '-')}"]
+        if metavar:
+            parser.add_argument(*flags, metavar=metavar, help=meaning)
+        else:
+            parser.add_argument(*flags, action="store_const", const="1", help=meaning)
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="PROGRAM", help="what to run")
+    parser.set_defaults(refuse=parser.error)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.words[arguments.words[:1] == ["--"] :]
+    if not command:
+        arguments.refuse("give a program, as in: moneq run -- ./solver input.dat")
+    for name in _OPTIONS:
+        if (text := getattr(arguments, name)) is not None:
+            try:
+                _settings.parse(name, text, f"--{name.replace('_', '-')}")
+            except ValueError as error:
+                arguments.refuse(str(error))
+            os.environ[f"MONEQ_{name.upper()}"] = text  # The program does not get these.
+
+    try:
+        child = Child(command)
+    except CannotRun as error:
+        say(str(error))
+        return error.status
+    inherited = _inherited_descriptors()
+    _open(command)
+    outcome = child.interruption() or _run_to_the_end(child, inherited)
+    if outcome < 0:
+        _core.leave_run(_FAILED_PATIENCE_MS)
+        _die_of(-outcome)
+        return 128 - outcome
+    _core.close_run(_FAILED_PATIENCE_MS if outcome else 0)
+    try:
+        api.raise_strict_error()
+    except Error as error:
+        say(str(error))
+        return outcome or 1
+    return outcome
+
+
+def _open(command: list[str]) -> None:
+    fields = [*facts.of_command(command, _program_in(command)), ("is_wrapper", "1")]
+    launcher = os.path.basename(command[0])
+    if launcher.partition(".")[0] in _LAUNCHERS:
+        warning = (
+            f"`moneq run -- {launcher}` sees only this node. To measure all of the job's nodes, "
+            f"swap the two: {launcher} ... moneq run -- PROGRAM."
+        )
+        say(warning)
+        fields.append(("shown", warning))
+    _core.open_run(None, facts.record(fields), None)
+    api.raise_strict_error()
+
+
+def _program_in(command: list[str]) -> str:
+    """For the output's name, where a script says more than its interpreter."""
+    is_python = os.path.basename(command[0]).startswith("python")
+    return next((word for word in command[1:2] if is_python and word.endswith(".py")), command[0])
+
+
+def _run_to_the_end(child: Child, inherited: list[int]) -> int:
+    # native/wrapper.c reads these.
+    variables = {f"_MONEQ_{key.upper()}": _core.result(key) or "" for key in ("clocks", "output")}
+    try:
+        child.start(variables, partial(_core.die_with_parent, os.getpid()))
+    except CannotRun as error:
+        say(str(error))
+        return error.status
+    # Whoever is at the other end of a pipe or of the launcher's socket must see the program
+    # close it. Standard error stays, for the summary.
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in inherited:
+        if descriptor != sys.stderr.fileno() if sys.stderr else True:
+            os.dup2(nowhere, descriptor)
+    return child.wait()
+
+
+def _inherited_descriptors() -> list[int]:
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found
+
+
+def _die_of(number: int) -> None:
+    """As the program did, since launchers and shells tell that from an exit status."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The program's core file stays.
+    with suppress(OSError):  # SIGKILL has no handler to set.
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])

@@ -1,0 +1,69 @@
+"""Gives the core mpi4py's MPI, as native/shipped/moneq_glue.c does a C program's.
+
+Imported only once mpi4py has been.
+"""
+
+from __future__ import annotations
+
+from mpi4py import MPI
+
+from moneq.client import _core
+
+# As in native/shipped/moneq_glue.h.
+_BARRIER, _SUM, _LOWEST, _BROADCAST, _ALLGATHER, _GATHER, _SEND, _RECEIVE = range(8)
+_BY_NODE = -2
+
+
+class Communicator:
+    def __init__(self, comm: MPI.Comm) -> None:
+        self._comm = comm
+        self._request = MPI.REQUEST_NULL
+        self._keyval = MPI.KEYVAL_INVALID
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+
+    def copy(self) -> Communicator:
+        twin = Communicator(self._comm.Dup())
+        twin._keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _core.depart())
+        MPI.COMM_SELF.Set_attr(twin._keyval, True)
+        return twin
+
+    def split(self, colour: int) -> Communicator | None:
+        if colour == _BY_NODE:
+            return Communicator(self._comm.Split_type(MPI.COMM_TYPE_SHARED))
+        part = self._comm.Split(MPI.UNDEFINED if colour < 0 else colour)
+        return Communicator(part) if part else None
+
+    def start(
+        self,
+        kind: int,
+        peer: int,
+        mine: memoryview,
+        everyones: memoryview,
+        layout: tuple[list[int], list[int]] | None,
+    ) -> None:
+        comm, own = self._comm, [mine, MPI.BYTE]
+        if kind == _BARRIER:
+            self._request = comm.Ibarrier()
+        elif kind in (_SUM, _LOWEST):
+            operation = MPI.SUM if kind == _SUM else MPI.MIN
+            self._request = comm.Iallreduce(
+                [mine, MPI.INT64_T], [everyones, MPI.INT64_T], operation
+            )
+        elif kind == _BROADCAST:
+            self._request = comm.Ibcast(own, peer)
+        elif kind == _ALLGATHER:
+            self._request = comm.Iallgather(own, [everyones, MPI.BYTE])
+        elif kind == _GATHER:
+            self._request = comm.Igatherv(own, [everyones, layout, MPI.BYTE] if layout else None)
+        else:
+            self._request = (comm.Isend if kind == _SEND else comm.Irecv)(own, peer, 0)
+
+    def test(self) -> bool:
+        return self._request.Test()
+
+    def release(self) -> None:
+        if not MPI.Is_finalized():
+            if self._keyval != MPI.KEYVAL_INVALID:
+                MPI.COMM_SELF.Delete_attr(self._keyval)
+                MPI.Comm.Free_keyval(self._keyval)
+            self._comm.Free()

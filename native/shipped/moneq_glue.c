@@ -1,0 +1,154 @@
+/* Gives libmoneq the program's own MPI. It ships as source, since MPI libraries have no common ABI.
+ *
+ * It is valid C99 and C++, and a program may hold several copies of it.
+ */
+#undef MONEQ_DISABLE
+#undef MONEQ_SERIAL
+#include <mpi.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "moneq.h"
+#include "moneq_glue.h"
+
+typedef struct {
+    MPI_Comm comm;
+    MPI_Request request;
+    int keyval;
+} channel;
+
+static int is_running(void)
+{
+    int has_begun = 0, has_ended = 0;
+    MPI_Initialized(&has_begun);
+    MPI_Finalized(&has_ended);
+    return has_begun && !has_ended;
+}
+
+static int wrap(MPI_Comm comm, moneq_group *made)
+{
+    channel *own;
+    if (comm == MPI_COMM_NULL)
+        return MPI_SUCCESS;
+    own = (channel *)malloc(sizeof *own);
+    if (!own)
+        return MPI_ERR_NO_MEM;
+    own->comm = comm;
+    own->request = MPI_REQUEST_NULL;
+    own->keyval = MPI_KEYVAL_INVALID;
+    made->handle = own;
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(comm, &made->rank);
+    return MPI_Comm_size(comm, &made->size);
+}
+
+static int depart(MPI_Comm comm, int keyval, void *value, void *extra)
+{
+    (void)comm, (void)keyval, (void)value, (void)extra;
+    moneq_depart();
+    return MPI_SUCCESS;
+}
+
+static int copy(void *comm, moneq_group *made)
+{
+    MPI_Comm twin = MPI_COMM_NULL;
+    int *keyval, error = MPI_Comm_dup(comm ? *(MPI_Comm *)comm : MPI_COMM_WORLD, &twin);
+    if (error || (error = wrap(twin, made)))
+        return error;
+    /* MPI_Finalize waits for the other ranks, so an exit hook would come too late.
+     * It deletes the attributes of MPI_COMM_SELF first. */
+    keyval = &((channel *)made->handle)->keyval;
+    error = MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, depart, keyval, NULL);
+    return error ? error : MPI_Comm_set_attr(MPI_COMM_SELF, *keyval, NULL);
+}
+
+static int split(void *handle, int colour, moneq_group *made)
+{
+    MPI_Comm whole = ((channel *)handle)->comm, part = MPI_COMM_NULL;
+    int error = colour == MONEQ_BY_NODE
+                    ? MPI_Comm_split_type(whole, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &part)
+                    : MPI_Comm_split(whole, colour < 0 ? MPI_UNDEFINED : colour, 0, &part);
+    return error ? error : wrap(part, made);
+}
+
+static int start(void *handle, const moneq_operation *op)
+{
+    MPI_Comm comm = ((channel *)handle)->comm;
+    MPI_Request *request = &((channel *)handle)->request;
+    switch (op->kind) {
+    case MONEQ_BARRIER:
+        return MPI_Ibarrier(comm, request);
+    case MONEQ_SUM:
+        return MPI_Iallreduce(op->mine, op->all, 1, MPI_INT64_T, MPI_SUM, comm, request);
+    case MONEQ_LOWEST:
+        return MPI_Iallreduce(op->mine, op->all, 1, MPI_INT64_T, MPI_MIN, comm, request);
+    case MONEQ_BROADCAST:
+        return MPI_Ibcast(op->mine, op->bytes, MPI_BYTE, op->peer, comm, request);
+    case MONEQ_ALLGATHER:
+        return MPI_Iallgather(op->mine, op->bytes, MPI_BYTE, op->all, op->bytes, MPI_BYTE, comm,
+                              request);
+    case MONEQ_GATHER:
+        return MPI_Igatherv(op->mine, op->bytes, MPI_BYTE, op->all, op->counts, op->places,
+                            MPI_BYTE, 0, comm, request);
+    case MONEQ_SEND:
+        return MPI_Isend(op->mine, op->bytes, MPI_BYTE, op->peer, 0, comm, request);
+    case MONEQ_RECEIVE:
+        return MPI_Irecv(op->mine, op->bytes, MPI_BYTE, op->peer, 0, comm, request);
+    default:
+        return MPI_ERR_OP;
+    }
+}
+
+static int test(void *handle, int *is_done)
+{
+    return MPI_Test(&((channel *)handle)->request, is_done, MPI_STATUS_IGNORE);
+}
+
+static void release(void *handle)
+{
+    channel *own = (channel *)handle;
+    if (is_running()) {
+        if (own->keyval != MPI_KEYVAL_INVALID) {
+            MPI_Comm_delete_attr(MPI_COMM_SELF, own->keyval);
+            MPI_Comm_free_keyval(&own->keyval);
+        }
+        MPI_Comm_free(&own->comm);
+    }
+    free(own);
+}
+
+/* The other way round fails to link. This one would link, and then crash. */
+static const char *misfit(void)
+{
+#ifdef MPICH_VERSION
+    char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int length = 0;
+    MPI_Get_library_version(version, &length);
+    if (strstr(version, "Open MPI"))
+        return "moneq's glue was compiled for MPICH, but the program runs on Open MPI. Link it "
+               "again with MPICC set to its own mpicc.";
+#endif
+    return NULL;
+}
+
+__attribute__((weak, visibility("default"))) int MonEQ_InitializeComm(MPI_Comm comm)
+{
+    int is_inter = 0;
+    if (misfit() || !is_running())
+        return moneq_initialize_on(&comm);
+    if (comm == MPI_COMM_NULL || MPI_Comm_test_inter(comm, &is_inter) || is_inter)
+        return moneq_initialize_on(NULL);
+    return moneq_initialize_on(&comm);
+}
+
+static int initialize_fortran(int comm)
+{
+    int can_convert = !misfit() && is_running();
+    return MonEQ_InitializeComm(can_convert ? MPI_Comm_f2c((MPI_Fint)comm) : MPI_COMM_NULL);
+}
+
+__attribute__((constructor(101))) static void offer_mpi(void)
+{
+    static const moneq_mpi mpi = {is_running, copy, split, start, test, release};
+    moneq_use_glue(&mpi, misfit, initialize_fortran);
+}

@@ -1,0 +1,2 @@
+// For build systems that go by the suffix, in a project with no C compiler.
+#include "moneq_glue.c"

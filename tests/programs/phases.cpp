@@ -1,0 +1,40 @@
+#include <mpi.h>
+
+#include <moneq.h>
+#include <string>
+
+#include "planted.h"
+
+static void phase(int joules)
+{
+    int rank;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank % 2 == 0)
+        planted_burn(joules * (1 + rank / 2));
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+int main(int argc, char **argv)
+{
+    MPI_Init(&argc, &argv);
+    int failed = MonEQ_SetCollectionInterval(0, 5000);
+    failed |= MonEQ_InitializeComm(MPI_COMM_WORLD);
+    phase(8);
+    {
+        moneq::Tag solve("solve");
+        failed |= solve.status();
+        phase(40);
+        for (int pass = 0; pass < 2; pass++) {
+            try {
+                moneq::Tag inner(std::string("inner") + " loop");
+                phase(100);
+                throw pass;
+            } catch (int) {
+            }
+        }
+    }
+    failed |= MonEQ_Finalize();
+    MPI_Finalize();
+    return failed != 0;
+}

@@ -1,0 +1,5 @@
+/* Plants energy from C, C++ and Fortran, as tests/planted.py does from Python. */
+#ifdef __cplusplus
+extern "C"
+#endif
+void planted_burn(int joules);
