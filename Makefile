@@ -34,7 +34,7 @@ lint: $(VENV)/.tools
 	$(RUN) cython-lint moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi
 	$(RUN) mypy
 	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
-	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only native/*.c bench/*.c
+	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -DMONEQ_SERIAL -fsyntax-only native/*.c bench/*.c
 
 # An installed package has its bytecode, so the benchmark should too.
 bench: $(VENV)/.installed

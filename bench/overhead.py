@@ -6,7 +6,6 @@ Exits with 1 if a target is missed.
 import argparse
 import ctypes
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,10 +16,11 @@ from pathlib import Path
 
 import numpy as np
 from back_ends import absent_rows, stuck_rows
-from rows import Row, printed_number
+from rows import Row, mpi_tool, printed_number
 
 import moneq
 from moneq.report.layout import table
+from native import native_rows
 
 HERE = Path(__file__).resolve().parent
 ZONES = {"0": "package-0", "0:0": "dram", "1": "package-1", "1:0": "dram"}
@@ -112,9 +112,7 @@ def life_cycle_rows(rounds: int) -> Iterator[Row]:
 
     script = [sys.executable, HERE / "life_cycle.py"]
     cases = {"at once": timed(*script, 0), "1 s apart": timed(*script, 1)}
-    if mpiexec := shutil.which(
-        "mpiexec", path=f"{Path(sys.executable).parent}:{os.getenv('PATH')}"
-    ):
+    if mpiexec := mpi_tool("mpiexec"):
         cases["at once, 2 ranks"] = timed(mpiexec, "-n", 2, *script, 0, "mpi")
         cases["1 s apart, 2 ranks"] = timed(mpiexec, "-n", 2, *script, 1, "mpi")
     reference = timed(
@@ -130,6 +128,7 @@ def life_cycle_rows(rounds: int) -> Iterator[Row]:
 PARTS = {
     "sampling": sampling_rows,
     "tags": tag_rows,
+    "native": native_rows,
     "life-cycle": life_cycle_rows,
     "absent": absent_rows,
     "stuck": stuck_rows,

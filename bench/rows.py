@@ -1,17 +1,20 @@
 """A benchmark's result: our figure beside a reference that was measured in turn with it."""
 
+import os
+import shutil
 import subprocess
+import sys
 from statistics import median
 from typing import NamedTuple
 
-UNITS = {"µs": 1e6, "ms": 1e3, "s": 1.0}
+UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "s": 1.0, "MiB": 2**-20}
 
 
 class Row(NamedTuple):
     measure: str
     unit: str
     reference: str
-    rounds: list[tuple[float, float]]  # Our seconds, and the reference's.
+    rounds: list[tuple[float, float]]  # Our seconds or bytes, and the reference's.
     most: float | None = None
     most_ratio: float | None = None
     most_added: float | None = None
@@ -50,6 +53,10 @@ class Row(NamedTuple):
             f"{median(self.ratios):.2f} ({self.ratios[0]:.2f}-{self.ratios[-1]:.2f})",
             target and f"{target}: {'met' if self.is_met else 'MISSED'}",
         )
+
+
+def mpi_tool(name: str) -> str | None:
+    return shutil.which(name, path=f"{os.path.dirname(sys.executable)}:{os.getenv('PATH')}")
 
 
 def printed_number(*command: object) -> float:

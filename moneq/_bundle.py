@@ -60,6 +60,17 @@ def identity(told: Record) -> Document:
     return own
 
 
+def as_told(own: Document) -> Document:
+    """The fields from which `identity` would make it again."""
+    return {
+        "run": json.dumps(own["run"]),
+        "nodes": own["run"]["nodes"],
+        "node": own["node"],
+        "host": own["name"],
+        "rank": own["ranks"],
+    }
+
+
 def decode(data: bytes | bytearray) -> Bundle:
     if len(data) < _HEAD.size or _size(data) != len(data):
         raise Error("the bundle is cut short")

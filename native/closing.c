@@ -58,10 +58,12 @@ void leave(session *run, int64_t patience_ms)
     RECORD(outcome);
     depart_and_detach(run);
     rescue(run, patience_ms, &outcome);
+    if (run->way == HOSTED && record_get(&outcome, "is_lost"))
+        report_lost_host(run, &outcome);
     const char *summary = record_get(&outcome, "summary");
     const char *problem = record_get(&outcome, "problem");
-    if (run->way == HOSTED && !record_get(&outcome, "is_lost"))
-        run->is_speaker = record_get(&outcome, "speaks") != NULL; /* The last to leave does. */
+    if (run->way == HOSTED) /* The last to leave does. */
+        run->is_speaker = record_get(&outcome, "speaks") != NULL;
     if (summary && !record_get(&run->run, "quiet"))
         moneq_say("%s", summary);
     else if (summary && !record_get(&outcome, "is_complete"))

@@ -13,6 +13,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "bundle.h"
 #include "clocks.h"
 #include "session.h"
 
@@ -141,6 +142,7 @@ static int greet(session *run, moneq_place place, const record *job, record *gre
         record_add_number(&request, "rank", place.rank);
         record_add_number(&request, "strict", run->is_strict);
         int is_reached = reach_agent(run, job, &request);
+        record_add_number(&request, "has_started_agent", run->agent.pid != 0);
         if (is_reached && link_ask(&run->agent, ASK_HELLO, &request, greeting))
             return 1;
         link_close(&run->agent);
@@ -194,6 +196,33 @@ void open_hosted(session *run)
     run->is_speaker = run->is_monitor;
 }
 
+void report_lost_host(session *run, record *outcome)
+{
+    RECORD(told);
+    RECORD(saved);
+    record_format(&saved, "mark", "%s/reported", record_text(&run->run, "spool"));
+    int mark = open(record_text(&saved, "mark"), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (mark < 0 && errno == EEXIST)
+        return;
+    if (mark >= 0)
+        close(mark);
+    if (record_get(&run->run, "run")) { /* The job has other nodes. */
+        bundle notice = {0};
+        record_join(&told, &run->run);
+        record_copy(&told, "lost", outcome, "problem");
+        bundle_of_loss(&notice, &told);
+        bundle_save(&notice, &run->run, (int)record_number(&run->run, "node"), &saved);
+        bundle_clear(&notice);
+        record_clear(&told);
+        record_format(&told, "problem", "%s If the other nodes write no file, run `moneq recover` "
+                      "on %s.", record_text(outcome, "problem"), record_text(&run->run, "output"));
+        record_join(&told, outcome);
+        record_clear(outcome);
+        record_join(outcome, &told);
+    }
+    record_add(outcome, "speaks", "1");
+}
+
 int close_hosted(session *run, int64_t patience_ms)
 {
     int64_t until_ns = moneq_now_ns() + patience_ms * MONEQ_MS;
@@ -206,10 +235,12 @@ int close_hosted(session *run, int64_t patience_ms)
 
     /* Whatever had to be printed has been. */
     run->is_speaker &= record_get(&run->run, "quiet") != NULL && !has_failed;
-    RECORD_EACH (failure, &outcome, has_failed ? "problem" : "failure")
-        refuse(run, 1, failure);
-    if (has_failed)
+    if (has_failed) {
+        refuse(run, 1, record_text(&outcome, "problem"));
         return is_lost ? MONEQ_NO_AGENT : MONEQ_NO_FILE;
+    }
+    RECORD_EACH (failure, &outcome, "failure")
+        refuse(run, 1, failure);
     if (record_get(&run->run, "output")) {
         await_output(run, until_ns);
         record_copy(&run->result, "path", &run->run, "output");

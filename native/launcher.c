@@ -20,7 +20,7 @@ typedef struct {
 /* Innermost first: torchrun may run under mpiexec, and mpiexec under srun. */
 static const launcher launchers[] = {
     {"RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK",
-     "MASTER_ADDR MASTER_PORT TORCHELASTIC_RESTART_COUNT"},
+     "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT"},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "",
      "PMIX_NAMESPACE OMPI_MCA_orte_hnp_uri"},

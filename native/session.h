@@ -46,6 +46,8 @@ void attach(session *run, const record *prepared, int index, record *problems);
 /* door.c */
 void open_hosted(session *run);
 int close_hosted(session *run, int64_t patience_ms);
+/* Of the ranks that find their agent dead, the first speaks, and tells the other nodes. */
+void report_lost_host(session *run, record *outcome);
 
 /* closing.c */
 int close_gathered(session *run);

@@ -21,6 +21,8 @@ BAD_NAME, TOO_MANY_REGIONS, NOT_OPEN, NO_AGENT, NO_FILE, STRICT = -2, -3, -4, -6
 NO_READING, BAD_ARGUMENT, TOO_MANY_OPEN, OUT_OF_ORDER = -1, -9, -10, -11
 
 QUIET = {"MONEQ_OUTPUT": "run.h5", "MONEQ_QUIET": 1, "PYTHONPATH": TESTS}
+# The sanitizers take UCX's reads of another process's memory for reads of this one's.
+PLAIN_UCX = {"UCX_TLS": "self,posix", "UCX_MEM_EVENTS": "no"}
 # The agent whose node is the caller's, and its end.
 _KILL = """import os
 from harness import agents
@@ -81,7 +83,7 @@ def mpi_steps(words, two_nodes):
     mpi = find_mpi("mpich")
     # What MPI itself leaks, or does in its own threads, is not moneq's.
     write(Path("leaks"), "leak:MPI_Init\nleak:libmpi\nleak:<unknown module>")
-    quiet = {"LSAN_OPTIONS": "suppressions=leaks:print_suppressions=0", "UCX_MEM_EVENTS": "no"}
+    quiet = {"LSAN_OPTIONS": "suppressions=leaks:print_suppressions=0", **PLAIN_UCX}
     quiet["TSAN_OPTIONS"] = "ignore_noninstrumented_modules=1:report_thread_leaks=0"
     return lambda script, env=None, **options: outcome(
         mpi.run(
@@ -301,5 +303,5 @@ def test_initialize_before_mpi_init_takes_the_way_without_mpi(words):
     mpi = find_mpi("mpich")
     script = words("init mpi_init 1:burn=4 mpi_finalize finalize", mpi)
     quiet = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "ignore_noninstrumented_modules=1"}
-    assert outcome(mpi.run([script] * 2, env=QUIET | quiet)) == ([], [])
+    assert outcome(mpi.run([script] * 2, env=QUIET | quiet | PLAIN_UCX)) == ([], [])
     assert (report()["energy_j"], report()["ranks"], report()["complete"]) == (joules(4), 2, True)

@@ -1,5 +1,7 @@
 """The package works outside the checkout, however it was installed."""
 
+import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, TESTS, execute, joules, regions, report
 from planted import write
+from toolchains import MPIS, PROGRAMS, find_mpi, needs
 
 pytestmark = pytest.mark.install
 
@@ -72,3 +75,50 @@ def test_an_installed_moneq_measures_an_mpi_job(sources, kind, package):
         "venv/bin/python", "-c", "import moneq; moneq.Initialize(output='run.h5'); moneq.Finalize()"
     )
     assert report()["energy_j"] == joules(9 * report()["duration_s"])
+
+
+BUILDS = {
+    "config": "$MPICC {sources} $(moneq config --cflags --libs) -o steps",
+    "pkg-config": "export PKG_CONFIG_PATH=$(moneq config --pkgconfigdir)\n"
+    "$MPICC {sources} $(pkg-config --cflags --libs moneq) -o steps",
+    "cmake": "rm -rf build; cmake -B build -DMPI_C_COMPILER=$MPICC "
+    "-Dmoneq_DIR=$(moneq config --cmakedir) && cmake --build build && mv build/steps .",
+}
+CMAKE_LISTS = """cmake_minimum_required(VERSION 3.13)
+project(steps C)
+find_package(moneq REQUIRED)
+add_executable(steps {sources})
+target_link_libraries(steps moneq::moneq)
+"""
+SOURCES = f"{PROGRAMS}/steps.c {PROGRAMS}/planted.c"
+BARE = ["env", "-u", "PYTHONPATH", "-u", "VIRTUAL_ENV", "-u", "LD_LIBRARY_PATH", "PATH=/nowhere"]
+
+
+def test_one_installed_wheel_builds_c_programs_for_either_mpi_in_every_way(sources, package):
+    needs("cmake", "cmake")
+    needs("pkg-config", "pkgconf")
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", "--no-cache-dir", f"moneq @ {sources['wheel']}")
+    Path("CMakeLists.txt").write_text(CMAKE_LISTS.format(sources=SOURCES))
+    steps = "./steps mpi_init init 1:start=a 1:burn=42 1:end=a finalize mpi_finalize"
+    for mpi in map(find_mpi, MPIS):
+        for line in BUILDS.values():
+            variables = {"MPICC": mpi.tool("mpicc"), "PATH": f"{Path.cwd()}/venv/bin:{os.defpath}"}
+            run("sh", "-ec", line.format(sources=SOURCES), env=variables)
+            assert "/venv/" in re.search("libmoneq.*", run("ldd", "steps").stdout)[0]
+            result = mpi.run([[*BARE, *steps.split()]] * 2, env={"MONEQ_OUTPUT": "run.h5"})
+            assert (result.stdout, regions(report())) == ("", joules({"a": 42}))
+            os.unlink("run.h5")
+
+
+@pytest.mark.parametrize("option", ["--prefix", "--target"])
+def test_a_c_program_finds_the_python_of_an_install_outside_any_environment(
+    sources, package, option
+):
+    run(sys.executable, "-m", "venv", "python with space")
+    run("python with space/bin/pip", "install", option, "site", f"moneq @ {sources['wheel']}")
+    (library,) = Path("site").resolve().glob("**/moneq/lib")
+    flags = ["-DMONEQ_SERIAL", f"-I{library}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
+    run("cc", *SOURCES.split(), *flags, "-lmoneq", "-pthread")
+    run(*BARE, "./a.out", "init", "burn=42", "finalize", env={"MONEQ_OUTPUT": "run.h5"})
+    assert report()["energy_j"] == joules(42)

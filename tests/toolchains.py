@@ -40,7 +40,10 @@ class Mpi(NamedTuple):
 
     def run(self, ranks, nodes=1, are_hosts=False, env=None, **options):
         """`ranks` has each rank's words. Only `are_hosts` makes the launcher see MPICH's nodes."""
-        words, variables, each = [self.tool("mpiexec")], {"PYTHONPATH": TESTS}, len(ranks) // nodes
+        words, each = [self.tool("mpiexec")], len(ranks) // nodes
+        # UCX warns on standard output, and MPICH hangs if its ranks' thread levels differ.
+        variables = {"UCX_LOG_LEVEL": "error", "MPI4PY_RC_THREAD_LEVEL": "single"}
+        variables["PYTHONPATH"] = TESTS
         if self.name == "openmpi":
             words += ["--oversubscribe", "--bind-to", "none"]
             variables |= _OPEN_MPI | {"TMPDIR": os.environ["TEST_FOLDER"]}
@@ -95,9 +98,11 @@ def needs(program, package):
     return shutil.which(program) or pytest.skip(f"needs {program}, from Debian's {package}")
 
 
-def config(*options, mpi=None, **more):
+def config(*options, mpi=None, cache=None):
+    """`cache` is for a fixture that outlives the folders of any one test."""
     variables = {"MPICC": mpi.tool("mpicc")} if mpi else {}
-    return shlex.split(command("config", *options, env=variables, **more).stdout)
+    variables |= {"XDG_CACHE_HOME": cache} if cache else {}
+    return shlex.split(command("config", *options, env=variables).stdout)
 
 
 def compile_with(compiler, *words, **options):
@@ -111,7 +116,7 @@ def c_compiler():
 
 
 class Builds:
-    """Builds each program once. Their glue is cached in the folder too."""
+    """Builds each program once."""
 
     def __init__(self, folders):
         self._folders = folders

@@ -10,7 +10,7 @@ import time
 import zlib
 from contextlib import suppress
 
-from moneq import _output, _roll
+from moneq import _bundle, _output, _roll
 from moneq._errors import Error, cause
 from moneq._roll import Signature
 from moneq._wire import Json, Record
@@ -81,18 +81,16 @@ def _join(notice: str, node: int, signed: Signature) -> Json | None:
         run = _read(notice)
     except (FileNotFoundError, ValueError):
         return None
-    try:
-        if _age_s(run) > _LONGEST_OPEN_S:
-            raise FileNotFoundError
-        if node in _roll.signatures(_parts(run)):  # It is this node's previous run.
+    with suppress(FileNotFoundError):
+        if node in _bundle.saved_in(_parts(run)):  # It is this node's previous run.
             return None
-        _roll.sign(_parts(run), node, signed)
-        if _is_full(run):
-            close(run)
-    except FileNotFoundError:  # Its job is gone.
-        close(run)
-        return None
-    return run
+        if _age_s(run) < _LONGEST_OPEN_S and node not in _roll.signatures(_parts(run)):
+            _roll.sign(_parts(run), node, signed)
+            if _is_full(run):
+                close(run)
+            return run
+    close(run)  # Its job is gone, or this node's agent in it was killed.
+    return None
 
 
 def _post(run: Json, node: int, signed: Signature) -> Json | None:

@@ -5,8 +5,7 @@ import socket
 import time
 from contextlib import closing
 
-from moneq import _plugins, _wire
-from moneq._bundle import node_identity
+from moneq import _bundle, _plugins, _wire
 from moneq._errors import Error
 from moneq._wire import Json, Record
 from moneq.agent import destination, domains, enrolling, introduction
@@ -58,11 +57,15 @@ class Host:
                 caller.member = Member.of(answers)
                 deadline = min(time.monotonic() + _LULL_S, begun + _LONGEST_MUSTER_S)
         present = [caller for caller in door.callers if caller.member and caller.is_connected]
-        return sorted(present, key=lambda caller: _member_of(caller).rank)
+        # The survey takes the first rank's GPUs for those that this agent may open.
+        return sorted(
+            present,
+            key=lambda c: (not _facts_of(c).number("has_started_agent"), _member_of(c).rank),
+        )
 
     def _open(self, present: list[Caller]) -> Node | None:
-        own, members = _introduction_of(present[0]), list(map(_member_of, present))
-        is_strict = any(_introduction_of(caller).facts.number("strict") for caller in present)
+        own, members = _introduction_of(_lowest(present)), list(map(_member_of, present))
+        is_strict = any(_facts_of(caller).number("strict") for caller in present)
         problems = list(own.problems)
         self._welcome = {"strict": is_strict}
         described = own.describe(job_size(own.facts), is_strict, problems)
@@ -72,11 +75,11 @@ class Host:
 
         signed = enrolling.signature(self._door.local_size or len(members), own.settings.sysroot)
         is_whole_job = signed.ranks == described["ranks"] or not described["output"]
-        number = 0 if is_whole_job else members[0].rank
+        number = 0 if is_whole_job else min(member.rank for member in members)
         run: Json = described | {"nodes": 1}
         if not is_whole_job:
             run = enrolling.enrol(described, own.facts, number, signed)
-        identity = node_identity(run, number, [member.rank for member in members])
+        identity = _bundle.node_identity(run, number, [member.rank for member in members])
         if not is_whole_job and enrolling.has_twin(run, number, signed):
             identity["doubts"].append(_TWINS)
         node = None
@@ -122,7 +125,7 @@ class Host:
 
     def _turn_away(self, present: list[Caller], answer: Json) -> None:
         for caller in present:
-            caller.reply(self._welcome | answer | {"speaks": caller is present[0]})
+            caller.reply(self._welcome | answer | {"speaks": caller is _lowest(present)})
 
     def _start(self, node: Node, present: list[Caller], problems: list[str]) -> None:
         run = node.identity["run"]
@@ -130,14 +133,17 @@ class Host:
         speaks = node.identity["node"] == 0
         node.identity["unshown"] = [] if speaks else problems
         node.start(_clock(run), problems if speaks else [])
-        notes = list(_introduction_of(present[0]).notes)
+        notes = list(_introduction_of(_lowest(present)).notes)
         if self._door.is_open:
             notes.append(_late_start(len(present), self._door.local_size))
         self._welcome |= introduction.for_ranks(run) | node.places()
+        if run["nodes"] != 1:  # For the notice that ranks leave if this agent dies.
+            self._welcome |= _bundle.as_told(node.identity)
         first = {"is_monitor": True, "speaks": speaks, "problem": problems, "note": notes}
+        lowest = _lowest(present)
         for index, caller in enumerate(present):
             caller.index = index
-            caller.reply(self._welcome | {"index": index} | ({} if index else first))
+            caller.reply(self._welcome | {"index": index} | (first if caller is lowest else {}))
         node.preload_writer()
 
     def _attend(self, node: Node) -> None:
@@ -213,6 +219,14 @@ class Host:
 def _introduction_of(caller: Caller) -> Introduction:
     assert caller.introduction, "every caller says HELLO first"
     return caller.introduction
+
+
+def _facts_of(caller: Caller) -> Record:
+    return _introduction_of(caller).facts
+
+
+def _lowest(callers: list[Caller]) -> Caller:
+    return min(callers, key=lambda caller: _member_of(caller).rank)
 
 
 def _member_of(caller: Caller) -> Member:

@@ -1,0 +1,81 @@
+/* A rank that tags in a hot loop. bench/native.py runs it.
+ *
+ *     native_rank tags      prints the CPU seconds of a tag pair, and of two clock reads
+ *     native_rank memory    prints the most bytes that any rank had resident
+ */
+#include <moneq.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { PAIRS = 2000000, REGIONS = 50, FULL_LOG = 20000 };
+
+static double cpu_s(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static int time_tags(void)
+{
+    struct timespec now;
+    int failed = MonEQ_Initialize();
+    usleep(500000); /* The agent loads h5py meanwhile. */
+    double begun_s = cpu_s();
+    for (int pair = 0; pair < PAIRS; pair++)
+        failed |= MonEQ_StartPowerTag("solve") | MonEQ_EndPowerTag("solve");
+    double between_s = cpu_s();
+    for (int read = 0; read < 2 * PAIRS; read++)
+        clock_gettime(CLOCK_MONOTONIC, &now);
+    printf("%g %g\n", (between_s - begun_s) / PAIRS, (cpu_s() - between_s) / PAIRS);
+    return failed | MonEQ_Finalize();
+}
+
+/* The log of calls fills up, so the node's bundle takes several rounds to gather. */
+static int use_memory(void)
+{
+    char name[32];
+    int failed = MonEQ_Initialize();
+    for (int call = 0; call < FULL_LOG; call++) {
+        snprintf(name, sizeof name, "region %d", call % REGIONS);
+        failed |= MonEQ_StartPowerTag(name) | MonEQ_EndPowerTag(name);
+    }
+    usleep(500000);
+    return failed | MonEQ_Finalize();
+}
+
+static long peak_bytes(void)
+{
+    char line[256];
+    long kibibytes = 0;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status) && sscanf(line, "VmHWM: %ld", &kibibytes) != 1)
+        continue;
+    fclose(status);
+    return 1024 * kibibytes;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc > 1 && strcmp(argv[1], "tags") == 0)
+        return time_tags() != 0;
+    int rank = 0;
+    long bytes = 0, most = 0;
+#ifndef MONEQ_SERIAL
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    /* As any real program does. MPI connects the ranks, and pages in its collectives. */
+    MPI_Allreduce(&bytes, &most, 1, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
+#endif
+    int failed = use_memory();
+    most = bytes = peak_bytes();
+#ifndef MONEQ_SERIAL
+    MPI_Allreduce(&bytes, &most, 1, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
+    MPI_Finalize();
+#endif
+    if (rank == 0)
+        printf("%ld\n", most);
+    return failed != 0;
+}
