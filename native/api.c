@@ -117,12 +117,12 @@ static inline int tagged(int status)
 
 int MonEQ_StartPowerTag(const char *name)
 {
-    return tagged(moneq_start(name, name ? strnlen(name, MONEQ_MAX_NAME + 1) : 0));
+    return tagged(moneq_start(name, MONEQ_UP_TO_NULL));
 }
 
 int MonEQ_EndPowerTag(const char *name)
 {
-    return tagged(moneq_end(name, name ? strnlen(name, MONEQ_MAX_NAME + 1) : 0));
+    return tagged(moneq_end(name, MONEQ_UP_TO_NULL));
 }
 
 int MonEQ_SetCollectionInterval(int seconds, int microseconds)

@@ -44,6 +44,7 @@ void moneq_leave(int64_t patience_ms);
 const char *moneq_result(const char *key);
 
 /* As the tags of moneq.h, for names that may hold any byte. Outside a run they say nothing. */
+#define MONEQ_UP_TO_NULL SIZE_MAX /* as a length */
 int moneq_start(const char *name, size_t length);
 int moneq_end(const char *name, size_t length);
 

@@ -82,14 +82,21 @@ static inline int64_t moneq_now_ns(void)
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* FNV-1a, and never 0. The hash alone identifies a name, so that ranks can agree on a slot
+/* FNV-1a. The hash alone identifies a name, so that ranks can agree on a slot
  * with one atomic exchange. Two of 4096 names collide in 1 run of 10^12. */
+#define MONEQ_HASH_SEED UINT64_C(14695981039346656037)
+
+static inline uint64_t moneq_hash_step(uint64_t hash, char byte)
+{
+    return (hash ^ (unsigned char)byte) * UINT64_C(1099511628211);
+}
+
 static inline uint64_t moneq_hash(const char *name, size_t length)
 {
-    uint64_t hash = UINT64_C(14695981039346656037);
+    uint64_t hash = MONEQ_HASH_SEED;
     for (size_t i = 0; i < length; i++)
-        hash = (hash ^ (unsigned char)name[i]) * UINT64_C(1099511628211);
-    return hash ? hash : 1;
+        hash = moneq_hash_step(hash, name[i]);
+    return hash;
 }
 
 static inline void moneq_watch_start(moneq_watch *watch, int64_t now_ns)

@@ -121,6 +121,7 @@ static void let_go(session *run, int may_call_mpi)
     link_close(&run->agent);
     if (may_call_mpi) {
         team_free(&run->leaders);
+        team_free(&run->node);
         team_free(&run->world);
     }
     record_clear(&run->facts);
@@ -158,6 +159,7 @@ static int is_wrapped(session *run)
     run->is_monitor = has_joined && moneq_launcher_place(NULL).local_rank == 0;
     if (record_get(&run->facts, "keywords") && moneq_launcher_place(NULL).rank == 0)
         moneq_say("`moneq run` has opened the run, so its settings override the program's.");
+    team_free(&run->node);
     team_free(&run->world);
     return 1;
 }
@@ -177,7 +179,7 @@ static void open_session(session *run, const moneq_caller *caller)
 {
     *run = (session){.raises = caller->hooks != NULL, .nodes = 1};
     take_facts(run, caller);
-    run->world = team_open(caller->mpi, caller->comm);
+    team_open(caller->mpi, caller->comm, &run->world, &run->node);
     run->is_speaker = run->world->rank == 0;
     if (is_refused(run, caller->refusal))
         return;

@@ -141,13 +141,11 @@ static void prepare_node(session *run, team *node, record *greeting, record *pro
         record_copy(&run->identity, "rank", &members, "rank");
     merge_cards(run, run->is_monitor && record_get(greeting, "may_be_on_card"));
 
-    run->leaders = team_split(run->world, run->is_monitor ? 0 : MONEQ_NO_COLOUR);
     run->nodes = (int)team_total(run->world, run->is_monitor);
-    if (run->leaders) {
+    if (run->is_monitor) {
         RECORD(request);
         record_copy(&run->identity, "run", &run->run, "run");
         record_add(&run->identity, "host", host_name());
-        record_add_number(&run->identity, "node", run->leaders->rank);
         record_add_number(&run->identity, "nodes", run->nodes);
         record_join(&request, &run->identity);
         record_copy(&request, "plugins", &run->run, "plugins");
@@ -190,6 +188,8 @@ static void add_both_clocks(record *clock, const char *monotonic_key, const char
 static int start_sampling(session *run, const record *shown, int has_described)
 {
     RECORD(problems);
+    /* Only now, with the node's freed: a third communicator costs 2 MiB in MPICH. */
+    run->leaders = team_split(run->world, run->is_monitor ? 0 : MONEQ_NO_COLOUR);
     if (run->leaders) {
         RECORD(request);
         int64_t offset_ns, error_ns;
@@ -199,6 +199,8 @@ static int start_sampling(session *run, const record *shown, int has_described)
         add_both_clocks(&request, "monotonic_ns", "unix_ns");
         record_add_number(&request, "offset_ns", offset_ns);
         record_add_number(&request, "error_ns", error_ns);
+        record_add_number(&run->identity, "node", run->leaders->rank);
+        record_add_number(&request, "node", run->leaders->rank);
         record_add_number(&request, "owns_output", has_described);
         record_copy(&request, "shown", shown, "problem");
         ask(run, ASK_START, &request, NULL, &problems);
@@ -210,8 +212,7 @@ void open_gathered(session *run)
 {
     RECORD(problems);
     RECORD(greeting);
-    team *node = team_split(run->world, MONEQ_BY_NODE);
-    run->is_monitor = node->rank == 0;
+    run->is_monitor = run->node->rank == 0;
     if (run->is_monitor && !link_start(&run->agent, &run->facts))
         lose_agent(run, &problems);
     ask(run, ASK_HELLO, &run->facts, &greeting, &problems);
@@ -219,8 +220,8 @@ void open_gathered(session *run)
     int has_described = describe_run(run, &greeting, &problems);
     int is_described = record_get(&run->run, "run") != NULL;
     if (is_described)
-        prepare_node(run, node, &greeting, &problems);
-    team_free(&node);
+        prepare_node(run, run->node, &greeting, &problems);
+    team_free(&run->node);
     if (settle(run, &problems) && is_described && start_sampling(run, &problems, has_described) &&
         (!run->status || team_total(run->world, run->agent.socket != 0))) {
         run->way = GATHERED;

@@ -28,6 +28,7 @@ typedef struct {
     record run;    /* from the agent that describes it, and the same on every rank */
     record result; /* for moneq_result */
     team *world;
+    team *node; /* only while Initialize runs */
     int has_departed;
     /* On a node's lowest rank: */
     team *leaders;

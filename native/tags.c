@@ -13,6 +13,7 @@
 #include "clocks.h"
 #include "core.h"
 #include "faults.h"
+#include "tag_clock.h"
 
 #define LOOKUP_SLOTS (2 * MONEQ_MAX_REGIONS)
 #define SPINS_BEFORE_YIELD 200
@@ -39,6 +40,7 @@ static struct {
     moneq_node *node;
     size_t mapped_bytes;
     uint64_t call_limit;
+    tag_clock clock;
     uint32_t thread_count;
     uint32_t open_count;
     uint16_t lookup[LOOKUP_SLOTS]; /* by hash: a clock's index plus one */
@@ -78,6 +80,17 @@ static inline uint16_t *look_up(uint64_t hash)
     return &core.lookup[slot];
 }
 
+static void write_name(size_t slot, const char *name, size_t length)
+{
+    char *place = memcpy(core.node->names[slot], name, length);
+    MONEQ_STORE(core.node->name_lengths[slot], (uint32_t)length);
+    /* Each name would otherwise keep a page of its own in the rank's resident memory. */
+    int saved_errno = errno;
+    size_t into_page = (uintptr_t)place % (size_t)sysconf(_SC_PAGESIZE);
+    madvise(place - into_page, into_page + length, MADV_DONTNEED);
+    errno = saved_errno;
+}
+
 /* The name's slot on the node, or -1 if all are taken. */
 static int claim_name(uint64_t hash, const char *name, size_t length)
 {
@@ -87,16 +100,16 @@ static int claim_name(uint64_t hash, const char *name, size_t length)
         if (!found && MONEQ_SWAP(core.node->name_hashes[slot], &found, hash))
             found = hash;
         if (found == hash) {
-            /* Every rank writes the same bytes, in case the first one died here. */
-            memcpy(core.node->names[slot], name, length);
-            MONEQ_STORE(core.node->name_lengths[slot], (uint32_t)length);
+            /* Whoever finds it unwritten writes it, in case the first one died here. */
+            if (MONEQ_LOAD(core.node->name_lengths[slot]) != length)
+                write_name(slot, name, length);
             return (int)slot;
         }
     }
     return -1;
 }
 
-static int add_clock(uint16_t *entry, uint64_t hash, const char *name, size_t length)
+static __attribute__((cold, noinline)) int add_clock(uint16_t *entry, uint64_t hash, const char *name, size_t length)
 {
     int region = claim_name(hash, name, length);
     if (region < 0)
@@ -114,9 +127,8 @@ static inline moneq_watch *self_watch(uint32_t open_index)
     return &core.rank->clocks[core.open[open_index].clock].self;
 }
 
-static inline int open_region(const char *name, size_t length)
+static inline int open_region(const char *name, size_t length, uint64_t hash)
 {
-    uint64_t hash = moneq_hash(name, length);
     uint16_t *entry = look_up(hash);
     if (!*entry && add_clock(entry, hash, name, length) != MONEQ_OK)
         return MONEQ_TOO_MANY_REGIONS;
@@ -127,7 +139,7 @@ static inline int open_region(const char *name, size_t length)
     }
     moneq_clock *clock = &core.rank->clocks[index];
     uint32_t thread = thread_number();
-    int64_t now = moneq_now_ns();
+    int64_t now = tag_clock_now(&core.clock);
     if (core.open_count)
         moneq_watch_stop(self_watch(core.open_count - 1), now);
     moneq_watch_start(&clock->self, now);
@@ -138,7 +150,7 @@ static inline int open_region(const char *name, size_t length)
     return MONEQ_OK;
 }
 
-static inline void close_call(uint32_t position, int64_t now)
+static inline __attribute__((always_inline)) void close_call(uint32_t position, int64_t now)
 {
     open_call call = core.open[position];
     moneq_clock *clock = &core.rank->clocks[call.clock];
@@ -176,9 +188,9 @@ static inline uint32_t find_call(uint32_t clock)
     return latest;
 }
 
-static inline int close_region(const char *name, size_t length)
+static inline int close_region(uint64_t hash)
 {
-    uint32_t entry = *look_up(moneq_hash(name, length));
+    uint32_t entry = *look_up(hash);
     if (!entry) /* A start that found no free name has already said so. */
         return MONEQ_LOAD(core.node->faults) & (1u << -MONEQ_TOO_MANY_REGIONS)
                    ? MONEQ_TOO_MANY_REGIONS
@@ -190,11 +202,11 @@ static inline int close_region(const char *name, size_t length)
     }
     if (!use->depth)
         return MONEQ_NOT_OPEN;
-    close_call(find_call(entry - 1), moneq_now_ns());
+    close_call(find_call(entry - 1), tag_clock_now(&core.clock));
     return MONEQ_OK;
 }
 
-static void warn(int status, const char *name, size_t length)
+static __attribute__((cold, noinline)) void warn(int status, const char *name, size_t length)
 {
     char shown[SHOWN_NAME_BYTES + 1], line[512];
     size_t kept = length < SHOWN_NAME_BYTES ? length : SHOWN_NAME_BYTES;
@@ -214,32 +226,43 @@ int moneq_is_tagging(void)
     return MONEQ_LOAD(core.rank) || (moneq_join_wrapper() && MONEQ_LOAD(core.rank));
 }
 
-static inline int tag(int (*edge)(const char *, size_t), const char *name, size_t length)
+static inline __attribute__((always_inline)) int tag(int is_start, const char *name, size_t length)
 {
     if (!__atomic_load_n(&core.rank, __ATOMIC_RELAXED) && !moneq_is_tagging())
         return MONEQ_OUT_OF_ORDER;
-    int status = MONEQ_OK, is_news = 0;
+    uint64_t hash = MONEQ_HASH_SEED;
+    if (!name)
+        length = 0;
+    else if (length == MONEQ_UP_TO_NULL)
+        for (length = 0; name[length] && length <= MONEQ_MAX_NAME; length++)
+            hash = moneq_hash_step(hash, name[length]);
+    else if (length <= MONEQ_MAX_NAME)
+        hash = moneq_hash(name, length);
+    hash |= UINT64_C(1) << 63; /* 0 marks a free slot. */
+    int is_good = name && length <= MONEQ_MAX_NAME, status = MONEQ_OK, is_news = 0;
     lock();
-    if (core.rank)
-        status = name && length <= MONEQ_MAX_NAME ? edge(name, length) : MONEQ_BAD_NAME;
+    if (core.rank && !is_good)
+        status = MONEQ_BAD_NAME;
+    else if (core.rank)
+        status = is_start ? open_region(name, length, hash) : close_region(hash);
     if (status != MONEQ_OK) {
         uint32_t bit = 1u << -status;
         is_news = !(__atomic_fetch_or(&core.node->faults, bit, __ATOMIC_RELAXED) & bit);
     }
     unlock();
     if (is_news)
-        warn(status, name, name ? length : 0);
+        warn(status, name, length);
     return status;
 }
 
 int moneq_start(const char *name, size_t length)
 {
-    return tag(open_region, name, length);
+    return tag(1, name, length);
 }
 
 int moneq_end(const char *name, size_t length)
 {
-    return tag(close_region, name, length);
+    return tag(0, name, length);
 }
 
 int moneq_read(MonEQ_Reading *reading, int *lacks_rate)
@@ -289,7 +312,8 @@ __attribute__((constructor)) static void watch_forks(void)
 /* A spare may hold the clocks of an earlier program, which may have died with regions open. */
 static void take_over_clocks(moneq_rank *rank)
 {
-    int64_t now = moneq_now_ns();
+    tag_clock_reset(&core.clock);
+    int64_t now = tag_clock_now(&core.clock);
     memset(core.lookup, 0, sizeof core.lookup);
     core.open_count = 0;
     for (uint32_t index = 0; index < rank->clock_count; index++) {
@@ -363,7 +387,7 @@ int moneq_attach_spare(const char *path, int32_t number)
 
 static void close_open_calls(void)
 {
-    int64_t now = moneq_now_ns();
+    int64_t now = tag_clock_now(&core.clock);
     while (core.rank && core.open_count) {
         core.rank->clocks[core.open[core.open_count - 1].clock].left_open = 1;
         close_call(core.open_count - 1, now);

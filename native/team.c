@@ -48,13 +48,13 @@ static team *team_of(const moneq_mpi *mpi, moneq_group group)
     return made;
 }
 
-team *team_open(const moneq_mpi *mpi, void *comm)
+void team_open(const moneq_mpi *mpi, void *comm, team **world, team **node)
 {
-    moneq_group group = {0};
-    if (!mpi)
-        return &lone;
-    check(mpi->copy(comm, &group));
-    return team_of(mpi, group);
+    moneq_group copy = {0}, part = {0};
+    if (mpi)
+        check(mpi->open(comm, &copy, &part));
+    *world = mpi ? team_of(mpi, copy) : &lone;
+    *node = mpi ? team_of(mpi, part) : &lone;
 }
 
 team *team_split(team *whole, int colour)

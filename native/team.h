@@ -22,7 +22,7 @@ typedef struct team {
 } team;
 
 /* A team that could not be made is one process on its own. Null is for a rank with no colour. */
-team *team_open(const moneq_mpi *mpi, void *comm);
+void team_open(const moneq_mpi *mpi, void *comm, team **world, team **node);
 team *team_split(team *whole, int colour);
 void team_free(team **ranks);
 

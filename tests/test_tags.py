@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 import pickle
 import threading
 import time
@@ -10,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from harness import ROOT, TESTS, command, execute, joules, measuring, regions, report, sensors
+from harness import ROOT, TESTS, execute, joules, measuring, regions, report, sensors
 from planted import burn
+from toolchains import WARNINGS, c_compiler, compile_with, config
 
 import moneq
 from moneq._sampler import Clocks
@@ -116,11 +116,9 @@ def test_no_call_is_lost_among_threads(package):
 
 
 def test_the_core_is_safe_from_threads_that_run_at_once():
-    compiler = os.environ.get("CC", "cc").split()
-    flags = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread"]
-    includes = [f"-I{ROOT / folder}" for folder in ("include", "native")]
-    libraries = command("config", "--serial", "--libs").stdout.split()
-    execute([*compiler, *flags, *includes, TESTS / "programs/threads.c", *libraries, "-o", "a"])
+    flags = [*WARNINGS, "-O2", "-pthread", f"-I{ROOT}/native", *config("--cflags")]
+    source = TESTS / "programs/threads.c"
+    compile_with(c_compiler(), *flags, source, *config("--serial", "--libs"), "-o", "a")
     clocks = Clocks("clocks", 1, 100)
     begun_ns = time.monotonic_ns()
     result = execute(["./a", "clocks"])
@@ -133,6 +131,12 @@ def test_the_core_is_safe_from_threads_that_run_at_once():
     assert times[b"outer"][2] + times[b"inner"][2] == times[b"outer"][1]
     assert times[b"outer"][1] < time.monotonic_ns() - begun_ns
     assert result.stderr.count("moneq:") == 2
+
+
+def test_the_tags_clock_keeps_to_the_real_one_within_a_microsecond():
+    source = TESTS / "programs/tag_clock.c"
+    compile_with(c_compiler(), "-O2", *WARNINGS, f"-I{ROOT}/native", source)
+    assert int(execute(["./a.out"]).stdout) < 1000
 
 
 def test_any_unicode_name_comes_back_as_it_was(package):

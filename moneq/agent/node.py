@@ -70,7 +70,7 @@ class Node:
                 f"no power sensor can be read. {self.survey.remedy()} To accept an estimate, "
                 "set MONEQ_BACKENDS=estimate,proc."
             )
-        name = f"moneq-{identity['run']['id']}-{identity['node']}"
+        name = f"moneq-{identity['run']['id']}-{min(identity['ranks'])}"
         spares = _SPARE_RANKS + len(self.ranks) if expects_more or own.is_wrapper else 0
         self.recording = recording.prepare(
             self.survey.sources, own.settings, len(self.ranks), name, self.problems, spares

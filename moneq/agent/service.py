@@ -116,6 +116,7 @@ class Service:
             case _wire.START:
                 if request.number("owns_output"):
                     destination.move_earlier_file(node.identity["run"]["output"])
+                node.identity["node"] = request.number("node")
                 node.start(_aligned_clock(request), request.all("shown"))
             case _wire.DOMAINS:
                 return domains.reading(node.recording)

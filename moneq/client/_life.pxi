@@ -28,7 +28,7 @@ cdef extern from "binding.h":
         int rank, size
     ctypedef struct moneq_mpi:
         int (*is_running)() noexcept nogil
-        int (*copy)(void *, moneq_group *) noexcept nogil
+        int (*open)(void *, moneq_group *, moneq_group *) noexcept nogil
         int (*split)(void *, int, moneq_group *) noexcept nogil
         int (*start)(void *, const moneq_operation *) noexcept nogil
         int (*test)(void *, int *) noexcept nogil
@@ -100,9 +100,10 @@ cdef int hand_over(object communicator, moneq_group *made) except -1:
     return 0
 
 
-cdef int copy(void *comm, moneq_group *made) noexcept with gil:
+cdef int open_groups(void *comm, moneq_group *copy, moneq_group *node) noexcept with gil:
     try:
-        return hand_over((<object>comm).copy(), made)
+        twin, part = (<object>comm).open()
+        return hand_over(twin, copy) or hand_over(part, node)
     except BaseException as error:
         return failure(error)
 
@@ -156,7 +157,7 @@ cdef moneq_mpi mpi
 hooks.say = say_hook
 hooks.wait = wait_hook
 mpi.is_running = is_running
-mpi.copy = copy
+mpi.open = open_groups
 mpi.split = split
 mpi.start = start
 mpi.test = test

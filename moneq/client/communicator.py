@@ -11,7 +11,6 @@ from moneq.client import _core
 
 # As in native/shipped/moneq_glue.h.
 _BARRIER, _SUM, _LOWEST, _BROADCAST, _ALLGATHER, _GATHER, _SEND, _RECEIVE = range(8)
-_BY_NODE = -2
 
 
 class Communicator:
@@ -21,15 +20,14 @@ class Communicator:
         self._keyval = MPI.KEYVAL_INVALID
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
-    def copy(self) -> Communicator:
+    def open(self) -> tuple[Communicator, Communicator]:
+        node = Communicator(self._comm.Split_type(MPI.COMM_TYPE_SHARED))
         twin = Communicator(self._comm.Dup())
         twin._keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _core.depart())
         MPI.COMM_SELF.Set_attr(twin._keyval, True)
-        return twin
+        return twin, node
 
     def split(self, colour: int) -> Communicator | None:
-        if colour == _BY_NODE:
-            return Communicator(self._comm.Split_type(MPI.COMM_TYPE_SHARED))
         part = self._comm.Split(MPI.UNDEFINED if colour < 0 else colour)
         return Communicator(part) if part else None
 

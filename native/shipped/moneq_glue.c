@@ -49,15 +49,17 @@ static int depart(MPI_Comm comm, int keyval, void *value, void *extra)
     return MPI_SUCCESS;
 }
 
-static int copy(void *comm, moneq_group *made)
+static int open_groups(void *comm, moneq_group *copy, moneq_group *node)
 {
-    MPI_Comm twin = MPI_COMM_NULL;
-    int *keyval, error = MPI_Comm_dup(comm ? *(MPI_Comm *)comm : MPI_COMM_WORLD, &twin);
-    if (error || (error = wrap(twin, made)))
+    MPI_Comm given = comm ? *(MPI_Comm *)comm : MPI_COMM_WORLD, made = MPI_COMM_NULL;
+    /* The split comes first, since it needs spare communicators for a moment. */
+    int *keyval, error = MPI_Comm_split_type(given, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &made);
+    if (error || (error = wrap(made, node)) || (error = MPI_Comm_dup(given, &made)) ||
+        (error = wrap(made, copy)))
         return error;
     /* MPI_Finalize waits for the other ranks, so an exit hook would come too late.
      * It deletes the attributes of MPI_COMM_SELF first. */
-    keyval = &((channel *)made->handle)->keyval;
+    keyval = &((channel *)copy->handle)->keyval;
     error = MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, depart, keyval, NULL);
     return error ? error : MPI_Comm_set_attr(MPI_COMM_SELF, *keyval, NULL);
 }
@@ -65,9 +67,7 @@ static int copy(void *comm, moneq_group *made)
 static int split(void *handle, int colour, moneq_group *made)
 {
     MPI_Comm whole = ((channel *)handle)->comm, part = MPI_COMM_NULL;
-    int error = colour == MONEQ_BY_NODE
-                    ? MPI_Comm_split_type(whole, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &part)
-                    : MPI_Comm_split(whole, colour < 0 ? MPI_UNDEFINED : colour, 0, &part);
+    int error = MPI_Comm_split(whole, colour < 0 ? MPI_UNDEFINED : colour, 0, &part);
     return error ? error : wrap(part, made);
 }
 
@@ -149,6 +149,6 @@ static int initialize_fortran(int comm)
 
 __attribute__((constructor(101))) static void offer_mpi(void)
 {
-    static const moneq_mpi mpi = {is_running, copy, split, start, test, release};
+    static const moneq_mpi mpi = {is_running, open_groups, split, start, test, release};
     moneq_use_glue(&mpi, misfit, initialize_fortran);
 }

@@ -34,14 +34,14 @@ typedef struct {
     int rank, size;
 } moneq_group;
 
-enum { MONEQ_NO_COLOUR = -1, MONEQ_BY_NODE = -2 };
+enum { MONEQ_NO_COLOUR = -1 };
 
 /* Those that can fail return 0, or MPI's error code. */
 typedef struct {
     int (*is_running)(void);
-    /* From this until its release, the start of MPI_Finalize calls moneq_depart.
-     * A null `comm` is MPI_COMM_WORLD. */
-    int (*copy)(void *comm, moneq_group *made);
+    /* Makes a copy of `comm`, and its part on this node. A null `comm` is MPI_COMM_WORLD.
+     * Until the copy is released, the start of MPI_Finalize calls moneq_depart. */
+    int (*open)(void *comm, moneq_group *copy, moneq_group *node);
     int (*split)(void *handle, int colour, moneq_group *made);
     /* A group has one operation under way at most. */
     int (*start)(void *handle, const moneq_operation *operation);
