@@ -12,7 +12,7 @@ COMPILED := setup.py pyproject.toml $(wildcard include/* native/*.[ch] native/sh
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-.PHONY: demo test test-install lint bench docs clean
+.PHONY: demo test test-install test-slurm lint bench docs clean
 
 demo: $(VENV)/.installed
 	@mkdir -p out
@@ -27,6 +27,9 @@ test: $(VENV)/.tools
 
 test-install: $(VENV)/.tools
 	$(RUN) pytest -m install $(ARGS)
+
+test-slurm: $(VENV)/.tools
+	$(RUN) pytest -m slurm $(ARGS)
 
 lint: $(VENV)/.tools
 	$(RUN) ruff check

@@ -1,0 +1,58 @@
+"""Jobs on a real Slurm, as docs/batch-jobs.md describes them."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, TESTS, execute, joules, regions, report
+from toolchains import find_mpi, needs
+
+pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("package")]
+
+
+def on_slurm(script):
+    if os.geteuid():
+        pytest.skip("needs root, for namespaces")
+    for program, package in {"slurmd": "slurmd", "srun": "slurm-client", "ip": "iproute2"}.items():
+        needs(program, package)
+    Path("script.sh").write_text(script)
+    private = ["unshare", "-n", "-u", "-p", "-f", "--kill-child", "--mount-proc"]
+    variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": TESTS}
+    return execute([*private, "sh", TESTS / "one_node_slurm.sh", "script.sh"], env=variables)
+
+
+def test_srun_starts_tagged_programs_and_moneq_run(builds):
+    steps = builds.steps(find_mpi("mpich"))
+    work = "start=a barrier 1:burn={} barrier end=a"
+    Path("plain.py").write_text(
+        "import os, moneq\nfrom planted import *\nmoneq.Initialize()\n"
+        "if os.environ['SLURM_PROCID'] == '1':\n"
+        "    with moneq.tag('a'): burn(first_package(), 30)\nmoneq.Finalize()\n"
+    )
+    Path("job.sh").write_text(
+        f"""srun {steps} mpi_init init {work.format(10)} finalize mpi_finalize
+        srun moneq run -- {steps} mpi_init {work.format(20)} mpi_finalize
+        srun --mpi=none python plain.py
+        srun moneq run -- sh -c 'exit 7' || echo "status $?"
+        """
+    )
+    assert "status 7" in on_slurm("salloc -n 3 sh -e job.sh").stdout
+    for step, energy_j in {"steps-1.0": 10, "steps-1.1": 20, "plain-1.2": 30}.items():
+        summary = report(f"moneq-{step}.h5")
+        assert (regions(summary), summary["ranks"]) == (joules({"a": energy_j}), 3)
+        assert (summary["complete"], len(summary["nodes"])) == (True, 1)
+    assert report("moneq-sh-1.3.h5")["complete"]
+
+
+def test_the_batch_script_in_the_docs(builds):
+    (script, *_) = re.findall(r"```sh\n(#!.*?)```", (ROOT / "docs/batch-jobs.md").read_text(), re.S)
+    Path("job.sh").write_text(script)
+    Path("solver").write_text(f"#!/bin/sh\nexec {builds.steps()} init finalize\n")
+    Path("solver").chmod(0o755)
+    shutil.copy("solver", "mesher")
+    on_slurm("sbatch --wait --nodes=1 --ntasks-per-node=2 job.sh")
+    assert [report(path)["ranks"] for path in Path().glob("energy/*.h5")] == [2, 2]
+    assert "on 1 node, 2 ranks" in Path("slurm-1.out").read_text()
