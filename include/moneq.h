@@ -135,7 +135,8 @@ public:
 #ifndef MONEQ_DISABLE
     /* A name with no string behind it gets the core's warning, and no exception. */
     explicit Tag(const char *name) : name_(name ? name : ""), status_(MonEQ_StartPowerTag(name)) {}
-    explicit Tag(const std::string &name) : name_(name), status_(MonEQ_StartPowerTag(name.c_str())) {}
+    explicit Tag(const std::string &name)
+        : name_(name), status_(MonEQ_StartPowerTag(name.c_str())) {}
     ~Tag()
     {
         /* A start that was nested too deeply still counts on its end. */

@@ -61,7 +61,8 @@ static int write_whole(const bundle *own, const char *path)
     FILE *file = fopen(path, "we");
     int is_whole = file != NULL;
     for (int64_t offset = 0; is_whole && offset < own->size; offset += sizeof piece) {
-        size_t rest = (size_t)(own->size - offset), size = rest < sizeof piece ? rest : sizeof piece;
+        size_t rest = (size_t)(own->size - offset);
+        size_t size = rest < sizeof piece ? rest : sizeof piece;
         bundle_read(own, offset, piece, size);
         is_whole = fwrite(piece, 1, size, file) == size;
     }

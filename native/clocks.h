@@ -154,7 +154,8 @@ static inline int moneq_claim(moneq_node *node, int fd, int32_t pid, int32_t num
     return (int)count;
 }
 
-static inline void moneq_live_write(moneq_live *live, double energy_j, double power_w, int lacks_rate)
+static inline void moneq_live_write(moneq_live *live, double energy_j, double power_w,
+                                    int lacks_rate)
 {
     __atomic_store(&live->energy_j, &energy_j, __ATOMIC_RELAXED);
     __atomic_store(&live->power_w, &power_w, __ATOMIC_RELAXED);

@@ -159,7 +159,8 @@ static void fall_back(session *run, const bundle *own, record *outcome)
     RECORD(problems);
     moneq_detach();
     if (!team_total(run->world, own->file != 0)) {
-        record_format(&saved, "failure", "%s No file was written.", record_text(outcome, "failure"));
+        record_format(&saved, "failure", "%s No file was written.",
+                      record_text(outcome, "failure"));
         record_clear(outcome);
         record_join(outcome, &saved);
         return;

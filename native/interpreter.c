@@ -108,6 +108,7 @@ int moneq_find_interpreter(record *facts)
     const char *version = go_up(folder);
     go_up(folder);
     record_format(&own, "python", "%s/bin/%s", folder, version);
-    return (strncmp(version, "python3", 7) == 0 && try_python(facts, record_text(&own, "python"))) ||
+    return (strncmp(version, "python3", 7) == 0 &&
+            try_python(facts, record_text(&own, "python"))) ||
            try_command(facts, folder, "bin/moneq") || try_commands_on_path(facts);
 }

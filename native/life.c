@@ -199,7 +199,8 @@ static void give_up(session *run)
 {
     RECORD(line);
     int trouble = moneq_trouble;
-    record_format(&line, "text", "Initialize failed (%s). Nothing is measured.", moneq_trouble_text);
+    record_format(&line, "text", "Initialize failed (%s). Nothing is measured.",
+                  moneq_trouble_text);
     if (trouble == MONEQ_FAILED)
         refuse(run, 0, record_text(&line, "text"));
     run->status = trouble ? MONEQ_FAILED : run->status;
@@ -212,12 +213,16 @@ static void give_up(session *run)
         run->way = DORMANT;
 }
 
+static int refuse_second_thread(void)
+{
+    moneq_warn_job("two threads called Initialize or Finalize at once. Call them from one.");
+    return MONEQ_OUT_OF_ORDER;
+}
+
 int moneq_open(const moneq_caller *caller)
 {
-    if (!begin()) {
-        moneq_warn_job("two threads called Initialize or Finalize at once. Call them from one.");
-        return MONEQ_OUT_OF_ORDER;
-    }
+    if (!begin())
+        return refuse_second_thread();
     moneq_use_hooks(caller->hooks);
     record_clear(&current.result);
     if (current.way == FORKED)
@@ -245,10 +250,8 @@ static int close_wrapped(session *run)
 
 int moneq_close(int64_t patience_ms)
 {
-    if (!begin()) {
-        moneq_warn_job("two threads called Initialize or Finalize at once. Call them from one.");
-        return MONEQ_OUT_OF_ORDER;
-    }
+    if (!begin())
+        return refuse_second_thread();
     session *run = &current;
     int status = run->status;
     record_clear(&run->result);

@@ -1,4 +1,4 @@
-/* Initialize, with MPI or alone. A rank that fails takes part in every step, so none is left waiting. */
+/* Initialize, with MPI or alone. A rank that fails still takes every step, so none waits for it. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <stdlib.h>
@@ -82,7 +82,7 @@ static void ask(session *run, char kind, const record *request, record *reply, r
         record_join(reply, &answer);
 }
 
-/* The lowest rank that has an agent lets it choose the output. Returns whether this is that rank. */
+/* The lowest rank with an agent lets it choose the output. Returns whether this is that rank. */
 static int describe_run(session *run, const record *greeting, record *problems)
 {
     RECORD(notes);

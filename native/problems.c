@@ -37,7 +37,8 @@ int settle(session *run, const record *problems)
         if (senders >= run->nodes)
             record_add(&line, "text", text);
         else if (senders > 1)
-            record_format(&line, "text", "on %s and %" PRId64 " more: %s", sender, senders - 1, text);
+            record_format(&line, "text", "on %s and %" PRId64 " more: %s", sender, senders - 1,
+                          text);
         else
             record_format(&line, "text", "on %s: %s", sender, text);
         refuse(run, 1, record_text(&line, "text"));

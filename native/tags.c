@@ -109,7 +109,8 @@ static int claim_name(uint64_t hash, const char *name, size_t length)
     return -1;
 }
 
-static __attribute__((cold, noinline)) int add_clock(uint16_t *entry, uint64_t hash, const char *name, size_t length)
+static __attribute__((cold, noinline)) int add_clock(uint16_t *entry, uint64_t hash,
+                                                     const char *name, size_t length)
 {
     int region = claim_name(hash, name, length);
     if (region < 0)

@@ -60,7 +60,9 @@ def test_pkg_config(name, language):
     module = "$(pkg-config --variable=fortran moneq)" * (language == "fortran")
     line = f"{compiler} -O2 {module} {source} $(pkg-config --cflags --libs moneq) -o pi"
     variables = on_path(mpi) | {"PKG_CONFIG_PATH": config("--pkgconfigdir")[0]}
-    assert execute(["sh", "-c", line], env=variables).stderr == ""
+    said = execute(["sh", "-c", line], env=variables).stderr.splitlines()
+    # MPICH's mpifort hands its own Fortran options to the C compiler, for any C file.
+    assert [line for line in said if "is valid for Fortran but not for C" not in line] == []
     check_pi(mpi, "./pi")
 
 

@@ -4,7 +4,6 @@ import argparse
 import os
 import resource
 import signal
-import sys
 from contextlib import suppress
 from functools import partial
 
@@ -41,6 +40,7 @@ _LAUNCHERS = {
 # A launcher ends the job when a rank fails, so such a rank waits only briefly for the others.
 # One that succeeds does not wait at all, unless it is its node's last.
 _FAILED_PATIENCE_MS = 1000
+_STANDARD_ERROR = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +121,7 @@ def _run_to_the_end(child: Child, inherited: list[int]) -> int:
     # close it. Standard error stays, for the summary.
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in inherited:
-        if descriptor != sys.stderr.fileno() if sys.stderr else True:
+        if descriptor != _STANDARD_ERROR:
             os.dup2(nowhere, descriptor)
     return child.wait()
 

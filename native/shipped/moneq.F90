@@ -1,4 +1,4 @@
-! moneq for Fortran 2003 and later. It works with mpif.h, `use mpi` and `use mpi_f08`, and without MPI.
+! moneq for Fortran 2003 and later, with mpif.h, `use mpi`, `use mpi_f08` or no MPI.
 !
 !     use moneq
 !     call moneq_initialize()
