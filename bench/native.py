@@ -1,4 +1,4 @@
-"""What moneq costs a C program: a tag pair, and a rank's resident memory."""
+"""What moneq costs a C program: a tag pair, and the resident memory of a rank and `moneq run`."""
 
 import os
 import shlex
@@ -43,3 +43,14 @@ def native_rows(rounds: int) -> Iterator[Row]:
             for _ in range(rounds)
         ]
         yield Row(f"A C rank's peak memory, {name}", "MiB", "compiled away", pairs, most_added=2)
+
+    parents_peak = ["sh", "-c", "awk '/VmHWM/ { print $2 * 1024 }' /proc/$PPID/status"]
+    wrappers = (
+        [sys.executable, "-m", "moneq", "run", "--"],
+        [sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"],
+    )
+    pairs = [
+        (printed_number(*wrappers[0], *parents_peak), printed_number(*wrappers[1], *parents_peak))
+        for _ in range(rounds)
+    ]
+    yield Row("Peak memory of moneq run", "MiB", "subprocess.run", pairs)

@@ -53,6 +53,7 @@ class Child:
         return -min(signal.sigpending() & self._ending, default=0)
 
     def run(self) -> int:
+        """`start` and `wait`, for a command that gets nothing added."""
         self.start({})
         return self.wait()
 
