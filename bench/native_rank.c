@@ -2,6 +2,7 @@
  *
  *     native_rank tags      prints the CPU seconds of a tag pair, and of two clock reads
  *     native_rank memory    prints the most bytes that any rank had resident
+ *     native_rank finalize  prints the seconds of Finalize, and of a barrier
  */
 #include <moneq.h>
 #include <stdio.h>
@@ -57,6 +58,23 @@ static long peak_bytes(void)
     return 1024 * kibibytes;
 }
 
+#ifndef MONEQ_SERIAL
+static int time_finalize(int rank)
+{
+    int failed = MonEQ_Initialize() | MonEQ_StartPowerTag("solve");
+    sleep(2); /* The writer's agent loads h5py meanwhile. */
+    failed |= MonEQ_EndPowerTag("solve");
+    MPI_Barrier(MPI_COMM_WORLD);
+    double begun_s = MPI_Wtime();
+    MPI_Barrier(MPI_COMM_WORLD);
+    double between_s = MPI_Wtime();
+    failed |= MonEQ_Finalize();
+    if (rank == 0)
+        printf("%g %g\n", MPI_Wtime() - between_s, between_s - begun_s);
+    return MPI_Finalize() || failed;
+}
+#endif
+
 int main(int argc, char **argv)
 {
     if (argc > 1 && strcmp(argv[1], "tags") == 0)
@@ -66,6 +84,8 @@ int main(int argc, char **argv)
 #ifndef MONEQ_SERIAL
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    if (argc > 1 && strcmp(argv[1], "finalize") == 0)
+        return time_finalize(rank);
     /* As any real program does. MPI connects the ranks, and pages in its collectives. */
     MPI_Allreduce(&bytes, &most, 1, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
 #endif

@@ -1,6 +1,9 @@
 """A bundle: all that one node recorded, as bytes that travel through MPI or a file.
 
-It is a fixed head, a JSON document, and the binary arrays that the document lists.
+It is a fixed head, three lines of JSON, and the arrays that the first line lists. The second line
+describes the run and the third the sensors, so a job has few different ones to parse. The arrays
+are rows of the tables in `TABLES`, and then four for each stream's timeline. They are laid out as
+in the file, with the node's own numbers for sensors and regions.
 
 A rank whose agent is gone sends a notice in its place: the same head, and a record that names the
 node. native/bundle.c writes that.
@@ -8,17 +11,19 @@ node. native/bundle.c writes that.
 
 import json
 import os
-import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from moneq._errors import Error, cause
-from moneq._wire import Record
+from moneq._errors import Error
+from moneq._wire import Bytes, Record
 
 Document = dict[str, Any]
+
+TABLES = ("rank_nodes", "node_sensors", "node_regions", "sensor_regions", "rank_regions", "calls")
+DAMAGED = "the bundle is damaged"
 
 _MAGIC, _NOTICE_MAGIC = b"MONEQB1\n", b"MONEQL1\n"
 _HOSTS_PER_CARD = 32
@@ -27,20 +32,31 @@ _HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32
 
 class Bundle(NamedTuple):
     document: Document
-    arrays: list[memoryview]
+    run: Document
+    sensors: bytes = b""  # As JSON: what each stream's sensors are.
+    arrays: Sequence[Bytes] = ()
 
 
-def encode(document: Document, arrays: Sequence[bytes] = ()) -> bytes:
-    sizes = [len(array) for array in arrays]
-    text = json.dumps({**document, "array_bytes": sizes}, separators=(",", ":")).encode()
-    checksum = 0
-    for piece in (text, *arrays):
-        checksum = zlib.crc32(piece, checksum)
-    return b"".join((_HEAD.pack(_MAGIC, len(text), sum(sizes), checksum), text, *arrays))
+def as_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def encode(bundle: Bundle) -> bytes:
+    sizes = [len(array) for array in bundle.arrays]
+    own = as_json(bundle.document | {"array_bytes": sizes})
+    text = b"\n".join((own, as_json(bundle.run), bundle.sensors))
+    checksum = zlib.crc32(text)
+    for array in bundle.arrays:
+        checksum = zlib.crc32(array, checksum)
+    return b"".join((_HEAD.pack(_MAGIC, len(text), sum(sizes), checksum), text, *bundle.arrays))
+
+
+def of_loss(run: Document, name: str, why: str, ranks: Sequence[int] = ()) -> Bundle:
+    return Bundle({"name": name, "ranks": sorted(set(ranks)), "lost": why}, run)
 
 
 def node_identity(run: Document, node: int, ranks: list[int]) -> Document:
-    """How every bundle's document begins."""
+    """What is known of a node before its sensors are."""
     lists: Document = {key: [] for key in ("guest_ranks", "doubts", "shortcomings", "unshown")}
     return {"run": run, "node": node, "name": os.uname().nodename, "ranks": ranks, **lists}
 
@@ -74,22 +90,32 @@ def as_told(own: Document) -> Document:
 def decode(data: bytes | bytearray) -> Bundle:
     if len(data) < _HEAD.size or _size(data) != len(data):
         raise Error("the bundle is cut short")
-    magic, text_bytes, _, checksum = _HEAD.unpack_from(data)
+    magic, text_bytes, array_bytes, checksum = _HEAD.unpack_from(data)
     body = memoryview(data)[_HEAD.size :]
-    if magic == _MAGIC and (zlib.crc32(body) != checksum or text_bytes > len(body)):
-        raise Error("the bundle is damaged")
     try:
         if magic == _NOTICE_MAGIC:
             told = Record.decode(body)
-            return Bundle(identity(told) | {"lost": told.text("lost")}, [])
-        document = json.loads(bytes(body[:text_bytes]))
-    except (ValueError, TypeError, OverflowError):
-        raise Error("the bundle is damaged") from None
-    arrays, start = [], text_bytes
-    for size in document.pop("array_bytes"):
-        arrays.append(body[start : start + size])
-        start += size
-    return Bundle(document, arrays)
+            own = identity(told)
+            ranks = own["ranks"] + own["guest_ranks"]
+            return of_loss(own["run"], own["name"], told.text("lost"), ranks)
+        if zlib.crc32(body) != checksum:
+            raise ValueError
+        text, run, sensors = bytes(body[:text_bytes]).split(b"\n")
+        document = json.loads(text)
+        arrays, start = [], text_bytes
+        for size in document.pop("array_bytes"):
+            arrays.append(body[start : start + size])
+            start += size
+        if sum(map(len, arrays)) != array_bytes:
+            raise ValueError
+        return Bundle(document, _run(run), sensors, arrays)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+        raise Error(DAMAGED) from None
+
+
+@lru_cache(maxsize=4)
+def _run(text: bytes) -> Document:
+    return dict(json.loads(text))
 
 
 def take_whole(stream: bytearray) -> Iterator[Bundle]:
@@ -100,43 +126,10 @@ def take_whole(stream: bytearray) -> Iterator[Bundle]:
         yield decode(data)
 
 
-def save(bundle: bytes | bytearray, parts: str, node: int, spool: str) -> None:
-    """Saves it in `parts`, or else raises an Error that says where the data is."""
-    try:
-        _write(bundle, parts, node)
-    except OSError as error:
-        problem = f"cannot save to {parts} ({cause(error)})."
-        try:
-            kept = f"{os.uname().nodename}:{_write(bundle, spool, node)}"
-        except OSError:
-            raise Error(f"{problem} The raw samples stay in {spool}.") from None
-        raise Error(f"{problem} Copy {kept} there, and run `moneq recover`.") from None
-
-
-def _write(bundle: bytes | bytearray, folder: str, node: int) -> str:
-    """The file appears whole or not at all."""
-    os.makedirs(folder, exist_ok=True)
-    path = os.path.join(folder, f"node-{node}.bundle")
-    try:
-        with open(f"{path}.tmp", "wb") as file:
-            file.write(bundle)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(f"{path}.tmp", path)
-    finally:
-        with suppress(OSError):
-            os.unlink(f"{path}.tmp")
-    return path
-
-
-def saved_in(folder: str) -> dict[int, str]:
-    """The paths of the bundles in a folder, by node."""
-    matches = (re.fullmatch(r"node-(\d+)\.bundle", entry) for entry in os.listdir(folder))
-    return {int(match[1]): os.path.join(folder, match[0]) for match in matches if match}
-
-
 def _size(data: bytes | bytearray) -> int:
     magic, text_bytes, array_bytes, _ = _HEAD.unpack_from(data)
+    if magic[:5] == _MAGIC[:5] and b"2" <= magic[6:7] <= b"9":
+        raise Error("the bundle is from a later version of moneq")
     if magic not in (_MAGIC, _NOTICE_MAGIC):
         raise Error("this is not a moneq bundle")
     return int(_HEAD.size + text_bytes + array_bytes)

@@ -1,4 +1,4 @@
-"""Names on the file system around a run's output. No earlier file is ever overwritten."""
+"""Names on the file system around a run's output. No other run's file is ever overwritten."""
 
 import itertools
 import os
@@ -9,13 +9,8 @@ PARTS_SUFFIX = ".parts"
 
 
 def parts_folder(output: str, run_id: str) -> str:
-    """Where nodes leave their bundles when there is no gather."""
+    """Where nodes leave what they have until the file is there. moneq/_parts.py has its layout."""
     return f"{output}.{run_id}{PARTS_SUFFIX}"
-
-
-def departure_marker(output: str, run_id: str) -> str:
-    """Exists once some rank is certain never to join the gather."""
-    return os.path.join(parts_folder(output, run_id), "rank-left")
 
 
 def temporary_name(output: str, run_id: str) -> str:
@@ -50,10 +45,21 @@ def move_if_free(source: str, target: str) -> bool:
     return True
 
 
+def remove(*paths: str) -> None:
+    """Removes files, as far as that is possible."""
+    for path in paths:
+        with suppress(OSError):
+            os.unlink(path)
+
+
 def remove_folder(path: str) -> None:
-    """Removes a flat folder of ours, as far as that is possible."""
+    """Removes a flat folder of ours, as far as that is possible. It follows no link."""
     with suppress(OSError):
-        for entry in os.listdir(path):
-            with suppress(FileNotFoundError):
-                os.unlink(os.path.join(path, entry))
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            for entry in os.listdir(folder):
+                with suppress(OSError):
+                    os.unlink(entry, dir_fd=folder)
+        finally:
+            os.close(folder)
         os.rmdir(path)

@@ -2,9 +2,10 @@
 
 import os
 import re
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
-from moneq import _bundle
+from moneq import _private
 
 
 class Signature(NamedTuple):
@@ -12,9 +13,14 @@ class Signature(NamedTuple):
     machine: str  # The same for two nodes that read the same sensors.
 
 
-def sign(parts: str, node: int, signature: Signature) -> None:
-    """The name holds it all, so that one listing reads the whole roll."""
-    open(_path(parts, node, signature), "x").close()
+def sign(parts: str, node: int, signature: Signature, host: str) -> None:
+    """The name holds all but the host, so that one listing reads the whole roll."""
+    with open(_path(parts, node, signature), "xb", buffering=0) as file, suppress(OSError):
+        file.write(os.fsencode(host))
+
+
+def has_signed(parts: str, node: int, signature: Signature) -> bool:
+    return os.path.exists(_path(parts, node, signature))
 
 
 def withdraw(parts: str, node: int, signature: Signature) -> None:
@@ -22,15 +28,16 @@ def withdraw(parts: str, node: int, signature: Signature) -> None:
 
 
 def signatures(parts: str) -> dict[int, Signature]:
-    matches = (
-        re.fullmatch(r"node-(\d+)\.(\d+)\.(\w+)\.signed", name) for name in os.listdir(parts)
-    )
+    pattern = re.compile(r"node-([0-9]{1,9})\.([0-9]{1,9})\.(\w+)\.signed")
+    matches = map(pattern.fullmatch, os.listdir(parts))
     return {int(match[1]): Signature(int(match[2]), match[3]) for match in matches if match}
 
 
-def nodes(parts: str, run: dict[str, Any]) -> list[int]:
-    """With MPI they are numbered from 0. Without, each has the number of its lowest rank."""
-    return list(range(run["nodes"])) or sorted({*signatures(parts), *_bundle.saved_in(parts)})
+def host(parts: str, node: int, signature: Signature) -> str:
+    try:
+        return os.fsdecode(_private.read_whole(_path(parts, node, signature)))
+    except OSError:
+        return ""
 
 
 def signed_ranks(parts: str) -> int:

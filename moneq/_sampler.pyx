@@ -6,12 +6,10 @@ plug-in's Python function does.
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.errno cimport EINTR, errno
 from libc.math cimport INFINITY, NAN
 from libc.signal cimport SIGALRM
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from posix.signal cimport SIG_SETMASK, sigaddset, sigemptyset, sigfillset, sigset_t
-from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.unistd cimport usleep
 
 include "_sampler_parts/system.pxi"
@@ -24,6 +22,7 @@ include "_sampler_parts/job.pxi"
 include "_sampler_parts/accounts.pxi"
 include "_sampler_parts/inputs.pxi"
 include "_sampler_parts/timeline.pxi"
+include "_sampler_parts/exporting.pxi"
 include "_sampler_parts/clocks.pxi"
 include "_sampler_parts/charging.pxi"
 
@@ -36,6 +35,7 @@ cdef enum:
     EDGE_RETRY_NS = 10000000
     SLOW_READS_NS = 1000000
     LONGEST_USUAL_READS_NS = 500000000
+    AWAITING_PAUSE_US = 50
 
 
 ctypedef struct header_t:
@@ -129,13 +129,14 @@ cdef class Stream:
             path, exists,
         )
         self.header = <header_t *>self.spool.start
-        self.header.interval_ns = interval_ns
         self.accounts = <account_t *>(self.header + 1)
         self.charger = Charger(clocks, len(self.charged))
         self.charger.charges = <charge_t *>(self.accounts + self.columns)
         self.timeline = <timeline_t *>(self.charger.charges + cells)
-        self.timeline.capacity, self.timeline.columns = rows, self.columns
-        self.timeline.samples_per_row = samples_per_row
+        if not exists:
+            self.header.interval_ns = interval_ns
+            self.timeline.capacity, self.timeline.columns = rows, self.columns
+            self.timeline.samples_per_row = samples_per_row
         self.live, self.capacity = clocks.live(slot), rows
 
         self.scratch = Memory(self.columns * sizeof(input_t))
@@ -368,11 +369,22 @@ cdef class Stream:
         cdef charge_t *charge = &self.charger.charges[region * self.charger.columns + place]
         return charge.energy_j, charge.self_j
 
-    def rows(self):
-        """The timeline: for each row its time in ns, then a cell_t for each channel."""
+    cdef size_t rows_in_use(self) noexcept:
         # A library that crashed in the sampling process may have written anything there.
-        cdef size_t rows = min(load_u64(self.timeline.rows), self.capacity)
-        return (<char *>row_time(self.timeline, 0))[:rows * row_bytes(self.columns)]
+        cdef size_t rows = load_u64(self.timeline.rows)
+        return min(rows + (self.timeline.samples_in_row != 0), self.capacity)
+
+    @property
+    def row_count(self):
+        """With the row that is being filled."""
+        return self.rows_in_use()
+
+    def export(self, int64_t origin_ns=0, size_t stride=1):
+        """The timeline's seconds, values, peaks and gaps, with each `stride` rows made one."""
+        return export_rows(
+            self.timeline, self.accounts, self.rows_in_use(), self.columns,
+            max(stride, <size_t>1), origin_ns,
+        )
 
 
 cdef void *run_stream(void *stream) noexcept nogil:
@@ -381,14 +393,11 @@ cdef void *run_stream(void *stream) noexcept nogil:
 
 
 cdef bint await_post(sem_t *semaphore, double timeout_s) noexcept:
-    cdef timespec deadline
-    cdef int result
-    clock_gettime(CLOCK_REALTIME, &deadline)
-    cdef int64_t ns = deadline.tv_nsec + <int64_t>(max(timeout_s, 0.0) * NS_PER_S)
-    deadline.tv_sec += ns // NS_PER_S
-    deadline.tv_nsec = ns % NS_PER_S
+    """sem_timedwait goes by the wall clock, which may be set back meanwhile."""
+    cdef int64_t until_ns = moneq_now_ns() + <int64_t>(timeout_s * NS_PER_S)
     with nogil:
-        result = sem_timedwait(semaphore, &deadline)
-        while result != 0 and errno == EINTR:
-            result = sem_timedwait(semaphore, &deadline)
-    return result == 0
+        while sem_trywait(semaphore) != 0:
+            if moneq_now_ns() >= until_ns:
+                return False
+            usleep(AWAITING_PAUSE_US)
+    return True

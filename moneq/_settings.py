@@ -12,8 +12,8 @@ ALL_BACKENDS = "*"
 SHORTEST_INTERVAL_S = 0.001
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*"
-_SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "min": 60.0}
-_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+_SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "min": 60.0, "h": 3600.0}
+_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -33,6 +33,8 @@ class Settings(NamedTuple):
     strict: bool = False
     quiet: bool = False
     estimate_watts: float | None = None
+    checkpoint: float | None = None  # Seconds.
+    timeline_limit: int = 2 * 2**30
 
 
 class Resolved(NamedTuple):
@@ -81,6 +83,11 @@ def _known_backends(named: Collection[str] = ()) -> tuple[str, ...]:
     return (*NAMES, *installed())
 
 
+def _time(value: object, shortest_s: float) -> float:
+    number, unit = _quantity(value, "(s|ms|us|min|h)?")
+    return _within(round(number * _SECONDS[unit], 9), shortest_s, 86400)
+
+
 def _interval(value: object) -> dict[str, float]:
     intervals = {}
     for item in _items(value):
@@ -88,8 +95,7 @@ def _interval(value: object) -> dict[str, float]:
         name = name.strip() if equals else ALL_BACKENDS
         if name in intervals or name not in (*_known_backends([name]), ALL_BACKENDS):
             raise ValueError
-        number, unit = _quantity(duration, "(s|ms|us|min)?")
-        intervals[name] = _within(round(number * _SECONDS[unit], 9), SHORTEST_INTERVAL_S, 86400)
+        intervals[name] = _time(duration, SHORTEST_INTERVAL_S)
     return intervals
 
 
@@ -101,9 +107,9 @@ def _backends(value: object) -> list[str]:
     return [name for name in known if name in names]
 
 
-def _memory(value: object) -> int:
-    number, unit = _quantity(value, "(?:([kmg])i?)?b?")
-    return int(_within(number * _BYTES[unit], 2**10, 4 * 2**30))
+def _size(value: object, most: int) -> int:
+    number, unit = _quantity(value, "(?:([kmgt])i?)?b?")
+    return int(_within(number * _BYTES[unit], 2**10, most))
 
 
 def _tag_limit(value: object) -> int:
@@ -148,13 +154,15 @@ _PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
         "end, such as powercap=1ms,proc=100ms",
     ),
     "backends": (_backends, "a comma list of {backends}"),
-    "memory": (_memory, "a size from 1K to 4G, such as 256K or 16M"),
+    "memory": (lambda value: _size(value, 2**32), "a size from 1K to 4G, such as 256K or 16M"),
     "tag_limit": (_tag_limit, "a whole number from 0 to 1000000"),
     "spool": (_path, "the path of a node-local folder"),
     "sysroot": (_folder, "an existing folder that holds sys, dev and proc"),
     "strict": (_switch, _SWITCH_FORMS),
     "quiet": (_switch, _SWITCH_FORMS),
     "estimate_watts": (_watts, "watts per hardware thread from 0.001 to 1000, such as 3.5"),
+    "checkpoint": (lambda value: _time(value, 0.1), "a time from 100ms to 24 hours, such as 5min"),
+    "timeline_limit": (lambda value: _size(value, 2**50), "a size from 1K to 1024T, such as 2G"),
 }
 
 

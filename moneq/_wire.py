@@ -23,6 +23,7 @@ DOMAINS = b"M"  # The latest power in the original MonEQ's terms.
 STOP = b"T"  # Take the last sample, and reply with a file that holds the node's bundle.
 WRITE = b"W"  # On the writer: the next piece of the job's bundles.
 PUBLISH = b"U"  # On the writer: finish the file.
+INHERIT = b"I"  # To a new agent: take over the spool of one that has died.
 DISCARD = b"D"  # The file is out, or no run began. Remove the spool and end.
 LEAVE = b"L"  # There will be no gather. Save the run through files and end.
 

@@ -40,16 +40,23 @@ void bundle_clear(bundle *own)
     record_clear(&own->notice);
 }
 
-void make_folders(const char *path)
+int make_private_folder(const char *path)
 {
+    struct stat folder, parent;
     char *copy = strdup(path);
+    int is_open_to_all = 0;
     for (char *slash = copy; slash && *slash && (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
         mkdir(copy, 0777);
+        is_open_to_all = stat(copy, &parent) == 0 && parent.st_mode & S_IWOTH;
         *slash = '/';
     }
     free(copy);
-    mkdir(path, 0777);
+    if ((mkdir(path, 0700) != 0 && errno != EEXIST) || lstat(path, &folder) != 0)
+        return errno;
+    if (!S_ISDIR(folder.st_mode))
+        return ENOTDIR;
+    return is_open_to_all && folder.st_uid != geteuid() ? EACCES : 0;
 }
 
 static int write_whole(const bundle *own, const char *path)
@@ -58,7 +65,8 @@ static int write_whole(const bundle *own, const char *path)
     if (getrlimit(RLIMIT_FSIZE, &most) == 0 && most.rlim_cur < (rlim_t)own->size)
         return EFBIG; /* The write would end the program, with SIGXFSZ. */
     char piece[16384];
-    FILE *file = fopen(path, "we");
+    unlink(path);
+    FILE *file = fopen(path, "wxe");
     int is_whole = file != NULL;
     for (int64_t offset = 0; is_whole && offset < own->size; offset += sizeof piece) {
         size_t rest = (size_t)(own->size - offset);
@@ -76,13 +84,13 @@ static int write_whole(const bundle *own, const char *path)
 static int save_in(const bundle *own, const char *folder, int node)
 {
     RECORD(names);
-    if (!*folder)
-        return ENOENT;
-    make_folders(folder);
+    int error = *folder ? make_private_folder(folder) : ENOENT;
+    if (error)
+        return error;
     record_format(&names, "final", "%s/node-%d.bundle", folder, node);
     record_format(&names, "temporary", "%s/node-%d.bundle.tmp", folder, node);
     const char *temporary = record_text(&names, "temporary");
-    int error = write_whole(own, temporary);
+    error = write_whole(own, temporary);
     if (!error && rename(temporary, record_text(&names, "final")) != 0)
         error = errno;
     unlink(temporary);
@@ -96,12 +104,11 @@ void bundle_save(const bundle *own, const record *run, int node, record *outcome
     if (!error)
         record_format(outcome, "problem", "run `moneq recover` on %s to get it.",
                       record_text(run, "output"));
-    else if (save_in(own, spool, node) == 0)
+    else {
+        save_in(own, spool, node);
         record_format(outcome, "problem",
-                      "cannot save to %s (%s). Copy %s:%s/node-%d.bundle there, and run "
-                      "`moneq recover`.",
-                      parts, moneq_cause(error), host_name(), spool, node);
-    else
-        record_format(outcome, "problem", "cannot save to %s (%s). The raw samples stay in %s.",
-                      parts, moneq_cause(error), spool);
+                      "cannot save beside %s (%s). Mend that, and run `moneq recover` on the "
+                      "file's path on %s, before its spool is wiped.",
+                      record_text(run, "output"), moneq_cause(error), host_name());
+    }
 }

@@ -16,6 +16,7 @@ void bundle_read(const bundle *own, int64_t offset, char *piece, size_t size);
 void bundle_save(const bundle *own, const record *run, int node, record *outcome);
 void bundle_clear(bundle *own);
 
-void make_folders(const char *path);
+/* With its parents. One that another user has planted is refused. Returns 0 or an errno. */
+int make_private_folder(const char *path);
 
 #endif

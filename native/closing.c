@@ -24,10 +24,14 @@ void depart(session *run)
     const char *marker = record_get(&run->run, "marker");
     if (run->way != GATHERED || run->has_departed++ || !marker || run->world->size == 1)
         return;
-    make_folders(record_text(&run->run, "parts"));
-    int fd = open(marker, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    int fd = make_private_folder(record_text(&run->run, "parts"))
+                 ? -1
+                 : open(marker, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
     if (fd >= 0)
         close(fd);
+    /* Only as a last resort, since some MPIs complain of a message that nobody receives. */
+    if ((fd < 0 || run->is_output_unshared || run->world->is_alerted) && !run->is_exiting)
+        team_alert(run->world);
 }
 
 static void depart_and_detach(session *run)
@@ -38,39 +42,22 @@ static void depart_and_detach(session *run)
     moneq_detach();
 }
 
-static void rescue(session *run, int64_t patience_ms, record *outcome)
-{
-    RECORD(request);
-    if (!run->agent.socket)
-        return;
-    record_add_number(&request, "patience_ms", patience_ms);
-    run->agent.extra_ms = patience_ms + record_number(&run->run, "merge_ms");
-    if (!link_ask(&run->agent, ASK_LEAVE, &request, outcome)) {
-        record_format(outcome, "problem", "%s. Its raw samples stay in %s.", run->agent.failure,
-                      record_text(&run->run, "spool"));
-        record_add(outcome, "is_lost", "1");
-    }
-    link_close(&run->agent);
-}
-
 void leave(session *run, int64_t patience_ms)
 {
     RECORD(outcome);
     depart_and_detach(run);
     rescue(run, patience_ms, &outcome);
-    if (run->way == HOSTED && record_get(&outcome, "is_lost"))
-        report_lost_host(run, &outcome);
     const char *summary = record_get(&outcome, "summary");
-    const char *problem = record_get(&outcome, "problem");
     if (run->way == HOSTED) /* The last to leave does. */
         run->is_speaker = record_get(&outcome, "speaks") != NULL;
+    RECORD_EACH (problem, &outcome, "problem")
+        if (run->is_speaker)
+            moneq_say("%s", problem);
     if (summary && !record_get(&run->run, "quiet"))
         moneq_say("%s", summary);
     else if (summary && !record_get(&outcome, "is_complete"))
         moneq_say("the run did not end normally. What it measured is in %s.",
                   record_text(&outcome, "path"));
-    else if (problem && run->is_speaker)
-        moneq_say("%s", problem);
     record_join(&run->result, &outcome);
 }
 
@@ -109,17 +96,16 @@ static int close_without_gather(session *run, const char *why)
 static void take_bundle(session *run, bundle *own)
 {
     RECORD(reply);
-    if (link_ask(&run->agent, ASK_STOP, NULL, &reply) && run->agent.file > 0) {
+    int has_stopped = link_ask(&run->agent, ASK_STOP, NULL, &reply) ||
+                      (inherit(run) && link_ask(&run->agent, ASK_STOP, NULL, &reply));
+    if (has_stopped && run->agent.file > 0) {
         *own = (bundle){.file = run->agent.file, .size = record_number(&reply, "size")};
         return;
     }
-    RECORD(line);
     const char *spool = record_get(&run->run, "spool");
-    if (spool)
-        record_format(&line, "kept", " Its raw samples stay in %s.", spool);
     record_format(&run->identity, "lost", "%s, so the node is left out.%s",
                   run->agent.failure[0] ? run->agent.failure : "the rank can open no more files",
-                  record_text(&line, "kept"));
+                  spool && access(spool, F_OK) == 0 ? " `moneq recover` there may get it." : "");
     link_close(&run->agent);
     bundle_of_loss(own, &run->identity);
 }
@@ -190,7 +176,8 @@ static int gather(session *run, record *outcome)
     team_broadcast(run->world, outcome, 0);
     if (!record_get(outcome, "path") && !moneq_trouble)
         fall_back(run, &job.own, outcome);
-    int has_lost_agent = team_total(run->world, run->leaders && !job.own.file) != 0;
+    int is_own_lost = run->leaders && (!job.own.file || run->has_heir);
+    int has_lost_agent = team_total(run->world, is_own_lost) != 0;
     bundle_clear(&job.own);
     return has_lost_agent ? MONEQ_NO_AGENT : record_get(outcome, "path") ? MONEQ_OK : MONEQ_NO_FILE;
 }

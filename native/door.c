@@ -13,7 +13,6 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "bundle.h"
 #include "clocks.h"
 #include "session.h"
 
@@ -33,6 +32,13 @@ static int open_private(const char *path)
         return -1;
     }
     return fd;
+}
+
+static int is_strangers_link(const char *path)
+{
+    struct stat entry;
+    return lstat(path, &entry) == 0 && S_ISLNK(entry.st_mode) && entry.st_uid &&
+           entry.st_uid != geteuid();
 }
 
 /* Returns whether it is held. A rank that is stopped with the lock must not stop the others. */
@@ -115,6 +121,8 @@ static int reach_agent(session *run, const record *job, record *request)
             RECORD(door);
             record_format(&door, "door", "%s/moneq-door-%016" PRIx64, places[place],
                           moneq_hash(key.bytes, key.size));
+            if (is_strangers_link(places[place]))
+                break;
             if (place == 0)
                 mkdir(places[place], 0700);
             if (call_or_start(run, record_text(&door, "door"))) {
@@ -196,33 +204,6 @@ void open_hosted(session *run)
     run->is_speaker = run->is_monitor;
 }
 
-void report_lost_host(session *run, record *outcome)
-{
-    RECORD(told);
-    RECORD(saved);
-    record_format(&saved, "mark", "%s/reported", record_text(&run->run, "spool"));
-    int mark = open(record_text(&saved, "mark"), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (mark < 0 && errno == EEXIST)
-        return;
-    if (mark >= 0)
-        close(mark);
-    if (record_get(&run->run, "run")) { /* The job has other nodes. */
-        bundle notice = {0};
-        record_join(&told, &run->run);
-        record_copy(&told, "lost", outcome, "problem");
-        bundle_of_loss(&notice, &told);
-        bundle_save(&notice, &run->run, (int)record_number(&run->run, "node"), &saved);
-        bundle_clear(&notice);
-        record_clear(&told);
-        record_format(&told, "problem", "%s If the other nodes write no file, run `moneq recover` "
-                      "on %s.", record_text(outcome, "problem"), record_text(&run->run, "output"));
-        record_join(&told, outcome);
-        record_clear(outcome);
-        record_join(outcome, &told);
-    }
-    record_add(outcome, "speaks", "1");
-}
-
 int close_hosted(session *run, int64_t patience_ms)
 {
     int64_t until_ns = moneq_now_ns() + patience_ms * MONEQ_MS;
@@ -237,6 +218,8 @@ int close_hosted(session *run, int64_t patience_ms)
     run->is_speaker &= record_get(&run->run, "quiet") != NULL && !has_failed;
     if (has_failed) {
         refuse(run, 1, record_text(&outcome, "problem"));
+        if (record_get(&outcome, "may_be_saved"))
+            await_output(run, until_ns);
         return is_lost ? MONEQ_NO_AGENT : MONEQ_NO_FILE;
     }
     RECORD_EACH (failure, &outcome, "failure")

@@ -304,6 +304,7 @@ __attribute__((destructor)) static void leave_at_exit(void)
 {
     if (!__atomic_load_n(&is_busy, __ATOMIC_ACQUIRE)) {
         moneq_use_hooks(NULL);
+        current.is_exiting = 1;
         moneq_leave(EXIT_PATIENCE_MS);
     }
 }

@@ -15,6 +15,7 @@ enum {
     ASK_STOP = 'T',
     ASK_WRITE = 'W',
     ASK_PUBLISH = 'U',
+    ASK_INHERIT = 'I',
     ASK_DISCARD = 'D',
     ASK_LEAVE = 'L'
 };

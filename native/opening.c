@@ -192,6 +192,9 @@ static int start_sampling(session *run, const record *shown, int has_described)
     run->leaders = team_split(run->world, run->is_monitor ? 0 : MONEQ_NO_COLOUR);
     if (run->leaders) {
         RECORD(request);
+        RECORD(names); /* So that a recovered file can name the nodes that it lacks. */
+        record_add(&names, "name", host_name());
+        team_gather(run->leaders, &names);
         int64_t offset_ns, error_ns;
         team_clock_offset(run->leaders, &offset_ns, &error_ns);
         add_both_clocks(&request, "origin_ns", "origin_unix_ns");
@@ -203,9 +206,14 @@ static int start_sampling(session *run, const record *shown, int has_described)
         record_add_number(&request, "node", run->leaders->rank);
         record_add_number(&request, "owns_output", has_described);
         record_copy(&request, "shown", shown, "problem");
+        record_join(&request, &names);
         ask(run, ASK_START, &request, NULL, &problems);
     }
-    return settle(run, &problems);
+    int may_go_on = settle(run, &problems);
+    const char *listed = record_get(&run->run, "names"); /* Node 0's agent has just written it. */
+    if (listed && run->nodes > 1)
+        run->is_output_unshared = team_total(run->world, run->leaders && access(listed, F_OK)) != 0;
+    return may_go_on && !moneq_trouble;
 }
 
 void open_gathered(session *run)
@@ -226,6 +234,7 @@ void open_gathered(session *run)
         (!run->status || team_total(run->world, run->agent.socket != 0))) {
         run->way = GATHERED;
         run->world->marker = record_get(&run->run, "marker");
+        run->world->heeds_alerts = 1;
         if (run->leaders)
             run->leaders->marker = run->world->marker;
     }

@@ -30,6 +30,9 @@ typedef struct {
     team *world;
     team *node; /* only while Initialize runs */
     int has_departed;
+    int is_output_unshared; /* Some node cannot see what another leaves beside the output. */
+    int is_exiting;         /* It is too late to call MPI. */
+    int has_tried_heir, has_heir;
     /* On a node's lowest rank: */
     team *leaders;
     record identity; /* what its agent stands for */
@@ -47,8 +50,13 @@ void attach(session *run, const record *prepared, int index, record *problems);
 /* door.c */
 void open_hosted(session *run);
 int close_hosted(session *run, int64_t patience_ms);
-/* Of the ranks that find their agent dead, the first speaks, and tells the other nodes. */
-void report_lost_host(session *run, record *outcome);
+
+/* rescue.c */
+
+/* Starts an agent that takes over the spool of one that has died. Returns whether it has. */
+int inherit(session *run);
+/* Has the agent save the run through files. It waits `patience_ms` for the node's other ranks. */
+void rescue(session *run, int64_t patience_ms, record *outcome);
 
 /* closing.c */
 int close_gathered(session *run);

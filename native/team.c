@@ -108,6 +108,11 @@ static int run(team *ranks, moneq_operation operation)
             moneq_wait(-1, 0, within(waited_ns / 10, 0, LONGEST_NAP_NS));
         else
             sched_yield();
+        if (ranks->heeds_alerts && waited_ns > FIRST_MARKER_PAUSE_NS) {
+            check(ranks->mpi->find_alert(ranks->handle, &ranks->is_alerted));
+            if (ranks->is_alerted)
+                moneq_stumble(MONEQ_DESERTED, "a rank has left");
+        }
         if (ranks->marker && waited_ns > next_look_ns) {
             /* Ever more rarely: every waiting rank asks the shared file system. */
             next_look_ns = waited_ns + within(waited_ns, 0, LONGEST_MARKER_PAUSE_NS);
@@ -117,6 +122,17 @@ static int run(team *ranks, moneq_operation operation)
     }
     ranks->is_abandoned = 1;
     return 0;
+}
+
+void team_alert(team *ranks)
+{
+    if (!ranks->mpi || !ranks->mpi->is_running())
+        return;
+    if (ranks->rank)
+        ranks->mpi->alert(ranks->handle, (ranks->rank - 1) / 2);
+    int64_t first = 2 * (int64_t)ranks->rank + 1;
+    for (int64_t child = first; child < first + 2 && child < ranks->size; child++)
+        ranks->mpi->alert(ranks->handle, (int)child);
 }
 
 void team_barrier(team *ranks)

@@ -12,6 +12,7 @@ typedef struct team {
     void *handle;
     int rank, size;
     const char *marker; /* If this file appears, a rank has left, and waiting is in vain. */
+    int heeds_alerts, is_alerted; /* An alert says the same. */
 
     /* MPI may still write to the buffers of an operation that was given up. So all of
      * them are here, and such a team is never freed. */
@@ -25,6 +26,9 @@ typedef struct team {
 void team_open(const moneq_mpi *mpi, void *comm, team **world, team **node);
 team *team_split(team *whole, int colour);
 void team_free(team **ranks);
+
+/* Tells this rank's neighbours in a tree, each of which is to do the same. It does not wait. */
+void team_alert(team *ranks);
 
 void team_barrier(team *ranks);
 int64_t team_total(team *ranks, int64_t number);

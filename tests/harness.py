@@ -63,14 +63,14 @@ def program(source, ranks=0, nodes=1, env=None, mpi=True, **options):
     """Runs `source` as program.py, under mpiexec if it has `ranks`."""
     launcher, split = launch(ranks, nodes) if ranks else ([], {})
     prelude = PRELUDE + (MPI_PRELUDE if ranks and mpi else "")
-    Path("program.py").write_text(prelude + textwrap.dedent(source))
+    Path(options.get("cwd", "."), "program.py").write_text(prelude + textwrap.dedent(source))
     # Freed memory is then overwritten, which shows up a buffer that MPI is still using.
     env = {"PYTHONPATH": TESTS, "PYTHONMALLOC": "debug", **split, **(env or {})}
     return execute([*launcher, sys.executable, "program.py"], env=env, **options)
 
 
-def command(*words, **options):
-    result = execute([sys.executable, "-m", "moneq", *map(str, words)], **options)
+def command(*words, before=(), **options):
+    result = execute([*before, sys.executable, "-m", "moneq", *map(str, words)], **options)
     assert "Traceback" not in result.stderr
     return result
 
@@ -137,16 +137,23 @@ def messages(result):
     return [line for line in result.stderr.splitlines() if line.startswith("moneq: ")]
 
 
-def agents(deputies=True):
-    """The living agents of this test, which inherit its working folder in a variable."""
+def processes():
+    """The living ones that this test has started, which inherit its folder in a variable."""
     mark = f"TEST_FOLDER={os.environ['TEST_FOLDER']}\0".encode()
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            is_agent = b"moneq.agent" in (process / "cmdline").read_bytes()
-            is_agent &= deputies or not (process / "comm").read_text().startswith("moneq-")
-            if is_agent and mark in (process / "environ").read_bytes():
-                found.append(int(process.name))
-        except OSError:
-            continue
-    return found
+    return [int(name) for name in os.listdir("/proc") if mark in _about(name, "environ")]
+
+
+def agents(deputies=True):
+    return [
+        pid
+        for pid in processes()
+        if b"moneq.agent" in _about(pid, "cmdline")
+        if deputies or not _about(pid, "comm").startswith(b"moneq-")
+    ]
+
+
+def _about(pid, file):
+    try:
+        return Path(f"/proc/{pid}/{file}").read_bytes() if str(pid).isdigit() else b""
+    except OSError:
+        return b""

@@ -178,7 +178,8 @@ def test_a_signal_handler_that_exits_in_the_middle_of_a_tag_does_not_hang(builds
 
 
 def test_a_dead_agent(steps):
-    failed, (warning,) = steps("init start=a kill_agent end=a read=1 finalize")
+    failed, (warning,) = steps("init start=a burn=6 kill_agent end=a read=1 finalize")
+    assert (regions(report()), report()["complete"]) == (joules({"a": 6}), False)
     assert failed == [("finalize", NO_AGENT)]
     assert "the agent ended early (it was killed)" in warning
 
@@ -268,12 +269,12 @@ def test_a_gather_of_several_rounds(mpi_steps):
     assert len(moneq.load("run.h5").calls) == 4 * 10_000
 
 
-@pytest.mark.parametrize(("rank", "left_j"), [(0, 20), (2, 10)])
-def test_one_nodes_dead_agent_is_the_same_status_on_every_rank(mpi_steps, rank, left_j):
+@pytest.mark.parametrize("rank", [0, 2])
+def test_one_nodes_dead_agent_is_the_same_status_on_every_rank(mpi_steps, rank):
     failed, (warning,) = mpi_steps(f"{WORK} {rank}:kill_agent finalize mpi_finalize")
     assert failed == [("finalize", NO_AGENT)] * 4
     assert "the agent ended early" in warning
-    assert (report()["energy_j"], report()["complete"]) == (joules(left_j), False)
+    assert (report()["energy_j"], report()["complete"]) == (joules(30), False)
 
 
 def test_finalize_after_mpi_finalize_loses_nothing(mpi_steps):
@@ -292,7 +293,7 @@ def test_a_rank_that_skips_finalize_strands_nobody(mpi_steps):
 
 def test_an_output_that_cannot_be_written_at_the_end(mpi_steps, spool):
     os.mkdir("out")
-    script = f"{WORK} '0:sh=rmdir out; touch out' barrier finalize mpi_finalize"
+    script = f"{WORK} '0:sh=rm -r out; touch out' barrier finalize mpi_finalize"
     failed, warnings = mpi_steps(script, env={"MONEQ_OUTPUT": "out/run.h5"})
     assert failed == [("finalize", NO_FILE)] * 4
     assert "moneq recover" in warnings[-1]

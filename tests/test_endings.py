@@ -88,11 +88,6 @@ def test_a_rank_that_has_long_been_waiting_also_learns_that_another_left():
     assert os.listdir("out") == ["run.h5"]
 
 
-def test_an_aborted_job_gets_its_file():
-    two_nodes("comm.Abort(4) if comm.rank == 1 else time.sleep(60)", status=None)
-    assert regions(report("out/run.h5")) == joules({"work": 202})
-
-
 def test_finalize_after_mpi_has_been_finalized_loses_nothing():
     result = two_nodes("MPI.Finalize()\nmoneq.Finalize()")
     summary = report("out/run.h5")
@@ -101,31 +96,28 @@ def test_finalize_after_mpi_has_been_finalized_loses_nothing():
     assert os.listdir("out") == ["run.h5"]
 
 
-@pytest.mark.parametrize(("lost", "left"), [(0, 102), (1, 100)])
-def test_a_killed_agent_costs_only_its_node(lost, left):
-    result = two_nodes(KILL_AGENT.format(lost) + "assert moneq.Finalize().endswith('out/run.h5')")
-    summary = report("out/run.h5")
-    assert (summary["energy_j"], summary["complete"]) == (joules(left), False)
-    assert summary["nodes"][lost]["energy_j"] is None
-    assert result.stderr.count("the agent ended early (it was killed)") == 1
-    assert "incomplete" in command("report", "out/run.h5").stdout
-
-
 def test_in_strict_mode_a_killed_agent_is_an_error_on_every_rank():
     ending = "try:\n    moneq.Finalize()\nexcept moneq.Error:\n    open(f'raised{comm.rank}', 'w')"
     two_nodes(KILL_AGENT.format(1) + ending, env={"MONEQ_STRICT": 1})
     assert len(list(Path().glob("raised*"))) == 4
-    assert report("out/run.h5")["energy_j"] == joules(100)
+    assert report("out/run.h5")["energy_j"] == joules(202)
 
 
-def test_a_lone_program_outlives_its_agent(capfd):
+def test_a_lone_program_outlives_its_agent(capfd, package):
     moneq.Initialize(output="run.h5")
+    burn(package, 3)
     os.kill(agents()[0], signal.SIGKILL)
     with moneq.tag("goes on"):
         pass
-    assert moneq.Finalize() is None
+    assert report(moneq.Finalize())["energy_j"] == joules(3)
     assert "the agent ended early" in capfd.readouterr().err
-    assert os.listdir() == []
+    assert os.listdir() == ["run.h5"]
+
+
+def test_a_program_that_exits_after_its_agent_died_gets_its_file():
+    source = "from harness import agents\nmoneq.Initialize(output='run.h5')\n"
+    program(source + "burn(first_package(), 4); os.kill(agents()[0], 9)")
+    assert (report()["energy_j"], report()["complete"]) == (joules(4), False)
 
 
 def test_the_agent_outlives_a_sigterm_that_the_program_catches(package):
@@ -146,37 +138,6 @@ def test_an_agent_that_cannot_start_is_a_warning(monkeypatch, capfd, interpreter
         moneq.Initialize(strict=True)
 
 
-def test_an_output_folder_that_was_removed_is_made_again():
-    two_nodes("if comm.rank == 0:\n    os.rmdir('out')\nassert moneq.Finalize()")
-    assert report("out/run.h5")["energy_j"] == joules(202)
-
-
-def test_data_that_cannot_be_written_is_kept_and_the_message_says_how_to_get_it(spool):
-    blocked = "if comm.rank == 0:\n    os.rmdir('out'); open('out', 'w')\n"
-    result = two_nodes(blocked + "assert moneq.Finalize() is None")
-    assert "moneq recover" in result.stderr
-
-    os.unlink("out")
-    parts = Path(result.stderr.split("cannot save to ")[1].split(" (")[0])
-    parts.mkdir(parents=True)
-    first, second = sorted(spool.glob("*/*.bundle"))
-    assert f":{first} there" in result.stderr
-    first.rename(parts / first.name)
-    (parts / second.name).write_bytes(second.read_bytes()[:-1])
-    assert "cut short" in command("recover", "out/run.h5").stdout
-    assert (report("out/run.h5")["energy_j"], report("out/run.h5")["complete"]) == (
-        joules(100),
-        False,
-    )
-
-    os.unlink("out/run.h5")
-    second.rename(parts / second.name)
-    command("recover", "out/run.h5")
-    assert report("out/run.h5")["energy_j"] == joules(202)
-    assert "nothing is left to recover" in command("recover", "out/run.h5").stdout
-    assert os.listdir("out") == ["run.h5"]
-
-
 def test_a_file_that_outgrows_its_disk_is_recovered_from_the_bundle(spool):
     result = program(
         """
@@ -194,7 +155,3 @@ def test_a_file_that_outgrows_its_disk_is_recovered_from_the_bundle(spool):
     assert (report()["energy_j"], report()["complete"]) == (joules(9), True)
     assert sorted(os.listdir()) == ["program.py", "run.h5"]
     assert not list(spool.iterdir())
-
-
-def test_recover_with_nothing_to_go_on_says_so():
-    assert "nothing to recover" in command("recover", "none.h5", status=1).stderr

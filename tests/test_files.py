@@ -14,7 +14,6 @@ from harness import ROOT, TESTS, command, execute, joules, measuring, program, r
 from planted import await_sample, burn
 
 import moneq
-from moneq import _bundle
 from moneq.store.schema import FORMAT_VERSION, TABLES
 
 SAMPLE = TESTS / "samples/format-1.h5"
@@ -154,31 +153,6 @@ def test_a_flipped_bit_never_changes_a_number_unnoticed():
         except moneq.Error:
             refused += 1
     assert refused
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_bundles_come_out_of_a_stream_however_it_is_cut(seed):
-    chance = random.Random(seed)
-    sent = [
-        ({"node": node}, [chance.randbytes(chance.randrange(300)) for _ in range(node)])
-        for node in range(6)
-    ]
-    data, stream, received = b"".join(_bundle.encode(*bundle) for bundle in sent), bytearray(), []
-    while data:
-        cut = chance.randrange(1, 400)
-        stream += data[:cut]
-        data = data[cut:]
-        received += _bundle.take_whole(stream)
-    assert (received, stream) == (sent, b"")
-
-
-def test_a_bundle_with_any_byte_changed_is_refused():
-    whole = _bundle.encode({"node": 0}, [b"rows"])
-    for position in range(len(whole)):
-        damaged = bytearray(whole)
-        damaged[position] ^= 4
-        with pytest.raises(moneq.Error):
-            _bundle.decode(damaged)
 
 
 def test_the_format_page_names_every_table_column_and_attribute():

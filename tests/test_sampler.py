@@ -49,9 +49,10 @@ class Bench:
             self.feed(value, index * step_ns)
         return self.stream.sums(0)
 
-    def rows(self):
-        row = [("time_ns", "i8"), ("value", "f8"), ("peak", "f4"), ("gaps", "u4")]
-        return np.frombuffer(self.stream.rows(), row)
+    def rows(self, stride=1):
+        names, types = ("time_s", "value", "peak", "gaps"), ("f8", "f8", "f4", "u4")
+        columns = map(np.frombuffer, self.stream.export(stride=stride), types)
+        return np.rec.fromarrays(list(columns), names=names)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -136,11 +137,13 @@ def test_a_full_timeline_halves_and_keeps_energy_peaks_and_gaps(seed):
     bench.play(counts)
     rows, stride = bench.rows(), bench.stream.progress()["samples_per_row"]
     assert 1000 // 24 // 2 <= len(rows) <= 1000 // 24
-    assert len(rows) == 1 + len(steps) // stride
-    assert rows["time_ns"].tolist() == [row * stride * 10 * MS for row in range(len(rows))]
-    assert rows["value"] == pytest.approx(counts[::stride] * 1e-6)
-    peaks = [max(steps[(row - 1) * stride : row * stride]) * 1e-4 for row in range(1, len(rows))]
-    assert rows["peak"][1:] == pytest.approx(peaks)
+    for thinning in (1, 2, 7, 1000):
+        rows = bench.rows(thinning)
+        edges = [*range(0, len(steps), stride * thinning), len(steps)]
+        assert rows["time_s"] == pytest.approx(np.array(edges) / 100)
+        assert rows["value"] == pytest.approx(counts[edges] * 1e-6)
+        peaks = [max(steps[begin:end]) * 1e-4 for begin, end in pairwise(edges)]
+        assert rows["peak"][1:] == pytest.approx(peaks)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -191,11 +194,13 @@ def test_regions_are_charged_as_their_single_calls_say(seed):
     _core.detach()
     sample(may_fail=False)
 
-    calls = [call[:3] for call in struct.iter_unpack("qqII", bench.clocks.calls(0))]
+    slots, origin_ns = [clock[0] for clock in bench.clocks.times(0, 0)], good[0][0]
+    logged = struct.iter_unpack("=iiidd", bench.clocks.calls(0, 10_000, 0, slots, origin_ns))
+    calls = [(start_s, end_s, slots[region]) for _, region, _, start_s, end_s in logged]
     expected = {region: [0.0, 0.0] for _, _, region in calls}
-    times, energies = np.array([t - good[0][0] for t, _ in good]), [e for _, e in good]
+    times, energies = [(t - origin_ns) * 1e-9 for t, _ in good], [e for _, e in good]
     for begin, end in pairwise(sorted({edge for call in calls for edge in call[:2]})):
-        low, high = np.interp([begin - good[0][0], end - good[0][0]], times, energies)
+        low, high = np.interp([begin, end], times, energies)
         running = sorted(call for call in calls if call[0] <= begin < call[1])
         for region in {region for _, _, region in running}:
             expected[region][0] += high - low

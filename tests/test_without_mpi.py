@@ -16,7 +16,6 @@ from harness import (
     PRELUDE,
     TESTS,
     agents,
-    command,
     joules,
     program,
     regions,
@@ -284,7 +283,7 @@ def test_a_process_that_dies_strands_nobody(ending, status, rank):
     assert (summary["energy_j"], summary["complete"]) == (joules(30), False)
 
 
-def test_a_node_whose_agent_is_killed_warns_once_and_the_rest_is_recovered():
+def test_a_node_whose_agent_is_killed_warns_once_and_keeps_what_it_had():
     source = """
         from harness import agents
         moneq.Initialize(output="out/run.h5")
@@ -295,14 +294,10 @@ def test_a_node_whose_agent_is_killed_warns_once_and_the_rest_is_recovered():
         NODE or print(moneq.Finalize())
     """
     job = Job(source).finish()
-    assert (job.stdout, job.stderr.count("the agent ended early")) == ("None\nNone\n", 1)
-    assert "moneq recover" in job.stderr
-    wait_until(lambda: not agents())
-    command("recover", "out/run.h5")
-    assert (report("out/run.h5")["energy_j"], report("out/run.h5")["complete"]) == (
-        joules(20),
-        False,
-    )
+    assert job.stdout.split() == [os.path.abspath("out/run.h5")] * 2
+    assert job.stderr.count("the agent ended early") == 1
+    summary = report("out/run.h5")
+    assert (summary["energy_j"], summary["complete"]) == (joules(30), False)
 
 
 def test_a_problem_on_every_node_is_printed_once():

@@ -38,9 +38,9 @@ class Mpi(NamedTuple):
     def tool(self, name):
         return self.pattern.replace("*", name)
 
-    def run(self, ranks, nodes=1, are_hosts=False, env=None, **options):
+    def run(self, ranks, nodes=1, are_hosts=False, env=None, before=(), **options):
         """`ranks` has each rank's words. Only `are_hosts` makes the launcher see MPICH's nodes."""
-        words, each = [self.tool("mpiexec")], len(ranks) // nodes
+        words, each = [*before, self.tool("mpiexec")], len(ranks) // nodes
         # UCX warns on standard output, and MPICH hangs if its ranks' thread levels differ.
         variables = {"UCX_LOG_LEVEL": "error", "MPI4PY_RC_THREAD_LEVEL": "single"}
         variables["PYTHONPATH"] = TESTS

@@ -1,7 +1,8 @@
 # The agent's side of the region clocks, whose layout is in native/clocks.h.
 
 cimport cython
-from libc.errno cimport ENOSPC
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.errno cimport ENOSPC, EPROTO
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 
@@ -18,7 +19,10 @@ cdef extern from "clocks.h" nogil:
         uint32_t region
         uint32_t left_open
     ctypedef struct moneq_call:
-        pass
+        int64_t start_ns
+        int64_t end_ns
+        uint32_t region
+        uint32_t thread
     ctypedef struct moneq_rank:
         uint32_t has_finalized
         uint32_t has_left
@@ -50,6 +54,15 @@ cdef extern from "faults.h":
     const char *moneq_fault_text(int status)
 
 
+# A row of the file's table `calls`.
+cdef packed struct call_row_t:
+    int32_t rank
+    int32_t region
+    int32_t thread
+    double start_s
+    double end_s
+
+
 cdef inline uint32_t clocks_in_use(moneq_rank *rank) noexcept nogil:
     # A stray write in the application must not lead the agent out of bounds.
     return min(load_u32(rank.clock_count), <uint32_t>MONEQ_MAX_REGIONS)
@@ -74,6 +87,8 @@ cdef class Clocks:
         if not exists:
             self.node.rank_count, self.node.rank_limit = rank_count, self.rank_limit
             self.node.call_limit, self.node.magic = call_limit, MONEQ_CLOCKS_MAGIC
+        elif self.node.magic != MONEQ_CLOCKS_MAGIC:
+            fail(EPROTO, path)
 
     cdef inline uint32_t ranks_in_use(self) noexcept nogil:
         return min(load_u32(self.node.rank_count), self.rank_limit)
@@ -140,11 +155,29 @@ cdef class Clocks:
                 ))
         return times
 
-    def calls(self, uint32_t index):
-        """A rank's log of single calls, as an array of moneq_call."""
-        cdef moneq_rank *rank = self.checked_rank(index)
-        cdef uint64_t count = min(load_u64(rank.call_count), self.call_limit)
-        return (<char *>rank.calls)[:count * sizeof(moneq_call)]
+    def call_count(self, uint32_t index):
+        return min(load_u64(self.checked_rank(index).call_count), self.call_limit)
+
+    def calls(self, uint32_t index, size_t most, int32_t number, slots, int64_t origin_ns):
+        """A rank's first single calls, as the file has them. A region is a place in `slots`."""
+        cdef int32_t places[MONEQ_MAX_REGIONS]
+        cdef size_t count = min(<size_t>self.call_count(index), most), kept = 0, i
+        cdef moneq_call call
+        for i in range(<size_t>MONEQ_MAX_REGIONS):
+            places[i] = -1
+        for place, slot in enumerate(slots):
+            places[<uint32_t>slot % MONEQ_MAX_REGIONS] = place
+        block = PyBytes_FromStringAndSize(NULL, count * sizeof(call_row_t))
+        cdef call_row_t *rows = <call_row_t *><char *>block
+        for i in range(count):
+            call = self.rank(index).calls[i]
+            if places[call.region % MONEQ_MAX_REGIONS] >= 0:
+                rows[kept] = call_row_t(
+                    number, places[call.region % MONEQ_MAX_REGIONS], call.thread,
+                    (call.start_ns - origin_ns) * 1e-9, (call.end_ns - origin_ns) * 1e-9,
+                )
+                kept += 1
+        return block[:kept * sizeof(call_row_t)]
 
     def faults(self):
         """What went wrong with tags on this node."""

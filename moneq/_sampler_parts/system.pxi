@@ -1,8 +1,9 @@
 # The C declarations and the memory that the other parts share.
 
 cimport cython
-from libc.errno cimport errno
+from libc.errno cimport EPROTO, errno
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdio cimport SEEK_END
 from libc.string cimport strerror
 from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_EXCL, O_RDWR, open as open_fd
 from posix.mman cimport (
@@ -10,12 +11,13 @@ from posix.mman cimport (
     mmap, munmap,
 )
 from posix.types cimport off_t
-from posix.unistd cimport close, ftruncate
+from posix.unistd cimport close, ftruncate, lseek
 
 from os import fsencode
 
 
 cdef extern from "<fcntl.h>" nogil:
+    int O_NOFOLLOW
     int posix_fallocate(int fd, off_t offset, off_t length)
 
 
@@ -51,8 +53,8 @@ cdef class Memory:
         cdef void *start
         if exists:
             sharing = MAP_SHARED
-            fd = open_fd(fsencode(path), O_RDWR | O_CLOEXEC)
-            error = errno if fd < 0 else 0
+            fd = open_fd(fsencode(path), O_RDWR | O_NOFOLLOW | O_CLOEXEC)
+            error = errno if fd < 0 else EPROTO if lseek(fd, 0, SEEK_END) != <off_t>size else 0
         elif path is not None:
             sharing = MAP_SHARED
             fd = open_fd(fsencode(path), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)

@@ -2,7 +2,6 @@
 
 from libc.stdint cimport int64_t
 from posix.signal cimport sigset_t
-from posix.time cimport timespec
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -18,7 +17,7 @@ cdef extern from "<semaphore.h>" nogil:
         pass
     int sem_init(sem_t *semaphore, int shared, unsigned value)
     int sem_post(sem_t *semaphore)
-    int sem_timedwait(sem_t *semaphore, const timespec *deadline)
+    int sem_trywait(sem_t *semaphore)
 
 
 # Cython's own declarations lack the Linux fields of these structs.

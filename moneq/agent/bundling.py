@@ -1,117 +1,212 @@
-"""Turns a finished recording into the node's bundle: its total, its regions and its doubts."""
+"""Turns a spool into the node's bundle: its total, its regions and its doubts."""
 
 import math
 import sys
+from typing import Any
 
-from moneq import _bundle, _sampler
-from moneq._bundle import Document
-from moneq.agent import doubts
-from moneq.agent.health import Meter
-from moneq.agent.recording import Recording
-from moneq.agent.survey import Survey
+from moneq import _bundle
+from moneq._bundle import Bundle, Document
+from moneq.agent import doubts, thinning
+from moneq.agent.redacting import redact
+from moneq.agent.spool import Spool
+from moneq.agent.survey import Caveats
 from moneq.agent.totals import Total
+from moneq.backends.contract import Sensor
 from moneq.backends.probes import JobCpuTime
+from moneq.store import schema
 
-_RegionTime = tuple[int, int, int, int, bool]  # As Clocks.times gives them.
+_Row = tuple[Any, ...]
+_Charge = tuple[float, float]  # A region's joules, and its own.
 
 # With fewer samples than this in a call, most of its energy is interpolated.
 _SAMPLES_PER_CALL = 2
+_DECLARED = ("name", "kind", "unit", "device", "part_of", "limits", "resolution", "refresh_s")
+_LACKS_GUESTS = "the node card's meter is not in use, so only one of its hosts is measured."
 
 
-def make_bundle(identity: Document, survey: Survey, recording: Recording) -> bytes:
-    """`identity` is what the rank said of the run and of this node."""
-    clocks = recording.clocks
-    indexes = range(clocks.rank_count)
-    times = [clocks.times(index, recording.end_ns) for index in indexes]
-    slots = list(dict.fromkeys(clock[0] for rank in times for clock in rank))
-    sharers = sum(map(bool, times))
+class Bundler:
+    """It reads the sums once, as they are now. `identity` says what run and node they are of."""
 
-    total = recording.total()
-    counted = [total.meters[position] for position in total.counted]
-    sensors: dict[_sampler.Stream, list[Document]] = {stream: [] for stream in recording.streams}
-    for position, (_, stream, column) in enumerate(recording.columns):
-        meter = total.meters[position]
-        facts = _facts(meter) | {"counted": position in total.counted}
-        if meter.sensor.is_energy:
-            charges = [stream.charge(slot, column) for slot in slots]
-            facts["charges"] = _shares(charges, sharers, meter.integral)
-        sensors[stream].append(facts)
+    def __init__(self, identity: Document, caveats: Caveats, spool: Spool) -> None:
+        self._identity, self._caveats, self._spool = identity, caveats, spool
+        self._total = total = spool.total()
+        self._counted = [total.meters[position] for position in total.counted]
+        end_ns, clocks = spool.reach_ns(total), spool.clocks
+        self.duration_s = (end_ns - spool.start_ns) / 1e9
 
-    lacks_guests = bool(identity["guest_ranks"]) and not any(m.backend.spans_hosts for m in counted)
-    document = {
-        **identity,
-        "ranks": identity["ranks"] + [clocks.number(i) for i in indexes[len(identity["ranks"]) :]],
-        "byte_order": "<" if sys.byteorder == "little" else ">",
-        "start_ns": recording.start_ns,
-        "end_ns": recording.end_ns,
-        "complete": not identity["shortcomings"] and not lacks_guests,
-        "estimate": f"{counted[0].sensor.limits} {survey.remedy()}" if total.is_estimated else "",
-        "missing": total.missing(survey.unread),
-        "by_kind_j": total.by_kind_j(),
-        "cpu_time_s": _cpu_time_s(total),
-        "tagging_ranks": sharers,
-        "short_slots": _short_slots(times, counted),
-        "region_slots": slots,
-        "region_names": [clocks.name(slot).decode(errors="backslashreplace") for slot in slots],
-        "rank_times": times,
-        "streams": [{**stream.progress(), "sensors": own} for stream, own in sensors.items()],
-        "shown": identity["shown"] + clocks.faults(),
-        "losses": [
-            *(
-                f"{d.backend.name}: {d.fate}, so its sensors stopped."
-                for d in recording.deputies
-                if d.fate
-            ),
-            *doubts.losses(total),
+        self._times = [clocks.times(index, end_ns) for index in range(clocks.rank_count)]
+        known = identity["ranks"]
+        self._ranks = known + [clocks.number(i) for i in range(len(known), len(self._times))]
+        self._slots = list(dict.fromkeys(clock[0] for rank in self._times for clock in rank))
+        self._sharers = sum(map(bool, self._times))
+        self._charges = {
+            position: self._shares([stream.charge(s, column) for s in self._slots], meter.integral)
+            for position, (_, stream, column) in enumerate(spool.columns)
+            if (meter := total.meters[position]).sensor.is_energy
+        }
+
+    def bundle(self, notes: dict[str, list[str]], has_timelines: bool = True) -> bytes:
+        """`notes` has more `shortcomings`, `losses` or `shown` warnings, none of them harmless."""
+        spool, identity = self._spool, self._identity
+        has_gaps = [
+            any(stream.sums(column)["gaps"] for column in range(len(plan.sources)))
+            for plan, stream in zip(spool.plans, spool.streams, strict=True)
         ]
-        + ["the node card's meter is not in use, so only one of its hosts is measured."]
-        * lacks_guests,
-        "warnings": [
-            *identity["doubts"],
-            *doubts.doubts(total),
-            *(text for meter in counted for text in survey.doubts.get(meter.sensor.device, ())),
-            *doubts.shared_node(total, recording.agent_cpu_s),
-            *identity["shortcomings"],
-        ],
-    }
-    rows = [stream.rows() for stream in recording.streams]
-    calls = [clocks.calls(index) for index in indexes]
-    return _bundle.encode(document, rows + calls)
+        fit = thinning.fit(
+            spool, thinning.share(identity) * has_timelines, len(self._ranks), has_gaps
+        )
+        origin_ns, timelines, streams = identity["clock"]["origin_ns"], [], []
+        for stream, stride, is_gapped in zip(spool.streams, fit.strides, has_gaps, strict=True):
+            *dense, gaps = stream.export(origin_ns, stride)
+            timelines += [*dense, gaps if is_gapped else b""]
+            progress = stream.progress()
+            streams.append((progress["samples_per_row"] * stride, progress["interval_ns"] / 1e9))
+
+        energies = [self._energy_of(region) for region in range(len(self._slots))]
+        tables = {name: schema.pack(name, rows) for name, rows in self._rows(energies).items()}
+        tables["calls"] = b"".join(
+            spool.clocks.calls(index, most, rank, self._slots, origin_ns)
+            for index, (most, rank) in enumerate(zip(fit.calls, self._ranks, strict=True))
+        )
+        document = self._sums(energies) | self._texts(notes) | {"streams": streams}
+        document["warnings"] += [thinning.THINNED] * (has_timelines and not fit.is_whole)
+        sensors = [[_declared(s.backend.name, s.sensor) for s in p.sources] for p in spool.plans]
+        arrays = [tables[name] for name in _bundle.TABLES] + timelines
+        return _bundle.encode(Bundle(document, identity["run"], _bundle.as_json(sensors), arrays))
+
+    def _shares(self, charges: list[_Charge], total_j: float) -> list[_Charge]:
+        """As a rank's equal share of the sensor's."""
+        # A tag that raced with a sample can leave a sum a hair outside what is possible.
+        own = [max(self_j, 0.0) / self._sharers for _, self_j in charges]
+        fit = min(total_j / sum(own), 1.0) if sum(own) else 1.0
+        return [
+            (min(max(energy_j / self._sharers, self_j * fit), total_j), self_j * fit)
+            for (energy_j, _), self_j in zip(charges, own, strict=True)
+        ]
+
+    def _energy_of(self, region: int) -> _Charge:
+        charges = [self._charges[position][region] for position in self._total.counted]
+        energy_j, self_j = map(sum, zip(*charges, strict=True)) if charges else (math.nan,) * 2
+        return energy_j, self_j
+
+    def _seconds(self, ns: int) -> float:
+        """Tags go on after an agent has died, and samples do not."""
+        return min(ns / 1e9, self.duration_s)
+
+    def _rows(self, energies: list[_Charge]) -> dict[str, list[_Row]]:
+        """In the order of the schema's columns. The writer fills in the node."""
+        places = {slot: place for place, slot in enumerate(self._slots)}
+        # Under `moneq run`, several processes may stand for one rank.
+        ranks = sorted({*self._ranks, *self._identity["guest_ranks"]})
+        return {
+            "rank_nodes": [(rank, 0) for rank in ranks],
+            "node_sensors": [self._sensor_row(i) for i in range(len(self._total.meters))],
+            "node_regions": [(0, *row) for row in _numbered(energies) if self._counted],
+            "sensor_regions": [
+                (0, position, *row)
+                for position, charges in self._charges.items()
+                for row in _numbered(charges)
+            ],
+            "rank_regions": [
+                (rank, places[slot], calls, self._seconds(inside_ns), self._seconds(self_ns))
+                for rank, times in zip(self._ranks, self._times, strict=True)
+                for slot, calls, inside_ns, self_ns, _ in times
+            ],
+        }
+
+    def _sensor_row(self, position: int) -> _Row:
+        meter, progress = self._total.meters[position], self._spool.columns[position][1].progress()
+        return (
+            *(0, position, position in self._total.counted),
+            *(meter.integral if meter.sensor.is_energy else math.nan, meter.mean, meter.peak),
+            *(progress["samples"], progress["missed_ticks"], meter.gaps, meter.resets),
+            meter.lost_s,
+        )
+
+    def _regions(self, energies: list[_Charge]) -> list[_Row]:
+        by_slot: dict[int, list[_Row]] = {slot: [] for slot in self._slots}
+        for rank in self._times:
+            for slot, *clock in rank:
+                by_slot[slot].append(tuple(clock))
+        shortest_ns = _SAMPLES_PER_CALL * max((m.step_s for m in self._counted), default=0.0) * 1e9
+        rows = []
+        for (slot, clocks), energy in zip(by_slot.items(), energies, strict=True):
+            name = self._spool.clocks.name(slot).decode(errors="backslashreplace")
+            calls, inside_ns, _, left_open = zip(*clocks, strict=True)
+            is_short = sum(inside_ns) < sum(calls) * shortest_ns
+            time_s = self._seconds(max(inside_ns))
+            rows.append((name, sum(calls), time_s, *energy, is_short, any(left_open)))
+        return rows
+
+    def _sums(self, energies: list[_Charge]) -> Document:
+        total, clock = self._total, self._identity["clock"]
+        energy_j = total.joules(total.counted) if self._counted else math.nan
+        return {
+            "name": self._identity["name"],
+            "byte_order": "<" if sys.byteorder == "little" else ">",
+            "estimated": total.is_estimated,
+            "is_metered": any(meter.sensor.kind == "node" for meter in self._counted),
+            "tagging_ranks": self._sharers,
+            "origin_unix_s": clock["origin_unix_s"],
+            "start_s": (self._spool.start_ns - clock["origin_ns"]) / 1e9,
+            "duration_s": self.duration_s,
+            "energy_j": energy_j,
+            "untagged_j": max(energy_j - sum(self_j for _, self_j in energies), 0.0),
+            "cpu_time_s": _cpu_time_s(total),
+            "clock_offset_s": clock["offset_s"],
+            "clock_error_s": clock["error_s"],
+            "missing": total.missing(self._caveats.unread),
+            "by_kind_j": total.by_kind_j(),
+            "regions": self._regions(energies),
+        }
+
+    def _texts(self, notes: dict[str, list[str]]) -> Document:
+        identity, total, counted, caveats = (
+            self._identity,
+            self._total,
+            self._counted,
+            self._caveats,
+        )
+        lacks_guests = identity["guest_ranks"] and not any(m.backend.spans_hosts for m in counted)
+        estimate = counted[:1] if total.is_estimated else []
+        texts = {
+            "shown": [*identity["shown"], *self._spool.clocks.faults(), *notes.get("shown", ())],
+            "unshown": identity["unshown"],
+            "losses": [
+                *notes.get("losses", ()),
+                *(
+                    f"{name}: {why}, so its sensors stopped."
+                    for name, why in self._spool.fates.items()
+                ),
+                *doubts.losses(total),
+                *[_LACKS_GUESTS] * bool(lacks_guests),
+            ],
+            "warnings": [
+                *(f"no power was measured. {m.sensor.limits} {caveats.remedy}" for m in estimate),
+                *identity["doubts"],
+                *doubts.doubts(total),
+                *(text for m in counted for text in caveats.doubts.get(m.sensor.device, ())),
+                *doubts.shared_node(total, self._spool.agent_cpu_s),
+                *identity["shortcomings"],
+                *notes.get("shortcomings", ()),
+            ],
+        }
+        is_complete = not (identity["shortcomings"] or any(notes.values()) or lacks_guests)
+        return {key: list(map(redact, own)) for key, own in texts.items()} | {
+            "complete": is_complete
+        }
 
 
-def _facts(meter: Meter) -> Document:
-    sensor = meter.sensor
-    declared = ("name", "kind", "unit", "device", "part_of", "limits", "resolution", "refresh_s")
-    read = ("integral", "mean", "peak", "gaps", "resets", "covered_s", "lost_s")
+def _numbered(charges: list[_Charge]) -> list[_Row]:
+    return [(region, *charge) for region, charge in enumerate(charges)]
+
+
+def _declared(backend: str, sensor: Sensor) -> Document:
     return {
-        "backend": meter.backend.name,
+        "backend": backend,
         "wraps_at": sensor.wraps_at * sensor.scale if sensor.wraps_at else math.nan,
-        **{name: getattr(sensor, name) for name in declared},
-        **{name: getattr(meter, name) for name in read},
+        **{name: getattr(sensor, name) for name in _DECLARED},
     }
-
-
-def _shares(
-    charges: list[tuple[float, float]], sharers: int, total_j: float
-) -> list[tuple[float, float]]:
-    """Each region's joules and own joules, as a rank's equal share of the sensor's."""
-    # A tag that raced with a sample can leave a sum a hair outside what is possible.
-    own = [max(self_j, 0.0) / sharers for _, self_j in charges]
-    fit = min(total_j / sum(own), 1.0) if sum(own) else 1.0
-    return [
-        (min(max(energy_j / sharers, self_j * fit), total_j), self_j * fit)
-        for (energy_j, _), self_j in zip(charges, own, strict=True)
-    ]
-
-
-def _short_slots(times: list[list[_RegionTime]], counted: list[Meter]) -> list[int]:
-    """Regions whose mean call is too short for the slowest sensor in the total."""
-    shortest_ns = _SAMPLES_PER_CALL * max((meter.step_s for meter in counted), default=0.0) * 1e9
-    spare_ns: dict[int, float] = {}
-    for rank in times:
-        for slot, calls, inside_ns, _, _ in rank:
-            spare_ns[slot] = spare_ns.get(slot, 0.0) + inside_ns - calls * shortest_ns
-    return [slot for slot, spare in spare_ns.items() if spare < 0]
 
 
 def _cpu_time_s(total: Total) -> float:

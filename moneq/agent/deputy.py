@@ -12,11 +12,10 @@ from contextlib import suppress
 from moneq import _sampler, _wire
 from moneq._errors import Error, cause
 from moneq._wire import Json
-from moneq.agent import deputy_process, exploring
+from moneq.agent import deputy_process, exploring, portable
 from moneq.agent.exploring import Finding, Obstacle, Source
 from moneq.agent.streams import EDGE_TIMEOUT_S, Shape
 from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
-from moneq.backends.probes import Elsewhere
 
 # Starts the process on a channel and a lifeline. Gives its id if it is our child, or else 0.
 Starter = Callable[[Backend, int, int], int]
@@ -61,13 +60,13 @@ class Deputy:
         except Error as error:
             return exploring.failed(backend, Unavailable(str(error), _REMEDY, is_fault=True))
         sources = [
-            Source(backend, _sensor(sensor), _sampler.Reader(), value, deputy=self)
+            Source(backend, portable.from_json(sensor), _sampler.Reader(), value, deputy=self)
             for sensor, value in tried["sources"]
         ]
         self._numbers = {source.sensor.name: number for number, source in enumerate(sources)}
         obstacles = [
-            Obstacle(**obstacle | {"sensor": obstacle["sensor"] and _sensor(obstacle["sensor"])})
-            for obstacle in tried["obstacles"]
+            Obstacle(**own | {"sensor": own["sensor"] and portable.from_json(own["sensor"])})
+            for own in tried["obstacles"]
         ]
         allotments = [
             {device: Allotment(tuple(usable), *rest) for device, (usable, *rest) in own.items()}
@@ -101,15 +100,10 @@ class Deputy:
         self._send(_wire.STOP, {"now_ns": now_ns})
 
     def await_start(self) -> list[int]:
-        try:
-            reply = self._receive(_ANSWER_TIMEOUT_S)
-        except Error:
-            return list(range(self._stream_count))
-        self.cpu_s = reply.get("cpu_s", 0.0)
-        return list(reply["late"])
+        return self._await_edge()
 
     def await_stop(self) -> list[int]:
-        late = self.await_start()
+        late = self._await_edge()
         self.dismiss()
         return late
 
@@ -122,6 +116,14 @@ class Deputy:
     def dismiss(self) -> None:
         self._channel.close()
         self._lifeline.close()
+
+    def _await_edge(self) -> list[int]:
+        try:
+            reply = self._receive(_ANSWER_TIMEOUT_S)
+        except Error:
+            return list(range(self._stream_count))
+        self.cpu_s = reply.get("cpu_s", 0.0)
+        return list(reply["late"])
 
     def _ask(self, kind: bytes, request: Json, timeout_s: float) -> Json:
         self._send(kind, request)
@@ -166,8 +168,3 @@ def _is_readable(channel: socket.socket) -> bool:
     poller = select.poll()  # select cannot take a descriptor above 1023.
     poller.register(channel, select.POLLIN)
     return bool(poller.poll(0))
-
-
-def _sensor(fields: Json) -> Sensor:
-    probe, includes = Elsewhere(*fields["probe"]), tuple(fields["includes"])
-    return Sensor(**fields)._replace(probe=probe, includes=includes)

@@ -16,10 +16,9 @@ from contextlib import suppress
 from moneq import _sampler, _wire
 from moneq._errors import cause
 from moneq._wire import Json
-from moneq.agent import exploring, readers
+from moneq.agent import exploring, portable, readers
 from moneq.agent.exploring import Source
 from moneq.agent.streams import Shape, Streams
-from moneq.backends import probes
 from moneq.backends.contract import Backend, Sensor, Unavailable
 from moneq.backends.machine import Machine
 
@@ -57,14 +56,6 @@ def close_all_but(*kept: int) -> None:
                 os.close(descriptor)
 
 
-def _portable(sensor: Sensor | None) -> Json | None:
-    return (
-        sensor._replace(probe=probes.Elsewhere(probes.origin(sensor.probe)))._asdict()
-        if sensor
-        else None
-    )
-
-
 class _Deputy:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -87,8 +78,11 @@ class _Deputy:
         if kind == TRY:
             _, self._sources, obstacles, _ = exploring.tried(self._backend, self._declared, [])
             return {
-                "sources": [(_portable(s.sensor), s.first_value) for s in self._sources],
-                "obstacles": [o._asdict() | {"sensor": _portable(o.sensor)} for o in obstacles],
+                "sources": [(portable.to_json(s.sensor), s.first_value) for s in self._sources],
+                "obstacles": [
+                    o._asdict() | {"sensor": o.sensor and portable.to_json(o.sensor)}
+                    for o in obstacles
+                ],
             }
         if kind == READ:
             return {"reading": exploring.timed_read(self._sources[request["source"]])}

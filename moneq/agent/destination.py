@@ -5,7 +5,7 @@ import re
 import time
 from contextlib import suppress
 
-from moneq import _output
+from moneq import _output, _private
 from moneq._errors import INSTEAD, cause
 
 
@@ -14,6 +14,7 @@ def choose(wanted: str | None, program: str, run_id: str, problems: list[str]) -
     failure = ""
     for place in dict.fromkeys(filter(None, (wanted, ".", os.environ.get("TMPDIR"), "/tmp"))):
         try:
+            _private.refuse_planted(place, is_link_only=True)
             is_folder = place != wanted or place.endswith("/") or os.path.isdir(place)
             path = _default_name_in(place, program) if is_folder else _file(place)
             # Only a real attempt tells of a read-only mount or a spent quota.

@@ -10,6 +10,7 @@ from contextlib import suppress
 from moneq import _wire
 from moneq._errors import cause
 from moneq._wire import Json, Record
+from moneq.agent import job
 from moneq.agent.introduction import Introduction, Member
 
 _MESSAGE_TIMEOUT_S = 5.0
@@ -18,6 +19,7 @@ _MESSAGE_TIMEOUT_S = 5.0
 class Caller:
     def __init__(self, channel: socket.socket) -> None:
         channel.settimeout(_MESSAGE_TIMEOUT_S)
+        job.wake_on_traffic(channel)
         self.channel = channel
         self.introduction: Introduction | None = None
         self.member: Member | None = None

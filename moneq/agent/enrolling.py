@@ -10,12 +10,12 @@ import time
 import zlib
 from contextlib import suppress
 
-from moneq import _bundle, _output, _roll
+from moneq import _output, _parts, _private, _roll
 from moneq._errors import Error, cause
 from moneq._roll import Signature
 from moneq._wire import Json, Record
 from moneq.agent import job
-from moneq.backends.machine import list_folder, read_text
+from moneq.backends.machine import list_folder
 
 # A run whose roll is short stays open at least this long, and takes newcomers at most this long.
 _SHORTEST_OPEN_S = 5.0
@@ -24,14 +24,14 @@ _TRIES = 8
 
 
 def signature(ranks: int, sysroot: str) -> Signature:
-    boot = read_text("/proc/sys/kernel/random/boot_id")
-    return Signature(ranks, _digest([boot, os.uname().nodename, os.path.realpath(sysroot)]))
+    return Signature(ranks, _digest([*job.machine(), os.path.realpath(sysroot)]))
 
 
 def enrol(own: Json, facts: Record, node: int, signed: Signature) -> Json:
     """Returns the run that this node has joined, which is `own` if it was the first."""
     board = os.path.join(os.path.dirname(own["output"]), f".moneq-{_job_key(facts)}")
     try:
+        _private.refuse_planted(board)
         for _ in range(_TRIES):
             numbers = sorted(int(name) for name in list_folder(board) if name.isdigit())
             for number in numbers:
@@ -50,7 +50,7 @@ def enrol(own: Json, facts: Record, node: int, signed: Signature) -> Json:
 
 def has_twin(run: Json, node: int, signed: Signature) -> bool:
     with suppress(OSError):
-        others = _roll.signatures(_parts(run)).items()
+        others = _roll.signatures(_parts.of(run)).items()
         return any(number != node and other.machine == signed.machine for number, other in others)
     return False
 
@@ -58,8 +58,8 @@ def has_twin(run: Json, node: int, signed: Signature) -> bool:
 def withdraw(run: Json, node: int, signed: Signature) -> None:
     """For a node that will save nothing, so that the others do not wait for it."""
     with suppress(OSError):
-        _roll.withdraw(_parts(run), node, signed)
-        os.rmdir(_parts(run))
+        _roll.withdraw(_parts.of(run), node, signed)
+        os.rmdir(_parts.of(run))
         close(run)
 
 
@@ -82,10 +82,10 @@ def _join(notice: str, node: int, signed: Signature) -> Json | None:
     except (FileNotFoundError, ValueError):
         return None
     with suppress(FileNotFoundError):
-        if node in _bundle.saved_in(_parts(run)):  # It is this node's previous run.
+        if node in _parts.saved_nodes(_parts.of(run)):  # It is this node's previous run.
             return None
-        if _age_s(run) < _LONGEST_OPEN_S and node not in _roll.signatures(_parts(run)):
-            _roll.sign(_parts(run), node, signed)
+        if _age_s(run) < _LONGEST_OPEN_S and node not in _roll.signatures(_parts.of(run)):
+            _roll.sign(_parts.of(run), node, signed, os.uname().nodename)
             if _is_full(run):
                 close(run)
             return run
@@ -95,10 +95,10 @@ def _join(notice: str, node: int, signed: Signature) -> Json | None:
 
 def _post(run: Json, node: int, signed: Signature) -> Json | None:
     run["origin_unix_s"] = time.time()
-    draft = os.path.join(_parts(run), "notice")
-    os.mkdir(_parts(run))
+    draft = os.path.join(_parts.of(run), "notice")
+    _private.make_folder(_parts.of(run))
     try:
-        _roll.sign(_parts(run), node, signed)
+        _roll.sign(_parts.of(run), node, signed, os.uname().nodename)
         with open(draft, "x") as file:
             json.dump(run, file)
         with suppress(FileNotFoundError):  # Another agent has just removed the empty board.
@@ -106,9 +106,9 @@ def _post(run: Json, node: int, signed: Signature) -> Json | None:
             if _output.move_if_free(draft, run["notice"]):
                 return run
     except OSError:
-        _output.remove_folder(_parts(run))
+        _output.remove_folder(_parts.of(run))
         raise
-    _output.remove_folder(_parts(run))
+    _output.remove_folder(_parts.of(run))
     return None
 
 
@@ -119,16 +119,12 @@ def _read(notice: str) -> Json:
         return dict(json.load(file))
 
 
-def _parts(run: Json) -> str:
-    return _output.parts_folder(run["output"], run["id"])
-
-
 def _age_s(run: Json) -> float:
     return abs(time.time() - float(run["origin_unix_s"]))
 
 
 def _is_full(run: Json) -> bool:
-    return 0 < int(run["ranks"]) <= _roll.signed_ranks(_parts(run))
+    return 0 < int(run["ranks"]) <= _roll.signed_ranks(_parts.of(run))
 
 
 def _job_key(facts: Record) -> str:

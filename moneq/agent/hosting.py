@@ -80,8 +80,9 @@ class Host:
         if not is_whole_job:
             run = enrolling.enrol(described, own.facts, number, signed)
         identity = _bundle.node_identity(run, number, [member.rank for member in members])
-        if not is_whole_job and enrolling.has_twin(run, number, signed):
-            identity["doubts"].append(_TWINS)
+        if not is_whole_job:
+            identity["signature"] = signed
+            identity["doubts"] += [_TWINS] * enrolling.has_twin(run, number, signed)
         node = None
         try:
             node = self._prepare(
@@ -144,7 +145,7 @@ class Host:
         for index, caller in enumerate(present):
             caller.index = index
             caller.reply(self._welcome | {"index": index} | (first if caller is lowest else {}))
-        node.preload_writer()
+        node.start_chores()
 
     def _attend(self, node: Node) -> None:
         """Returns when no rank is running any more."""

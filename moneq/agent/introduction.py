@@ -5,12 +5,13 @@ import os
 import shlex
 from typing import NamedTuple
 
-from moneq import _output, _plugins, _settings, _view
+from moneq import _parts, _plugins, _settings, _view
 from moneq._version import VERSION
 from moneq._view import View
 from moneq._wire import Json, Record
 from moneq.agent import destination, job
 from moneq.agent.loading import add_installed_path
+from moneq.agent.redacting import redact_command
 
 # A rank that waits for the merge gives it this much longer to answer.
 _MERGE_MS_PER_RANK = 10
@@ -59,7 +60,7 @@ class Introduction:
         return {
             "id": run_id,
             "output": output,
-            "command": shlex.join(words),
+            "command": shlex.join(redact_command(words)),
             "settings": self.settings._asdict(),
             "version": VERSION,
             "ranks": ranks,
@@ -69,11 +70,12 @@ class Introduction:
 
 def for_ranks(run: Json) -> Json:
     """What the core needs to know of a run, since it reads no JSON."""
-    output = run["output"]
+    parts = run["output"] and _parts.of(run)
     return {
-        "output": output,
-        "parts": output and _output.parts_folder(output, run["id"]),
-        "marker": output and _output.departure_marker(output, run["id"]),
+        "output": run["output"],
+        "parts": parts,
+        "marker": parts and os.path.join(parts, _parts.DEPARTURE_MARKER),
+        "names": parts and os.path.join(parts, _parts.NAMES),
         "quiet": run["settings"]["quiet"],
         "merge_ms": _MERGE_MS_PER_RANK * run["ranks"],
     }

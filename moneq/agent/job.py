@@ -1,6 +1,9 @@
 """The job's processes on this node, as the agent sees them from outside."""
 
+import fcntl
 import os
+import signal
+import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -22,21 +25,34 @@ def is_asleep(thread_id: int) -> bool:
     return _stat(thread_id)[:1] != ["R"]
 
 
+def machine() -> tuple[str, str]:
+    """The host's name, and what tells this boot of it from any other."""
+    return os.uname().nodename, read_text("/proc/sys/kernel/random/boot_id")
+
+
 class Rank:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, start_time: list[str] | None = None) -> None:
         self.pid = pid
-        # Its start time tells it from a later process with the same id.
-        self._start_time = _stat(pid)[19:20]
+        # It tells the rank from a later process with the same id.
+        self.start_time = _stat(pid)[19:20] if start_time is None else start_time
 
     def is_alive(self) -> bool:
-        if not self._start_time:  # This /proc does not show it, as in some containers.
+        if not self.start_time:  # This /proc does not show it, as in some containers.
             try:
                 os.kill(self.pid, 0)
             except OSError:
                 return False
             return True
         fields = _stat(self.pid)
-        return bool(fields) and fields[0] not in "ZX" and fields[19:20] == self._start_time
+        return bool(fields) and fields[0] not in "ZX" and fields[19:20] == self.start_time
+
+
+def wake_on_traffic(channel: socket.socket) -> None:
+    """If this agent is stopped, a rank's next request or its death has it go on."""
+    with suppress(OSError):
+        fcntl.fcntl(channel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(channel, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(channel, fcntl.F_SETFL, fcntl.fcntl(channel, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def with_descendants(pids: Sequence[int]) -> list[int]:

@@ -10,16 +10,14 @@ import socket
 from contextlib import suppress
 
 from moneq._wire import AGENT_FD
+from moneq.agent import job, salvage
+from moneq.agent.checkpoints import JOB_SIGNALS
 from moneq.agent.deputy_process import close_all_but
 from moneq.agent.service import Service
 
-# Batch systems send these to every process of a job. The program may catch them and still
-# finalize, so the agent goes by its ranks alone.
-_JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, (*_JOB_SIGNALS, signal.SIGALRM))
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*JOB_SIGNALS, signal.SIGALRM))
     close_all_but(AGENT_FD)
     with suppress(OSError, ValueError):  # It keeps a file open for each of the job's processes.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -30,10 +28,12 @@ def main() -> None:
 
     channel = socket.socket(fileno=AGENT_FD)
     channel.setblocking(True)
+    job.wake_on_traffic(channel)
     if channel.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
         from moneq.agent.hosting import Host
 
         Host(channel).run()
     else:
         Service(channel).run()
+    salvage.await_sweep()
     os._exit(0)  # A sensor's read may be blocked, and nothing is left to flush.

@@ -1,19 +1,20 @@
-"""A node's part in a run: finding its sensors, recording, and saving without a gather."""
+"""A node's part in a run: finding its sensors, recording, and taking checkpoints."""
 
 import os
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 from moneq import _sampler
-from moneq._output import remove_folder
+from moneq._errors import Error
 from moneq._wire import Json
-from moneq.agent import further, job, publishing, recording, rescue
-from moneq.agent.bundling import make_bundle
+from moneq.agent import further, job, publishing, recording, salvage
+from moneq.agent.checkpoints import Checkpoints
 from moneq.agent.introduction import Introduction, Member
+from moneq.agent.keeping import Keeper
 from moneq.agent.survey import Survey
 from moneq.agent.surveyor import Surveyor
 
+MOST_RANKS = 4096
 # Clocks for latecomers, and for the programs under `moneq run`. They cost nothing until claimed.
 _SPARE_RANKS = min(max(2 * (os.cpu_count() or 1), 64), 1024)
 
@@ -28,6 +29,11 @@ class Opening:
         members: Sequence[Member],
         plugins: Mapping[str, str],
     ) -> None:
+        if len(members) > MOST_RANKS:
+            raise Error(
+                f"a node can have {MOST_RANKS} ranks, and this one has {len(members)}. Initialize "
+                "on a communicator with fewer"
+            )
         self.identity, self.introduction, self.members = identity, own, members
         pids = [member.pid for member in members]
         self.ranks = {index: job.Rank(pid) for index, pid in enumerate(pids)}
@@ -48,15 +54,15 @@ class Opening:
             return self._surveyor.conclude(self._meeting.arrivals())
 
 
-class Node:
+class Node(Keeper):
     """This node's part in the run, once its sensors are known."""
 
     def __init__(self, opening: Opening, expects_more: bool = False) -> None:
         own = opening.introduction
-        self.identity = identity = opening.identity
-        self.ranks = opening.ranks  # By the index of their clocks.
+        identity, ranks = opening.identity, opening.ranks
+        identity["is_wrapped"] = own.is_wrapper
         self._views = [member.view for member in opening.members]
-        self._is_wrapped = own.is_wrapper
+        self._checkpoints: Checkpoints | None = None
         self._shown = own.facts.all("shown")
         self.survey = opening.conclude()
         self.problems = [str(loss) for loss in self.survey.losses]
@@ -71,11 +77,12 @@ class Node:
                 "set MONEQ_BACKENDS=estimate,proc."
             )
         name = f"moneq-{identity['run']['id']}-{min(identity['ranks'])}"
-        spares = _SPARE_RANKS + len(self.ranks) if expects_more or own.is_wrapper else 0
+        spares = _SPARE_RANKS + len(ranks) if expects_more or own.is_wrapper else 0
         self.recording = recording.prepare(
-            self.survey.sources, own.settings, len(self.ranks), name, self.problems, spares
+            self.survey.sources, own.settings, len(ranks), name, self.problems, spares
         )
         self.recording.clocks.announce_total(bool(self.survey.in_total), self.survey.is_estimated)
+        super().__init__(identity, self.survey.caveats(), self.recording, ranks)
 
     def places(self) -> Json:
         return {"clocks": self.recording.clocks_path, "spool": self.recording.folder}
@@ -83,10 +90,27 @@ class Node:
     def start(self, clock: Json, shown: list[str]) -> None:
         self.identity.update(clock=clock, shown=self._shown + shown)
         self.recording.start()
+        self.write_manifest()
 
-    def preload_writer(self) -> None:
-        if self.identity["node"] == 0 and self.identity["run"]["output"]:
-            publishing.preload()
+    def start_chores(self) -> None:
+        """What the ranks need not wait for."""
+        if self.identity["run"]["output"]:
+            self._checkpoints = Checkpoints(self.identity, self._checkpoint)
+            if self.identity["node"] == 0:
+                publishing.preload()
+        salvage.sweep(self.recording.folder)
+
+    def end_checkpoints(self) -> bool:
+        return self._checkpoints is not None and self._checkpoints.close()
+
+    def _checkpoint(self, has_timelines: bool) -> bytes:
+        has_ended, bundler = bool(self.recording.end_ns), self.bundler()
+        shortcoming = (
+            f"the node's data ends at its last checkpoint, after {bundler.duration_s:.4g} s. Its "
+            "spool may have more: run `moneq recover` on that node."
+        )
+        notes = self.ending() if has_ended else {"shortcomings": [shortcoming]}
+        return bundler.bundle(notes, has_timelines or has_ended)
 
     def admit(self, member: Member) -> int:
         """Adds a rank that has come after the start. Returns the index of its clocks."""
@@ -101,17 +125,13 @@ class Node:
                 "a rank called Initialize too late for its own GPUs to be counted. Call it "
                 "before any long work."
             )
+        self.write_manifest()
         return index
 
     def stop(self) -> bytes:
         self.recording.stop()
-        shortcomings = list(self.identity["shortcomings"])
-        if not all(map(self.recording.clocks.has_finalized, self.ranks)):
-            ending = "was killed" if self._is_wrapped else "ended without Finalize"
-            shortcomings.append(f"the program {ending}.")
-        return make_bundle(
-            self.identity | {"shortcomings": shortcomings}, self.survey, self.recording
-        )
+        self.write_manifest()
+        return super().stop()
 
     def review(self) -> None:
         recording = self.recording
@@ -122,26 +142,3 @@ class Node:
         # Ranks have been told that the live total is an estimate, so it stays one.
         if recording.start_ns and has_choice and not self.survey.is_estimated:
             recording.recount()
-
-    def is_running(self, index: int) -> bool:
-        return not self.recording.clocks.has_left(index) and self.ranks[index].is_alive()
-
-    def await_ranks(self, timeout_s: float) -> bool:
-        """Returns whether every rank has ended its part in time."""
-        begun = time.monotonic()
-        while any(map(self.is_running, self.ranks)):
-            waited_s = time.monotonic() - begun
-            if waited_s > timeout_s:
-                return False
-            time.sleep(0.005 if waited_s < 1 else 0.1)
-        return True
-
-    def rescue(self) -> Json:
-        run, node = self.identity["run"], self.identity["node"]
-        if not self.recording.start_ns or not run["output"]:
-            self.discard()
-            return {}
-        return rescue.save(self.stop(), run, node, self.recording.folder)
-
-    def discard(self) -> None:
-        remove_folder(self.recording.folder)

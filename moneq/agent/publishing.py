@@ -4,7 +4,8 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from moneq import _bundle
+from moneq import _bundle, _parts
+from moneq._output import remove
 from moneq.agent.loading import import_installed
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def import_writer() -> None:
-    import_installed("moneq.store.writer")
+    import_installed("moneq.store.merge")
 
 
 def preload() -> None:
@@ -27,7 +28,7 @@ def preload() -> None:
 
 def outcome(published: "Published") -> dict[str, Any]:
     """As the fields of a record for the ranks."""
-    path, summary, failures, is_complete = published
+    path, summary, failures, is_complete, _ = published
     return {"path": path, "summary": summary, "failure": failures, "is_complete": is_complete}
 
 
@@ -35,21 +36,40 @@ class Publisher:
     def __init__(self) -> None:
         self._stream = bytearray()
         self._writer: Writer | None = None
+        self._nodes = 0
+        self._used: list[str] = []  # Files that stand in for lost nodes.
 
     def write(self, piece: bytearray) -> None:
         import_writer()
+        from moneq.store.checking import check
         from moneq.store.writer import Writer
 
         self._stream += piece
-        for bundle in _bundle.take_whole(self._stream):
-            run = bundle.document["run"]
-            self._writer = self._writer or Writer(run["output"], run)
-            self._writer.add(bundle)
+        for bundle in map(check, _bundle.take_whole(self._stream)):
+            run = bundle.run
+            self._writer = self._writer or Writer(run["output"], _parts.of(run), run)
+            self._writer.add(self._stand_in(bundle) if "lost" in bundle.document else bundle)
+            self._nodes += 1
 
     def publish(self) -> dict[str, Any]:
         assert self._writer is not None, "the writer's own bundle always comes first"
         writer, self._writer = self._writer, None
-        return outcome(writer.publish())
+        published = writer.publish()
+        remove(*self._used)
+        return outcome(published)
+
+    def _stand_in(self, notice: _bundle.Bundle) -> _bundle.Bundle:
+        """What a lost node had saved, if anything."""
+        from moneq.store.merge import best_piece
+
+        parts, kinds = _parts.of(notice.run), (_parts.BUNDLE, _parts.CHECKPOINT)
+        paths = [_parts.path_of(parts, self._nodes, kind) for kind in kinds]
+        saved = best_piece(paths, notice.run["id"]).bundle
+        if not saved or "lost" in saved.document:
+            return notice
+        self._used += paths
+        saved.document["losses"].append("the node's agent and its spool were lost.")
+        return saved
 
     def abandon(self) -> None:
         if self._writer:

@@ -1,62 +1,39 @@
-"""A node's spool, and the streams that fill it."""
+"""Makes a node's spool, and runs the streams that fill it."""
 
+import errno
 import os
+import stat
 import time
 
-from moneq import _sampler
+from moneq import _private, _sampler
 from moneq._errors import INSTEAD, Error, cause
 from moneq._output import remove_folder
 from moneq._settings import Settings
-from moneq.agent import readers
+from moneq.agent import spool
 from moneq.agent.deputy import Deputy
 from moneq.agent.exploring import Source
-from moneq.agent.health import Meter
 from moneq.agent.planning import Plan, plans
-from moneq.agent.streams import EDGE_TIMEOUT_S, Shape, Streams
+from moneq.agent.spool import Sizes, Spool
+from moneq.agent.streams import EDGE_TIMEOUT_S, Streams
 from moneq.agent.totals import Total
 
 
-class Recording:
-    """It makes every stream's file and reads the sums there, whichever process samples."""
-
-    def __init__(
-        self, folder: str, plans: list[Plan], settings: Settings, ranks: int, spares: int
-    ) -> None:
-        self.folder = folder
-        self.plans = plans
-        self.clocks_path = os.path.join(folder, "clocks")
-        self.clocks = _sampler.Clocks(self.clocks_path, ranks, settings.tag_limit, spares=spares)
-        self.start_ns = self.end_ns = 0
-        self._late: set[_sampler.Stream] = set()
-
-        shapes = _shapes(folder, plans, settings.memory)
-        self.streams = [
-            shape.stream(
-                [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources], self.clocks
-            )
-            for plan, shape in zip(plans, shapes, strict=True)
-        ]
-        self.columns = [
-            (plan, stream, column)
-            for plan, stream in zip(plans, self.streams, strict=True)
-            for column in range(len(plan.sources))
-        ]
-
+class Recording(Spool):
+    def __init__(self, folder: str, plans: list[Plan], sizes: Sizes) -> None:
+        super().__init__(folder, plans, sizes)
+        self._lock = spool.lock(folder, is_new=True)  # For as long as this process lives.
+        self._stopped_ns = 0
         numbers: dict[Deputy | None, list[int]] = {None: []}
         for number, plan in enumerate(plans):
             numbers.setdefault(plan.sources[0].deputy, []).append(number)
-        self.deputies = [deputy for deputy in numbers if deputy]
+        self._deputies = [deputy for deputy in numbers if deputy]
         self._samplers: dict[Streams | Deputy, list[_sampler.Stream]] = {}
         for deputy, own in numbers.items():
             streams = [self.streams[number] for number in own]
             self._samplers[deputy or Streams(streams)] = streams
             if deputy:
-                clocks = self.clocks_path, ranks + spares, settings.tag_limit
-                deputy.attach(clocks, [(shapes[number], plans[number].sources) for number in own])
-
-    @property
-    def agent_cpu_s(self) -> float:
-        return sum(sampler.cpu_s for sampler in self._samplers)
+                clocks = self.clocks_path, sizes.ranks + sizes.spares, sizes.tag_limit
+                deputy.attach(clocks, [(self._shapes[n], plans[n].sources) for n in own])
 
     def start(self) -> None:
         self.start_ns = time.monotonic_ns()
@@ -70,15 +47,19 @@ class Recording:
             return
         for stream in self.streams:  # First, so that no sample is dated after the end.
             stream.announce_end()
-        self.end_ns = time.monotonic_ns()
+        end_ns = self._stopped_ns = time.monotonic_ns()
         for sampler in self._samplers:
-            sampler.stop(self.end_ns)
+            sampler.stop(end_ns)
         for sampler, streams in self._samplers.items():
             self._late.update(streams[position] for position in sampler.await_stop())
+        self._note_fates()
+        self.agent_cpu_s = sum(sampler.cpu_s for sampler in self._samplers)
+        self.end_ns = end_ns  # Last, since a checkpoint takes it to mean that all is there.
 
-    def total(self) -> Total:
-        """Its meters are in the order of `columns`."""
-        return Total([self._meter(*column) for column in self.columns])
+    def reach_ns(self, total: Total) -> int:
+        """A checkpoint that is taken during the stop must not seem to outlast the run."""
+        reach_ns = super().reach_ns(total)
+        return min(reach_ns, self._stopped_ns or reach_ns)
 
     def recount(self) -> None:
         """Has the live total leave out a sensor that has proved faulty."""
@@ -88,58 +69,23 @@ class Recording:
 
     def silence_the_dead(self) -> None:
         """The power that a dead deputy read last must not stay in the live total."""
-        for deputy in self.deputies:
+        for deputy in self._deputies:
             if deputy.has_died():
                 for stream in self._samplers[deputy]:
                     self._late.add(stream)
                     stream.silence()
+        self._note_fates()
 
-    def _is_stuck(self, plan: Plan, stream: _sampler.Stream) -> bool:
-        if not plan.sources[0].deputy:
-            return stream.reading_times()[0] > EDGE_TIMEOUT_S
-        silent_s = (time.monotonic_ns() - stream.progress()["latest_ns"]) * 1e-9
-        return silent_s > plan.interval_s + EDGE_TIMEOUT_S
+    def _note_fates(self) -> None:
+        self.fates = {deputy.backend.name: deputy.fate for deputy in self._deputies if deputy.fate}
 
-    def _meter(self, plan: Plan, stream: _sampler.Stream, column: int) -> Meter:
-        sums, progress = stream.sums(column), stream.progress()
-        span_ns = progress["latest_ns"] - progress["first_ns"]
-        if stream in self._late or (not self.end_ns and self._is_stuck(plan, stream)):
-            span_ns = (self.end_ns or time.monotonic_ns()) - self.start_ns
-        return Meter(
-            plan.sources[column].backend,
-            plan.sources[column].sensor,
-            sums["latest"],
-            sums["integral"],
-            sums["peak"],
-            covered_s=sums["covered_ns"] * 1e-9,
-            lost_s=max(span_ns - sums["covered_ns"], 0) * 1e-9,
-            gaps=sums["gaps"],
-            resets=sums["resets"],
-            still_s=sums["still_ns"] * 1e-9,
-            resumed=sums["resumed"],
-            stale_s=progress["stale_ns"] * 1e-9,
-            interval_s=plan.interval_s,
-        )
+    def _now_ns(self) -> int:
+        return time.monotonic_ns()
 
-
-def _shapes(folder: str, plans: list[Plan], memory: int) -> list[Shape]:
-    # Memory goes by bytes per second, so that all timelines fill at the same time.
-    rates = [
-        _sampler.bytes_per_row(len(plan.sources)) / (plan.interval_s * plan.samples_per_row)
-        for plan in plans
-    ]
-    return [
-        Shape(
-            os.path.join(folder, f"stream-{number}"),
-            interval_ns=round(plan.interval_s * 1e9),
-            timeline_bytes=int(memory * rate / sum(rates)),
-            samples_per_row=plan.samples_per_row,
-            longest_rest=plan.longest_rest,
-            reusable_ns=round(plan.reusable_s * 1e9),
-            slot=number,
-        )
-        for number, (plan, rate) in enumerate(zip(plans, rates, strict=True))
-    ]
+    def _is_stuck(self, plan: Plan, stream: _sampler.Stream, now_ns: int) -> bool:
+        if plan.sources[0].deputy:
+            return super()._is_stuck(plan, stream, now_ns)
+        return stream.reading_times()[0] > EDGE_TIMEOUT_S
 
 
 def prepare(
@@ -150,17 +96,14 @@ def prepare(
     problems: list[str],
     spares: int = 0,
 ) -> Recording:
-    """Makes the spool in the first place that has room for it."""
-    places = (settings.spool, "/dev/shm", os.environ.get("TMPDIR"), "/tmp")
-    failures = []
-    for place in dict.fromkeys(filter(None, places)):
+    """Makes the spool in the first place that is safe and has room for it."""
+    sizes, failures = Sizes(ranks, spares, settings.tag_limit, settings.memory), []
+    for place in spool.places(settings.spool):
         folder = os.path.join(os.path.abspath(place), name)
         try:
-            if place == settings.spool:
-                os.makedirs(place, 0o700, exist_ok=True)
-            os.mkdir(folder, 0o700)
+            _make_folder(folder, may_make_place=place == settings.spool)
             try:
-                recording = Recording(folder, plans(sources, settings), settings, ranks, spares)
+                recording = Recording(folder, plans(sources, settings), sizes)
             except BaseException:
                 remove_folder(folder)
                 raise
@@ -177,3 +120,13 @@ def prepare(
         f"cannot put the spool in {' or '.join(failures)}. Set MONEQ_SPOOL to a folder with "
         "room, or lower MONEQ_MEMORY and MONEQ_TAG_LIMIT"
     )
+
+
+def _make_folder(folder: str, may_make_place: bool) -> None:
+    place = os.path.dirname(folder)
+    _private.refuse_planted(place)
+    if may_make_place:
+        os.makedirs(place, 0o700, exist_ok=True)
+    if os.stat(place).st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+        raise OSError(errno.EACCES, "any user can replace what is in it")
+    os.mkdir(folder, 0o700)

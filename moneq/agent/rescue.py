@@ -2,52 +2,109 @@
 
 import os
 import time
-from typing import Any
+from contextlib import suppress
 
-from moneq import _bundle, _roll
+from moneq import _bundle, _parts, _private, _roll
 from moneq._errors import Error, cause
-from moneq._output import parts_folder, remove_folder
+from moneq._output import remove
+from moneq._wire import Json
 from moneq.agent import enrolling
 from moneq.agent.publishing import import_writer, outcome
+from moneq.agent.spool import remove as remove_spool
+
+_ELECTED, _REMADE = "elected", "remade"
+_OTHER_PLACE = "With `--to FILE` it writes to another place."
 
 
-def save(bundle: bytes, run: dict[str, Any], node: int, spool: str) -> dict[str, Any]:
+def save(bundle: bytes, identity: Json, spool: str, is_heir: bool) -> Json:
     """Returns what was published if this node made the file, or else a `problem`."""
-    output = run["output"]
-    parts = parts_folder(output, run["id"])
+    run = identity["run"]
+    try:
+        deposit(bundle, identity, _parts.of(run))
+    except OSError as error:
+        compact(bundle, identity, spool)
+        problem = (
+            f"cannot save beside {run['output']} ({cause(error)}). The data stays in "
+            f"{os.path.dirname(spool)} on the job's nodes. Mend that, and run `moneq recover` on "
+            f"the file's path there, before they are wiped. {_OTHER_PLACE}"
+        )
+        return {"problem": problem, "has_failed": True}
+    result = _merge_if_last(run, identity["node"], is_heir)
+    remove_spool(spool)  # Only now, so that an heir can take over if this agent dies merging.
+    return result
+
+
+def deposit(bundle: bytes, identity: Json, parts: str) -> None:
+    """One that the node's own agent made stays, as it knew more than its spool tells."""
+    node = identity["node"]
+    if saved_bundle(parts, node) is None:
+        _parts.save(parts, node, _parts.BUNDLE, bundle)
+    if "signature" in identity:
+        signature = _roll.Signature(*identity["signature"])
+        if not _roll.has_signed(parts, node, signature):  # Somebody removed the folder.
+            _touch(os.path.join(parts, _REMADE))
+            _roll.sign(parts, node, signature, identity["name"])
+
+
+def saved_bundle(folder: str, node: int) -> bytes | None:
+    with suppress(OSError, Error):
+        data = _private.read_whole(_parts.path_of(folder, node, _parts.BUNDLE))
+        return None if "lost" in _bundle.decode(data).document else data
+    return None
+
+
+def compact(bundle: bytes, identity: Json, spool: str) -> None:
+    """Leaves a bundle in the spool in place of its arrays, which are mostly empty."""
+    with suppress(OSError):
+        _parts.save(spool, identity["node"], _parts.BUNDLE, bundle)
+        arrays = (name for name in os.listdir(spool) if name.startswith(("stream-", "clocks")))
+        remove(*(os.path.join(spool, name) for name in arrays))
+
+
+def _merge_if_last(run: Json, node: int, is_heir: bool) -> Json:
+    output, parts = run["output"], _parts.of(run)
     recover = f"run `moneq recover` on {output}."
     try:
-        _bundle.save(bundle, parts, node, spool)
-    except Error as error:
-        return {"problem": str(error), "has_failed": True}
-    remove_folder(spool)
-
-    try:
-        if not _is_last(parts, run):
+        if not _is_last(parts, run, node):
             return {"problem": f"the data is in {parts}. If no file appears, {recover}"}
-        # Two nodes can both be last. Only one can create this file.
-        open(os.path.join(parts, "merging"), "x").close()
-    except (FileExistsError, FileNotFoundError):
-        return {}
-    try:
+        # Many nodes can all be last. An heir's agent may have died after it was elected.
+        if not _touch(os.path.join(parts, _ELECTED)) and not is_heir:
+            return {}
         import_writer()
         from moneq.store.merge import merge
 
         published = merge(parts, output)
     except Exception as error:
+        if not os.path.lexists(parts):
+            return {}
         problem = f"cannot write {output} ({cause(error)})."
-        remedy = f"The data is in {parts}. Mend that, and {recover}"
+        remedy = f"The data is in {parts}. Mend that, and {recover} {_OTHER_PLACE}"
         return {"problem": f"{problem} {remedy}", "has_failed": True}
-    return outcome(published)
+    return outcome(published) if published else {}
 
 
-def _is_last(parts: str, run: dict[str, Any]) -> bool:
+def _touch(path: str) -> bool:
+    """Returns whether it is new."""
+    try:
+        open(path, "x").close()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _is_last(parts: str, run: Json, node: int) -> bool:
+    if count := run["nodes"]:
+        # Most nodes soon meet one that is absent. Each listing them all would be quadratic.
+        others = ((node + step) % count for step in range(1, count))
+        return all(os.path.exists(_parts.path_of(parts, n, _parts.BUNDLE)) for n in others)
+
     def have_all_saved() -> bool:
-        return _bundle.saved_in(parts).keys() >= set(_roll.nodes(parts, run))
+        return _parts.saved_nodes(parts) >= _roll.signatures(parts).keys()
 
-    if "notice" in run:
-        while have_all_saved() and enrolling.may_grow(run):
-            time.sleep(0.05)
-        if have_all_saved():
-            enrolling.close(run)
+    if os.path.exists(os.path.join(parts, _REMADE)) and _roll.signed_ranks(parts) < run["ranks"]:
+        return False
+    while have_all_saved() and enrolling.may_grow(run):
+        time.sleep(0.05)
+    if have_all_saved():
+        enrolling.close(run)
     return have_all_saved()

@@ -6,11 +6,12 @@ import select
 import socket
 from contextlib import suppress
 
-from moneq import _bundle, _wire
+from moneq import _bundle, _parts, _wire
 from moneq._errors import Error, cause
 from moneq._wire import Json, Record
-from moneq.agent import destination, domains, further, introduction, job, publishing
+from moneq.agent import destination, domains, further, introduction, job, publishing, salvage
 from moneq.agent.introduction import Introduction, Member
+from moneq.agent.keeping import Keeper
 from moneq.agent.node import Node, Opening
 
 
@@ -20,7 +21,7 @@ class Service:
         self._introduction: Introduction | None = None
         self._starter: job.Rank | None = None
         self._opening: Opening | None = None
-        self._node: Node | None = None
+        self._node: Keeper | None = None
         self._first_agent: socket.socket | None = None  # If this is a further agent.
         self._publisher = publishing.Publisher()
         self._bundle_file: int | None = None  # To go with the next reply.
@@ -59,8 +60,8 @@ class Service:
         if self._bundle_file is not None:
             os.close(self._bundle_file)
             self._bundle_file = None
-        if kind == _wire.START and self._node:
-            self._node.preload_writer()
+        if kind == _wire.START and isinstance(self._node, Node):
+            self._node.start_chores()
         return kind not in (_wire.DISCARD, _wire.LEAVE, _wire.ASSIST)
 
     def _answer(self, kind: bytes, body: bytearray) -> Json | bytes:
@@ -74,6 +75,11 @@ class Service:
             return {}
         if kind == _wire.HELLO:
             return self._greet(request)
+        if kind == _wire.INHERIT:
+            self._greet(request)
+            is_shown = bool(request.number("is_shown"))
+            self._node = salvage.inherit(request.text("spool"), request.text("why"), is_shown)
+            return {}
         if self._introduction and kind in (_wire.DESCRIBE, _wire.PREPARE, _wire.CONCLUDE):
             return self._open(kind, request, self._introduction)
         if self._node:
@@ -108,21 +114,20 @@ class Service:
                 return invitation
         if not self._opening:
             raise Error("no run is open")
-        self._node = Node(self._opening)
-        return self._node.places() | {"problem": self._node.problems}
+        self._node = opened = Node(self._opening)
+        return opened.places() | {"problem": opened.problems}
 
-    def _answer_for(self, node: Node, kind: bytes, request: Record) -> Json | bytes:
+    def _answer_for(self, node: Keeper, kind: bytes, request: Record) -> Json | bytes:
         match kind:
-            case _wire.START:
-                if request.number("owns_output"):
-                    destination.move_earlier_file(node.identity["run"]["output"])
+            case _wire.START if isinstance(node, Node):
+                _prepare_output(node.identity["run"], request)
                 node.identity["node"] = request.number("node")
                 node.start(_aligned_clock(request), request.all("shown"))
-            case _wire.DOMAINS:
+            case _wire.DOMAINS if isinstance(node, Node):
                 return domains.reading(node.recording)
             case _wire.STOP:
                 bundle = node.stop()
-                self._bundle_file = _nameless_file(bundle, node.recording.folder)
+                self._bundle_file = _nameless_file(bundle, node.spool.folder)
                 return {"size": len(bundle)}
             case _wire.PUBLISH:
                 return self._publisher.publish()
@@ -134,6 +139,14 @@ class Service:
                 self._publisher.abandon()
                 return node.rescue()
         return {}
+
+
+def _prepare_output(run: Json, request: Record) -> None:
+    if request.number("owns_output"):
+        destination.move_earlier_file(run["output"])
+    if run["output"] and len(names := request.all("name")) > 1:
+        with suppress(OSError):
+            _parts.save_names(_parts.of(run), names)
 
 
 def _aligned_clock(times: Record) -> Json:

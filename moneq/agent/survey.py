@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from moneq._wire import Json
+from moneq.agent import portable
 from moneq.agent.exploring import Finding, Obstacle, Source
 from moneq.agent.health import Meter
 from moneq.agent.totals import Total
@@ -10,6 +12,22 @@ from moneq.backends.probes import Elsewhere
 
 # For GPUs that are there, and of which nothing more is known.
 _UNSEEN_GPUS = ("", Sensor("GPUs", "gpu", "J", Elsewhere("")))
+
+
+class Caveats(NamedTuple):
+    """What a bundle needs of the survey."""
+
+    remedy: str
+    unread: list[tuple[str, Sensor]]
+    doubts: dict[str, list[str]]
+
+    def to_json(self) -> Json:
+        return self._asdict() | {"unread": [(b, portable.to_json(s)) for b, s in self.unread]}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Caveats":
+        unread = [(backend, portable.from_json(sensor)) for backend, sensor in fields["unread"]]
+        return cls(fields["remedy"], unread, fields["doubts"])
 
 
 class Survey(NamedTuple):
@@ -34,6 +52,9 @@ class Survey(NamedTuple):
             if obstacle.sensor and obstacle.sensor.is_countable:
                 return str(obstacle)
         return "Run `moneq sensors` to see how to get a measurement."
+
+    def caveats(self) -> Caveats:
+        return Caveats(self.remedy(), self.unread, self.doubts)
 
 
 def first_total(findings: list[Finding]) -> Total:

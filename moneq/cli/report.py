@@ -1,9 +1,12 @@
 """Show a run's energy by region, node and sensor."""
 
 import argparse
+import glob
 import json
+import os
 
 import moneq
+from moneq._output import parts_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,5 +18,11 @@ def run(arguments: argparse.Namespace) -> None:
     from moneq.report.document import document
     from moneq.report.text import text
 
+    if not os.path.exists(arguments.file) and glob.glob(
+        parts_folder(glob.escape(arguments.file), "*")
+    ):
+        raise moneq.Error(
+            f"{arguments.file} is not written yet. If its job has ended, run `moneq recover` on it."
+        )
     loaded = moneq.load(arguments.file)
     print(json.dumps(document(loaded), indent=2) if arguments.json else text(loaded))

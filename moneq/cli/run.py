@@ -19,6 +19,8 @@ _OPTIONS = {
     "backends": ("LIST", "the back ends to use, such as powercap,nvml"),
     "memory": ("SIZE", "timeline memory per node, such as 16M"),
     "tag_limit": ("N", "single calls kept per rank for the timeline"),
+    "timeline_limit": ("SIZE", "the most that the whole job's timelines take in the file"),
+    "checkpoint": ("TIME", "between checkpoints, such as 5min"),
     "spool": ("FOLDER", "a node-local folder for the samples"),
     "sysroot": ("FOLDER", "where /sys, /dev and /proc/cpuinfo are looked up"),
     "estimate_watts": ("W", "watts per hardware thread, where no sensor can be read"),

@@ -33,6 +33,8 @@ cdef extern from "binding.h":
         int (*start)(void *, const moneq_operation *) noexcept nogil
         int (*test)(void *, int *) noexcept nogil
         void (*release)(void *) noexcept nogil
+        int (*alert)(void *, int) noexcept nogil
+        int (*find_alert)(void *, int *) noexcept nogil
     ctypedef struct moneq_hooks:
         void (*say)(const char *) noexcept nogil
         int (*wait)(int, short, int64_t) noexcept nogil
@@ -144,6 +146,22 @@ cdef int test(void *handle, int *is_done) noexcept with gil:
     return 0
 
 
+cdef int alert(void *handle, int peer) noexcept with gil:
+    try:
+        (<object>handle).alert(peer)
+    except BaseException as error:
+        return failure(error)
+    return 0
+
+
+cdef int find_alert(void *handle, int *has_come) noexcept with gil:
+    try:
+        has_come[0] = (<object>handle).find_alert()
+    except BaseException as error:
+        return failure(error)
+    return 0
+
+
 cdef void release(void *handle) noexcept with gil:
     try:
         (<object>handle).release()
@@ -162,6 +180,8 @@ mpi.split = split
 mpi.start = start
 mpi.test = test
 mpi.release = release
+mpi.alert = alert
+mpi.find_alert = find_alert
 
 
 def open_run(communicator, bytes facts not None, bytes refusal):

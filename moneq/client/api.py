@@ -30,8 +30,8 @@ def initialize(comm: Comm | None = None, **settings: object) -> None:
     """Start measuring. Every rank of `comm` must call it.
 
     `comm` defaults to COMM_WORLD if the program has imported mpi4py.MPI. The settings are
-    output, interval, backends, memory, tag_limit, spool, sysroot, strict, quiet and
-    estimate_watts. A variable such as MONEQ_OUTPUT overrides its keyword.
+    output, interval, backends, memory, tag_limit, timeline_limit, checkpoint, spool, sysroot,
+    strict, quiet and estimate_watts. A variable such as MONEQ_OUTPUT overrides its keyword.
     """
     communicator, fields, refusal = _communicator(comm), facts.of_program(), None
     try:

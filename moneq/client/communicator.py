@@ -11,6 +11,7 @@ from moneq.client import _core
 
 # As in native/shipped/moneq_glue.h.
 _BARRIER, _SUM, _LOWEST, _BROADCAST, _ALLGATHER, _GATHER, _SEND, _RECEIVE = range(8)
+_ALERT_TAG = 1
 
 
 class Communicator:
@@ -58,6 +59,12 @@ class Communicator:
 
     def test(self) -> bool:
         return self._request.Test()
+
+    def alert(self, peer: int) -> None:
+        self._comm.Isend([b"", MPI.BYTE], peer, _ALERT_TAG).Free()
+
+    def find_alert(self) -> bool:
+        return self._comm.Iprobe(MPI.ANY_SOURCE, _ALERT_TAG)
 
     def release(self) -> None:
         if not MPI.Is_finalized():

@@ -1,51 +1,107 @@
-"""Builds a run's file from the bundles that its nodes saved."""
+"""Builds a run's file from the pieces that its nodes saved."""
 
-from moneq import _bundle, _roll
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from moneq import _bundle, _parts, _private, _roll
+from moneq._bundle import Bundle, Document
 from moneq._errors import Error, cause
-from moneq._output import remove_folder
+from moneq._output import PARTS_SUFFIX, remove_folder
+from moneq.store.checking import check
 from moneq.store.writer import Published, Writer
 
+Tracker = Callable[[list[int]], Iterable[int]]
 
-def merge(parts: str, output: str) -> Published:
-    """The folder `parts` is removed only if every node's bundle went into the file."""
-    paths = _bundle.saved_in(parts)
-    run = _description(paths, parts)
-    signed = run["ranks"] if run["nodes"] else _roll.signed_ranks(parts)
+
+class Piece(NamedTuple):
+    bundle: Bundle | None
+    is_final: bool = False  # Nothing better of this node can turn up.
+    fault: str = "it saved no data"
+
+
+def best_piece(paths: Sequence[str], run_id: str = "") -> Piece:
+    """Of one node's files, the intact one that reaches furthest."""
+    best, furthest = Piece(None), (-2.0, False)
+    for path in paths:
+        try:
+            bundle = check(_bundle.decode(_private.read_whole(path)))
+            if run_id not in ("", bundle.run["id"]):
+                raise Error("the bundle is of another run")
+        except (Error, OSError) as error:
+            best = best._replace(fault=cause(error))
+            continue
+        is_final = "lost" not in bundle.document and f".{_parts.BUNDLE}" in path[-11:]
+        reach = bundle.document.get("duration_s", -1.0), is_final
+        if best.bundle is None or reach > furthest:
+            best, furthest = best._replace(bundle=bundle), reach
+        best = best._replace(is_final=best.is_final or is_final)
+    return best
+
+
+def merge(
+    parts: str,
+    output: str,
+    track: Tracker = iter,
+    on_wait: Callable[[], object] = lambda: None,
+) -> Published | None:
+    """Returns None if another merge has done it. `parts` stays while it could yet be added to."""
+    try:
+        _private.check_folder(parts)
+        with _parts.merging(parts, on_wait):
+            published, is_whole = _write(parts, output, track)
+            if is_whole or published.is_complete:
+                remove_folder(parts)
+            return published
+    except (Error, OSError):
+        if os.path.lexists(parts):
+            raise
+        return None
+
+
+def _write(parts: str, output: str, track: Tracker) -> tuple[Published, bool]:
+    pieces = _parts.pieces(parts)
+    run = _description(pieces, parts)
+    # With MPI, nodes are numbered from 0. Without, each has the number of its lowest rank.
+    signatures = {} if run["nodes"] else _roll.signatures(parts)
+    nodes = list(range(run["nodes"])) or sorted({*signatures, *pieces})
+    signed = run["ranks"] if run["nodes"] else sum(s.ranks for s in signatures.values())
     if signed < run["ranks"]:
         run["shortcoming"] = (
             f"only the nodes of {signed} of the job's {run['ranks']} processes are in this file. "
             "Have every process take part, with MONEQ_OUTPUT in a folder that all nodes share."
         )
-    writer, is_whole = Writer(output, run), True
+    names = cache(lambda: dict(enumerate(_parts.names(parts))))
+
+    def loss(node: int, fault: str) -> Bundle:
+        name = _roll.host(parts, node, signatures[node]) if node in signatures else ""
+        name = name or names().get(node) or f"node {node}"
+        return _bundle.of_loss(run, name, f"{fault}, so the node is left out.")
+
+    writer, is_whole = Writer(output, parts, run), True
     try:
-        for node in _roll.nodes(parts, run):
-            try:
-                bundle = _read(paths[node])
-            except (KeyError, Error, OSError) as error:
-                why = cause(error) if node in paths else "it saved no data"
-                lost = f"{why}, so the node is left out."
-                bundle = _bundle.Bundle({"name": f"node {node}", "ranks": [], "lost": lost}, [])
-                is_whole = False
-            writer.add(bundle)
+        for node in track(nodes):
+            bundle, is_final, fault = best_piece(pieces.get(node, ()), run["id"])
+            writer.add(bundle or loss(node, fault))
+            is_whole &= is_final
     except BaseException:
         writer.abandon()
         raise
-    published = writer.publish()
-    if is_whole:
-        remove_folder(parts)
-    return published
+    return writer.publish(), is_whole
 
 
-def _read(path: str) -> _bundle.Bundle:
-    with open(path, "rb") as file:
-        return _bundle.decode(file.read())
-
-
-def _description(paths: dict[int, str], parts: str) -> _bundle.Document:
-    """Every bundle describes the whole run, so any one that is intact will do."""
-    for path in paths.values():
-        try:
-            return dict(_read(path).document["run"])
-        except (Error, OSError):
-            continue
-    raise Error(f"{parts} holds no intact bundle. If the job is still running, wait for it.")
+def _description(pieces: dict[int, list[str]], parts: str) -> Document:
+    """Every piece describes the whole run, so any one that is intact will do."""
+    run_id = parts.removesuffix(PARTS_SUFFIX).rpartition(".")[2]
+    faults = set()
+    for paths in pieces.values():
+        bundle, _, fault = best_piece(paths, run_id)
+        if bundle:
+            return dict(bundle.run)
+        faults.add(fault)
+    why = f" ({min(faults)})" if faults else ""
+    raise Error(
+        f"{parts} holds no intact data{why}. If the job has ended, run this on its nodes, where "
+        "their spools may be. Otherwise remove that folder."
+    )

@@ -1,5 +1,8 @@
 """The tables of the file: each column's name, type and unit."""
 
+import struct
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 FORMAT = "moneq"
@@ -100,3 +103,15 @@ TABLES: dict[str, tuple[Column, ...]] = {
         _seconds("interval_s"),
     ),
 }
+
+
+@cache
+def row_layout(table: str) -> struct.Struct:
+    """Of a table with no text, in this machine's byte order."""
+    codes = {"<i4": "i", "<i8": "q", "<f8": "d", "?": "?"}
+    return struct.Struct("=" + "".join(codes[column.type] for column in TABLES[table]))
+
+
+def pack(table: str, rows: Iterable[Sequence[object]]) -> bytes:
+    layout = row_layout(table)
+    return b"".join([layout.pack(*row) for row in rows])

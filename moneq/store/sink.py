@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import suppress
 from typing import Any
 
 
@@ -32,6 +33,12 @@ class Sink(io.FileIO):
     def check(self) -> None:
         if self._error:
             raise self._error
+
+    def write_back(self) -> None:
+        """Has the disk work while the next batch is made, and keeps the page cache small."""
+        self.check()
+        with suppress(OSError):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
         """The spool is removed next, so this must be on the disk and not only on its way."""

@@ -48,9 +48,9 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def some_of(names: Sequence[str], quote: str = '"') -> str:
-    rest = len(names) - _NAMES_IN_A_WARNING
-    return ", ".join(f"{quote}{name}{quote}" for name in names[:_NAMES_IN_A_WARNING]) + (
+def some_of(names: Sequence[str], quote: str = '"', most: int = _NAMES_IN_A_WARNING) -> str:
+    rest = len(names) - most
+    return ", ".join(f"{quote}{name}{quote}" for name in names[:most]) + (
         f" and {rest} more" if rest > 0 else ""
     )
 

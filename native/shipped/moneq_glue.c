@@ -11,6 +11,8 @@
 #include "moneq.h"
 #include "moneq_glue.h"
 
+enum { ALERT_TAG = 1 };
+
 typedef struct {
     MPI_Comm comm;
     MPI_Request request;
@@ -104,6 +106,20 @@ static int test(void *handle, int *is_done)
     return MPI_Test(&((channel *)handle)->request, is_done, MPI_STATUS_IGNORE);
 }
 
+static int alert(void *handle, int peer)
+{
+    MPI_Request request;
+    int error = MPI_Isend(NULL, 0, MPI_BYTE, peer, ALERT_TAG, ((channel *)handle)->comm, &request);
+    return error ? error : MPI_Request_free(&request);
+}
+
+/* It is never received, since MPICH 5.0 over UCX can hang in that. */
+static int find_alert(void *handle, int *has_come)
+{
+    MPI_Comm comm = ((channel *)handle)->comm;
+    return MPI_Iprobe(MPI_ANY_SOURCE, ALERT_TAG, comm, has_come, MPI_STATUS_IGNORE);
+}
+
 static void release(void *handle)
 {
     channel *own = (channel *)handle;
@@ -149,6 +165,7 @@ static int initialize_fortran(int comm)
 
 __attribute__((constructor(101))) static void offer_mpi(void)
 {
-    static const moneq_mpi mpi = {is_running, open_groups, split, start, test, release};
+    static const moneq_mpi mpi = {is_running, open_groups, split, start,
+                                  test,       release,     alert, find_alert};
     moneq_use_glue(&mpi, misfit, initialize_fortran);
 }

@@ -47,6 +47,9 @@ typedef struct {
     int (*start)(void *handle, const moneq_operation *operation);
     int (*test)(void *handle, int *is_done);
     void (*release)(void *handle);
+    /* An empty message beside the operations, for which neither side waits. */
+    int (*alert)(void *handle, int peer);
+    int (*find_alert)(void *handle, int *has_come);
 } moneq_mpi;
 
 /* Called as the program starts. `misfit` gives the reason why this glue cannot be used, or null. */

@@ -3,6 +3,7 @@
  * `1:` is for rank 1 alone. A step that fails prints its rank, its name and its status.
  */
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <locale.h>
 #include <pthread.h>
 #include <signal.h>
@@ -149,6 +150,15 @@ static int take(const char *step, const char *text)
         return text ? system(text) : -99;
     if (IS("sleep"))
         return usleep(1000 * (useconds_t)number);
+    if (IS("touch"))
+        return text ? close(creat(text, 0666)) : -99;
+    if (IS("await")) {
+        while (text && access(text, F_OK) != 0)
+            usleep(2000);
+        return 0;
+    }
+    if (IS("raise")) /* As an exception that nothing catches ends in C++. */
+        abort();
     if (IS("close"))
         return close(number);
     if (IS("close_all")) {

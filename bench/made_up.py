@@ -1,0 +1,88 @@
+"""Bundles of a job that is too large to run here: one real recording, dealt to many nodes."""
+
+import math
+import os
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from moneq import _bundle, _sampler
+from moneq._settings import Settings
+from moneq._version import VERSION
+from moneq.agent.bundling import Bundler
+from moneq.agent.exploring import Source
+from moneq.agent.planning import plans
+from moneq.agent.spool import Sizes, Spool
+from moneq.agent.survey import Caveats
+from moneq.backends.contract import Backend, Sensor, completed
+from moneq.client import _core
+from moneq.store import schema
+
+SENSORS = 9
+RANKS_PER_NODE = 16
+REGIONS = ("setup", "solve", "write")
+_INTERVAL_NS = 560_000_000  # That of Blue Gene/Q's meter.
+
+
+class _Meter(Backend):
+    name, refresh_s = "made_up", _INTERVAL_NS / 1e9
+
+
+def _record(folder: str, samples: int) -> Spool:
+    """Through the real sampler, on a clock that is kept here. Rank 0 tags."""
+    chance, backend = random.Random(1), _Meter()
+
+    def milliwatts() -> int:
+        return chance.randrange(10_000, 200_000)
+
+    sources = [
+        Source(
+            backend,
+            completed(Sensor(f"domain-{n}", "cpu", "W", milliwatts, 1e-3, device=f"d{n}"), backend),
+            _sampler.CallableReader(milliwatts, 1),
+            1.0,
+        )
+        for n in range(SENSORS)
+    ]
+    sizes = Sizes(RANKS_PER_NODE, 0, Settings().tag_limit, Settings().memory)
+    spool = Spool(folder, plans(sources, Settings()), sizes)
+    (stream,) = spool.streams
+    _core.attach(spool.clocks_path, 0)
+    for name in REGIONS:
+        _core.start_tag(name)
+        _core.end_tag(name)
+    _core.detach()
+    spool.start_ns = _INTERVAL_NS
+    for sample in range(1, samples + 1):
+        stream.step(sample * _INTERVAL_NS)
+    spool.end_ns = samples * _INTERVAL_NS
+    return spool
+
+
+def bundles(folder: str, run_id: str, output: str, nodes: int, samples: int) -> Iterator[bytes]:
+    """Each node has its own name and ranks."""
+    spool = _record(folder, samples)
+    run = {
+        "id": run_id,
+        "output": output,
+        "command": "./made_up",
+        "settings": Settings()._asdict(),
+        "version": VERSION,
+        "ranks": nodes * RANKS_PER_NODE,
+        "nodes": nodes,
+    }
+    clock = {"origin_ns": spool.start_ns, "origin_unix_s": 0.0, "offset_s": 0.0, "error_s": math.nan}
+    identity = _bundle.node_identity(run, 0, list(range(RANKS_PER_NODE)))
+    identity |= {"clock": clock, "shown": []}
+    model = _bundle.decode(Bundler(identity, Caveats("", [], {}), spool).bundle({}))
+    for node in range(nodes):
+        arrays = list(model.arrays)
+        for place, table in enumerate(_bundle.TABLES):
+            columns = [(c.name, c.type.lstrip("<")) for c in schema.TABLES[table]]
+            if "rank" in dict(columns):
+                rows = np.frombuffer(bytearray(arrays[place]), columns)
+                rows["rank"] += node * RANKS_PER_NODE
+                arrays[place] = rows.tobytes()
+        document = model.document | {"name": f"{os.uname().nodename}-{node:05}"}
+        yield _bundle.encode(model._replace(document=document, arrays=arrays))

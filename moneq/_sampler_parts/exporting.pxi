@@ -1,0 +1,50 @@
+# A timeline on its way out: thinned if need be, and in the columns that the file has.
+
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.math cimport isnan
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+
+cdef inline uint64_t weight_of(cell_t cell, uint64_t samples) noexcept nogil:
+    """The last row may hold fewer samples than the others, and all of them may have failed."""
+    return cell.gaps if isnan(cell.value) else max(samples, <uint64_t>cell.gaps + 1)
+
+
+cdef tuple export_rows(
+    timeline_t *timeline, account_t *accounts, size_t rows, size_t columns, size_t stride,
+    int64_t origin_ns,
+):
+    """Row 0, and then one row for each `stride` of the others."""
+    cdef size_t most = 1 + (rows + stride - 2) // stride if rows else 0
+    blocks = [
+        PyBytes_FromStringAndSize(NULL, most * size)
+        for size in (8, columns * 8, columns * 4, columns * 4)
+    ]
+    cdef double *times = <double *><char *>blocks[0]
+    cdef double *values = <double *><char *>blocks[1]
+    cdef float *peaks = <float *><char *>blocks[2]
+    cdef uint32_t *gaps = <uint32_t *><char *>blocks[3]
+    cdef int64_t *source = <int64_t *>(timeline + 1)
+    cdef int64_t latest_ns = 0
+    cdef uint64_t samples = timeline.samples_per_row
+    cdef size_t made = 0, merged = 0, _row, column, place
+    cdef cell_t cell, early
+    with nogil:
+        for _row in range(rows):
+            # A timeline that was caught while it was being halved has rows twice.
+            if not made or source[0] > latest_ns:
+                if made <= 1 or merged == stride:
+                    made, merged = made + 1, 0
+                for column in range(columns):
+                    cell, place = (<cell_t *>(source + 1))[column], (made - 1) * columns + column
+                    if merged:
+                        early = cell_t(values[place], peaks[place], gaps[place])
+                        cell = merge(
+                            &accounts[column], early, weight_of(early, merged * samples),
+                            cell, weight_of(cell, samples),
+                        )
+                    values[place], peaks[place], gaps[place] = cell.value, cell.peak, cell.gaps
+                latest_ns, merged = source[0], merged + 1
+                times[made - 1] = (latest_ns - origin_ns) * 1e-9
+            source = <int64_t *>(<char *>source + row_bytes(columns))
+    return tuple([block[:len(block) // max(most, <size_t>1) * made] for block in blocks])

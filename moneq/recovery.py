@@ -1,0 +1,144 @@
+"""Finds what interrupted runs left, beside their output and in this node's spools."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from moneq import _parts, _private
+from moneq._errors import Error, cause
+from moneq._output import PARTS_SUFFIX, parts_folder, remove_folder
+from moneq.agent import salvage, spool
+from moneq.backends.machine import list_folder
+from moneq.store.merge import Tracker, merge
+from moneq.store.run import Run
+from moneq.store.writer import Published
+
+_PARTS = re.compile(rf"(.+)\.([0-9a-f]{{12}}){re.escape(PARTS_SUFFIX)}", re.DOTALL)
+# A launcher can end a moment before its ranks have.
+_RANKS_TIMEOUT_S = 3.0
+_AGENT_TIMEOUT_S = 300.0
+_QUIET_WAIT_S = 1.0
+
+Warner = Callable[[str], object]
+
+
+@dataclass
+class Remains:
+    """Of one run."""
+
+    output: str
+    run_id: str
+    strays: list[salvage.Stray] = field(default_factory=list)
+
+    @property
+    def parts(self) -> str:
+        return parts_folder(self.output, self.run_id)
+
+    def recover(
+        self, to: str | None, track: Tracker, on_wait: Callable[[], object], warn: Warner
+    ) -> Published | None:
+        """None if its agents have published it, and left nothing."""
+        for stray in self.strays:
+            self._await_agent(stray, on_wait)
+        strays = [stray for stray in self.strays if stray.exists()]
+        if not strays and not self._has_parts():
+            return None
+        if to:
+            self._move(os.path.join(to, os.path.basename(self.output)) if os.path.isdir(to) else to)
+        for stray in strays:
+            with salvage.claim(stray.folder) as is_free:
+                try:
+                    if is_free and stray.exists():
+                        stray.move_to(self.parts)
+                except Error as error:
+                    warn(f"cannot use the spool {stray.folder}, as {error}.")
+        if not os.path.lexists(self.parts) and not os.path.exists(self.output):
+            raise Error(f"nothing of {self.output} can be recovered on this node.")
+        return merge(self.parts, self.output, track, on_wait)
+
+    def _await_agent(self, stray: salvage.Stray, on_wait: Callable[[], object]) -> None:
+        begun = time.monotonic()
+        while stray.exists():
+            has_ranks, waited_s = stray.has_ranks(), time.monotonic() - begun
+            with salvage.claim(stray.folder) as is_free:
+                if is_free and not has_ranks:
+                    return
+            if has_ranks and waited_s > _RANKS_TIMEOUT_S:
+                raise Error(f"the job of {self.output} is still running. Wait for it, or end it.")
+            if waited_s > _AGENT_TIMEOUT_S:
+                raise Error(
+                    f"the agent of {self.output} has not ended in {_AGENT_TIMEOUT_S:g} s. Kill the "
+                    f"process that has {stray.folder}/lock open, and try again."
+                )
+            if waited_s > _QUIET_WAIT_S and not has_ranks:
+                on_wait()
+            time.sleep(0.02)
+
+    def _has_parts(self) -> bool:
+        """Not if a job was killed while it tidied up."""
+        try:
+            _private.check_folder(self.parts)
+            if _parts.pieces(self.parts):
+                return True
+        except FileNotFoundError:
+            return False
+        with suppress(Error):
+            if Run(self.output).id == self.run_id:
+                remove_folder(self.parts)
+                return False
+        return True
+
+    def _move(self, output: str) -> None:
+        source, self.output = self.parts, os.path.realpath(output)
+        try:
+            _private.check_folder(source)
+        except OSError:  # It is absent, or not ours.
+            return
+        if source != self.parts:
+            _parts.move(source, self.parts)
+
+
+def find(given: str, warn: Warner) -> list[Remains]:
+    """The runs of an output, of a folder of outputs, or of one folder of parts. Newest first."""
+    path = os.path.realpath(given)
+    if match := _PARTS.fullmatch(path):
+        folder, output, run_id = os.path.dirname(path), match[1], match[2]
+    else:
+        folder, output = (path, "") if os.path.isdir(path) else (os.path.dirname(path), path)
+        run_id = ""
+
+    found: dict[str, Remains] = {}
+    changed: dict[str, float] = {}
+
+    def note(remains: Remains, evidence: str) -> Remains | None:
+        is_wanted = output in ("", remains.output) and run_id in ("", remains.run_id)
+        if not is_wanted or os.path.dirname(remains.output) != folder:
+            return None
+        with suppress(OSError):
+            changed[remains.parts] = os.lstat(evidence).st_mtime
+        return found.setdefault(remains.parts, remains)
+
+    # Spools first. An agent removes its own only after it has saved to the other place.
+    unusable = {}
+    for spooled in salvage.own_spools(spool.places(os.environ.get("MONEQ_SPOOL"))):
+        try:
+            stray = salvage.Stray(spooled)
+        except (Error, OSError) as error:
+            if not isinstance(error, FileNotFoundError):
+                unusable[spooled] = cause(error)
+            continue
+        if stray.is_local and stray.output:
+            own = Remains(os.path.realpath(stray.output), stray.run_id)
+            if remains := note(own, spooled):
+                remains.strays.append(stray)
+    for name in list_folder(folder):
+        if match := _PARTS.fullmatch(os.path.join(folder, name)):
+            note(Remains(match[1], match[2]), match[0])
+    for spooled, why in unusable.items():
+        is_ours = any(remains.run_id in spooled for remains in found.values())
+        if is_ours or not (found or os.path.isfile(path)):
+            warn(f"cannot use the spool {spooled}, as {why}.")
+    return [found[parts] for parts in sorted(found, key=lambda p: -changed.get(p, 0.0))]

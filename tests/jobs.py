@@ -1,0 +1,129 @@
+"""A job of two nodes that stops halfway, so that a test can do something to it."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from harness import MONEQ_RUN, agents, command, private_mounts, processes
+from planted import Node, wait_until
+from toolchains import PROGRAMS, find_mpi
+
+OUTPUT = "out/run.h5"
+LANGUAGES = ["python", "c", "moneq run"]
+# Less than the 30 s after which a rank gives up on its agent.
+PROMPT_S = 25
+_FIRST_HALF = "mpi_init init start=work barrier 0:burn=10 2:burn=20 barrier 0:touch=ready await=go"
+ENDING = "barrier end=work finalize mpi_finalize"
+
+
+class Job:
+    """Four ranks. Its nodes have used 10 J and 20 J in the open region `work` once it has begun."""
+
+    def __init__(self, builds, language="python"):
+        self._builds, self._language, self._mpi = builds, language, find_mpi("mpich")
+        self._holder = None
+        self.before = []  # The words that enter its mount namespace.
+        self.second_node_before = []
+        self.env = {"MONEQ_OUTPUT": OUTPUT}
+        self.zones = [Node(f"node{n}").zone("intel-rapl:0", "package-0") for n in (0, 1)]
+        os.makedirs("out", exist_ok=True)
+
+    def mount(self, script):
+        """Gives it a mount namespace in which this has run."""
+        words = [*private_mounts(as_root=True), "sh", "-ec", f"{script}; echo; exec cat"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._holder = subprocess.Popen(words, env={"PATH": os.environ["PATH"]}, **pipes)
+        assert self._holder.stdout.readline()
+        self.before = ["nsenter", "-m", "-t", str(self._holder.pid), "env", "-C", os.getcwd()]
+
+    def path(self, path):
+        """As the job sees it."""
+        root = f"/proc/{self._holder.pid}/root" if self._holder else ""
+        return Path(root + os.path.abspath(path))
+
+    def begin(self, second_half=ENDING):
+        steps = shlex.split(f"{_FIRST_HALF} {second_half}")
+        words = [sys.executable, PROGRAMS / "steps.py"]
+        if self._language != "python":
+            words = [self._builds.steps(self._mpi)]
+        if self._language == "moneq run":
+            words = [*MONEQ_RUN, "--", *words]
+            steps = [
+                step for step in steps if not step.endswith(("init", "finalize")) or "mpi" in step
+            ]
+        ranks = [[*words, *steps]] * 2 + [[*self.second_node_before, *words, *steps]] * 2
+        options = {"env": self.env, "status": None, "before": self.before}
+        self._result = ThreadPoolExecutor(1).submit(
+            self._mpi.run, ranks, 2, self._language == "moneq run", **options
+        )
+        wait_until(lambda: os.path.exists("ready") or self._result.done(), 60)
+        assert not self._result.done(), self._result.result().stderr
+        return self
+
+    def finish(self):
+        Path("go").touch()
+        result = self._result.result(PROMPT_S)
+        wait_until(lambda: not processes())
+        return result
+
+    def agent(self, node):
+        (pid,) = (pid for pid in agents() if f"/node{node}\0" in _environment(pid))
+        return pid
+
+    def spool(self, node):
+        (folder,) = self.path(os.environ["MONEQ_SPOOL"]).glob(f"moneq-????????????-{2 * node}")
+        return folder
+
+    def kill_agent(self, node):
+        os.kill(pid := self.agent(node), signal.SIGKILL)
+        wait_until(lambda: pid not in agents())
+
+    def lose_node(self, node):
+        """As far as moneq is concerned."""
+        self.kill_agent(node)
+        shutil.rmtree(self.spool(node))
+
+    def signal(self, number):
+        """As a batch system does: all that is on the nodes gets it."""
+        _send(number, [pid for pid in processes() if _is_on_a_node(pid)])
+
+    def kill_all(self):
+        """The agents go first, so that they have no time to save."""
+        _send(signal.SIGKILL, [*agents(), *processes()])
+        return self.finish()
+
+    def recover(self, *words, **options):
+        return command("recover", *words or [OUTPUT], before=self.before, **options)
+
+    def close(self):
+        _send(signal.SIGKILL, processes())
+        if self._holder:
+            self._holder.communicate()
+
+
+def fill(folder):
+    with suppress(OSError), open(folder / "filler", "wb", buffering=0) as file:
+        while file.write(bytes(4096)):
+            pass
+
+
+def _environment(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/environ").read_text()
+    return ""
+
+
+def _is_on_a_node(pid):
+    return any(f"/node{node}\0" in _environment(pid) for node in (0, 1))
+
+
+def _send(number, pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
