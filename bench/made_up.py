@@ -72,7 +72,12 @@ def bundles(folder: str, run_id: str, output: str, nodes: int, samples: int) -> 
         "ranks": nodes * RANKS_PER_NODE,
         "nodes": nodes,
     }
-    clock = {"origin_ns": spool.start_ns, "origin_unix_s": 0.0, "offset_s": 0.0, "error_s": math.nan}
+    clock = {
+        "origin_ns": spool.start_ns,
+        "origin_unix_s": 0.0,
+        "offset_s": 0.0,
+        "error_s": math.nan,
+    }
     identity = _bundle.node_identity(run, 0, list(range(RANKS_PER_NODE)))
     identity |= {"clock": clock, "shown": []}
     model = _bundle.decode(Bundler(identity, Caveats("", [], {}), spool).bundle({}))

@@ -37,12 +37,14 @@ MOST_MEMORY, MOST_REPORT_S = 2**30, 2.0
 MOST_GROWTH = 1.25
 
 # As in the writer's agent, h5py has been loaded before the end.
+# The file's change time is when it got its name. The bundles are removed after that.
 _MERGE = """
-import json, re, sys, time
+import json, os, re, sys, time
 from moneq.store.merge import merge
-begun, cpu = time.monotonic(), time.process_time()
+begun = time.time()
 merge(*sys.argv[1:])
-times = time.monotonic() - begun, time.process_time() - cpu
+published = os.stat(sys.argv[2]).st_ctime
+times = published - begun, time.time() - published
 peak = 1024 * int(re.search(r"VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 print(json.dumps([*times, peak]))
 """
@@ -50,7 +52,7 @@ print(json.dumps([*times, peak]))
 
 class Merged(NamedTuple):
     wall_s: float
-    cpu_s: float
+    removal_s: float
     memory: float
     file_bytes: float
     copy_s: float
@@ -109,7 +111,9 @@ def _write_s(folder: str, size: int) -> float:
 
 
 def measure(nodes: int, samples: int, rounds: int) -> Merged:
-    return Merged(*map(median, zip(*(merge_once(nodes, samples) for _ in range(rounds)), strict=True)))
+    return Merged(
+        *map(median, zip(*(merge_once(nodes, samples) for _ in range(rounds)), strict=True))
+    )
 
 
 def made_up_row(nodes: int, samples: int, merged: Merged) -> tuple[object, ...]:
@@ -118,9 +122,9 @@ def made_up_row(nodes: int, samples: int, merged: Merged) -> tuple[object, ...]:
         samples,
         f"{merged.file_bytes / 2**20:.0f} MiB",
         f"{merged.wall_s:.3g} s",
-        f"{merged.cpu_s:.3g} s",
         f"{merged.wall_s / merged.copy_s:.2f}",
         f"{merged.wall_s / nodes * 1e6:.0f} µs",
+        f"{merged.removal_s:.2g} s",
         f"{merged.memory / 2**20:.0f} MiB",
         f"{merged.report_s:.2f} s",
     )
@@ -136,10 +140,10 @@ def verdicts(results: dict[int, Merged], longer: Merged) -> dict[str, bool]:
         longer.memory <= 1.25 * results[min(results)].memory
     )
     if MIRA in results:
-        per_node = [results[nodes].cpu_s / nodes for nodes in MADE_UP_NODES]
+        per_node = [results[nodes].wall_s / nodes for nodes in MADE_UP_NODES]
         found[f"{MIRA} nodes in 1 GiB"] = results[MIRA].memory <= MOST_MEMORY
         found[f"their report in {MOST_REPORT_S:g} s"] = results[MIRA].report_s <= MOST_REPORT_S
-        found["CPU time grows linearly"] = per_node[-1] <= MOST_GROWTH * per_node[-2]
+        found["time grows linearly"] = per_node[-1] <= MOST_GROWTH * per_node[-2]
     return found
 
 
@@ -164,10 +168,10 @@ def main() -> int:
         print(f"Real jobs, on {os.cpu_count()} cores\n")
         print(table((">Nodes", ">Finalize", ">MPI_Barrier", ">Per node"), real), end="\n\n")
     print(f"Made-up bundles of {made_up.SENSORS} sensors, through the real merge and writer\n")
-    headers = (">Nodes", ">Samples", ">File", ">Merge", ">CPU", ">Over disk", ">Per node")
+    headers = (">Nodes", ">Samples", ">File", ">Published", ">Over disk", ">Per node")
     rows = [made_up_row(nodes, SAMPLES, merged) for nodes, merged in results.items()]
     rows.append(made_up_row(sizes[0], 20 * SAMPLES, longer))
-    print(table((*headers, ">Memory", ">Report"), rows), end="\n\n")
+    print(table((*headers, ">Removal", ">Memory", ">Report"), rows), end="\n\n")
     found = verdicts(results, longer)
     for target, is_met in found.items():
         print(f"{target}: {'met' if is_met else 'MISSED'}")

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 PARTS_SUFFIX = ".parts"
 
+_MANY_FILES, _REMOVERS = 256, 16
+
 
 def parts_folder(output: str, run_id: str) -> str:
     """Where nodes leave what they have until the file is there. moneq/_parts.py has its layout."""
@@ -57,9 +59,23 @@ def remove_folder(path: str) -> None:
     with suppress(OSError):
         folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            for entry in os.listdir(folder):
-                with suppress(OSError):
-                    os.unlink(entry, dir_fd=folder)
+            _empty(folder)
         finally:
             os.close(folder)
         os.rmdir(path)
+
+
+def _empty(folder: int) -> None:
+    def remove_all(entries: list[str]) -> None:
+        for entry in entries:
+            with suppress(OSError):
+                os.unlink(entry, dir_fd=folder)
+
+    entries = os.listdir(folder)
+    if len(entries) < _MANY_FILES:
+        remove_all(entries)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_REMOVERS) as pool:  # Each removal waits for a disk or a server.
+        pool.map(remove_all, (entries[first::_REMOVERS] for first in range(_REMOVERS)))

@@ -20,7 +20,7 @@ _Charge = tuple[float, float]  # A region's joules, and its own.
 
 # With fewer samples than this in a call, most of its energy is interpolated.
 _SAMPLES_PER_CALL = 2
-_DECLARED = ("name", "kind", "unit", "device", "part_of", "limits", "resolution", "refresh_s")
+_DECLARED = ("name", "kind", "unit", "device", "part_of", "limits")
 _LACKS_GUESTS = "the node card's meter is not in use, so only one of its hosts is measured."
 
 
@@ -204,7 +204,9 @@ def _numbered(charges: list[_Charge]) -> list[_Row]:
 def _declared(backend: str, sensor: Sensor) -> Document:
     return {
         "backend": backend,
-        "wraps_at": sensor.wraps_at * sensor.scale if sensor.wraps_at else math.nan,
+        "wraps_at": float(sensor.wraps_at * sensor.scale) if sensor.wraps_at else math.nan,
+        "resolution": float(sensor.resolution),
+        "refresh_s": float(sensor.refresh_s),
         **{name: getattr(sensor, name) for name in _DECLARED},
     }
 

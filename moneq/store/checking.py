@@ -3,8 +3,9 @@ as it was written.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from moneq import _bundle
@@ -12,109 +13,104 @@ from moneq._bundle import Bundle, Document
 from moneq._errors import Error
 from moneq.store import schema
 
-_Test = Callable[[Any], bool]
-
-_MOST_NODES = 2**20
-_CELL_BYTES = (8, 4, 4)  # Of a timeline's value, peak and gaps.
-
-
-def _of_type(kind: type) -> _Test:
-    return lambda value: type(value) is kind
-
-
-def _whole(lowest: int, highest: int) -> _Test:
-    return lambda value: type(value) is int and lowest <= value <= highest
-
-
-def _list(test: _Test) -> _Test:
-    return lambda values: type(values) is list and all(map(test, values))
-
-
-def _row(*tests: _Test) -> _Test:
-    return lambda row: (
-        type(row) is list
-        and len(row) == len(tests)
-        and all(test(value) for test, value in zip(tests, row, strict=True))
-    )
-
-
-def _fields(**tests: _Test) -> _Test:
-    return lambda fields: (
-        type(fields) is dict and all(test(fields.get(key)) for key, test in tests.items())
-    )
-
-
-def _text(value: Any) -> bool:
-    return type(value) is str
-
-
-def _attribute(value: Any) -> bool:
-    return type(value) is str and "\0" not in value
-
-
-def _real(value: Any) -> bool:
-    return type(value) is float or (type(value) is int and abs(value) < 2**64)
-
-
-def _joules_by_kind(value: Any) -> bool:
-    return type(value) is dict and all(map(_real, value.values()))
-
-
-_FLAG, _COUNT, _RANK = _of_type(bool), _whole(0, 2**62), _whole(0, 2**31 - 1)
-_BY_COLUMN_TYPE = {schema.TEXT: _text, "?": _FLAG, "<i8": _COUNT, "<f8": _real}
-_TEXTS = _list(_text)
-
-_is_run = _fields(
-    **dict.fromkeys(("id", "output", "command", "version"), _attribute),
-    settings=_of_type(dict),
-    ranks=_RANK,
-    nodes=_whole(0, _MOST_NODES),
-)
-_is_notice = _fields(name=_text, lost=_text, ranks=_list(_RANK))
-_is_node = _fields(
-    **{column.name: _BY_COLUMN_TYPE[column.type] for column in schema.TABLES["nodes"]},
-    **dict.fromkeys(("shown", "unshown", "losses", "warnings"), _TEXTS),
-    byte_order=lambda value: value in ("<", ">"),
-    origin_unix_s=_real,
-    is_metered=_FLAG,
-    missing=_list(_attribute),
-    by_kind_j=_joules_by_kind,
-    regions=_list(_row(*(_BY_COLUMN_TYPE[column.type] for column in schema.TABLES["regions"]))),
-    streams=_list(_row(_COUNT, _real)),
-)
-_is_sensor = _fields(
-    **{c.name: _text if c.type == schema.TEXT else _real for c in schema.TABLES["sensors"][:-2]}
-)
+_MOST_NODES, _MOST_RANKS, _MOST_COUNT = 2**20, 2**31 - 1, 2**62
+_TYPES = {schema.TEXT: str, "?": bool, "<i8": int, "<f8": float}
 _ROW_BYTES = [schema.row_layout(table).size for table in _bundle.TABLES]
+_TEXT_LISTS = ("shown", "unshown", "losses", "warnings", "missing")
+
+
+class _Fields:
+    """This runs for each of tens of thousands of nodes, so it compares all types at once."""
+
+    def __init__(self, **types: type) -> None:
+        self._values, self._types = itemgetter(*types), list(types.values())
+
+    def fit(self, fields: Any) -> bool:
+        return _types_of(self._values(fields)) == self._types
+
+
+def _types_of(values: Iterable[object]) -> list[type]:
+    return list(map(type, values))
+
+
+def _columns(table: str) -> dict[str, type]:
+    return {c.name: _TYPES[c.type] for c in schema.TABLES[table] if c.type in _TYPES}
+
+
+_RUN = _Fields(id=str, output=str, command=str, version=str, settings=dict, ranks=int, nodes=int)
+_NOTICE = _Fields(name=str, lost=str, ranks=list)
+_SENSOR = _Fields(**_columns("sensors"))
+_NODE = _Fields(
+    **_columns("nodes"),
+    **dict.fromkeys((*_TEXT_LISTS, "regions", "streams"), list),
+    origin_unix_s=float,
+    is_metered=bool,
+    by_kind_j=dict,
+)
+_REGION = list(_columns("regions").values())
 
 
 def check(bundle: Bundle) -> Bundle:
     """Raises Error. Row numbers are checked later, for many nodes at once."""
-    document = bundle.document
-    is_sound = _is_notice(document) if "lost" in document else _is_node(document) and _fits(bundle)
-    if not (is_sound and _is_run(bundle.run)):
+    try:
+        is_sound = _is_run(bundle.run) and (
+            _is_notice(bundle.document)
+            if "lost" in bundle.document
+            else _is_node(bundle.document) and _has_its_arrays(bundle)
+        )
+    except (ValueError, TypeError, LookupError, RecursionError):
+        is_sound = False
+    if not is_sound:
         raise Error(_bundle.DAMAGED)
     return bundle
 
 
 @lru_cache(maxsize=64)
 def sensors_by_stream(text: bytes) -> list[list[Document]]:
-    try:
-        streams: list[list[Document]] = json.loads(text)
-    except (ValueError, RecursionError):
-        raise Error(_bundle.DAMAGED) from None
-    if not _list(_list(_is_sensor))(streams) or not all(streams):
-        raise Error(_bundle.DAMAGED)
+    streams: list[list[Document]] = json.loads(text)
+    if not all(sensors and all(map(_SENSOR.fit, sensors)) for sensors in streams):
+        raise ValueError
     return streams
 
 
-def _fits(bundle: Bundle) -> bool:
+def _is_run(run: Document) -> bool:
+    return _RUN.fit(run) and 0 <= run["ranks"] <= _MOST_RANKS and 0 <= run["nodes"] <= _MOST_NODES
+
+
+def _is_notice(notice: Document) -> bool:
+    return _NOTICE.fit(notice) and all(
+        type(rank) is int and 0 <= rank <= _MOST_RANKS for rank in notice["ranks"]
+    )
+
+
+def _is_node(node: Document) -> bool:
+    if not _NODE.fit(node) or node["byte_order"] not in ("<", ">"):
+        return False
+    counts = [node["tagging_ranks"]]
+    for region in node["regions"]:
+        if _types_of(region) != _REGION:
+            return False
+        counts.append(region[1])
+    for stream in node["streams"]:
+        if _types_of(stream) != [int, float]:
+            return False
+        counts.append(stream[0])
+    return (
+        0 <= min(counts) <= max(counts) <= _MOST_COUNT
+        and {type(text) for key in _TEXT_LISTS for text in node[key]} <= {str}
+        and set(map(type, node["by_kind_j"].values())) <= {float}
+    )
+
+
+def _has_its_arrays(bundle: Bundle) -> bool:
     streams, sizes = sensors_by_stream(bundle.sensors), list(map(len, bundle.arrays))
     expected = [size - size % row for size, row in zip(sizes, _ROW_BYTES, strict=False)]
-    if not len(sizes) - len(_ROW_BYTES) == 4 * len(streams) == 4 * len(bundle.document["streams"]):
-        return False
     for sensors in streams:
         rows, has_gaps = sizes[len(expected)] // 8, sizes[len(expected) + 3] > 0
-        value, peak, gaps = (rows * len(sensors) * size for size in _CELL_BYTES)
-        expected += [rows * 8, value, peak, gaps * has_gaps]
-    return sizes == expected
+        cells = rows * len(sensors)
+        expected += rows * 8, cells * 8, cells * 4, cells * 4 * has_gaps
+    return (
+        sizes == expected
+        and len(sizes) == len(_ROW_BYTES) + 4 * len(streams)
+        and len(streams) == len(bundle.document["streams"])
+    )

@@ -1,5 +1,6 @@
 """Datasets that are written a batch at a time, so that the writer holds little."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from moneq._errors import Error
 from moneq._wire import Bytes
 from moneq.store.schema import TABLES, TEXT
 
-_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**12, 2**18
+_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**12, 2**20
+_SUM_COLUMNS = 512
 
 
 def to_utf8(text: str) -> bytes:
@@ -26,6 +28,21 @@ def to_attribute(text: str) -> str:
 
 def little_endian(data: Bytes, dtype: np.dtype[Any], byte_order: str) -> Bytes:
     return data if byte_order == "<" else np.frombuffer(data, dtype).byteswap().tobytes()
+
+
+def fletcher32(data: Bytes) -> bytes:
+    """As HDF5's filter appends it. That one is slower."""
+    padding = -len(data) % (2 * _SUM_COLUMNS)
+    padded = b"".join((data, bytes(padding))) if padding else data
+    words = np.frombuffer(padded, "<u2").reshape(-1, _SUM_COLUMNS)
+    by_row, by_column = words.sum(1, "u4").astype("u8"), words.sum(0, "u4").astype("u8")
+    plain = int(by_row.sum())
+    weighted = plain * ((len(data) + 1) // 2)
+    weighted -= _SUM_COLUMNS * int(by_row @ np.arange(len(by_row), dtype="u8"))
+    weighted -= int(by_column @ np.arange(_SUM_COLUMNS, dtype="u8"))
+    # Its words are big-endian, which is a factor of 256. Only zeros sum to 0.
+    sums = [(256 * total - 1) % 65535 + 1 if plain else 0 for total in (plain, weighted)]
+    return struct.pack("<HH", *sums)
 
 
 class GrowingArray:
@@ -44,34 +61,57 @@ class GrowingArray:
         self.dtype = np.dtype(dtype)
         self._row_shape = (width,) if width else ()
         self.row_bytes = self.dtype.itemsize * (width or 1)
-        self._written: int | None = None
+        self._rows = self._chunk_rows = 0
+        self._held = b""
 
-    def write(self, data: Bytes | NDArray[Any], is_last: bool) -> None:
-        rows = np.frombuffer(data, self.dtype).reshape(-1, *self._row_shape)
-        if dataset := self.grow(len(rows), is_last):
-            dataset[len(dataset) - len(rows) :] = rows
+    def write(self, blocks: Sequence[Bytes], is_last: bool) -> None:
+        data = memoryview(b"".join([self._held, *blocks]))
+        start, rows = self._rows, len(data) // self.row_bytes
+        # A chunk that is written in two halves is read back in between. An array that only one
+        # node uses holds nothing back, or memory would grow with the nodes.
+        if start and not (is_last or self._is_sparse):
+            rows = max(rows - (start + rows) % self._chunk_rows, 0)
+        self._held = bytes(data[rows * self.row_bytes :])
+        if dataset := self.grow(rows, is_last):
+            while start < self._rows:
+                count = min(self._chunk_rows - start % self._chunk_rows, self._rows - start)
+                size = count * self.row_bytes
+                self._write_in_chunk(dataset, start, data[:size])
+                start, data = start + count, data[size:]
 
-    def grow(self, rows: int, is_last: bool) -> h5py.Dataset | None:
+    def grow(self, rows: int, is_last: bool) -> h5py.h5d.DatasetID | None:
         """By rows of zeros, which take no room. Returns the dataset if it has new rows."""
-        if self._written is None and (rows or is_last):
-            fewest = 1 if is_last else _SMALLEST_CHUNK_BYTES // self.row_bytes
-            chunk_rows = max(min(max(rows, fewest), _LARGEST_CHUNK_BYTES // self.row_bytes), 1)
-            dataset = self._file.create_dataset(
-                self._name,
-                (rows, *self._row_shape),
-                self.dtype,
-                maxshape=(None, *self._row_shape),
-                chunks=(chunk_rows, *self._row_shape),
-                fletcher32=True,
-                compression=1 if self._is_sparse else None,
-            )
-            dataset.attrs["units"] = list(self._units)
-            self._written = rows
-        elif rows and self._written is not None:
-            self._written += rows
-            dataset = self._file[self._name]
-            dataset.resize(self._written, axis=0)
-        return dataset if rows else None
+        if not self._chunk_rows and (rows or is_last):
+            self._create(rows if is_last else max(rows, _SMALLEST_CHUNK_BYTES // self.row_bytes))
+        if not rows:
+            return None
+        self._rows += rows
+        dataset = h5py.h5d.open(self._file.id, self._name.encode())
+        dataset.set_extent((self._rows, *self._row_shape))
+        return dataset
+
+    def _create(self, rows: int) -> None:
+        self._chunk_rows = max(min(rows, _LARGEST_CHUNK_BYTES // self.row_bytes), 1)
+        dataset = self._file.create_dataset(
+            self._name,
+            (0, *self._row_shape),
+            self.dtype,
+            maxshape=(None, *self._row_shape),
+            chunks=(self._chunk_rows, *self._row_shape),
+            fletcher32=True,
+            compression=1 if self._is_sparse else None,
+        )
+        dataset.attrs["units"] = list(self._units)
+
+    def _write_in_chunk(self, dataset: h5py.h5d.DatasetID, start: int, data: memoryview) -> None:
+        place = (start, *[0] * len(self._row_shape))
+        if len(data) == self._chunk_rows * self.row_bytes and not self._is_sparse:
+            dataset.write_direct_chunk(place, b"".join((data, fletcher32(data))))
+            return
+        rows = np.frombuffer(data, self.dtype).reshape(-1, *self._row_shape)
+        space = dataset.get_space()
+        space.select_hyperslab(place, rows.shape)
+        dataset.write(h5py.h5s.create_simple(rows.shape), space, rows)
 
 
 def _array(file: h5py.File, name: str, text_widths: Sequence[int] = ()) -> GrowingArray:
@@ -106,7 +146,7 @@ class Table:
         rows = np.empty(len(self._rows), array.dtype)
         for name, values in zip(self._columns, columns, strict=True):
             rows[name] = values
-        array.write(rows, is_last=True)
+        array.write([rows.tobytes()], is_last=True)
 
 
 class Numbering:
@@ -145,11 +185,11 @@ class PackedTable:
     def flush(self, first_node: int, numberings: dict[str, Numbering], is_last: bool) -> None:
         counts = np.array(list(map(len, self._batch)), int) // self._array.row_bytes
         places = np.repeat(np.arange(len(counts)), counts)
-        rows = np.frombuffer(bytearray().join(self._batch), self._array.dtype)
-        self._batch = []
+        data, self._batch = bytearray().join(self._batch), []
+        rows = np.frombuffer(data, self._array.dtype)
         for column in rows.dtype.names or ():
             if column == "node":
                 rows[column] = first_node + places
             elif column in numberings:
                 rows[column] = numberings[column].translate(rows[column], places, first_node)
-        self._array.write(rows, is_last)
+        self._array.write([data], is_last)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from moneq._bundle import Document
@@ -37,7 +37,9 @@ class Warnings:
 
     senders: dict[str, tuple[str, str, int]] = field(default_factory=dict)
 
-    def add(self, texts: Iterable[str], node: str) -> None:
+    def add(self, texts: Sequence[str], node: str) -> None:
+        if not texts:
+            return
         for gist, text in {_FIGURE.sub("", text): text for text in texts}.items():
             first_text, first, count = self.senders.get(gist, (text, node, 0))
             self.senders[gist] = first_text, first, count + 1

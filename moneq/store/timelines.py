@@ -44,11 +44,11 @@ class _Timeline:
         batch, self._batch = self._batch, []
         *dense, gaps = self._arrays
         for position, array in enumerate(dense):
-            array.write(b"".join([blocks[position] for blocks in batch]), is_last)
+            array.write([blocks[position] for blocks in batch], is_last)
         # A node with no gap sends none.
         if any(len(blocks[3]) for blocks in batch):
             filled = [blocks[3] if len(blocks[3]) else bytes(len(blocks[2])) for blocks in batch]
-            gaps.write(b"".join(filled), is_last)
+            gaps.write(filled, is_last)
         else:
             gaps.grow(sum(len(blocks[0]) for blocks in batch) // 8, is_last)
 
