@@ -138,8 +138,7 @@ def _writing(folder: str) -> dict[str, tuple[int, int]]:
         if name == _MERGING or name.startswith(_DRAFT) or name.endswith(f".{BUNDLE}.tmp"):
             with suppress(OSError):
                 # NFS asks its server anew for a file that is opened.
-                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                os.close(os.open(os.path.join(folder, name), flags))
+                os.close(_private.open_plain(os.path.join(folder, name)))
             with suppress(OSError):
                 found = os.lstat(os.path.join(folder, name))
                 state[name] = found.st_mtime_ns, found.st_size

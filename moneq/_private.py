@@ -70,9 +70,16 @@ def write_whole(path: str, data: bytes, is_durable: bool = True) -> None:
         raise
 
 
-def read_whole(path: str) -> bytes:
+def open_plain(path: str) -> int:
     """Follows no link, and does not wait at a pipe."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def read_whole(path: str) -> bytes:
+    return read_and_close(open_plain(path))
+
+
+def read_and_close(descriptor: int) -> bytes:
     try:
         found = os.fstat(descriptor)
         if not stat.S_ISREG(found.st_mode):

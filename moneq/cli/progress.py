@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
-from tqdm import tqdm
-
 _Item = TypeVar("_Item")
 
 
 def track(items: Iterable[_Item], doing: str, unit: str, total: int) -> Iterable[_Item]:
     """A batch job's log gets a line only now and then, and none for what is quick."""
+    from tqdm import tqdm
+
     is_watched = bool(sys.stderr) and sys.stderr.isatty()
     return tqdm(
         items,

@@ -6,6 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from moneq._errors import Error, cause
+from moneq.cli.progress import track
 from moneq.client.messages import say
 
 if TYPE_CHECKING:
@@ -35,8 +36,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _recover(remains: "Remains", to: str | None) -> int:
-    from moneq.cli.progress import track
-
     try:
         published = remains.recover(
             to,

@@ -2,11 +2,11 @@
 
 import argparse
 import glob
-import json
 import os
 
 import moneq
 from moneq._output import parts_folder
+from moneq.cli.progress import track
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.report.document import document
+    from moneq.report.document import json_lines
     from moneq.report.text import text
 
     if not os.path.exists(arguments.file) and glob.glob(
@@ -25,4 +25,10 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.file} is not written yet. If its job has ended, run `moneq recover` on it."
         )
     loaded = moneq.load(arguments.file)
-    print(json.dumps(document(loaded), indent=2) if arguments.json else text(loaded))
+    if not arguments.json:
+        print(text(loaded))
+        return
+    for line in json_lines(
+        loaded, lambda nodes: track(nodes, "writing", "nodes", len(loaded.nodes))
+    ):
+        print(line)

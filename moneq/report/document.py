@@ -1,6 +1,8 @@
 """The JSON of `moneq report --json`. Its keys are public."""
 
+import json
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,9 @@ from numpy.typing import NDArray
 from moneq.store.run import Run
 from moneq.store.wording import by_energy
 
+_Record = dict[str, Any]
+
+_BATCH_NODES = 256
 _SENSOR_KEYS = ("backend", "name", "kind", "unit")
 _SUM_KEYS = ("counted", "energy_j", "mean", "peak", "samples", "gaps", "resets", "missed_ticks")
 _NODE_KEYS = ("name", "energy_j", "estimated", "duration_s", "cpu_time_s", "clock_offset_s")
@@ -16,12 +21,36 @@ _REGION_KEYS = ("name", "calls", "time_s", "energy_j", "self_j", "too_short", "l
 
 
 def document(run: Run) -> dict[str, Any]:
-    nodes = [{**node, "sensors": []} for node in _records(run.nodes, _NODE_KEYS)]
+    return _summary(run) | {"nodes": list(_nodes(run))}
+
+
+def json_lines(run: Run, track: Callable[[Iterator[_Record]], Iterable[_Record]]) -> Iterator[str]:
+    """A large job gets one line for each node, which is quicker and needs little memory."""
+    if len(run.nodes) <= _BATCH_NODES:
+        yield json.dumps(document(run), indent=2)
+        return
+    yield json.dumps(_summary(run), indent=2).removesuffix("\n}") + ',\n  "nodes": ['
+    for number, node in enumerate(track(_nodes(run)), 1):
+        yield f"    {json.dumps(node)}{',' * (number < len(run.nodes))}"
+    yield "  ]\n}"
+
+
+def _nodes(run: Run) -> Iterator[_Record]:
     sensors = _records(run.sensors, _SENSOR_KEYS)
-    for sums in _records(run.node_sensors, ("node", "sensor", *_SUM_KEYS)):
-        node, sensor = sums.pop("node"), sums.pop("sensor")
-        is_integrated = sensors[sensor]["unit"] == "W" and sums["energy_j"] is not None
-        nodes[node]["sensors"].append(sensors[sensor] | sums | {"integrated": is_integrated})
+    in_order = run.node_sensors[np.argsort(run.node_sensors["node"], kind="stable")]
+    firsts = range(0, len(run.nodes), _BATCH_NODES)
+    batches = np.split(in_order, np.searchsorted(in_order["node"], firsts[1:]))
+    for first, batch in zip(firsts, batches, strict=False):
+        rows = run.nodes[first : first + _BATCH_NODES]
+        nodes = [{**node, "sensors": []} for node in _records(rows, _NODE_KEYS)]
+        for sums in _records(batch, ("node", "sensor", *_SUM_KEYS)):
+            node, sensor = nodes[sums.pop("node") - first], sensors[sums.pop("sensor")]
+            is_integrated = sensor["unit"] == "W" and sums["energy_j"] is not None
+            node["sensors"].append(sensor | sums | {"integrated": is_integrated})
+        yield from nodes
+
+
+def _summary(run: Run) -> _Record:
     return {
         "complete": run.complete,
         "estimated": run.estimated,
@@ -34,7 +63,6 @@ def document(run: Run) -> dict[str, Any]:
         "by_kind_j": run.by_kind_j,
         "warnings": run.warnings,
         "regions": _records(run.regions[by_energy(run)], _REGION_KEYS),
-        "nodes": nodes,
     }
 
 

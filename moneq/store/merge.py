@@ -9,6 +9,7 @@ from moneq import _bundle, _parts, _private, _roll
 from moneq._bundle import Bundle, Document
 from moneq._errors import Error, cause
 from moneq._output import PARTS_SUFFIX, remove_folder
+from moneq.store.ahead import ReadAhead
 from moneq.store.checking import check
 from moneq.store.writer import Published, Writer
 
@@ -21,13 +22,15 @@ class Piece(NamedTuple):
     fault: str = "it saved no data"
 
 
-def best_piece(paths: Sequence[str], run_id: str = "") -> Piece:
+def best_piece(
+    paths: Sequence[str], run_id: str, read: Callable[[str], bytes] = _private.read_whole
+) -> Piece:
     """Of one node's files, the intact one that reaches furthest."""
     best, furthest = Piece(None), (-2.0, False)
     for path in paths:
         try:
-            bundle = check(_bundle.decode(_private.read_whole(path)))
-            if run_id not in ("", bundle.run["id"]):
+            bundle = check(_bundle.decode(read(path)))
+            if bundle.run["id"] != run_id:
                 raise Error("the bundle is of another run")
         except (Error, OSError) as error:
             best = best._replace(fault=cause(error))
@@ -80,14 +83,17 @@ def _write(parts: str, output: str, track: Tracker) -> tuple[Published, bool]:
         return _bundle.of_loss(run, name, f"{fault}, so the node is left out.")
 
     writer, is_whole = Writer(output, parts, run), True
+    files = ReadAhead(path for node in nodes for path in pieces.get(node, ()))
     try:
         for node in track(nodes):
-            bundle, is_final, fault = best_piece(pieces.get(node, ()), run["id"])
+            bundle, is_final, fault = best_piece(pieces.get(node, ()), run["id"], files.read)
             writer.add(bundle or loss(node, fault))
             is_whole &= is_final
     except BaseException:
         writer.abandon()
         raise
+    finally:
+        files.close()
     return writer.publish(), is_whole
 
 
