@@ -12,7 +12,7 @@ COMPILED := setup.py pyproject.toml $(wildcard include/* native/*.[ch] native/sh
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-.PHONY: demo test test-install test-slurm lint bench docs clean
+.PHONY: demo test test-install test-slurm lint bench bench-scale bench-kills docs clean
 
 demo: $(VENV)/.installed
 	@mkdir -p out
@@ -37,12 +37,16 @@ lint: $(VENV)/.tools
 	$(RUN) cython-lint moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi
 	$(RUN) mypy
 	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
-	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -DMONEQ_SERIAL -fsyntax-only native/*.c bench/*.c
+	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -DMONEQ_SERIAL -fsyntax-only native/*.c $(filter-out bench/kills_rank.c,$(wildcard bench/*.c))
 
 # An installed package has its bytecode, so the benchmark should too.
 bench: $(VENV)/.installed
 	$(RUN) python -m compileall -q moneq
 	$(RUN) $(OPEN_MPI) python bench/overhead.py $(ARGS)
+
+bench-scale bench-kills: bench-%: $(VENV)/.installed
+	$(RUN) python -m compileall -q moneq
+	$(RUN) python bench/$*.py $(ARGS)
 
 docs: $(VENV)/.tools
 	$(RUN) python tests/sensor_table.py docs/sensor-table.md

@@ -9,18 +9,27 @@ from pathlib import Path
 
 from rows import Row, mpi_tool, printed_number
 
-SOURCE = Path(__file__).resolve().parent / "native_rank.c"
+HERE = Path(__file__).resolve().parent
 FAST = ["env", "MONEQ_INTERVAL=1ms"]
 # Only MPICH heeds it.
 TWO_NODES = ["MPIR_CVAR_NUM_CLIQUES=2", "MPIR_CVAR_CLIQUES_BY_BLOCK=1"]
 
 
-def build(name: str, mpicc: str | None, is_disabled: bool = False) -> str:
+def build(
+    name: str, mpicc: str | None, is_disabled: bool = False, source: str = "native_rank.c"
+) -> str:
     options = ["--cflags", *["--libs"] * (not is_disabled), *["--serial"] * (not mpicc)]
     config = [sys.executable, "-m", "moneq", "config", *options]
     flags = subprocess.check_output(config, text=True, env=os.environ | {"MPICC": mpicc or ""})
     compiler = [mpicc] if mpicc else os.environ.get("CC", "cc").split()
-    words = ["-O2", *["-DMONEQ_DISABLE"] * is_disabled, str(SOURCE), *shlex.split(flags)]
+    words = [
+        "-O2",
+        "-Wall",
+        "-Wextra",
+        *["-DMONEQ_DISABLE"] * is_disabled,
+        str(HERE / source),
+        *shlex.split(flags),
+    ]
     subprocess.run([*compiler, *words, "-o", name], check=True)
     return f"./{name}"
 

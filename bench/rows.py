@@ -59,5 +59,13 @@ def mpi_tool(name: str) -> str | None:
     return shutil.which(name, path=f"{os.path.dirname(sys.executable)}:{os.getenv('PATH')}")
 
 
+def mpich_tools() -> tuple[str, str] | None:
+    """mpicc and mpiexec, if they are those of the one MPI that can emulate nodes."""
+    mpicc, mpiexec = mpi_tool("mpicc"), mpi_tool("mpiexec")
+    if mpicc and mpiexec and b"HYDRA" in subprocess.check_output([mpiexec, "--version"]):
+        return mpicc, mpiexec
+    return None
+
+
 def printed_number(*command: object) -> float:
     return float(subprocess.check_output(list(map(str, command))))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import made_up
 from overhead import plant_zones
-from rows import mpi_tool
+from rows import mpich_tools
 
 import moneq
 from moneq import _output, _parts
@@ -60,10 +60,10 @@ class Merged(NamedTuple):
 
 
 def real_rows(rounds: int) -> Iterator[tuple[object, ...]]:
-    mpicc, mpiexec = mpi_tool("mpicc"), mpi_tool("mpiexec")
-    if not mpicc or not mpiexec or b"HYDRA" not in subprocess.check_output([mpiexec, "--version"]):
+    if not (tools := mpich_tools()):
         print("Only MPICH can emulate nodes, so the real jobs are left out.", file=sys.stderr)
         return
+    mpicc, mpiexec = tools
     program = build("mpi", mpicc)
     for nodes in REAL_NODES:
         words = ["env", f"MPIR_CVAR_NUM_CLIQUES={nodes}", f"MONEQ_OUTPUT=real-{nodes}.h5"]

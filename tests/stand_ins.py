@@ -15,6 +15,7 @@ DEVICES = Path(__file__).parent / "devices"
 _RECIPES = {
     "driver.so": ("driver.so", ["driver.c"], ""),
     "wall clock": ("wall_clock.so", ["wall_clock.c"], ""),
+    "kept time": ("kept_time.so", ["-I../../native", "-I../../include", "kept_time.c"], ""),
     "empty": ("empty.so", ["-x", "c", os.devnull], ""),
     "mic": ("libmicmgmt.so.0", ["micmgmt.c"], ""),
     "old mic": ("libmicmgmt.so.0", ["-DOLD_VERSION", "micmgmt.c"], ""),

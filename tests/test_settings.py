@@ -30,6 +30,9 @@ from moneq._settings import Settings, parse_keywords, resolve
         ("memory", "65536", 65536),
         ("tag_limit", "10,000", 10000),
         ("tag_limit", "0", 0),
+        ("checkpoint", "5 min", 300),
+        ("checkpoint", "1h", 3600),
+        ("timeline_limit", "20G", 20 * 2**30),
         ("strict", "Yes\r", True),
         ("quiet", "0", False),
         ("estimate_watts", "2.5W", 2.5),
@@ -66,7 +69,7 @@ def test_a_bad_value_is_named_with_its_valid_forms(name, text, form):
 @pytest.mark.parametrize("seed", range(4))
 def test_any_text_gives_a_usable_value_or_a_warning(seed):
     chance = random.Random(seed)
-    pieces = [*"0159.,=-+ eEkKgG_~/\t", "ms", "powercap", "inf", "٣", "\udcff", "999999", "*"]
+    pieces = [*"0159.,=-+ eEkKgGhT_~/\t", "ms", "powercap", "inf", "٣", "\udcff", "999999", "*"]
     for _ in range(3000):
         name = chance.choice(Settings._fields)
         text = "".join(chance.choices(pieces, k=chance.randrange(1, 6)))
@@ -74,7 +77,25 @@ def test_any_text_gives_a_usable_value_or_a_warning(seed):
         assert settings == Settings() or not problems
         assert all(0.001 <= seconds <= 86400 for seconds in (settings.interval or {}).values())
         assert 2**10 <= settings.memory <= 2**32
+        assert 0.1 <= (settings.checkpoint or 1) <= 86400
+        assert 2**10 <= settings.timeline_limit <= 2**50
         assert Settings(**json.loads(json.dumps(settings._asdict(), allow_nan=False))) == settings
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_keyword_gives_a_usable_value_or_an_error_that_names_it(seed):
+    chance, refusals = random.Random(seed), []
+    atoms = [0, 1, -1, 0.25, 10**400, float("nan"), True, b"\xff", "", "5ms", "proc", "9" * 9999]
+    atoms += [Path("a"), object(), "\0", "proc=1", 1j]
+    for _ in range(2000):
+        name, (one, other) = chance.choice(Settings._fields), chance.choices(atoms, k=2)
+        value = chance.choice([one, one, [one, other], {one: other}, (), {one}])
+        try:
+            json.dumps(parse_keywords({name: value}), allow_nan=False)
+        except ValueError as error:
+            refusals.append((name, str(error)))
+    assert 0 < len(refusals) < 2000
+    assert all(text.startswith(f"{name}=") and len(text) < 500 for name, text in refusals)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, TESTS, execute, joules, regions, report
+from planted import Node
 from toolchains import find_mpi, needs
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("package")]
@@ -21,7 +22,9 @@ def on_slurm(script):
     Path("script.sh").write_text(script)
     private = ["unshare", "-n", "-u", "-p", "-f", "--kill-child", "--mount-proc"]
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": TESTS}
-    return execute([*private, "sh", TESTS / "one_node_slurm.sh", "script.sh"], env=variables)
+    return execute(
+        [*private, "sh", TESTS / "one_node_slurm.sh", "script.sh"], env=variables, timeout=200
+    )
 
 
 def test_srun_starts_tagged_programs_and_moneq_run(builds):
@@ -56,3 +59,49 @@ def test_the_batch_script_in_the_docs(builds):
     on_slurm("sbatch --wait --nodes=1 --ntasks-per-node=2 job.sh")
     assert [report(path)["ranks"] for path in Path().glob("energy/*.h5")] == [2, 2]
     assert "on 1 node, 2 ranks" in Path("slurm-1.out").read_text()
+
+
+def endless_job(builds, *options):
+    """A tagged program and `moneq run`, side by side. Each plants its joules and then sleeps."""
+    steps = builds.steps(find_mpi("mpich"))
+    for name in ("tagged", "wrapped"):
+        Node(name).zone("intel-rapl:0", "package-0")
+    work = "start=a barrier 1:burn={} barrier 0:touch={}.ready sleep=300000"
+    srun = "MONEQ_SYSROOT={0} MONEQ_OUTPUT={0}.h5 srun --overlap -n 2"
+    Path("job.sh").write_text(
+        f"""#!/bin/sh
+        {srun.format("tagged")} {steps} mpi_init init {work.format(10, "tagged")} &
+        {srun.format("wrapped")} moneq run -- {steps} mpi_init {work.format(20, "wrapped")}
+        """
+    )
+    return f"""sbatch -n 4 {" ".join(options)} job.sh
+        until [ -e tagged.ready ] && [ -e wrapped.ready ]; do sleep 0.1; done
+        """
+
+
+AWAIT_AND_RECOVER = """
+while [ -n "$(squeue -h)" ]; do sleep 0.2; done
+scontrol show job 1
+moneq recover .
+"""
+
+
+def check_both_runs(spool):
+    for name, energy_j in {"tagged": 10, "wrapped": 20}.items():
+        summary = report(f"{name}.h5")
+        assert (regions(summary), summary["complete"]) == (joules({"a": energy_j}), False)
+        assert regions(summary, "left_open") == {"a": True}
+    assert (list(spool.iterdir()), list(Path().glob("*.parts"))) == ([], [])
+
+
+def test_scancel(builds, spool):
+    result = on_slurm(f"{endless_job(builds)}scancel 1{AWAIT_AND_RECOVER}")
+    assert "JobState=CANCELLED" in result.stdout
+    check_both_runs(spool)
+
+
+def test_a_job_that_reaches_its_time_limit(builds, spool):
+    result = on_slurm(endless_job(builds, "--time=1") + AWAIT_AND_RECOVER)
+    assert "JobState=TIMEOUT" in result.stdout
+    check_both_runs(spool)
+    assert report("tagged.h5")["duration_s"] > 50

@@ -1,0 +1,12 @@
+/* The real tags, on a clock that a test sets. Each copy of this library is one rank. */
+#define _GNU_SOURCE
+#include <stdint.h>
+#include <time.h>
+
+int64_t planted_ns;
+
+#define clock_gettime(clock, now)                                                                  \
+    (*(now) = (struct timespec){planted_ns / 1000000000, planted_ns % 1000000000})
+#define __builtin_ia32_rdtsc() UINT64_C(0)
+
+#include "tags.c"
