@@ -157,8 +157,8 @@ const char *MonEQ_ErrorText(int status)
         return "no power is being measured for this rank. Read it between Initialize and "
                "Finalize, and see `moneq sensors`.";
     case MONEQ_NO_AGENT:
-        return "a node's agent is missing or has died, so that node is not measured. Standard "
-               "error has the cause.";
+        return "a node's agent is missing or has died, so some of that node's energy is not "
+               "measured. Standard error has the cause.";
     case MONEQ_NO_FILE:
         return "the output cannot be written. Standard error has the cause, and says how to get "
                "any data back.";
