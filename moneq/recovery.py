@@ -86,7 +86,7 @@ class Remains:
         except FileNotFoundError:
             return False
         with suppress(Error):
-            if Run(self.output).id == self.run_id:
+            if Run(self.output).run_id == self.run_id:
                 remove_folder(self.parts)
                 return False
         return True

@@ -17,7 +17,7 @@ from moneq.agent.loading import load_backend
 from moneq.agent.patience import within
 from moneq.agent.survey import Survey, first_total, summed_up
 from moneq.backends import signs
-from moneq.backends.contract import Backend
+from moneq.backends.contract import Backend, route_of
 from moneq.backends.machine import Machine, NeedsOwnProcess
 
 # Ranks wait 30 s for the agent. A back end that hangs gets half of what is left of this.
@@ -57,13 +57,13 @@ class Surveyor:
         ]
         for name in names:
             if backend := self._load(name, plugins.get(name, "")):
-                self._routes.setdefault(backend.route_to or backend.name, []).append(backend)
+                self._routes.setdefault(route_of(backend), []).append(backend)
         self._found = {
             route: self._best_route(members)
             for route, members in self._routes.items()
             if not members[0].is_estimate
         }
-        with_library = {d.backend.route_to or d.backend.name for d in self._deputies}
+        with_library = {route_of(d.backend) for d in self._deputies}
         self._confined = [r for r in with_library if self._routes[r][0].is_gpu_vendor]
         self._spokesmen: list[int | None] = [0] * len(views)
         if self._confined or any(any(found.allotments) for found in self._found.values()):

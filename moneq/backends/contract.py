@@ -127,6 +127,10 @@ class Backend:
         return ()
 
 
+def route_of(backend: Backend) -> str:
+    return backend.route_to or backend.name
+
+
 def completed(sensor: Sensor, backend: Backend) -> Sensor:
     """With its defaults filled in. Raises ValueError if it breaks the contract."""
     if not isinstance(sensor, Sensor):

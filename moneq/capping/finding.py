@@ -9,7 +9,7 @@ from moneq._settings import Settings
 from moneq._view import own_view
 from moneq.agent.loading import load_backend
 from moneq.agent.patience import within
-from moneq.backends.contract import WHOLE, Allotment, Backend, Limit, Unavailable
+from moneq.backends.contract import WHOLE, Allotment, Backend, Limit, Unavailable, route_of
 from moneq.backends.machine import Machine
 
 _BACKENDS = ("powercap", "nvml", "rocm_smi", "amd_smi")
@@ -42,11 +42,11 @@ def search(settings: Settings) -> Search:
     routes = set()
     for name in _BACKENDS:
         backend = load_backend(name)
-        if (backend.route_to or name) in routes or name not in (settings.backends or _BACKENDS):
+        if route_of(backend) in routes or name not in (settings.backends or _BACKENDS):
             continue
         try:
             result.found.extend(within(_TIMEOUT_S, partial(_limits, backend, machine, variables)))
-            routes.add(backend.route_to or name)
+            routes.add(route_of(backend))
         except Unavailable as error:
             result.unavailable[name] = error
         except OSError as error:

@@ -19,7 +19,7 @@ def place(draft: Run, output: str) -> tuple[Run, str, bool]:
             break
         try:
             earlier = Run(path)
-            if earlier.id != draft.id:
+            if earlier.run_id != draft.run_id:
                 continue
             old, new = _worth(earlier), _worth(draft)
         except Error:

@@ -37,7 +37,7 @@ class Run:
         self.path = os.path.abspath(given)
         with opened(given) as file:
             facts = file.attrs
-            self.id = str(facts["run_id"])
+            self.run_id = str(facts["run_id"])
             self.command = str(facts["command"])
             self.settings: dict[str, Any] = json.loads(facts["settings"])
             self.ranks = int(facts["ranks"])
@@ -116,7 +116,7 @@ class Run:
     @contextmanager
     def _opened(self) -> Iterator[h5py.File]:
         with opened(self.path) as file:
-            if file.attrs["run_id"] != self.id:
+            if file.attrs["run_id"] != self.run_id:
                 raise Error(
                     f"{self.path} now holds another run. Load this one from its numbered name."
                 )
