@@ -6,6 +6,7 @@ Exits with 1 if a job hangs, a file is corrupt, or a joule that was sampled is l
 import argparse
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from typing import NamedTuple
 from rows import mpich_tools
 
 import moneq
+from moneq._output import remove
 from moneq.cli.progress import track
 from moneq.report.layout import table
 from moneq.store.schema import TABLES
@@ -79,11 +81,24 @@ class Trial(NamedTuple):
         nowhere = subprocess.DEVNULL
         return subprocess.Popen(words, 0, None, nowhere, nowhere, nowhere, env=self.environment)
 
-    def strike(self, program: str) -> None:
+    def mpich_files(self) -> set[str]:
+        """A killed job leaves them behind."""
+        found = set()
+        for pid in self.processes():
+            with suppress(OSError):
+                maps = Path(f"/proc/{pid}/maps").read_text()
+                found.update(re.findall(r"/dev/shm/mpich_\w+$", maps, re.MULTILINE))
+        return found
+
+    def strike(self, program: str) -> set[str]:
+        """Returns the files that are left for the caller to remove."""
         chance = self.chance
         if chance.random() < 0.5:
             time.sleep(chance.uniform(0, LONGEST_RUN_S))
+            litter = self.mpich_files()
         else:
+            wait_until((self.folder / "0/sampled").exists)
+            litter = self.mpich_files()
             wait_until((self.folder / "0/ending").exists)
             time.sleep(chance.uniform(0, LONGEST_ENDING_S))
         agents = self.processes(b"moneq.agent")
@@ -100,6 +115,7 @@ class Trial(NamedTuple):
             send(signal.SIGKILL, agents)
             while others := self.processes():
                 send(signal.SIGKILL, others)
+        return litter
 
     def recover(self) -> None:
         words = [*MONEQ, "recover", f"{self.folder}/out/run.h5"]
@@ -158,9 +174,10 @@ def wait_until(condition: Callable[[], bool]) -> None:
 def attempt(trial: Trial, mpiexec: str, program: str) -> str:
     job = trial.start(mpiexec, program)
     try:
-        trial.strike(program)
+        litter = trial.strike(program)
         job.wait(PROMPT_S)
         wait_until(lambda: not trial.processes())
+        remove(*litter)
         had_file = (trial.folder / "out/run.h5").exists()
         trial.recover()
         outcome = trial.verdict(had_file)

@@ -1,6 +1,7 @@
 """A job of two nodes that stops halfway, so that a test can do something to it."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -27,7 +28,7 @@ class Job:
 
     def __init__(self, builds, language="python"):
         self._builds, self._language, self._mpi = builds, language, find_mpi("mpich")
-        self._holder = None
+        self._holder, self._shared = None, ()
         self.before = []  # The words that enter its mount namespace.
         self.second_node_before = []
         self.env = {"MONEQ_OUTPUT": OUTPUT}
@@ -64,6 +65,7 @@ class Job:
         )
         wait_until(lambda: os.path.exists("ready") or self._result.done(), 60)
         assert not self._result.done(), self._result.result().stderr
+        self._shared = {path for pid in processes() for path in _mpich_files(pid)}
         return self
 
     def finish(self):
@@ -103,6 +105,8 @@ class Job:
 
     def close(self):
         _send(signal.SIGKILL, processes())
+        for path in self._shared:
+            Path(path).unlink(missing_ok=True)
         if self._holder:
             self._holder.communicate()
 
@@ -117,6 +121,13 @@ def _environment(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/environ").read_text()
     return ""
+
+
+def _mpich_files(pid):
+    """A killed job leaves them behind."""
+    with suppress(OSError):
+        return re.findall(r"/dev/shm/mpich_\w+$", Path(f"/proc/{pid}/maps").read_text(), re.M)
+    return []
 
 
 def _is_on_a_node(pid):

@@ -7,6 +7,8 @@ mkdir -m 700 "$folder" "$folder/state" "$folder/spool"
 ip link set lo up
 ip address add 127.0.1.5/8 dev lo
 hostname localhost
+# MPICH names its shared memory after the job, and a killed job 1 would spoil the next test's.
+mount -t tmpfs none /dev/shm
 
 head -c 128 /dev/urandom >"$folder/key"
 chmod 400 "$folder/key"

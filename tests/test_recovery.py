@@ -21,8 +21,13 @@ HOST = os.uname().nodename
 
 
 @pytest.fixture
-def job(builds):
-    made = Job(builds, "c")
+def language():
+    return "c"
+
+
+@pytest.fixture
+def job(builds, language):
+    made = Job(builds, language)
     yield made
     made.close()
 
@@ -111,9 +116,8 @@ def test_a_lost_nodes_checkpoint_stands_in_at_finalize(job, node):
 
 @pytest.mark.parametrize("language", ["c", "moneq run"])
 @pytest.mark.parametrize("is_killed", [False, True])
-def test_a_node_that_left_nothing_is_named(builds, language, is_killed):
-    job = Job(builds, language).begin()
-    job.lose_node(1)
+def test_a_node_that_left_nothing_is_named(job, is_killed):
+    job.begin().lose_node(1)
     job.kill_all() if is_killed else job.finish()
     job.recover()
     summary = report(OUTPUT)
