@@ -4,6 +4,7 @@ node-N.bundle      all that the node recorded
 node-N.checkpoint  what it had at some moment
 node-N.*.signed    the roll of a job without MPI, as in moneq/_roll.py
 names              the nodes' names in a job with MPI, a line each
+spool              the folder that has node 0's spool, if it is an unusual one
 rank-left          exists once some rank is certain never to join the gather
 merging            is touched by whoever merges, for as long as that takes
 *.tmp              what is being written
@@ -13,7 +14,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,7 +22,7 @@ from moneq import _private
 from moneq._output import parts_folder, remove, remove_folder
 
 BUNDLE, CHECKPOINT = "bundle", "checkpoint"
-NAMES, DEPARTURE_MARKER = "names", "rank-left"
+NAMES, SPOOL_PLACE, DEPARTURE_MARKER = "names", "spool", "rank-left"
 
 _MERGING, _DRAFT = "merging", "file-"
 _PIECE = re.compile(r"node-(0|[1-9][0-9]{0,8})\.(?:bundle|checkpoint)(?:\.tmp)?")
@@ -56,16 +57,19 @@ def saved_nodes(folder: str) -> set[int]:
     return {node for node, paths in pieces(folder).items() if paths[0].endswith(f".{BUNDLE}")}
 
 
-def save_names(folder: str, names: Sequence[str]) -> None:
-    _private.make_folder(folder)
-    _private.write_whole(os.path.join(folder, NAMES), os.fsencode("\n".join(names)), False)
+def save_note(folder: str, name: str, text: str) -> None:
+    """It only helps a recovery, so a failure is ignored."""
+    with suppress(OSError):
+        _private.make_folder(folder)
+        _private.write_whole(os.path.join(folder, name), os.fsencode(text), is_durable=False)
 
 
-def names(folder: str) -> list[str]:
+def note(folder: str, name: str) -> str:
     try:
-        return os.fsdecode(_private.read_whole(os.path.join(folder, NAMES))).split("\n")
+        _private.check_folder(folder)
+        return os.fsdecode(_private.read_whole(os.path.join(folder, name)))
     except OSError:
-        return []
+        return ""
 
 
 def tidy(folder: str, *paths: str) -> None:
@@ -78,7 +82,7 @@ def tidy(folder: str, *paths: str) -> None:
 def move(source: str, target: str) -> None:
     """To another file system. Nothing goes until all has been copied."""
     _private.make_folder(target)
-    names = [n for n in os.listdir(source) if n == NAMES or n.startswith("node-")]
+    names = [n for n in os.listdir(source) if n in (NAMES, SPOOL_PLACE) or n.startswith("node-")]
     for name in names:
         data = _private.read_whole(os.path.join(source, name))
         if not os.path.lexists(copy := os.path.join(target, name)):

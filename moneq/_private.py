@@ -59,7 +59,7 @@ def write_whole(path: str, data: bytes, is_durable: bool = True) -> None:
     draft = f"{path}.tmp"
     remove(draft)
     try:
-        with open(draft, "xb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(data)
             file.flush()
             if is_durable:

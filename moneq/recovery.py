@@ -121,9 +121,16 @@ def find(given: str, warn: Warner) -> list[Remains]:
             changed[remains.parts] = os.lstat(evidence).st_mtime
         return found.setdefault(remains.parts, remains)
 
-    # Spools first. An agent removes its own only after it has saved to the other place.
+    def note_parts() -> None:
+        for name in list_folder(folder):
+            if match := _PARTS.fullmatch(os.path.join(folder, name)):
+                note(Remains(match[1], match[2]), match[0])
+
+    note_parts()
+    places = spool.places(os.environ.get("MONEQ_SPOOL"))
+    places += filter(os.path.isabs, (_parts.note(parts, _parts.SPOOL_PLACE) for parts in found))
     unusable = {}
-    for spooled in salvage.own_spools(spool.places(os.environ.get("MONEQ_SPOOL"))):
+    for spooled in salvage.own_spools(places):
         try:
             stray = salvage.Stray(spooled)
         except (Error, OSError) as error:
@@ -134,9 +141,7 @@ def find(given: str, warn: Warner) -> list[Remains]:
             own = Remains(os.path.realpath(stray.output), stray.run_id)
             if remains := note(own, spooled):
                 remains.strays.append(stray)
-    for name in list_folder(folder):
-        if match := _PARTS.fullmatch(os.path.join(folder, name)):
-            note(Remains(match[1], match[2]), match[0])
+    note_parts()  # Again, since an agent may just have moved its data there.
     for spooled, why in unusable.items():
         is_ours = any(remains.run_id in spooled for remains in found.values())
         if is_ours or not (found or os.path.isfile(path)):

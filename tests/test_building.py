@@ -103,7 +103,7 @@ def project(language, source, target):
 def test_cmake_with_a_project_in_one_language(name, language, known_as, wrapper):
     mpi = find_mpi(name, language)
     project(known_as, EXAMPLES / f"pi.{SUFFIXES[language]}", "moneq::moneq")
-    cmake(f"-DMPI_{known_as}_COMPILER={mpi.tool(wrapper)}")
+    cmake(f"-DMPI_{known_as}_COMPILER={mpi.tool(wrapper)}", "-DCMAKE_C_FLAGS=-Werror")
     check_pi(mpi, "installed/pi")
 
 

@@ -104,7 +104,7 @@ def test_a_hanging_library_ends_with_its_agent(gpu):
     (agent,), (deputy,) = agents(deputies=False), set(agents()) - set(agents(deputies=False))
     os.kill(deputy, signal.SIGSTOP)
     os.kill(agent, signal.SIGKILL)
-    assert moneq.Finalize() is None
+    assert not moneq.load(moneq.Finalize()).complete
     wait_until(lambda: not agents())
 
 

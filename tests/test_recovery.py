@@ -16,6 +16,7 @@ from planted import wait_until
 import moneq
 from moneq import _bundle, _parts
 from moneq.agent.checkpoints import period_s
+from moneq.cli.progress import track
 
 HOST = os.uname().nodename
 
@@ -154,6 +155,21 @@ def test_the_run_is_found_however_it_is_named(job, way):
     given = {"folder": "out/", "parts": parts(), "link": "link/run.h5", "from inside": "run.h5"}
     job.recover(given[way], cwd="out" if way == "from inside" else ".")
     assert energies() == joules([10, 20])
+
+
+@pytest.mark.parametrize("language", ["c", "moneq run"])
+def test_the_spools_are_found_without_the_jobs_variable(job):
+    job.begin().kill_all()
+    job.recover(env={"MONEQ_SPOOL": ""})
+    assert energies() == joules([10, 20])
+
+
+def test_a_long_operation_shows_its_progress_and_a_quick_one_nothing(capsys):
+    assert list(track(range(3), "merging", "nodes", 3)) == [0, 1, 2]
+    assert capsys.readouterr() == ("", "")
+    for _ in track(range(2), "merging", "nodes", 2):
+        time.sleep(1.1)
+    assert "moneq: merging: 100%" in capsys.readouterr().err
 
 
 def test_another_runs_file_is_never_replaced(job):

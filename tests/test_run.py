@@ -337,3 +337,11 @@ def test_ranks_that_are_not_under_it_do_not_wait_for_those_that_are(builds):
     result = mpi.run([[*RUN, *steps], steps])
     assert (result.stdout, regions(report(), "calls")) == ("", {"a": 1})
     assert "only 1 of the node's 2 processes" in report()["warnings"][0]
+
+
+def test_hydra_learns_how_a_program_ended_that_never_finalized_mpi(builds):
+    mpi = find_mpi("mpich")
+    words = [*RUN, builds.steps(mpi), "mpi_init", "barrier", "1:exit=3", "barrier"]
+    launcher = [mpi.tool("mpiexec"), "-print-all-exitcodes", "-n", "2"]
+    result = execute([*launcher, *words], status=None)
+    assert f",{3 << 8}\n" in result.stdout

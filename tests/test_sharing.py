@@ -1,6 +1,7 @@
 """A machine with other users and other jobs."""
 
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -80,10 +81,11 @@ def test_a_planted_link_as_the_output_is_not_followed(public, capfd):
 
 
 @pytest.mark.parametrize("kind", ["link", "folder"])
-def test_a_planted_folder_of_parts_gets_nothing_and_gives_nothing(public, package, spool, kind):
+def test_a_planted_folder_of_parts_gets_nothing_and_gives_nothing(public, package, kind):
     moneq.Initialize(output=public / "run.h5")
     burn(package, 6)
-    planted = public / f"run.h5.{next(spool.iterdir()).name.split('-')[1]}.parts"
+    (planted,) = public.glob("*.parts")
+    shutil.rmtree(planted)
     if kind == "link":
         plant_link(planted, "victim")
     else:

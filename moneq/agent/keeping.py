@@ -81,6 +81,6 @@ class Keeper:
         if (self.end_checkpoints() or node == 0) and run["output"] and self.spool.start_ns:
             parts = _parts.of(run)
             checkpoint = _parts.path_of(parts, node, _parts.CHECKPOINT)
-            names = [os.path.join(parts, _parts.NAMES)] * (node == 0)
-            _parts.tidy(parts, checkpoint, f"{checkpoint}.tmp", *names)
+            notes = [os.path.join(parts, name) for name in (_parts.NAMES, _parts.SPOOL_PLACE)]
+            _parts.tidy(parts, checkpoint, f"{checkpoint}.tmp", *notes * (node == 0))
         remove(self.spool.folder)

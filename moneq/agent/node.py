@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from moneq import _sampler
+from moneq import _parts, _sampler
 from moneq._errors import Error
 from moneq._wire import Json
-from moneq.agent import further, job, publishing, recording, salvage
+from moneq.agent import further, job, publishing, recording, salvage, spool
 from moneq.agent.checkpoints import Checkpoints
 from moneq.agent.introduction import Introduction, Member
 from moneq.agent.keeping import Keeper
@@ -89,6 +89,9 @@ class Node(Keeper):
 
     def start(self, clock: Json, shown: list[str]) -> None:
         self.identity.update(clock=clock, shown=self._shown + shown)
+        run, place = self.identity["run"], os.path.dirname(self.recording.folder)
+        if run["output"] and self.identity["node"] == 0 and place not in spool.USUAL_PLACES:
+            _parts.save_note(_parts.of(run), _parts.SPOOL_PLACE, place)
         self.recording.start()
         self.write_manifest()
 

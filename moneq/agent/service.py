@@ -145,8 +145,7 @@ def _prepare_output(run: Json, request: Record) -> None:
     if request.number("owns_output"):
         destination.move_earlier_file(run["output"])
     if run["output"] and len(names := request.all("name")) > 1:
-        with suppress(OSError):
-            _parts.save_names(_parts.of(run), names)
+        _parts.save_note(_parts.of(run), _parts.NAMES, "\n".join(names))
 
 
 def _aligned_clock(times: Record) -> Json:

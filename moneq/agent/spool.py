@@ -15,6 +15,7 @@ from moneq.agent.streams import EDGE_TIMEOUT_S, Shape
 from moneq.agent.totals import Total
 from moneq.backends.contract import Backend
 
+USUAL_PLACES = ("/dev/shm", "/tmp")
 MANIFEST = "manifest"
 # Raise it with any change to the manifest, or to the layout of the spool's other files.
 VERSION = 1
@@ -31,7 +32,8 @@ class Sizes(NamedTuple):
 
 def places(wanted: str | None) -> list[str]:
     """Where a spool may be, in order of preference."""
-    return list(dict.fromkeys(filter(None, (wanted, "/dev/shm", os.environ.get("TMPDIR"), "/tmp"))))
+    first, last = USUAL_PLACES
+    return list(dict.fromkeys(filter(None, (wanted, first, os.environ.get("TMPDIR"), last))))
 
 
 def remove(folder: str) -> None:

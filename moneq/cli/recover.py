@@ -27,8 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not found and not os.path.exists(arguments.output):
         raise Error(
             f"nothing to recover: there is no {arguments.output}.*.parts, and no spool of it on "
-            "this node. Give the path that the run was to write, or its folder. Set MONEQ_SPOOL "
-            "as the job did."
+            "this node. Give the path that the run was to write, or its folder. If that was "
+            "removed, set MONEQ_SPOOL as the job did."
         )
     if not found:
         _tell(_nothing_left(arguments.output))

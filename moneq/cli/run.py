@@ -119,11 +119,13 @@ def _run_to_the_end(child: Child, inherited: list[int]) -> int:
     except CannotRun as error:
         say(str(error))
         return error.status
-    # Whoever is at the other end of a pipe or of the launcher's socket must see the program
-    # close it. Standard error stays, for the summary.
+    # Whoever is at the other end of a pipe must see the program close it. Standard error stays,
+    # for the summary. So does the launcher's socket: when that closes, Hydra kills this process
+    # before it can pass on how the program ended.
+    kept = (str(_STANDARD_ERROR), os.environ.get("PMI_FD"))
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in inherited:
-        if descriptor != _STANDARD_ERROR:
+        if str(descriptor) not in kept:
             os.dup2(nowhere, descriptor)
     return child.wait()
 

@@ -75,7 +75,7 @@ def _write(parts: str, output: str, track: Tracker) -> tuple[Published, bool]:
             f"only the nodes of {signed} of the job's {run['ranks']} processes are in this file. "
             "Have every process take part, with MONEQ_OUTPUT in a folder that all nodes share."
         )
-    names = cache(lambda: dict(enumerate(_parts.names(parts))))
+    names = cache(lambda: dict(enumerate(_parts.note(parts, _parts.NAMES).split("\n"))))
 
     def loss(node: int, fault: str) -> Bundle:
         name = _roll.host(parts, node, signatures[node]) if node in signatures else ""

@@ -57,6 +57,12 @@ if(NOT TARGET moneq::moneq)
   endif()
   find_package(MPI QUIET)
   if(MPI_${_moneq_language}_FOUND)
+    # By itself, or it would get the options that MPI has for the project's other languages.
+    if(NOT TARGET moneq_glue)
+      add_library(moneq_glue OBJECT EXCLUDE_FROM_ALL "${_moneq_glue}")
+      set_target_properties(moneq_glue PROPERTIES POSITION_INDEPENDENT_CODE ON)
+      target_link_libraries(moneq_glue PRIVATE moneq::core MPI::MPI_${_moneq_language})
+    endif()
     foreach(_moneq_language C CXX Fortran)
       if(MPI_${_moneq_language}_FOUND AND TARGET MPI::MPI_${_moneq_language})
         list(APPEND _moneq_links MPI::MPI_${_moneq_language})
@@ -64,7 +70,7 @@ if(NOT TARGET moneq::moneq)
     endforeach()
     add_library(moneq::moneq INTERFACE IMPORTED)
     set_target_properties(moneq::moneq PROPERTIES
-      INTERFACE_SOURCES "${_moneq_glue}"
+      INTERFACE_SOURCES "$<TARGET_OBJECTS:moneq_glue>"
       INTERFACE_LINK_LIBRARIES "${_moneq_links}")
   elseif(NOT moneq_FIND_QUIETLY)
     message(STATUS "moneq: no MPI was found, so there is only moneq::serial. Set MPI_HOME for moneq::moneq.")
