@@ -5,6 +5,7 @@ RANKS ?= 2
 # `site` uses the MPI on your PATH, and `mpich` installs one into $(VENV).
 MPI ?= $(if $(filter-out $(abspath $(VENV))/%,$(shell command -v mpiexec)),site,mpich)
 
+COMMA := ,
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
 COMPILED := setup.py pyproject.toml $(wildcard include/* native/*.[ch] native/shipped/* moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi)
@@ -59,7 +60,7 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: $(COMPILED) | $(VENV)/bin/pip
-	"$(BIN)/python" -m pip install --quiet --editable '.$(if $(filter mpich,$(MPI)),[mpich])'
+	"$(BIN)/python" -m pip install --quiet --editable '.[all$(if $(filter mpich,$(MPI)),$(COMMA)mpich)]'
 	@touch $@
 
 $(VENV)/.tools: requirements-dev.txt $(VENV)/.installed

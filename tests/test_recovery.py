@@ -64,7 +64,7 @@ def test_nodes_that_die_outright_leave_their_checkpoints(job, spool):
     assert (parts() / "node-1.checkpoint").stat().st_size < 8192
     job.kill_all()
     wipe(spool)
-    assert "moneq recover" in command("report", OUTPUT, status=1).stderr
+    assert "moneq recover" in " ".join(command("report", OUTPUT).stdout.split())
 
     assert "is kept" in job.recover().stdout
     summary = report(OUTPUT)

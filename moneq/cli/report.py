@@ -1,11 +1,7 @@
 """Show a run's energy by region, node and sensor."""
 
 import argparse
-import glob
-import os
 
-import moneq
-from moneq._output import parts_folder
 from moneq.cli.progress import track
 
 
@@ -17,18 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from moneq.report.document import json_lines
     from moneq.report.text import text
+    from moneq.store.live import latest
 
-    if not os.path.exists(arguments.file) and glob.glob(
-        parts_folder(glob.escape(arguments.file), "*")
-    ):
-        raise moneq.Error(
-            f"{arguments.file} is not written yet. If its job has ended, run `moneq recover` on it."
-        )
-    loaded = moneq.load(arguments.file)
-    if not arguments.json:
-        print(text(loaded))
-        return
-    for line in json_lines(
-        loaded, lambda nodes: track(nodes, "writing", "nodes", len(loaded.nodes))
-    ):
-        print(line)
+    with latest(
+        arguments.file, lambda nodes: track(nodes, "merging", "nodes", len(nodes))
+    ) as shown:
+        if not arguments.json:
+            print(text(shown))
+            return
+        for line in json_lines(
+            shown, lambda nodes: track(nodes, "writing", "nodes", len(shown.nodes))
+        ):
+            print(line)

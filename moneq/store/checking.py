@@ -47,7 +47,7 @@ _NODE = _Fields(
     is_metered=bool,
     by_kind_j=dict,
 )
-_REGION = list(_columns("regions").values())
+_REGION = [str, int, float, float, float, bool, bool]
 
 
 def check(bundle: Bundle) -> Bundle:

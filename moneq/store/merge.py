@@ -53,7 +53,7 @@ def merge(
     try:
         _private.check_folder(parts)
         with _parts.merging(parts, on_wait):
-            published, is_whole = _write(parts, output, track)
+            published, is_whole = write(parts, output, track, parts)
             if is_whole or published.is_complete:
                 remove_folder(parts)
             return published
@@ -63,14 +63,19 @@ def merge(
         return None
 
 
-def _write(parts: str, output: str, track: Tracker) -> tuple[Published, bool]:
+def write(
+    parts: str, output: str, track: Tracker, drafts: str, shortcoming: str = ""
+) -> tuple[Published, bool]:
+    """It writes only in the folder `drafts`. Also returns whether no node can have more."""
     pieces = _parts.pieces(parts)
     run = _description(pieces, parts)
     # With MPI, nodes are numbered from 0. Without, each has the number of its lowest rank.
     signatures = {} if run["nodes"] else _roll.signatures(parts)
     nodes = list(range(run["nodes"])) or sorted({*signatures, *pieces})
     signed = run["ranks"] if run["nodes"] else sum(s.ranks for s in signatures.values())
-    if signed < run["ranks"]:
+    if shortcoming:
+        run["shortcoming"] = shortcoming
+    elif signed < run["ranks"]:
         run["shortcoming"] = (
             f"only the nodes of {signed} of the job's {run['ranks']} processes are in this file. "
             "Have every process take part, with MONEQ_OUTPUT in a folder that all nodes share."
@@ -82,7 +87,7 @@ def _write(parts: str, output: str, track: Tracker) -> tuple[Published, bool]:
         name = name or names().get(node) or f"node {node}"
         return _bundle.of_loss(run, name, f"{fault}, so the node is left out.")
 
-    writer, is_whole = Writer(output, parts, run), True
+    writer, is_whole = Writer(output, drafts, run), True
     files = ReadAhead(path for node in nodes for path in pieces.get(node, ()))
     try:
         for node in track(nodes):

@@ -15,6 +15,10 @@ from moneq.store import schema
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NOT_OURS = "is not a moneq file. Give the .h5 file that Finalize wrote."
+_UNWRITTEN = (
+    "If its job is still running, `moneq report` shows it after its first checkpoint. If that was "
+    "killed, run `moneq recover`."
+)
 
 
 @contextmanager
@@ -56,6 +60,8 @@ def _check_signature(path: str) -> None:
             raise Error(f"{path} {_NOT_OURS}")
         with open(path, "rb") as file:
             start = file.read(len(_HDF5_SIGNATURE))
+    except FileNotFoundError as error:
+        raise Error(f"cannot read {path} ({cause(error)}). Check the path. {_UNWRITTEN}") from None
     except OSError as error:
         raise Error(f"cannot read {path} ({cause(error)}). Check the path.") from None
     if not start:

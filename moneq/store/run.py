@@ -87,16 +87,17 @@ class Run:
         described = self._sensor(sensor, node)
         streams = self.streams
         own = (streams["node"] == node) & (streams["timeline"] == described["timeline"])
-        with self._opened() as file:
-            (stream,) = streams[own]
-            rows = slice(stream["first_row"], stream["first_row"] + stream["rows"])
-            group = file[f"timelines/{described['timeline']}"]
-            time_s = group["time_s"][rows]
-            value, peak, gaps = (
-                group[name][rows, described["column"]] for name in ("value", "peak", "gaps")
-            )
+        (stream,) = streams[own]
+        rows = slice(stream["first_row"], stream["first_row"] + stream["rows"])
+        time_s, value, peak, gaps = self._rows(described["timeline"], rows, described["column"])
         unit = described["unit"]
-        return Timeline(unit, time_s, value, _power_w(unit, time_s, value, peak), peak, gaps)
+        return Timeline(unit, time_s, value, power_of(unit, time_s, value, peak), peak, gaps)
+
+    def _rows(self, timeline: int, rows: slice, columns: int | slice) -> list[NDArray[Any]]:
+        with self._opened() as file:
+            group = file[f"timelines/{timeline}"]
+            cells = [group[name][rows, columns] for name in ("value", "peak", "gaps")]
+            return [group["time_s"][rows], *cells]
 
     def _sensor(self, name: str, node: int) -> np.void:
         if not 0 <= node < len(self.nodes):
@@ -123,7 +124,7 @@ class Run:
             yield file
 
 
-def _power_w(
+def power_of(
     unit: str, time_s: NDArray[np.float64], value: NDArray[np.float64], peak: NDArray[np.float32]
 ) -> NDArray[np.float64]:
     if unit == "W":

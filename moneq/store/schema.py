@@ -59,6 +59,8 @@ TABLES: dict[str, tuple[Column, ...]] = {
         *_ENERGIES,
         _flag("too_short"),
         _flag("left_open"),
+        _joules("uncertainty_j"),
+        *(Column(f"fitted_{name}_w", "<f8", "W") for name in ("power", "low", "high")),
     ),
     "nodes": (
         _text("name"),

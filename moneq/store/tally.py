@@ -29,6 +29,10 @@ class Region:
     self_j: float = math.nan
     too_short: bool = False
     left_open: bool = False
+    uncertainty_j: float = math.nan
+    fitted_power_w: float = math.nan
+    fitted_low_w: float = math.nan
+    fitted_high_w: float = math.nan
 
 
 @dataclass
