@@ -5,15 +5,19 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from moneq._errors import Error
+from moneq._extras import needed_for
 from moneq.store import wording
 from moneq.store.reading import opened, read_table
+
+if TYPE_CHECKING:
+    import pandas
 
 Table = NDArray[np.void]
 
@@ -93,11 +97,28 @@ class Run:
         unit = described["unit"]
         return Timeline(unit, time_s, value, power_of(unit, time_s, value, peak), peak, gaps)
 
+    def to_pandas(self, table: str = "samples") -> "pandas.DataFrame":
+        """`samples`, `regions`, `nodes` or another table, with names in place of row numbers."""
+        with needed_for("Run.to_pandas"):
+            import pandas
+
+        from moneq.store import frames
+
+        return pandas.DataFrame(frames.whole(self, table))
+
     def _rows(self, timeline: int, rows: slice, columns: int | slice) -> list[NDArray[Any]]:
         with self._opened() as file:
             group = file[f"timelines/{timeline}"]
             cells = [group[name][rows, columns] for name in ("value", "peak", "gaps")]
             return [group["time_s"][rows], *cells]
+
+    def _calls(self, start: int, end: int) -> Table:
+        """Some rows of `calls`, which in a large job would not fit in memory."""
+        with self._opened() as file:
+            calls: Table = file["calls"][start:end]
+            if np.any((calls["region"] < 0) | (calls["region"] >= len(self.regions))):
+                raise ValueError("calls refers to a row that regions lacks")
+            return calls
 
     def _sensor(self, name: str, node: int) -> np.void:
         if not 0 <= node < len(self.nodes):

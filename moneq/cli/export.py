@@ -1,0 +1,50 @@
+"""Write a run as CSV, Parquet, OTF2, Perfetto's JSON or the original MonEQ's text."""
+
+import argparse
+import os
+import sys
+
+from moneq.cli.progress import track
+
+_TABLE_SUFFIXES = (".csv", ".parquet")
+_SUFFIXES = (*_TABLE_SUFFIXES, ".otf2", ".json", ".txt")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the HDF5 file of a run")
+    parser.add_argument(
+        *("-o", "--output"),
+        metavar="OUT",
+        required=True,
+        help=f"the file to write, whose suffix is the format: {', '.join(_SUFFIXES)}",
+    )
+    parser.add_argument(
+        "--table",
+        choices=("samples", "regions", "nodes"),
+        default="samples",
+        help="what a .csv or .parquet file holds (default: samples)",
+    )
+    parser.set_defaults(refuse=parser.error)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from moneq.exchange.exporting import export_table, export_trace
+    from moneq.store.run import Run
+    from moneq.store.series import by_node
+    from moneq.store.wording import headline, printable
+
+    path, table = arguments.output, arguments.table
+    suffix = os.path.splitext(path)[1]
+    if suffix not in _SUFFIXES:
+        arguments.refuse(f"{path} names no format. End it in one of {', '.join(_SUFFIXES)}.")
+    if suffix not in _TABLE_SUFFIXES and table != "samples":
+        arguments.refuse(f"--table {table} needs .csv or .parquet. A {suffix} file is a timeline.")
+    exported = Run(arguments.file)
+    nodes = by_node(exported)
+    shown = track(nodes, "writing", "nodes", len(exported.nodes)) if table == "samples" else nodes
+    if suffix in _TABLE_SUFFIXES:
+        export_table(exported, shown, table, path, suffix)
+    else:
+        for warning in export_trace(exported, shown, path, suffix):
+            print(f"moneq: {warning}", file=sys.stderr)
+    print(f"moneq: wrote {printable(path)}: {headline(exported)}", file=sys.stderr)

@@ -1,0 +1,49 @@
+"""Writes a run in the format that the output's suffix names."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from moneq.exchange import export_tables, legacy_writing, perfetto
+from moneq.exchange.export_calls import Trace
+from moneq.store import frames, wording
+from moneq.store.run import Run
+from moneq.store.saving import replacing
+from moneq.store.series import Node
+
+
+def export_table(run: Run, nodes: Iterable[Node], table: str, path: str, suffix: str) -> None:
+    batches = frames.sample_batches(nodes) if table == "samples" else [frames.whole(run, table)]
+    with replacing(path) as draft:
+        if suffix == ".csv":
+            export_tables.write_csv(draft, batches)
+        else:
+            export_tables.write_parquet(draft, batches, _summary(run, []))
+
+
+def export_trace(run: Run, nodes: Iterable[Node], path: str, suffix: str) -> list[str]:
+    """Returns warnings of what the trace lacks."""
+    trace = Trace(run)
+    summary = _summary(run, trace.warnings)
+    if suffix == ".otf2":
+        from moneq.exchange import otf2_writing
+
+        otf2_writing.write(path, run, nodes, trace, summary)
+    elif suffix == ".json":
+        with replacing(path) as draft:
+            perfetto.write(draft, run, nodes, trace, summary)
+    else:
+        with replacing(path) as draft:
+            return trace.warnings + legacy_writing.write(draft, run, nodes, trace)
+    return trace.warnings
+
+
+def _summary(run: Run, warnings: list[str]) -> dict[str, Any]:
+    """Its keys are public. Most are those of the JSON report."""
+    figures = {key: getattr(run, key) for key in ("start_unix_s", "duration_s", "energy_j")}
+    return {
+        "headline": wording.headline(run),
+        **{key: getattr(run, key) for key in ("command", "complete", "estimated", "missing")},
+        **{key: None if math.isnan(value) else value for key, value in figures.items()},
+        "warnings": warnings + run.warnings,
+    }
