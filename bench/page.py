@@ -1,0 +1,78 @@
+"""The size of the HTML page of a made-up job as large as Frontier, and the time to build it.
+
+Exits with 1 if a target is missed.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import made_up
+from rows import Row
+from scale import SAMPLES
+
+from moneq import _output, _parts
+from moneq.cli.progress import track
+from moneq.report.layout import table
+from moneq.store.merge import merge
+
+NODES, MOST_S, MOST_MB = 9856, 10.0, 10.0
+
+_READ = """
+import sys, moneq
+from moneq.store.samples import samples
+for _ in samples(moneq.load(sys.argv[1])):
+    pass
+"""
+
+
+def make_run(folder: str, nodes: int) -> str:
+    output, run_id = f"{folder}/run.h5", os.urandom(6).hex()
+    os.mkdir(parts := _output.parts_folder(output, run_id))
+    bundles = made_up.bundles(folder, run_id, output, nodes, SAMPLES)
+    for node, bundle in enumerate(track(bundles, "making up", "bundles", nodes)):
+        Path(_parts.path_of(parts, node, _parts.BUNDLE)).write_bytes(bundle)
+    merge(parts, output)
+    return output
+
+
+def timed(*words: str) -> tuple[float, float]:
+    """The wall time and the CPU time of a Python process."""
+    begun, before = time.monotonic(), os.times()
+    subprocess.run([sys.executable, *words], check=True, stderr=subprocess.DEVNULL)
+    after = os.times()
+    return time.monotonic() - begun, sum(after[2:4]) - sum(before[2:4])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="runs for each figure")
+    rounds = max(parser.parse_args().rounds, 1)
+
+    with tempfile.TemporaryDirectory() as folder:
+        run, page = make_run(folder, NODES), f"{folder}/run.html"
+        times = [
+            (timed("-m", "moneq", "report", run, "--html", page), timed("-c", _READ, run))
+            for _ in range(rounds)
+        ]
+        page_mb, run_mb = os.path.getsize(page) / 1e6, os.path.getsize(run) / 1e6
+
+    reference = "only reading the samples"
+    rows = [
+        Row("Building the page", "s", reference, [(a[0], b[0]) for a, b in times], MOST_S),
+        Row("Its CPU time", "s", reference, [(a[1], b[1]) for a, b in times]),
+    ]
+    print(f"{NODES} made-up nodes, with {made_up.SENSORS} sensors and {SAMPLES} samples each\n")
+    headers = ("Measure", ">moneq", ">Reference", ">Ratio", "Target")
+    print(table(headers, [row.cells() for row in rows]), end="\n\n")
+    verdict = "met" if page_mb < MOST_MB else "MISSED"
+    print(f"The page has {page_mb:.1f} MB, and the run {run_mb:.0f} MB. {MOST_MB:g} MB: {verdict}")
+    return 0 if page_mb < MOST_MB and all(row.is_met for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

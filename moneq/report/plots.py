@@ -1,0 +1,138 @@
+"""What a run's plots show and in which colours, whichever library draws them."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from moneq.analysis.envelope import Envelope, Floats
+from moneq.analysis.lines import QUANTITIES
+from moneq.analysis.overview import Overview
+from moneq.store.run import Run
+from moneq.store.wording import plural, printable
+
+INK, FAINT, ALARM = "#1f2933", "#9aa5b1", "#c81e1e"
+_KIND_COLOURS = {
+    "node": ("#3e4c59", "#7b8794"),
+    "cpu": ("#0b69b7", "#3fb1e3", "#27358f", "#0e8f9c"),
+    "memory": ("#178a4c", "#7cb518", "#0b5d3b"),
+    "gpu": ("#e8710a", "#c2255c", "#c9a100", "#8c4a1c"),
+    "other": ("#8561c5", "#b08bb5", "#5b3a91"),
+}
+_REGION_COLOURS = (
+    *("#5b8fd6", "#e9a13b", "#59b08a", "#d9779f"),
+    *("#9a85d6", "#b5b042", "#4fb8c9", "#b98a6b"),
+)
+_STROKES = 4  # Solid, and three kinds of dashes.
+_MOST_SHADES = 400  # More would be a blur.
+
+
+class Curve(NamedTuple):
+    label: str
+    colour: str
+    stroke: int
+    envelope: Envelope  # In its plot's unit.
+
+
+class Plot(NamedTuple):
+    title: str
+    unit: str
+    is_power: bool
+    curves: list[Curve]
+
+
+class Mark(NamedTuple):
+    """A region on the axis of time."""
+
+    region: int
+    label: str
+    colour: str
+    share: Floats
+    spans_s: list[tuple[float, float]]  # Where it is the innermost that most ranks are in.
+
+
+def clipped(text: str, width: int) -> str:
+    """Both ends stay, since long names often differ only at one."""
+    text = printable(text) or '""'
+    tail = (width - 1) // 2
+    return text if len(text) <= width else f"{text[: width - 1 - tail]}…{text[-tail:]}"
+
+
+def kind_colour(kind: str, number: int = 0) -> str:
+    colours = _KIND_COLOURS.get(kind, _KIND_COLOURS["other"])
+    return colours[number % len(colours)]
+
+
+def scale(unit: str, values: Floats) -> tuple[float, str]:
+    """The factor and the unit with which an axis has short numbers."""
+    if unit in ("1", "degC"):
+        return (100.0, "%") if unit == "1" else (1.0, "°C")
+    top = np.fmax.reduce(abs(values), axis=None, initial=0.0)
+    least = 10.0 if unit in ("W", "J", "rpm") else 1.0  # 1500 W reads better than 1.5 kW.
+    for factor, prefix in ((1e-12, "T"), (1e-9, "G"), (1e-6, "M"), (1e-3, "k")):
+        if top * factor >= least:
+            return factor, prefix + unit
+    return 1.0, unit
+
+
+def estimated(run: Run) -> str:
+    """To follow the name of a quantity."""
+    return " (estimated)" * run.estimated
+
+
+def plots(run: Run, view: Overview) -> list[Plot]:
+    """A device has one colour in all of them."""
+    found, power = [], view.lines.get("W", [])
+    if view.total_w and (len(run.nodes) > 1 or sum(line.is_counted for line, _ in power) > 1):
+        label = f"{plural(len(run.nodes), 'node')} (the band is a bound)"
+        total = Curve(label, INK, 0, view.total_w)
+        found.append(_plot(f"Total power{estimated(run)}", "W", [total]))
+    devices: dict[str, dict[str, int]] = {}
+    for unit, lines in view.lines.items():
+        curves, uses = [], Counter[str]()
+        for line, envelope in lines:
+            alike = devices.setdefault(line.kind, {})
+            colour = kind_colour(line.kind, alike.setdefault(line.device or line.title, len(alike)))
+            note = " (not counted)" * (unit == "W" and not line.is_counted)
+            label = clipped(line.title, 48) + note
+            curves.append(Curve(label, colour, uses[colour] % _STROKES, envelope))
+            uses[colour] += 1
+        title = f"Power by device{estimated(run)}" if unit == "W" else QUANTITIES[unit]
+        found.append(_plot(title, unit, curves))
+    return found
+
+
+def _plot(title: str, unit: str, curves: list[Curve]) -> Plot:
+    factor, shown = scale(unit, np.array([curve.envelope.high for curve in curves]))
+    scaled = [
+        c._replace(envelope=Envelope(*(part * factor for part in c.envelope))) for c in curves
+    ]
+    return Plot(title, shown, unit == "W", scaled)
+
+
+def marks(run: Run, view: Overview) -> list[Mark]:
+    owners = np.full(len(view.edges_s) - 1, -1)
+    for region, share in sorted(view.regions.items(), key=lambda item: -item[1].sum()):
+        owners[share > 0.5] = region
+    starts = np.flatnonzero(np.diff(owners, prepend=-2))
+    edges_s = view.edges_s[[*starts, -1]].tolist()
+    spans = list(zip(owners[starts].tolist(), edges_s, edges_s[1:], strict=False))
+    spans *= len(spans) <= _MOST_SHADES
+    return [
+        Mark(
+            region,
+            clipped(run.regions["name"][region], 48),
+            colour,
+            share,
+            [(start_s, end_s) for owner, start_s, end_s in spans if owner == region],
+        )
+        for (region, share), colour in zip(view.regions.items(), _REGION_COLOURS, strict=False)
+    ]
+
+
+def node_labels(run: Run, nodes: list[int], width: int) -> list[str]:
+    """With their numbers, if their names do not tell them apart."""
+    names = [clipped(run.nodes["name"][node], width) for node in nodes]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name} #{node}" for name, node in zip(names, nodes, strict=True)]

@@ -1,0 +1,57 @@
+"""Headless Chromium, which only ever opens files."""
+
+import json
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+_FLAGS = (
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-dev-shm-usage"),
+)
+
+
+@contextmanager
+def chromium(profile):
+    webdriver = pytest.importorskip("selenium.webdriver")
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program or not (driver := shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    for flag in (*_FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    # With both paths given, selenium has nothing to look up. These make sure of it.
+    with patch.dict(os.environ, SE_OFFLINE="true", SE_AVOID_STATS="true"):
+        browser = webdriver.Chrome(options, webdriver.ChromeService(driver))
+    with browser:
+        yield browser
+
+
+def resize(browser, width, height=900):
+    size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+
+def visit(browser, path, width=1200, height=900):
+    resize(browser, width, height)
+    browser.get("about:blank")
+    complaints(browser)
+    browser.get(Path(path).resolve().as_uri())
+
+
+def complaints(browser):
+    """Since the last call: what the console showed, and what the page asked for but itself."""
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    urls = [
+        event["params"]["request"]["url"]
+        for event in events
+        if event["method"] == "Network.requestWillBeSent"
+    ]
+    asked = [url for url in urls if url != browser.current_url and not url.startswith("data:")]
+    return [entry["message"] for entry in browser.get_log("browser")] + asked

@@ -1,0 +1,96 @@
+"""Simulated runs to draw, and ways to give their files what a simulation does not."""
+
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+import simulation
+from simulation import MS, START_NS
+
+import moneq
+from moneq.backends.contract import Sensor
+
+HOSTILE = (
+    "</script><script>alert(1)",
+    "<img src=x onerror=alert(1)>",
+    "<a href='a.html'>\"</a><!--",
+    "<b>x</b>",
+    "$x^2$",
+    r"$\nosuch$",
+    "%{y}&lt;",
+    "=1+1 $body",
+)
+
+
+class Planted(NamedTuple):
+    """`level` gives watts or the sensor's unit at a time in seconds. None is a failed read."""
+
+    name: str
+    level: object
+    kind: str = "cpu"
+    unit: str = "J"
+    more: dict = {}  # noqa: RUF012
+
+
+def bundle(built, planted, seconds, calls=(), node=0, run=None, memory=2**20, step_ms=10):
+    """Of a node with one rank. A call is a region's name, its start and its end."""
+    raw, counts = {}, dict.fromkeys((one.name for one in planted), 0)
+    sensors = [
+        Sensor(name, kind, unit, lambda name=name: raw[name], 1e-6, **{"device": name, **more})
+        for name, _, kind, unit, more in planted
+    ]
+    simulated = simulation.Node(built, sensors, memory=memory)
+    edges = [(start, True, name) for name, start, _ in calls]
+    edges = sorted(edges + [(end, False, name) for name, _, end in calls], key=lambda e: e[:2])[
+        ::-1
+    ]
+    for now_ms in range(0, round(seconds * 1000) + 1, step_ms):
+        while edges and round(edges[-1][0] * 1e9) <= now_ms * MS:
+            time_s, is_start, name = edges.pop()
+            simulated.tag(0, name, is_start, START_NS + round(time_s * 1e9))
+        for name, level, _, unit, _ in planted:
+            value = level(max(now_ms - step_ms / 2, 0) / 1000)
+            counts[name] += round((value or 0) * step_ms * 1000)
+            raw[name] = (
+                value if value is None else counts[name] if unit == "J" else round(value * 1e6)
+            )
+        simulated.sample(START_NS + now_ms * MS)
+    return simulated.bundle(run or simulation.described(), node)
+
+
+def job(built, nodes, seconds=2, calls=(), **options):
+    """`nodes` has what is planted in each."""
+    run = simulation.described(len(nodes), len(nodes))
+    return simulation.write(
+        [bundle(built, own, seconds, calls, n, run, **options) for n, own in enumerate(nodes)]
+    )
+
+
+def steady(watts, name="package", *kind_and_unit, **more):
+    return Planted(name, lambda _: watts, *kind_and_unit, **more)
+
+
+def spike(at_s, watts, base_w=100):
+    """It lasts one sample of 10 ms."""
+    return lambda time_s: watts if abs(time_s - at_s - 0.005) < 1e-6 else base_w
+
+
+def amend(attributes=(), **tables):
+    """Sets attributes of run.h5, and columns of its tables."""
+    with h5py.File("run.h5", "r+") as file:
+        file.attrs.update(attributes)
+        for name, columns in tables.items():
+            old = file[name][()]
+            columns = {column: old[column] for column in old.dtype.names} | columns
+            arrays = [np.broadcast_to(values, len(old)) for values in columns.values()]
+            del file[name]
+            file[name] = np.rec.fromarrays(arrays, names=list(columns))
+    return moneq.load("run.h5")
+
+
+def hostile_job(built):
+    """Its regions, sensors, hosts, command and limits are all named as in HOSTILE."""
+    planted = [steady(10, name, more={"limits": name}) for name in HOSTILE]
+    calls = [(name, number / 4, (number + 1) / 4) for number, name in enumerate(HOSTILE)]
+    job(built, [planted] * len(HOSTILE), calls=calls)
+    return amend({"command": " ".join(HOSTILE)}, nodes={"name": np.array(HOSTILE, "S")})
