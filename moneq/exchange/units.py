@@ -1,5 +1,6 @@
 """The units that logs use, and what each is in moneq's own."""
 
+import re
 from typing import NamedTuple
 
 
@@ -16,3 +17,46 @@ def _prefixed(symbol: str, base: str, scale: float = 1.0) -> dict[str, Unit]:
 
 
 ENERGY_UNITS = _prefixed("W", "W") | _prefixed("J", "J") | _prefixed("Wh", "J", 3600.0)
+UNITS = {
+    **ENERGY_UNITS,
+    **_prefixed("V", "V"),
+    **_prefixed("A", "A"),
+    **_prefixed("Hz", "Hz"),
+    "GHz": Unit("Hz", 1e9),
+    "degC": Unit("degC"),
+    "B": Unit("B"),
+    "MiB": Unit("B", 2**20),
+    "GiB": Unit("B", 2**30),
+    "rpm": Unit("rpm"),
+    "1": Unit("1"),
+    "%": Unit("1", 0.01),
+    **{f"{prefix}s": Unit("s", _PREFIXES[prefix]) for prefix in ("", "n", "u", "m")},
+    "min": Unit("s", 60.0),
+    "h": Unit("s", 3600.0),
+}
+
+# Case decides only between milli and mega, so in lower case `mw` is no unit.
+_WORDS = {symbol.lower(): symbol for symbol in UNITS if not re.fullmatch("[mM](W|J|Wh)", symbol)}
+_WORDS |= {"mv": "mV", "ma": "mA", "mhz": "MHz", "°c": "degC", "c": "degC"}
+_WORDS |= {"watt": "W", "milliwatt": "mW", "microwatt": "uW", "kilowatt": "kW", "joule": "J"}
+_WORDS |= {"volt": "V", "amp": "A", "ampere": "A", "minute": "min", "hour": "h"}
+_WORDS |= {"second": "s", "sec": "s", "msec": "ms", "usec": "us"}
+_IN_BRACKETS = re.compile(r"(.*?)\s*[\[(]\s*([^\[(]*?)\s*[\])]")
+_LAST_WORD = re.compile(r"(.*?)(?:(?:^|[\s_/-]+)(?:in\s+)?([^\s_/-]+))")
+
+
+def unit_named(text: str) -> Unit | None:
+    # A byte that is not UTF-8 was a degree or micro sign in the log's own encoding.
+    text = text.replace("\ufffdC", "degC")
+    symbol = re.sub("[\ufffd\u00b5\u03bc]", "u", text)
+    word = _WORDS.get(symbol.lower()) or _WORDS.get(
+        symbol.lower().removesuffix("s") * (len(text) > 3)
+    )
+    return UNITS.get(symbol) or UNITS.get(word or "")
+
+
+def split_title(title: str) -> tuple[str, Unit | None]:
+    """A column's name and unit, from the likes of `Power [kW]`, `energy_j` and `Watts`."""
+    match = _IN_BRACKETS.fullmatch(title) or _LAST_WORD.fullmatch(title)
+    unit = unit_named(match[2]) if match and match[2] != "1" else None
+    return (match[1] or title if match and unit else title), unit

@@ -1,0 +1,98 @@
+"""Make a run's file from another tool's log, or charge that log to a run's regions."""
+
+import argparse
+import os
+import re
+import shlex
+import sys
+from datetime import timedelta, timezone, tzinfo
+
+from moneq._errors import Error
+from moneq.cli.progress import track
+from moneq.exchange.units import ENERGY_UNITS, UNITS, unit_named
+
+_SHORTEST_S, _LONGEST_S = 1e-6, 1e10
+_MARKS = {"point": ".", "comma": ","}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # Otherwise -2s and -05:00 are taken for options.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    add = parser.add_argument
+    add("log", metavar="LOG", help="of a meter, PTDaemon, nvidia-smi, dcgmi, LDMS, MonEQ, or OTF2")
+    add("-o", "--output", metavar="OUT", required=True, help="the HDF5 file to write")
+    add("--into", metavar="RUN", help="a run to add the log to. Its own file is not changed.")
+    add("--node", metavar="NAME", help="the node that the log is of, or its number in the run")
+    add("--offset", metavar="TIME", type=_seconds, help="what to add to the log's times, as -2.5s")
+    add("--timezone", metavar="ZONE", type=_zone, help="of the log's times, if not this machine's")
+    add("--interval", metavar="TIME", type=_interval, help="between samples that have no times")
+    add("--column", metavar="NAME", help="the column of power or energy, or its number from 1")
+    add("--unit", type=_unit, help="of that column, such as W, kW, J or kWh")
+    add("--dates", choices=("dmy", "mdy", "ymd"), help="the order of day, month and year")
+    add("--decimal", choices=list(_MARKS), help="the decimal mark")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from moneq.exchange.importing import Placing, write
+    from moneq.exchange.log import Options
+    from moneq.exchange.recognising import open_log
+    from moneq.store.run import Run
+
+    path, output = arguments.log, arguments.output
+    for source in filter(None, (path, arguments.into)):
+        if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
+            raise Error(f"{output} is to be read, and is never changed. Give -o another name.")
+    options = Options(
+        *(arguments.interval, arguments.column, arguments.unit, arguments.timezone),
+        *(arguments.dates, _MARKS.get(arguments.decimal)),
+    )
+    into = None if arguments.into is None else Run(arguments.into)
+    log = open_log(path, options)
+    log.chunks = track(log.chunks, "reading", "blocks", 0)
+    summary = write(
+        log,
+        output,
+        Placing(into, arguments.offset, arguments.node),
+        options,
+        shlex.join(["moneq", *sys.argv[1:]]),
+        lambda nodes: track(nodes, "writing", "nodes", len(nodes)),
+    )
+    print(f"moneq: {summary}", file=sys.stderr)
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(
+        r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(|s|ms|us|min|h)", text.strip()
+    )
+    if not match or abs(seconds := float(match[1]) * UNITS[match[2] or "s"].scale) > _LONGEST_S:
+        raise argparse.ArgumentTypeError(f"{text!r} is no time. Use one such as 100ms, 2.5 or 1h.")
+    return seconds
+
+
+def _interval(text: str) -> float:
+    if (seconds := _seconds(text)) < _SHORTEST_S:
+        raise argparse.ArgumentTypeError(f"{text!r} is too short. Use 1us or more.")
+    return seconds
+
+
+def _unit(text: str) -> str:
+    for symbol, unit in ENERGY_UNITS.items():
+        if unit == unit_named(text):
+            return symbol
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is no unit of power or energy. Use W, J or Wh, with n, u, m, k or M before it."
+    )
+
+
+def _zone(text: str) -> tzinfo:
+    from zoneinfo import ZoneInfo
+
+    if match := re.fullmatch(r"(?i)(?:UTC|GMT)?([-+])(1[0-4]|0?\d)(?::?([0-5]\d))?", text):
+        ahead = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
+        return timezone(-ahead if match[1] == "-" else ahead)
+    try:
+        return timezone.utc if text.upper() in ("UTC", "Z") else ZoneInfo(text)
+    except (LookupError, ValueError, OSError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no time zone. Use one such as UTC, Europe/Berlin or -05:00."
+        ) from None

@@ -1,0 +1,73 @@
+"""GPUs' logs in CSV: those of `nvidia-smi --query-gpu`, and of LDMS's DCGM sampler."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from moneq._errors import Error
+from moneq.exchange import gpu_fields
+from moneq.exchange.gpu_fields import Field, key_of
+from moneq.exchange.lines import quoted
+from moneq.exchange.log import Log, Options, Sensor, Stream
+from moneq.exchange.sampling import Column, samples
+from moneq.exchange.sheets import Sheet
+from moneq.exchange.units import UNITS, split_title
+from moneq.store.wording import printable
+
+_TIMES = ("timestamp", "time", "time_msec")
+_HOSTS = ("producername", "hostname", "host", "node")
+_NUMBERS = ("gpu_id", "index", "uuid", "gpu_uuid", "serial", "gpu_serial")
+_BUS_IDS = ("pci.bus_id", "gpu_bus_id")
+
+
+def backend_of(sheet: Sheet) -> str:
+    """Empty if it is neither."""
+    keys = [key_of(sheet.titles[place]) for place in gpu_fields.fields_in(sheet.titles, None)]
+    if any("." in key for key in keys):
+        return "nvidia-smi"
+    return "ldms" * bool(keys and "gpu_id" in map(key_of, sheet.titles))
+
+
+def chosen_fields(path: str, titles: Sequence[str], options: Options) -> dict[int, Field]:
+    fields = gpu_fields.fields_in(titles, options.column)
+    draws = [field for field in fields.values() if gpu_fields.is_draw(field)]
+    if options.column and not draws:
+        problem = f"has no power or energy named {quoted(options.column)}. Leave out --column."
+    elif options.unit and not any(field.unit == UNITS[options.unit] for field in draws):
+        problem = f"is in NVIDIA's units, and not in {options.unit}. Leave out --unit."
+    elif not fields:
+        problem = "has no field that moneq reads. Log power, energy, utilisation or activity."
+    else:
+        return fields
+    raise Error(f"{printable(path)} {problem}")
+
+
+def read(sheet: Sheet, options: Options) -> Log:
+    keys = [key_of(title) for title in sheet.titles]
+
+    def first_of(names: Sequence[str]) -> list[int]:
+        return [keys.index(name) for name in names if name in keys][:1]
+
+    found = chosen_fields(sheet.path, sheet.titles, options)
+    fields, columns = list(found.values()), []
+    for place, field in found.items():
+        stated = split_title(sheet.titles[place])[1]
+        is_stated = stated and stated.base == field.unit.base
+        columns.append(Column(place, stated if stated and is_stated else field.unit))
+    roles = [first_of(names) for names in (_HOSTS, _NUMBERS, _BUS_IDS)]
+
+    @cache
+    def sensors(number: str, bus_id: str) -> tuple[Sensor, ...]:
+        label = (number or bus_id or "0").lower().removeprefix("gpu-")
+        return gpu_fields.sensors(fields, f"gpu-{label}", bus_id)
+
+    def describe(*cells: str) -> Stream:
+        given = iter(cells)
+        host, number, bus_id = (next(given) if role else "" for role in roles)
+        return Stream("" if host.startswith("[") else host, sensors(number, bus_id))
+
+    log, identity = Log(backend_of(sheet)), [place for role in roles for place in role]
+    log.chunks = (
+        chunk._replace(values=gpu_fields.without_blanks(chunk.values, fields))
+        for chunk in samples(log, sheet, options, first_of(_TIMES), identity, columns, describe)
+    )
+    return log
