@@ -1,0 +1,127 @@
+"""What a run's total covers, and whether two totals may be set against each other."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from moneq._errors import Error
+from moneq.store.run import Run
+from moneq.store.wording import plural, printable, some_of
+
+_WHOLE, _NOTHING, _ESTIMATE = "the whole node", "nothing", "an estimate"
+_BEARABLE_LOSS = 0.05
+
+
+class _Coverage(NamedTuple):
+    nodes: Counter[str]  # How many nodes' totals cover the same.
+    missing: list[str]
+
+    def __str__(self) -> str:
+        covers = [
+            f"{what} on {plural(count, 'node')}" if len(self.nodes) > 1 else what
+            for what, count in sorted(self.nodes.items())
+        ]
+        return " and ".join(covers) + f" (missing {', '.join(self.missing)})" * bool(self.missing)
+
+    def share(self, start: str) -> Fraction:
+        own = sum(count for what, count in self.nodes.items() if what.startswith(start))
+        return Fraction(own, self.nodes.total())
+
+    @property
+    def estimates(self) -> set[str]:
+        return {what for what in self.nodes if what.startswith(_ESTIMATE)}
+
+    @property
+    def extent(self) -> tuple[object, ...]:
+        """Jobs may differ in size, and in how many of their nodes have GPUs."""
+        return set(self.nodes), self.missing, self.share(_WHOLE), self.share(_NOTHING)
+
+
+def shared_coverage(runs: Sequence[tuple[str, Run]]) -> str:
+    """What all these totals cover, in words. Raises `Error` if they are not alike."""
+    for name, run in runs:
+        if fault := _fault(run):
+            raise Error(printable(f"cannot compare: {name} {fault}"))
+    (first, expected), *others = [(name, _coverage(run)) for name, run in runs]
+    for name, found in others:
+        if remedy := _mismatch(expected, found):
+            cause = f"the total of {first} is {expected}, and that of {name} is {found}."
+            raise Error(printable(f"cannot compare: {cause} {remedy}"))
+    return str(expected)
+
+
+def caveats(runs: Sequence[tuple[str, Run]]) -> Iterator[str]:
+    """What does not rule a comparison out, but may explain a change."""
+    routes = {_backends(run): name for name, run in runs}
+    if len(routes) > 1:
+        listed = "; ".join(f"{route} in {name}" for route, name in routes.items())
+        yield f"the totals come from different back ends ({listed}), which may read differently."
+    if lacking := [name for name, run in runs if _lost_share(run)]:
+        worst = max(_lost_share(run) for _, run in runs)
+        yield f"gaps cost {some_of(lacking, quote='')} up to {worst:.2%} of the energy."
+    if shared := [name for name, run in runs if any("was shared" in w for w in run.warnings)]:
+        yield f"other programs' energy is in {some_of(shared, quote='')}, as nodes were shared."
+
+
+def _fault(run: Run) -> str:
+    if not run.complete:
+        return (
+            "is incomplete, so its total lacks part of the job. Repeat that run, or leave it out. "
+            "`moneq report` says what it lacks."
+        )
+    if not (run.energy_j > 0 and run.duration_s > 0):
+        return "recorded no energy. Run `moneq sensors` where it ran, and repeat it."
+    if (lost := _lost_share(run)) > _BEARABLE_LOSS:
+        return (
+            f"lacks about {lost:.0%} of its energy, as a sensor was unread or reset. Repeat that "
+            "run, or leave it out."
+        )
+    return ""
+
+
+def _mismatch(one: _Coverage, other: _Coverage) -> str:
+    if one.share(_ESTIMATE) != other.share(_ESTIMATE):
+        return (
+            "An estimate cannot be set against a measurement. Repeat the estimated runs where "
+            "`moneq sensors` finds a power sensor."
+        )
+    if one.estimates != other.estimates:
+        return "They assume different watts. Repeat the runs with one MONEQ_ESTIMATE_WATTS."
+    if one.extent != other.extent:
+        return (
+            "They cover different parts. Repeat the runs with the same sensors, which "
+            "MONEQ_BACKENDS chooses."
+        )
+    return ""
+
+
+def _backends(run: Run) -> str:
+    counted = np.unique(run.node_sensors["sensor"][run.node_sensors["counted"]])
+    return ", ".join(sorted(set(run.sensors["backend"][counted])))
+
+
+def _lost_share(run: Run) -> float:
+    """Going by the mean power of each sensor while it could be read."""
+    counted = run.node_sensors[run.node_sensors["counted"]]
+    lost_j = float(np.nansum(counted["lost_s"] * counted["mean"]))
+    return lost_j / (run.energy_j + lost_j)
+
+
+def _coverage(run: Run) -> _Coverage:
+    counted = run.node_sensors[run.node_sensors["counted"]]
+    covers = [_covered_by(sensor) for sensor in run.sensors]
+    by_node: list[set[str]] = [set() for _ in range(len(run.nodes))]
+    for node, sensor in counted[["node", "sensor"]].tolist():
+        by_node[node].add(covers[sensor])
+    return _Coverage(Counter(" + ".join(sorted(own)) or _NOTHING for own in by_node), run.missing)
+
+
+def _covered_by(sensor: np.void) -> str:
+    if sensor["backend"] == "estimate":  # Its step is the energy of one CPU nanosecond.
+        return f"{_ESTIMATE} at {sensor['resolution'] * 1e9:.6g} W per hardware thread"
+    if sensor["device"].startswith("module-"):
+        return "modules"
+    return _WHOLE if sensor["kind"] == "node" else str(sensor["kind"])
