@@ -20,10 +20,11 @@ from export_runs import (
     named,
     recorded,
     rough,
+    run_here,
     steady,
     steady_node,
 )
-from harness import command, joules, measuring
+from harness import command, joules, measuring, regions, report
 from simulation import MS, START_NS
 
 import moneq
@@ -56,19 +57,11 @@ def counters_j():
 
 
 def text_joules():
-    """By board and field, the trapezoids under the watts."""
-    boards = defaultdict(list)
-    for line in Path("out.txt").read_text().splitlines():
-        if not line.startswith("---MonEQ_"):
-            fields = line.split(",")
-            assert len(fields) == 15
-            if float(fields[7]) != -1:
-                boards[tuple(fields[4:7])].append([float(f) for f in (fields[3], *fields[7:])])
-    tables = {board: np.array(rows) for board, rows in boards.items()}
-    return {
-        board: (np.diff(table[:, 0]) @ (table[1:, 1:] + table[:-1, 1:]) / 2).tolist()
-        for board, table in tables.items()
-    }
+    """By field, the trapezoids under the watts."""
+    lines = [line for line in Path("out.txt").read_text().splitlines() if line[0] != "-"]
+    table = np.loadtxt(lines, delimiter=",", usecols=[3, *range(7, 15)])
+    table = table[table[:, 1] != -1]
+    return (np.diff(table[:, 0]) @ (table[1:, 1:] + table[:-1, 1:]) / 2).tolist()
 
 
 def test_csv_has_the_joules_of_samples_regions_and_nodes(built):
@@ -131,7 +124,7 @@ def test_traces_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     assert counters_j() == joules((run.energy_j,) * 2)
     assert any("gap in" in e["name"] for e in events("i")) == run.node_sensors["gaps"].any()
     export("out.txt")
-    assert text_joules()["0", "0", "0"][0] == joules(run.energy_j)
+    assert text_joules()[0] == joules(run.energy_j)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -169,12 +162,11 @@ def test_a_trace_says_when_the_call_log_was_cut(built, capsys):
     assert cut in events("i")[0]["args"]["warnings"][0]
 
 
-def test_the_text_has_a_board_for_each_node_and_its_lowest_ranks_tags(built, capsys):
+def test_the_text_has_the_sum_of_the_nodes_and_the_lowest_ranks_tags(built, capsys):
     steady(built)
     export("out.txt")
-    each = joules([200, 150, 0, 0, 50, 0, 0, 0])
-    assert text_joules() == {("0", "0", "0"): each, ("0", "0", "1"): each}
-    lines = Path("out.txt").read_text().splitlines()[:105]
+    assert text_joules() == joules([400, 300, 0, 0, 100, 0, 0, 0])
+    lines = Path("out.txt").read_text().splitlines()
     marks = [(line, after.split(",")[3]) for line, after in pairwise(lines) if line[0] == "-"]
     assert marks == [
         ("---MonEQ_START_POWER_TAG=solve", "0.0000000"),
@@ -182,7 +174,28 @@ def test_the_text_has_a_board_for_each_node_and_its_lowest_ranks_tags(built, cap
         ("---MonEQ_END_POWER_TAG=halo", "0.2000000"),
         ("---MonEQ_END_POWER_TAG=solve", "0.6000000"),
     ]
-    assert "the tags of one rank on each node" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "has the sum of all nodes" in said
+    assert "has the tags of one rank" in said
+
+
+def test_the_text_keeps_the_joules_of_nodes_that_sample_at_other_times(built):
+    clock = Clock()
+    ramp = Sensor("card", "node", "W", lambda: 100 + clock.now_ms, device="node")
+    job([steady_node(built), None, recorded(built, [ramp], clock, range(0, 2001, 125))])
+    export("out.txt")
+    assert text_joules()[0] == joules(200 + 2200)
+
+
+def test_the_text_is_imported_again_with_the_same_joules(built):
+    pytest.importorskip("pyarrow")
+    steady(built)
+    export("out.txt")
+    run_here("import", "out.txt", "-o", "back.h5")
+    back = report("back.h5")
+    assert back["by_kind_j"] == joules({"cpu": 300, "other": 100})
+    assert regions(back, "time_s") == pytest.approx({"solve": 0.6, "halo": 0.1})
+    assert regions(back) == joules({"solve": 200, "halo": 30})
 
 
 def test_the_text_has_a_meters_own_readings_and_minus_one_for_a_failed_read(built):

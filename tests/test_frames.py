@@ -58,7 +58,7 @@ def test_batches_of_any_size_give_the_same_table(built, monkeypatch):
     run = steady(built)
     whole = run.to_pandas()
     monkeypatch.setattr(frames, "_BATCH_ROWS", 37)
-    monkeypatch.setattr(series, "_BATCH_ROWS", 37)
+    monkeypatch.setattr(series, "_BATCH_CELLS", 37)
     assert run.to_pandas().equals(whole)
 
 

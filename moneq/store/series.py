@@ -12,7 +12,7 @@ from moneq.store.samples import samples
 
 Floats = NDArray[np.float64]
 
-_BATCH_ROWS = 2**17
+_BATCH_CELLS = 2**18
 
 
 class Series(NamedTuple):
@@ -56,8 +56,9 @@ def by_node(run: Run) -> Iterator[Node]:
     sensors = [
         dict(zip(run.sensors.dtype.names or (), row, strict=True)) for row in run.sensors.tolist()
     ]
-    rows = np.bincount(run.streams["node"], run.streams["rows"], len(names))
-    edges = np.flatnonzero(np.diff(np.cumsum(rows) // _BATCH_ROWS)) + 1
+    widths = np.bincount(run.sensors["timeline"])[run.streams["timeline"]]
+    cells = np.bincount(run.streams["node"], run.streams["rows"] * widths, len(names))
+    edges = np.flatnonzero(np.diff(np.cumsum(cells) // _BATCH_CELLS)) + 1
     for batch in np.split(np.arange(len(names)), edges):
         sums = _keyed(run.node_sensors, batch, "sensor", ["counted", "energy_j"])
         strides = _keyed(run.streams, batch, "timeline", ["samples_per_row"])
