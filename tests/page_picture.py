@@ -69,9 +69,8 @@ def main():
         heat_map = browser.find_element("css selector", "#nodes .chart").rect
         browser.save_screenshot("whole.png")
     top = Image.open("whole.png").crop((0, 0, WIDTH, heat_map["y"] + heat_map["height"]))
-    top.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(
-        ROOT / "docs/report.png", optimize=True
-    )
+    smaller = top.point(lambda level: level | 3)  # A palette would lose the regions' tints.
+    smaller.save(ROOT / "docs/report.png", optimize=True)
 
 
 if __name__ == "__main__":

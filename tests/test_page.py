@@ -114,6 +114,8 @@ def test_the_page_has_the_planted_joules_and_the_outlier(browser, show, built):
     ]
     heat = "return document.querySelector('#nodes .chart').calcdata[0][0].z.map((row) => row[9])"
     assert browser.execute_script(heat) == pytest.approx([300, 300, 500, 300])
+    dots = browser.find_elements("css selector", "#nodes .point")
+    assert [dot.is_displayed() and dot.size["width"] for dot in dots] == [6, 6, 9, 6]
 
 
 @in_browser
@@ -201,6 +203,17 @@ def test_a_run_with_no_energy_shows_what_it_has(browser, show, built):
     assert "no energy recorded" in words
     assert list(traces(browser)) == ["Regions", "Temperature"]
     assert rows(browser, "regions")[0]["Time"] == "1.000 s"
+
+
+@in_browser
+def test_an_imported_log_has_its_power_and_no_advice_to_tag(browser, show):
+    samples = (f"2025-03-14T10:00:{second:02}Z,150\n" for second in range(11))
+    Path("meter.csv").write_text("Time,Power [W]\n" + "".join(samples))
+    command("import", "meter.csv", "-o", "run.h5")
+    words = show(moneq.load("run.h5"))
+    assert "1500 J" in words
+    assert "region" not in words
+    assert set(known(traces(browser)["Power by device"][1]["y"])) == {150}
 
 
 @in_browser

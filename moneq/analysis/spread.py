@@ -34,7 +34,7 @@ def spread(run: Run) -> Spread | None:
     """None unless there are several nodes, and some have a power."""
     duration_s = run.nodes["duration_s"]
     power_w = run.nodes["energy_j"] / np.where(duration_s > 0, duration_s, np.nan)
-    if len(power_w) < 2 or np.isnan(power_w).all():
+    if len(power_w) < 2 or not (power_w > 0).any():
         return None
     median_w = float(np.nanmedian(power_w))
     distance_w = abs(power_w - median_w)

@@ -39,7 +39,6 @@ _Panel = tuple[float, Callable[["Axes"], None]]  # Its height in inches, and wha
 
 _WIDTH_IN, _DPI, _BINS = 7.0, 300, 1000
 _MOST_BARS, _MOST_ROWS, _MOST_LABELS = 10, 200, 12
-_STROKES = ("-", "--", ":", "-.")
 _STYLE: dict[str, Any] = {
     "font.size": 7,
     "axes.titlelocation": "left",
@@ -114,13 +113,14 @@ def _plot(view: Overview, plot: Plot, marked: list[Mark], axes: Axes) -> None:
         across = axes.get_xaxis_transform()
         axes.broken_barh(spans, (0, 1), transform=across, color=mark.colour, alpha=0.1, lw=0)
     times_s, lines = view.edges_s.repeat(2)[1:-1], []
-    for _, colour, stroke, (low, mean, high) in plot.curves:
+    for _, colour, (low, mean, high) in plot.curves:
         _band(view, axes, low, high, f"{colour}24", f"{colour}88")
-        lines += axes.plot(times_s, mean.repeat(2), _STROKES[stroke], color=colour, linewidth=0.8)
+        lines += axes.plot(times_s, mean.repeat(2), color=colour, linewidth=0.8)
     labels = [curve.label for curve in plot.curves]
     axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), borderaxespad=0.2)
     if plot.is_power:
-        axes.set_ylim(bottom=min(axes.dataLim.ymin, 0))
+        lowest, highest = axes.get_ylim()
+        axes.set_ylim(min(axes.dataLim.ymin, 0), highest + max(lowest, 0) / 20)
     axes.set_ylabel(plot.unit)
     _over_time(view, axes, plot.title)
 

@@ -17,6 +17,10 @@ _MOST_ROWS = 200  # Each then has two pixels.
 _MOST_LABELS = 20
 _MOST_LISTED = 50
 _HISTOGRAM_FROM, _HISTOGRAM_BINS = 32, 61
+_MEAN_AXIS = {"title": {"text": "Mean (W)", "standoff": 4}, "nticks": 3, "tickangle": 0}
+_COLOUR_BAR = {"orientation": "h", "x": 0, "xanchor": "left", "xpad": 0, "y": 1, "ypad": 10}
+_COLOUR_BAR |= {"len": 240, "lenmode": "pixels", "thickness": 8, "outlinewidth": 0}
+_COLOUR_BAR |= {"nticks": 5, "ticksuffix": " W"}
 
 
 def nodes(run: Run, view: Overview) -> Element | None:
@@ -48,10 +52,10 @@ def nodes(run: Run, view: Overview) -> Element | None:
 
 
 def _heat_map(run: Run, view: Overview, found: Spread, rows: list[int]) -> dict[str, Any]:
-    labels, short = ([*map(quoted, node_labels(run, rows, width))] for width in (40, 11))
+    # With its number, plotly can take no name for a position or for another node's.
+    labels = [quoted(f"{clipped(run.nodes['name'][node], 40)} #{node}") for node in rows]
     start_s, end_s = view.edges_s[[0, -1]].tolist()
     step_s = (end_s - start_s) / view.node_w.shape[1]
-    colours = {"orientation": "h", "x": 0, "xanchor": "left", "xpad": 0, "y": 1, "ypad": 10}
     heat = {
         "type": "heatmap",
         "z": packed(view.node_w[rows]),
@@ -60,9 +64,7 @@ def _heat_map(run: Run, view: Overview, found: Spread, rows: list[int]) -> dict[
         "y": labels,
         "ygap": int(len(rows) <= _MOST_LABELS),
         "colorscale": "Viridis",
-        "colorbar": colours
-        | {"len": 240, "lenmode": "pixels", "nticks": 5}
-        | {"thickness": 8, "ticksuffix": " W", "outlinewidth": 0},
+        "colorbar": _COLOUR_BAR,
         "hoverongaps": False,
         "hovertemplate": "%{y}<br>%{z:.4~r} W at %{x}<extra></extra>",
     }
@@ -72,7 +74,6 @@ def _heat_map(run: Run, view: Overview, found: Spread, rows: list[int]) -> dict[
         "y": labels,
         "xaxis": "x2",
         "mode": "markers",
-        "cliponaxis": False,
         "marker": {
             "color": np.where(is_outlier, ALARM, INK).tolist(),
             "size": np.where(is_outlier, 9, 6 if len(rows) <= _MOST_LABELS else 3).tolist(),
@@ -82,16 +83,15 @@ def _heat_map(run: Run, view: Overview, found: Spread, rows: list[int]) -> dict[
     }
     ticks = range(0, len(rows), math.ceil(len(rows) / _MOST_LABELS))
     layout = {
-        "height": 94 + min(20 * len(rows), 2 * _MOST_ROWS),
-        "margin": {"l": 84, "r": 12, "t": 52, "b": 42},
+        "height": 86 + min(20 * len(rows), 2 * _MOST_ROWS),
+        "margin": {"l": 84, "r": 12, "t": 44, "b": 42},
         "xaxis": {"domain": [0, 0.78], "ticksuffix": " s", "ticks": "outside", "showgrid": False},
-        "xaxis2": {"domain": [0.81, 1], "title": {"text": "Mean (W)", "standoff": 4}, "nticks": 3}
-        | {"tickangle": 0, "range": _range_w(found)},
+        "xaxis2": {"domain": [0.81, 1], "range": _range_w(found), **_MEAN_AXIS},
         "yaxis": {
             "type": "category",
             "range": [len(rows) - 0.5, -0.5],
             "tickvals": list(ticks),
-            "ticktext": [short[row] for row in ticks],
+            "ticktext": [*map(quoted, node_labels(run, [rows[row] for row in ticks], 11))],
             "showgrid": False,
             "automargin": True,
             "ticklabelstandoff": 4,
@@ -135,7 +135,9 @@ def _range_w(found: Spread) -> tuple[float, float]:
     """Never so narrow that nodes which are all but equal look far apart."""
     reach_w = max(abs(found.median_w) * OUTLIER_SHARE, 1e-3)
     ends_w = [*found.power_w, found.median_w - reach_w, found.median_w + reach_w]
-    return float(np.nanmin(ends_w)), float(np.nanmax(ends_w))
+    low_w, high_w = float(np.nanmin(ends_w)), float(np.nanmax(ends_w))
+    margin_w = (high_w - low_w) / 20
+    return low_w - margin_w, high_w + margin_w
 
 
 def _median(found: Spread, axis: str) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from moneq.store.wording import by_energy, quantity, share
 _MOST_REGIONS = 250
 
 
-def regions(run: Run, marks: list[Mark]) -> Element:
+def regions(run: Run, marks: list[Mark]) -> Element | None:
     title = f"Energy by region{estimated(run)}"
     if not len(run.regions):
         advice = 'No regions. Put `with moneq.tag("name"):` around the parts that matter.'
-        return section("regions", title, note(advice))
+        return section("regions", title, note(advice)) if run.ranks else None
     order, colours = by_energy(run), {mark.region: mark.colour for mark in marks}
     reach_j = run.regions["energy_j"] + np.nan_to_num(run.regions["uncertainty_j"], posinf=0)
     top_j = float(np.fmax.reduce(reach_j, initial=run.untagged_j))
@@ -29,11 +29,11 @@ def regions(run: Run, marks: list[Mark]) -> Element:
         self_j = run.regions["self_j"][rest].sum()
         rows.append(_remainder(run, f"({len(rest):,} more)", self_j, top_j))
     rows.append(_remainder(run, "(untagged)", run.untagged_j, top_j))
-    headers = ("Region", "", ">Energy", ">Uncertainty", ">Share", ">Self", ">Time", ">Calls")
+    headers = ("Region", "Note", "", ">Energy", ">Uncertainty", ">Share", ">Self", ">Time")
     return section(
         "regions",
         title,
-        table((*headers, ">Fitted power", "Note"), rows),
+        table((*headers, ">Calls", ">Fitted power"), rows),
         note(
             "The pale part of a bar is in inner regions, and the rest is the region's self."
             * any(run.regions["self_j"] < 0.999 * run.regions["energy_j"]),
@@ -56,6 +56,7 @@ def _row(run: Run, region: np.void, colour: str, top_j: float) -> list[Content]:
     flags = [tag("span.flag", f.replace("_", " ")) for f in ("too_short", "left_open") if region[f]]
     return [
         tag("span.name", clipped(region["name"], 160)),
+        tag("span", *flags) if flags else None,
         _bar(energy_j, region["self_j"], uncertainty_j, colour, top_j),
         quantity(energy_j, "J"),
         None if math.isnan(uncertainty_j) else f"± {quantity(uncertainty_j, 'J')}",
@@ -64,13 +65,13 @@ def _row(run: Run, region: np.void, colour: str, top_j: float) -> list[Content]:
         quantity(region["time_s"], "s"),
         f"{region['calls']:,}",
         None if math.isnan(region["fitted_power_w"]) else "{} ({} to {})".format(*fitted),
-        tag("span", *flags) if flags else None,
     ]
 
 
 def _remainder(run: Run, name: str, energy_j: float, top_j: float) -> list[Content]:
     bar, joules = _bar(energy_j, energy_j, math.nan, FAINT, top_j), quantity(energy_j, "J")
-    return [tag("i", name), bar, joules, None, share(energy_j, run.energy_j), joules, *[None] * 4]
+    figures = (joules, None, share(energy_j, run.energy_j), joules)
+    return [tag("i", name), None, bar, *figures, None, None, None]
 
 
 def _bar(

@@ -11,8 +11,6 @@ from moneq.report.plots import Mark, Plot, clipped, plots
 from moneq.report.sensors import fine
 from moneq.store.run import Run
 
-_DASHES = ("solid", "dash", "dot", "dashdot")
-_BORDERS = ("solid", "dashed", "dotted", "double")
 _MARGIN = {"l": 84, "r": 12, "t": 4, "b": 22}
 _LANE_PX = 17
 _EXTREMES = "(%{customdata[0]:.4~r} to %{customdata[1]:.4~r})"
@@ -33,12 +31,9 @@ def timelines(run: Run, view: Overview, marks: list[Mark]) -> Element:
 
 
 def _reading(run: Run, view: Overview) -> list[str]:
-    is_job = len(run.nodes) > 1
     return [
         "A line is the mean of each pixel, and its band goes from the lowest to the highest.",
-        "Both are over all nodes that have the sensor." * is_job,
-        "The total's band adds up its sensors' extremes, which need not coincide."
-        * bool(view.total_w),
+        "Both are over all nodes that have the sensor." * (len(run.nodes) > 1),
         f"Drag to zoom, down to {fine(view.edges_s[1] - view.edges_s[0], 's')}.",
         "Double-click to go back, and click a name to hide it.",
     ]
@@ -50,7 +45,7 @@ def _marking(run: Run, view: Overview, marks: list[Mark]) -> list[str]:
         "A lane's height is the share of the tagging ranks in that region." * bool(marks),
         f"Of {len(run.regions):,} regions, {len(marks)} of the costliest are marked."
         * (0 < len(marks) < len(run.regions)),
-        f"The file has only {logged:,} of {calls:,} single calls, so the later ones are not marked."
+        f"The file has only {logged:,} of {calls:,} single calls, so the others are not marked."
         " Energies are not affected." * (logged < calls),
     ]
 
@@ -80,14 +75,13 @@ def _plot(view: Overview, plot: Plot, marks: list[Mark]) -> Element:
         {
             "name": quoted(curve.label),
             "colour": curve.colour,
-            "dash": _DASHES[curve.stroke],
             "hover": f"%{{y:.4~r}} {plot.unit} {_EXTREMES}",
             **{name: packed(part) for name, part in curve.envelope._asdict().items()},
         }
         for curve in plot.curves
     ]
     axis = {"ticksuffix": f" {plot.unit}", "rangemode": "normal" if plot.unit == "°C" else "tozero"}
-    keys = [_key(curve.label, curve.colour, curve.stroke) for curve in plot.curves]
+    keys = [_key(curve.label, curve.colour) for curve in plot.curves]
     height = 190 if plot.is_power and len(curves) > 1 else 120 if plot.is_power else 84
     shades = [_shade(mark) for mark in marks if mark.spans_s]
     return _figure(view, plot.title, keys, curves, height, axis, shades)
@@ -105,8 +99,8 @@ def _shade(mark: Mark) -> dict[str, Any]:
     }
 
 
-def _key(label: str, colour: str, stroke: int = 0) -> Element:
-    swatch = tag("span.swatch", style=f"color:{colour};border-top-style:{_BORDERS[stroke]}")
+def _key(label: str, colour: str) -> Element:
+    swatch = tag("span.swatch", style=f"color:{colour}")
     return tag("button", swatch, label, **{"aria-pressed": "true"})
 
 

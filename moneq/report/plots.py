@@ -1,6 +1,5 @@
 """What a run's plots show and in which colours, whichever library draws them."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -23,14 +22,16 @@ _REGION_COLOURS = (
     *("#5b8fd6", "#e9a13b", "#59b08a", "#d9779f"),
     *("#9a85d6", "#b5b042", "#4fb8c9", "#b98a6b"),
 )
-_STROKES = 4  # Solid, and three kinds of dashes.
+_SPARE_COLOURS = (  # For a device's further lines in one plot.
+    *("#7e57c2", "#00a389", "#6d4c41", "#f06292", "#607d8b"),
+    *("#9e9d24", "#00bcd4", "#111111", "#ff8a65"),
+)
 _MOST_SHADES = 400  # More would be a blur.
 
 
 class Curve(NamedTuple):
     label: str
     colour: str
-    stroke: int
     envelope: Envelope  # In its plot's unit.
 
 
@@ -81,22 +82,22 @@ def estimated(run: Run) -> str:
 
 
 def plots(run: Run, view: Overview) -> list[Plot]:
-    """A device has one colour in all of them."""
+    """A device's first line has the same colour in all of them."""
     found, power = [], view.lines.get("W", [])
     if view.total_w and (len(run.nodes) > 1 or sum(line.is_counted for line, _ in power) > 1):
         label = f"{plural(len(run.nodes), 'node')} (the band is a bound)"
-        total = Curve(label, INK, 0, view.total_w)
+        total = Curve(label, INK, view.total_w)
         found.append(_plot(f"Total power{estimated(run)}", "W", [total]))
     devices: dict[str, dict[str, int]] = {}
     for unit, lines in view.lines.items():
-        curves, uses = [], Counter[str]()
+        curves, spares = list[Curve](), iter(_SPARE_COLOURS)
         for line, envelope in lines:
             alike = devices.setdefault(line.kind, {})
             colour = kind_colour(line.kind, alike.setdefault(line.device or line.title, len(alike)))
+            if any(curve.colour == colour for curve in curves):
+                colour = next(spares, FAINT)
             note = " (not counted)" * (unit == "W" and not line.is_counted)
-            label = clipped(line.title, 48) + note
-            curves.append(Curve(label, colour, uses[colour] % _STROKES, envelope))
-            uses[colour] += 1
+            curves.append(Curve(clipped(line.title, 48) + note, colour, envelope))
         title = f"Power by device{estimated(run)}" if unit == "W" else QUANTITIES[unit]
         found.append(_plot(title, unit, curves))
     return found

@@ -55,7 +55,7 @@ function traces(curve, runs) {
   // Its outline keeps a spike of one pixel in sight.
   const outline = { color: curve.colour + edge, width: 0.7, simplify: false };
   const area = { fill: "toself", fillcolor: curve.colour + fill, line: outline, hoverinfo: "skip" };
-  const stroke = { color: curve.colour, width: 1.5, dash: curve.dash };
+  const stroke = { color: curve.colour, width: 1.5 };
   return {
     band: { ...common, ...band, ...area },
     line: { ...common, ...line, line: stroke, hovertemplate: curve.hover },
