@@ -84,7 +84,7 @@ def bundles(folder: str, run_id: str, output: str, nodes: int, samples: int) -> 
     for node in range(nodes):
         arrays = list(model.arrays)
         for place, table in enumerate(_bundle.TABLES):
-            columns = [(c.name, c.type.lstrip("<")) for c in schema.TABLES[table]]
+            columns = [(c.name, c.type.lstrip("<")) for c in schema.ALL_TABLES[table]]
             if "rank" in dict(columns):
                 rows = np.frombuffer(bytearray(arrays[place]), columns)
                 rows["rank"] += node * RANKS_PER_NODE

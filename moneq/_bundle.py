@@ -22,7 +22,10 @@ from moneq._wire import Bytes, Record
 
 Document = dict[str, Any]
 
-TABLES = ("rank_nodes", "node_sensors", "node_regions", "sensor_regions", "rank_regions", "calls")
+TABLES = (
+    *("rank_nodes", "node_sensors", "node_regions", "sensor_regions", "rank_regions"),
+    *("calls", "errors"),
+)
 DAMAGED = "the bundle is damaged"
 
 _MAGIC, _NOTICE_MAGIC = b"MONEQB1\n", b"MONEQL1\n"

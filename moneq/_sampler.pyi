@@ -5,6 +5,7 @@ from typing_extensions import disjoint_base
 
 __test__: dict[str, str]
 MAX_PLAUSIBLE_WATTS: float
+SAMPLES_PER_CALL: int
 
 @type_check_only
 class Progress(TypedDict):
@@ -17,10 +18,33 @@ class Progress(TypedDict):
     samples_per_row: int
 
 @type_check_only
+class Blur(TypedDict):
+    share: float
+    mixed_s: float
+    lag_w: float
+    noise_j2: float
+    read_edges: float
+    changes: float
+    share_share: float
+    share_power: float
+    power_power: float
+
+@type_check_only
+class Fitted(TypedDict):
+    regions: list[int]
+    self_s: list[float]
+    overlap_s: list[list[float]]
+    term_term: list[list[float]]
+    term_power: list[float]
+    power_power: float
+    changes: float
+
+@type_check_only
 class Sums(TypedDict):
     integral: float
     peak: float
     covered_ns: int
+    deferred_ns: int
     gaps: int
     resets: int
     latest: float
@@ -132,6 +156,9 @@ class Clocks:
     def has_finalized(self, index: int) -> bool: ...
     def name(self, region: int) -> bytes: ...
     def times(self, index: int, end_ns: int) -> list[tuple[int, int, int, int, bool]]: ...
+    def parents(self, index: int) -> dict[int, int]: ...
+    @property
+    def asked_ns(self) -> int: ...
     def call_count(self, index: int) -> int: ...
     def calls(
         self, index: int, most: int, number: int, slots: Sequence[int], origin_ns: int
@@ -173,6 +200,8 @@ class Stream:
         reusable_ns: int = ...,
         slot: int = ...,
         exists: bool = ...,
+        refresh_ns: int = ...,
+        resolution_j: float = ...,
     ) -> None: ...
     @property
     def thread_id(self) -> int: ...
@@ -181,13 +210,15 @@ class Stream:
     def announce_end(self) -> None: ...
     def stop(self, now_ns: int) -> None: ...
     def await_stop(self, timeout_s: float) -> bool: ...
-    def step(self, now_ns: int) -> None: ...
+    def step(self, now_ns: int, is_asked: bool = ...) -> None: ...
     def reading_times(self) -> tuple[float, float]: ...
     def set_counted(self, column: int, counted: bool) -> None: ...
     def silence(self) -> None: ...
     def progress(self) -> Progress: ...
     def sums(self, column: int) -> Sums: ...
     def charge(self, region: int, column: int) -> tuple[float, float]: ...
+    def blur(self, region: int) -> Blur: ...
+    def fitted(self) -> Fitted: ...
     @property
     def row_count(self) -> int: ...
     def export(

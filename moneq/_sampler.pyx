@@ -25,14 +25,16 @@ include "_sampler_parts/timeline.pxi"
 include "_sampler_parts/exporting.pxi"
 include "_sampler_parts/clocks.pxi"
 include "_sampler_parts/charging.pxi"
+include "_sampler_parts/moments.pxi"
+include "_sampler_parts/edges.pxi"
 
 
 cdef enum:
     FEWEST_ROWS = 9
     # Nothing bridges a failure of the first or the last read, so those are tried again.
-    EDGE_TRIES = 5
-    EDGE_PAUSE_US = 200
-    EDGE_RETRY_NS = 10000000
+    BOUND_TRIES = 5
+    BOUND_PAUSE_US = 200
+    BOUND_RETRY_NS = 10000000
     SLOW_READS_NS = 1000000
     LONGEST_USUAL_READS_NS = 500000000
     AWAITING_PAUSE_US = 50
@@ -78,11 +80,12 @@ def bytes_per_row(size_t channels):
 
 @cython.final
 cdef class Stream:
-    """Samples `channels` into a new file at `path`: header, accounts, charges, timeline.
+    """Samples `channels` into a new file at `path`: header, accounts, charges, moments, timeline.
 
     A failing sensor rests for up to `longest_rest` ticks. `reusable_ns` is for a stream with no
     counter: if its reads are slow, those younger than this serve as the last sample. `slot` is
-    its place in the node's live total.
+    its place in the node's live total. `refresh_ns` and `resolution_j` are the steps of its power
+    and energy sensors. If they have a counter that is fast enough, tags can ask for samples.
 
     If the file `exists`, another process made it with the same arguments. Either can then sample,
     and both see the sums.
@@ -91,6 +94,8 @@ cdef class Stream:
     cdef Memory spool, scratch
     cdef tuple channels
     cdef Charger charger
+    cdef Moments moments
+    cdef Listener listener  # None unless tags can ask for samples.
     cdef size_t columns, capacity
     cdef input_t *inputs
     cdef header_t *header
@@ -100,7 +105,7 @@ cdef class Stream:
     cdef list charged  # The columns of the power and energy sensors.
     cdef uint64_t longest_rest
     cdef int64_t reusable_ns
-    cdef int64_t edge_ns  # When it was told to start, and then when to stop.
+    cdef int64_t bound_ns  # When it was told to start, and then when to stop.
     cdef int64_t reads_began_ns  # 0 between samples.
     cdef int64_t reads_ended_ns, reads_ns, slowest_reads_ns
     cdef readonly int thread_id
@@ -114,6 +119,7 @@ cdef class Stream:
         self, path, channels, Clocks clocks not None, *,
         int64_t interval_ns, size_t timeline_bytes, uint64_t samples_per_row=1,
         uint64_t longest_rest=0, int64_t reusable_ns=0, uint32_t slot=0, bint exists=False,
+        int64_t refresh_ns=0, double resolution_j=0,
     ):
         cdef Channel channel
         self.longest_rest, self.reusable_ns = longest_rest, reusable_ns
@@ -123,16 +129,20 @@ cdef class Stream:
         rows -= 1 - rows % 2
         self.charged = [i for i in range(self.columns) if (<Channel?>channels[i]).account.is_energy]
         cdef size_t cells = MONEQ_MAX_REGIONS * len(self.charged)
+        cdef size_t moment_bytes = sizeof(moments_t) if self.charged else 0
         self.spool = Memory(
             sizeof(header_t) + self.columns * sizeof(account_t) + cells * sizeof(charge_t)
-            + sizeof(timeline_t) + rows * row_bytes(self.columns),
+            + moment_bytes + sizeof(timeline_t) + rows * row_bytes(self.columns),
             path, exists,
         )
         self.header = <header_t *>self.spool.start
         self.accounts = <account_t *>(self.header + 1)
-        self.charger = Charger(clocks, len(self.charged))
+        refresh_ns = refresh_ns or interval_ns
+        self.charger = Charger(clocks, len(self.charged), interval_ns, refresh_ns)
         self.charger.charges = <charge_t *>(self.accounts + self.columns)
-        self.timeline = <timeline_t *>(self.charger.charges + cells)
+        self.moments = Moments(interval_ns, refresh_ns, resolution_j)
+        self.moments.sums = <moments_t *>(self.charger.charges + cells)
+        self.timeline = <timeline_t *>(<char *>self.moments.sums + moment_bytes)
         if not exists:
             self.header.interval_ns = interval_ns
             self.timeline.capacity, self.timeline.columns = rows, self.columns
@@ -145,6 +155,10 @@ cdef class Stream:
             self.inputs[column].reader = <void *>channel.reader
             if not exists:
                 self.accounts[column] = channel.account
+            if is_meter(&channel.account) and 2 * refresh_ns <= interval_ns:
+                self.listener = Listener(clocks, slot, interval_ns, refresh_ns)
+        if self.listener is not None and not exists:
+            self.listener.enrol()
         for place, column in enumerate(self.charged):
             self.charger.accounts[place] = &self.accounts[<size_t>column]
         sem_init(&self.has_begun, 0, 0)
@@ -171,12 +185,13 @@ cdef class Stream:
     cdef inline void book(self, int64_t now_ns, bint is_last) noexcept nogil:
         cdef size_t column
         for column in range(self.columns):
-            advance(
+            advance_at_tick(
                 &self.accounts[column], &self.inputs[column].reading,
                 now_ns, self.header.interval_ns,
             )
         if self.charger.columns:
             self.charger.charge(now_ns)
+            self.moments.add(self.charger, now_ns, 0, is_last)
         record(self.timeline, self.accounts, now_ns, is_last)
         if self.header.samples == 0:
             self.header.first_ns = now_ns
@@ -211,20 +226,61 @@ cdef class Stream:
             self.pass_over(now_ns)
             self.end_sample()
 
-    cdef bint read_edge(self) noexcept nogil:
+    cdef void read_meters(self) noexcept nogil:
+        cdef input_t *source
+        cdef size_t column
+        for column in range(self.columns):
+            source = &self.inputs[column]
+            source.has_news = (
+                is_meter(&self.accounts[column]) and not source.failed_ticks
+                and poll(source, &self.accounts[column], 0)
+            )
+        for column in range(self.columns):
+            (<Reader>self.inputs[column].reader).finish()
+
+    cdef void book_edge(self, int64_t now_ns) noexcept nogil:
+        """It is only for charging, so the timeline keeps its even rows."""
+        cdef account_t *account
+        cdef bint has_news = False
+        cdef size_t column
+        for column in range(self.columns):
+            account = &self.accounts[column]
+            if account.outcome != FAILED:
+                account.outcome = DEFERRED
+            if self.inputs[column].has_news:
+                advance_at_edge(
+                    account, &self.inputs[column].reading, now_ns, self.header.interval_ns
+                )
+            has_news |= account.outcome == ADVANCED
+        if has_news:
+            self.charger.charge(now_ns)
+            self.moments.add(self.charger, now_ns, self.listener.asked_ns(now_ns), False)
+            self.header.latest_ns = now_ns
+            self.end_sample()
+
+    cdef void answer_tag(self) noexcept nogil:
+        cdef int64_t now_ns = moneq_now_ns()
+        if self.listener.accepts(now_ns, self.header.latest_ns):
+            self.reads_began_ns = now_ns
+            self.read_meters()
+            now_ns = self.end_reads()
+            if not (load_u32(self.must_stop) or load_u32(self.header.is_ending)):
+                self.book_edge(now_ns)
+
+    cdef bint read_insistently(self) noexcept nogil:
         cdef bint has_news = False, has_failure
         cdef size_t column
         cdef int _try
-        for _try in range(EDGE_TRIES):
+        for _try in range(BOUND_TRIES):
             for column in range(self.columns):
                 self.inputs[column].rest_ticks = 0
             has_news |= self.read_inputs()
             has_failure = False
             for column in range(self.columns):
                 has_failure |= not self.inputs[column].reading.is_good
-            if not has_failure or moneq_now_ns() - self.reads_began_ns > EDGE_RETRY_NS:
+            if not has_failure or moneq_now_ns() - self.reads_began_ns > BOUND_RETRY_NS:
                 break
-            usleep(EDGE_PAUSE_US)
+            usleep(BOUND_PAUSE_US)
         return has_news
 
     cdef void sample_last(self) noexcept nogil:
@@ -232,35 +288,44 @@ cdef class Stream:
         cdef bint has_news
         if self.reads_ns < SLOW_READS_NS or now_ns - self.reads_ended_ns >= self.reusable_ns:
             self.reads_began_ns = now_ns
-            has_news = self.read_edge()
+            has_news = self.read_insistently()
             now_ns = self.end_reads()
             if not has_news:
                 self.pass_over(now_ns)
-        self.book(max(self.edge_date(now_ns), self.header.latest_ns + 1), True)
+        self.book(max(self.bound_date(now_ns), self.header.latest_ns + 1), True)
 
-    cdef int64_t edge_date(self, int64_t now_ns) noexcept nogil:
+    cdef int64_t bound_date(self, int64_t now_ns) noexcept nogil:
         """Power is integrated over the run itself, however slow its first and last read are."""
-        if self.reusable_ns and now_ns - self.edge_ns < LONGEST_USUAL_READS_NS:
-            return self.edge_ns
+        if self.reusable_ns and now_ns - self.bound_ns < LONGEST_USUAL_READS_NS:
+            return self.bound_ns
         return now_ns
 
     cdef void run(self) noexcept nogil:
         cdef alarm_t timer
-        cdef sigset_t alarm
-        cdef bint has_news
-        sigemptyset(&alarm)
-        sigaddset(&alarm, SIGALRM)
+        cdef sigset_t signals
+        cdef bint has_news, listens = self.listener is not None
+        cdef int signal
+        sigemptyset(&signals)
+        sigaddset(&signals, SIGALRM)
         self.thread_id = syscall(SYS_gettid)
         self.reads_began_ns = moneq_now_ns()
-        self.read_edge()
-        self.book(self.edge_date(self.end_reads()), False)
+        self.read_insistently()
+        self.book(self.bound_date(self.end_reads()), False)
         self.timer_error = start_alarm(&timer, self.header.interval_ns)
+        if listens:
+            sigaddset(&signals, MONEQ_EDGE_SIGNAL)
+            self.listener.begin(self.thread_id, self.reads_ended_ns)
         sem_post(&self.has_begun)
         while True:
-            self.header.missed_ticks += await_alarm(&alarm)
+            signal = await_signal(&signals, &self.header.missed_ticks)
             if load_u32(self.must_stop):
                 break
+            if signal != SIGALRM:
+                self.answer_tag()
+                continue
             self.reads_began_ns = moneq_now_ns()
+            if listens:
+                self.listener.renew(self.reads_began_ns)
             has_news = self.read_inputs()
             self.end_reads()
             if load_u32(self.must_stop):  # These reads ended after the run did.
@@ -275,7 +340,7 @@ cdef class Stream:
     def start(self, int64_t now_ns):
         """Starts the thread, which takes the first sample at once."""
         cdef sigset_t everything, before
-        self.edge_ns = now_ns
+        self.bound_ns = now_ns
         sigfillset(&everything)
         pthread_sigmask(SIG_SETMASK, &everything, &before)
         cdef int error = pthread_create(&self.thread, NULL, run_stream, <void *>self)
@@ -299,7 +364,7 @@ cdef class Stream:
     def stop(self, int64_t now_ns):
         """Has the thread take the last sample."""
         if self.is_running and not self.must_stop:
-            self.edge_ns = now_ns
+            self.bound_ns = now_ns
             store_u32(self.must_stop, 1)
             pthread_kill(self.thread, SIGALRM)
 
@@ -311,11 +376,15 @@ cdef class Stream:
             Py_DECREF(self)
         return not self.is_running
 
-    def step(self, int64_t now_ns):
+    def step(self, int64_t now_ns, bint is_asked=False):
         """Takes one sample dated `now_ns`, for a caller that keeps time in place of `start`."""
         if self.is_running or self.must_stop:
             raise RuntimeError("this stream has been started")
-        self.sample(self.read_inputs(), now_ns)
+        if not is_asked:
+            self.sample(self.read_inputs(), now_ns)
+        elif self.listener is not None and self.listener.accepts(now_ns, self.header.latest_ns):
+            self.read_meters()
+            self.book_edge(now_ns)
 
     def reading_times(self):
         """The seconds that the reads in progress have taken, and the most that is usual."""
@@ -353,6 +422,7 @@ cdef class Stream:
             "integral": account.integral,
             "peak": account.peak,
             "covered_ns": account.covered_ns,
+            "deferred_ns": (self.header.latest_ns - account.read_ns) * (account.outcome == DEFERRED),
             "gaps": account.gaps,
             "resets": account.resets,
             "latest": account.raw * account.scale if account.has_reading else NAN,
@@ -368,6 +438,17 @@ cdef class Stream:
         cdef size_t place = self.charged.index(column)
         cdef charge_t *charge = &self.charger.charges[region * self.charger.columns + place]
         return charge.energy_j, charge.self_j
+
+    def blur(self, size_t region):
+        return self.kept_moments().blur(region)
+
+    def fitted(self):
+        return self.kept_moments().fitted()
+
+    cdef Moments kept_moments(self):
+        if not self.charged:
+            raise ValueError("this stream has no power or energy sensor")
+        return self.moments
 
     cdef size_t rows_in_use(self) noexcept:
         # A library that crashed in the sampling process may have written anything there.

@@ -12,7 +12,7 @@
 #include <stdint.h>
 #include <time.h>
 
-#define MONEQ_CLOCKS_MAGIC UINT64_C(0x6d6f6e6571630002)
+#define MONEQ_CLOCKS_MAGIC UINT64_C(0x6d6f6e6571630003)
 #define MONEQ_MAX_REGIONS 4096
 #define MONEQ_MAX_NAME 512
 #define MONEQ_MAX_OPEN 4096
@@ -31,9 +31,11 @@ typedef int64_t moneq_watch;
 typedef struct {
     moneq_watch inside; /* runs while any call of the region is open */
     moneq_watch self;   /* runs while it is the rank's latest open region */
+    int64_t turned_ns;  /* when that last started or stopped */
     uint64_t calls;
     uint32_t region; /* its slot among the node's names */
-    uint32_t left_open;
+    uint16_t left_open;
+    uint16_t parent; /* the slot of the region that its first call lay in, plus one */
 } moneq_clock;
 
 typedef struct {
@@ -60,7 +62,18 @@ typedef struct {
     _Alignas(MONEQ_CACHE_LINE) double energy_j;
     double power_w;
     uint32_t lacks_rate; /* It has a counter that has been read only once. */
+    /* Where tags ask it for samples, as in edges.h: */
+    int32_t pid, thread_id;
+    uint64_t pid_space;
+    int64_t listens_until_ns;
 } moneq_live;
+
+typedef struct {
+    _Alignas(MONEQ_CACHE_LINE) int64_t asked_ns;
+    int64_t due_ns;                  /* when the budget will be full again */
+    int64_t interval_ns, refresh_ns; /* the shortest of the streams that listen, or 0 */
+    uint32_t slots;                  /* none listens from this one on */
+} moneq_edges;
 
 typedef struct {
     uint64_t magic;
@@ -69,6 +82,7 @@ typedef struct {
     uint32_t rank_limit; /* Those past the count are spares, and holes in the file. */
     uint32_t faults;     /* bit N: some rank's tag failed with status -N */
     uint32_t has_total, is_estimated;
+    moneq_edges edges;
     moneq_live live[MONEQ_MAX_STREAMS];
     uint64_t name_hashes[MONEQ_MAX_REGIONS]; /* open addressing; 0 is free */
     uint32_t name_lengths[MONEQ_MAX_REGIONS];

@@ -12,6 +12,7 @@
 
 #include "clocks.h"
 #include "core.h"
+#include "edges.h"
 #include "faults.h"
 #include "tag_clock.h"
 
@@ -25,6 +26,8 @@ typedef struct {
     uint64_t hash;
     uint32_t depth;
     uint32_t refused; /* starts past the nesting limit, whose ends are still to come */
+    int64_t started_ns, lasted_ns; /* of its latest call */
+    int is_rare;                   /* That began long enough after the one before. */
 } region_use;
 
 typedef struct {
@@ -40,6 +43,9 @@ static struct {
     moneq_node *node;
     size_t mapped_bytes;
     uint64_t call_limit;
+    /* A call may have its edges read if it is neither more frequent nor briefer than these. */
+    int64_t rare_ns, brief_ns;
+    uint64_t pid_space;
     tag_clock clock;
     uint32_t thread_count;
     uint32_t open_count;
@@ -116,16 +122,35 @@ static __attribute__((cold, noinline)) int add_clock(uint16_t *entry, uint64_t h
     if (region < 0)
         return MONEQ_TOO_MANY_REGIONS;
     uint32_t index = core.rank->clock_count;
-    core.uses[index] = (region_use){.hash = hash};
+    core.uses[index] = (region_use){.hash = hash, .lasted_ns = INT64_MAX};
     core.rank->clocks[index].region = (uint32_t)region;
+    if (core.open_count) {
+        uint32_t parent = core.rank->clocks[core.open[core.open_count - 1].clock].region;
+        core.rank->clocks[index].parent = (uint16_t)(parent + 1);
+    }
     MONEQ_STORE(core.rank->clock_count, index + 1);
     *entry = (uint16_t)(index + 1);
     return MONEQ_OK;
 }
 
-static inline moneq_watch *self_watch(uint32_t open_index)
+static inline void start_self(uint32_t open_index, int64_t now)
 {
-    return &core.rank->clocks[core.open[open_index].clock].self;
+    moneq_clock *clock = &core.rank->clocks[core.open[open_index].clock];
+    clock->turned_ns = now;
+    moneq_watch_start(&clock->self, now);
+}
+
+static inline void stop_self(uint32_t open_index, int64_t now)
+{
+    moneq_clock *clock = &core.rank->clocks[core.open[open_index].clock];
+    clock->turned_ns = now;
+    moneq_watch_stop(&clock->self, now);
+}
+
+/* Short calls leave part of the budget to the long ones, whose edges could otherwise go unread. */
+static __attribute__((cold, noinline)) void ask_for_sample(int64_t now, int64_t lasted_ns)
+{
+    moneq_ask(core.node, now, lasted_ns < core.rare_ns / 2, core.pid_space);
 }
 
 static inline int open_region(const char *name, size_t length, uint64_t hash)
@@ -134,20 +159,25 @@ static inline int open_region(const char *name, size_t length, uint64_t hash)
     if (!*entry && add_clock(entry, hash, name, length) != MONEQ_OK)
         return MONEQ_TOO_MANY_REGIONS;
     uint32_t index = *entry - 1u;
+    region_use *use = &core.uses[index];
     if (core.open_count == MONEQ_MAX_OPEN) {
-        core.uses[index].refused++;
+        use->refused++;
         return MONEQ_TOO_MANY_OPEN;
     }
     moneq_clock *clock = &core.rank->clocks[index];
     uint32_t thread = thread_number();
     int64_t now = tag_clock_now(&core.clock);
     if (core.open_count)
-        moneq_watch_stop(self_watch(core.open_count - 1), now);
-    moneq_watch_start(&clock->self, now);
-    if (core.uses[index].depth++ == 0)
+        stop_self(core.open_count - 1, now);
+    core.open[core.open_count] = (open_call){now, index, thread};
+    start_self(core.open_count++, now);
+    if (use->depth++ == 0)
         moneq_watch_start(&clock->inside, now);
     MONEQ_STORE(clock->calls, clock->calls + 1);
-    core.open[core.open_count++] = (open_call){now, index, thread};
+    use->is_rare = now - use->started_ns >= core.rare_ns;
+    use->started_ns = now;
+    if (use->is_rare && use->lasted_ns >= core.brief_ns)
+        ask_for_sample(now, use->lasted_ns);
     return MONEQ_OK;
 }
 
@@ -156,9 +186,9 @@ static inline __attribute__((always_inline)) void close_call(uint32_t position, 
     open_call call = core.open[position];
     moneq_clock *clock = &core.rank->clocks[call.clock];
     if (position == --core.open_count) {
-        moneq_watch_stop(&clock->self, now);
+        stop_self(position, now);
         if (position)
-            moneq_watch_start(self_watch(position - 1), now);
+            start_self(position - 1, now);
     } else {
         memmove(&core.open[position], &core.open[position + 1],
                 (core.open_count - position) * sizeof(open_call));
@@ -203,7 +233,12 @@ static inline int close_region(uint64_t hash)
     }
     if (!use->depth)
         return MONEQ_NOT_OPEN;
-    close_call(find_call(entry - 1), tag_clock_now(&core.clock));
+    uint32_t position = find_call(entry - 1);
+    int64_t now = tag_clock_now(&core.clock), lasted_ns = now - core.open[position].start_ns;
+    close_call(position, now);
+    use->lasted_ns = lasted_ns;
+    if (lasted_ns >= core.brief_ns && (use->is_rare || lasted_ns >= core.rare_ns))
+        ask_for_sample(now, lasted_ns);
     return MONEQ_OK;
 }
 
@@ -319,7 +354,8 @@ static void take_over_clocks(moneq_rank *rank)
     core.open_count = 0;
     for (uint32_t index = 0; index < rank->clock_count; index++) {
         moneq_clock *clock = &rank->clocks[index];
-        core.uses[index] = (region_use){.hash = core.node->name_hashes[clock->region]};
+        core.uses[index] =
+            (region_use){.hash = core.node->name_hashes[clock->region], .lasted_ns = INT64_MAX};
         *look_up(core.uses[index].hash) = (uint16_t)(index + 1);
         if (clock->self & 1)
             moneq_watch_stop(&clock->self, now);
@@ -357,6 +393,10 @@ static int attach_file(int fd, int64_t index, int32_t number)
     core.node = node;
     core.mapped_bytes = bytes;
     core.call_limit = node->call_limit;
+    /* At this pace, one region's two edges use up the budget. */
+    core.rare_ns = node->edges.slots ? 2 * node->edges.interval_ns : INT64_MAX;
+    core.brief_ns = node->edges.slots ? node->edges.refresh_ns : INT64_MAX;
+    core.pid_space = moneq_pid_space();
     core.attached = moneq_rank_at(node, (uint32_t)index);
     take_over_clocks(core.attached);
     MONEQ_STORE(core.rank, core.attached);

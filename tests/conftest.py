@@ -1,6 +1,7 @@
 import functools
 import os
 import shlex
+import signal
 import sys
 import tarfile
 import textwrap
@@ -22,6 +23,14 @@ _INHERITED = (
     *("MONEQ_", "_MONEQ_", "MonEQ_", "MPICC", "SLURM_", "PBS_", "LSB_", "PMI_", "PALS_", "RANK"),
     *("CUDA_", "ROC", "HIP_", "GPU_", "ZE"),
 )
+
+# A shell has a background job ignore these, and the programs that tests start would inherit that.
+for _number, _handler in (
+    (signal.SIGINT, signal.default_int_handler),
+    (signal.SIGQUIT, signal.SIG_DFL),
+):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, _handler)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from harness import MONEQ_RUN, agents, command, private_mounts, processes
+from harness import MONEQ_RUN, agents, command, launch, private_mounts, processes
 from planted import Node, wait_until
 from toolchains import PROGRAMS, find_mpi
 
@@ -27,6 +27,8 @@ class Job:
     """Four ranks. Its nodes have used 10 J and 20 J in the open region `work` once it has begun."""
 
     def __init__(self, builds, language="python"):
+        if language == "python":
+            launch(4, nodes=2)  # It skips unless mpi4py's own MPI is MPICH.
         self._builds, self._language, self._mpi = builds, language, find_mpi("mpich")
         self._holder, self._shared = None, ()
         self.before = []  # The words that enter its mount namespace.

@@ -1,6 +1,7 @@
 """Simulated RAPL hardware: the files that a kernel would show, holding energy that we choose."""
 
 import os
+import struct
 import time
 from pathlib import Path
 
@@ -52,6 +53,24 @@ class Zone:
         highest = int((self.folder / "max_energy_range_uj").read_text())
         modulus = highest + max(round(highest / (2**32 - 1)), 1)
         self.set(min((int(self.path.read_text()) + round(joules * 1e6)) % modulus, highest))
+
+
+class Draw:
+    """With the `driver` fixture: a counter that integrates the watts that it is told of."""
+
+    def __init__(self, zone, watts, update_us=500):
+        self._log = os.open(f"{zone.path}.draws", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._since_ns = self._watts = 0
+        self.set(watts)
+        script(zone.path, f"draws {update_us}")
+
+    def set(self, watts):
+        """Returns the joules since the call before."""
+        now_ns = time.monotonic_ns()
+        os.write(self._log, struct.pack("=qq", now_ns, watts))
+        joules = (now_ns - self._since_ns) * self._watts / 1e9
+        self._since_ns, self._watts = now_ns, watts
+        return joules
 
 
 class Register:

@@ -64,9 +64,9 @@ class Node:
         call = rank.moneq_start if is_start else rank.moneq_end
         assert call(name.encode(), ctypes.c_size_t(len(name))) == 0
 
-    def sample(self, now_ns):
+    def sample(self, now_ns, is_asked=False):
         for stream in self.spool.streams:
-            stream.step(now_ns)
+            stream.step(now_ns, is_asked)
 
     def bundle(self, run=None, node=0):
         ranks = [node * len(self._ranks) + index for index in range(len(self._ranks))]

@@ -94,7 +94,7 @@ def test_the_checksum_is_the_one_that_hdf5_computes(seed):
 
 def test_a_node_of_the_other_byte_order_reads_the_same(built):
     bundle = _bundle.decode(recorded(built, fails=True).bundle())
-    types = [[(c.name, c.type) for c in schema.TABLES[table]] for table in _bundle.TABLES]
+    types = [[(c.name, c.type) for c in schema.ALL_TABLES[table]] for table in _bundle.TABLES]
     arrays = [
         np.frombuffer(array, dtype).byteswap().tobytes()
         for array, dtype in zip(bundle.arrays, types + ["f8", "f8", "f4", "u4"] * 2, strict=True)

@@ -1,6 +1,7 @@
 """Checkpoints, `moneq recover`, and the spools that killed jobs leave."""
 
 import fcntl
+import json
 import os
 import shutil
 import signal
@@ -55,6 +56,25 @@ def await_checkpoints(*energies_j, has_timelines=False):
 def wipe(spool):
     for folder in spool.iterdir():
         shutil.rmtree(folder)
+
+
+def test_a_running_job_is_reported_from_its_latest_checkpoint(job):
+    job.env["MONEQ_CHECKPOINT"] = "100ms"
+    job.begin()
+    await_checkpoints(10, 20)
+    summary = json.loads(command("report", OUTPUT, "--json").stdout)
+    assert (summary["complete"], regions(summary)) == (False, joules({"work": 30}))
+    assert any("this is the latest checkpoint" in text for text in summary["warnings"])
+    assert os.listdir("out") == [parts().name]
+
+    job.finish()
+    assert (report(OUTPUT)["complete"], energies()) == (True, joules([10, 20]))
+
+
+def test_a_job_with_no_checkpoint_yet_is_not_taken_for_a_wrong_path(job):
+    job.begin()
+    assert "first checkpoint" in command("report", OUTPUT, status=1).stderr
+    job.finish()
 
 
 def test_nodes_that_die_outright_leave_their_checkpoints(job, spool):

@@ -12,6 +12,7 @@ cdef double LEAP_FACTOR = 100
 
 cdef enum outcome_t:
     FAILED  # No reading. The next good one will answer for this time too.
+    DEFERRED  # Likewise, but it had no part in this sample.
     RESTARTED  # A reading with nothing to compare it to. The time before it is lost.
     ADVANCED
 
@@ -41,6 +42,8 @@ ctypedef struct account_t:
     int64_t span_ns  # From the reading before to this one.
     double rate  # Watts, or the mean of another gauge, over that span.
     double level  # The same for people to look at: a gauge's reading, a counter's rate.
+    double since_tick  # How far a counter has moved in the samples that tags asked for,
+    int64_t since_tick_ns  # and over what time.
     uint64_t before_reset  # The raw value before a reset, until the counter moves again.
     int64_t reset_ns
     int64_t reset_span_ns
@@ -57,6 +60,10 @@ ctypedef struct account_t:
     int64_t covered_ns
     uint64_t gaps
     uint64_t resets
+
+
+cdef inline bint is_meter(account_t *account) noexcept nogil:
+    return account.is_counter and account.is_energy
 
 
 cdef inline bint is_plausible(account_t *account, double step, int64_t span_ns) noexcept nogil:
@@ -131,8 +138,10 @@ cdef inline outcome_t count(
     cdef int64_t span_ns = reading.context.stamp_ns - account.context.stamp_ns
     if span_ns <= 0 or not account.context.stamp_ns:
         span_ns = account.span_ns
+    account.since_tick += amount
+    account.since_tick_ns += span_ns
     # One step of the counter, divided by a sliver of time, would look like a spike.
-    account.level = amount * NS_PER_S / max(span_ns, interval_ns // 2)
+    account.level = account.since_tick * NS_PER_S / max(account.since_tick_ns, interval_ns // 2)
     if not step:
         stand_still(account, now_ns)
         return ADVANCED
@@ -170,6 +179,28 @@ cdef inline void advance(
     account.context.stamp_ns = reading.context.stamp_ns
     if reading.context.epoch:
         account.context.epoch = reading.context.epoch
+
+
+cdef inline void advance_at_tick(
+    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
+) noexcept nogil:
+    advance(account, reading, now_ns, interval_ns)
+    account.since_tick, account.since_tick_ns = 0, 0
+
+
+cdef void advance_at_edge(
+    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
+) noexcept nogil:
+    """Anything unusual is left to the next tick, whose row of the timeline can show it."""
+    cdef account_t trial = account[0]
+    advance(&trial, reading, now_ns, interval_ns)
+    if trial.outcome == ADVANCED:
+        trial.level, trial.peak = account.level, account.peak
+        account[0] = trial
+
+
+cdef inline bint is_pending(account_t *account) noexcept nogil:
+    return account.outcome == FAILED or account.outcome == DEFERRED
 
 
 cdef inline bint has_level(account_t *account) noexcept nogil:

@@ -7,6 +7,14 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
 
+cdef enum:
+    # With fewer samples than this in a call, most of its energy is interpolated.
+    STEPS_PER_LONG_CALL = 2
+    FEWEST_REPEATS = 4
+
+SAMPLES_PER_CALL = STEPS_PER_LONG_CALL
+
+
 ctypedef struct times_t:
     int64_t inside_ns
     int64_t self_ns
@@ -19,6 +27,9 @@ ctypedef struct charge_t:
 
 ctypedef struct movement_t:
     times_t times
+    uint32_t ranks
+    double running  # How many had it as their latest region during the sensor's lag.
+    bint is_short  # On one of them, it has had many calls that were too short to resolve.
     bint is_listed  # In `moved`, for this sample.
     bint is_known  # In `known`, for good.
 
@@ -26,6 +37,12 @@ ctypedef struct movement_t:
 cdef inline void add_charge(charge_t *charge, times_t *times, double watts) noexcept nogil:
     charge.energy_j += watts * times.inside_ns * (1.0 / NS_PER_S)
     charge.self_j += watts * times.self_ns * (1.0 / NS_PER_S)
+
+
+cdef inline double share_before(double age_ns, double refresh_ns) noexcept nogil:
+    """A reading is up to `refresh_ns` old. This much of that lag precedes an event of this age."""
+    cdef double rest = 1 - max(age_ns, 0) / refresh_ns
+    return rest * rest if rest > 0 else 0
 
 
 @cython.final
@@ -44,9 +61,13 @@ cdef class Charger:
     cdef uint32_t known[MONEQ_MAX_REGIONS]
     cdef uint32_t moved_count
     cdef uint32_t known_count
+    cdef double long_call_ns, refresh_ns
+    cdef bint was_held_up  # The clocks were read well after the sensors.
 
-    def __init__(self, Clocks clocks, size_t columns):
+    def __init__(self, Clocks clocks, size_t columns, int64_t interval_ns, int64_t refresh_ns):
         self.clocks, self.columns = clocks, columns
+        self.long_call_ns = STEPS_PER_LONG_CALL * max(interval_ns, refresh_ns)
+        self.refresh_ns = refresh_ns
         per_region = sizeof(movement_t) + (columns + clocks.rank_limit) * sizeof(times_t)
         per_column = sizeof(account_t *) + sizeof(bint)
         self.memory = Memory(MONEQ_MAX_REGIONS * per_region + columns * per_column)
@@ -68,15 +89,18 @@ cdef class Charger:
                 now.inside_ns = moneq_watch_read(&rank.clocks[i].inside, now_ns)
                 now.self_ns = moneq_watch_read(&rank.clocks[i].self, now_ns)
                 if now.inside_ns != seen[i].inside_ns or now.self_ns != seen[i].self_ns:
-                    self.note(rank.clocks[i].region % MONEQ_MAX_REGIONS, &seen[i], now)
+                    self.note(&rank.clocks[i], &seen[i], now, now_ns)
 
-    cdef inline void note(self, uint32_t region, times_t *seen, times_t now) noexcept nogil:
+    cdef inline void note(
+        self, moneq_clock *clock, times_t *seen, times_t now, int64_t now_ns
+    ) noexcept nogil:
         # A tag that races with the sample can move a clock back. That refunds what
         # the sample before overcharged, so errors cancel instead of piling up.
+        cdef uint32_t region = clock.region % MONEQ_MAX_REGIONS
         cdef movement_t *movement = &self.movements[region]
         if not movement.is_listed:
             movement.is_listed = True
-            movement.times = times_t(0, 0)
+            movement.times, movement.ranks, movement.running = times_t(0, 0), 0, 0
             self.moved[self.moved_count] = region
             self.moved_count += 1
             if not movement.is_known:
@@ -85,13 +109,20 @@ cdef class Charger:
                 self.known_count += 1
         movement.times.inside_ns += now.inside_ns - seen.inside_ns
         movement.times.self_ns += now.self_ns - seen.self_ns
+        movement.ranks += 1
+        self.was_held_up |= clock.turned_ns - now_ns > self.refresh_ns / 4
+        cdef double before_turn = share_before(now_ns - clock.turned_ns, self.refresh_ns)
+        movement.running += 1 - before_turn if clock.self & 1 else before_turn
+        movement.is_short |= (
+            clock.calls >= FEWEST_REPEATS and now.inside_ns < clock.calls * self.long_call_ns
+        )
         seen[0] = now
 
     cdef inline void charge(self, int64_t now_ns) noexcept nogil:
         cdef account_t **accounts = self.accounts
         cdef movement_t *movement
         cdef size_t i, column, cell
-        self.moved_count = 0
+        self.moved_count, self.was_held_up = 0, False
         self.read_clocks(now_ns)
         for i in range(self.moved_count):
             movement = &self.movements[self.moved[i]]
@@ -100,12 +131,12 @@ cdef class Charger:
                 cell = self.moved[i] * self.columns + column
                 if accounts[column].outcome == ADVANCED:
                     add_charge(&self.charges[cell], &movement.times, accounts[column].rate)
-                elif accounts[column].outcome == FAILED:
+                elif is_pending(accounts[column]):
                     self.owed[cell].inside_ns += movement.times.inside_ns
                     self.owed[cell].self_ns += movement.times.self_ns
                     self.is_owing[column] = True
         for column in range(self.columns):
-            if self.is_owing[column] and accounts[column].outcome != FAILED:
+            if self.is_owing[column] and not is_pending(accounts[column]):
                 self.settle(column, accounts[column])
 
     cdef void settle(self, size_t column, account_t *account) noexcept nogil:

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.errno cimport ENOSPC, EPROTO
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from "clocks.h" nogil:
@@ -15,9 +15,11 @@ cdef extern from "clocks.h" nogil:
     ctypedef struct moneq_clock:
         int64_t inside
         int64_t self
+        int64_t turned_ns
         uint64_t calls
         uint32_t region
-        uint32_t left_open
+        uint16_t left_open
+        uint16_t parent
     ctypedef struct moneq_call:
         int64_t start_ns
         int64_t end_ns
@@ -33,6 +35,15 @@ cdef extern from "clocks.h" nogil:
         moneq_call *calls
     ctypedef struct moneq_live:
         double energy_j
+        int32_t pid
+        int32_t thread_id
+        uint64_t pid_space
+        int64_t listens_until_ns
+    ctypedef struct moneq_edges:
+        int64_t asked_ns
+        int64_t interval_ns
+        int64_t refresh_ns
+        uint32_t slots
     ctypedef struct moneq_node:
         uint64_t magic
         uint64_t call_limit
@@ -41,6 +52,7 @@ cdef extern from "clocks.h" nogil:
         uint32_t faults
         uint32_t has_total
         uint32_t is_estimated
+        moneq_edges edges
         moneq_live *live
         uint32_t *name_lengths
         char **names
@@ -154,6 +166,19 @@ cdef class Clocks:
                     bool(clock.left_open or clock.inside & 1),
                 ))
         return times
+
+    def parents(self, uint32_t index):
+        """By region: the one that its first call on this rank lay in."""
+        cdef moneq_rank *rank = self.checked_rank(index)
+        return {
+            rank.clocks[i].region % MONEQ_MAX_REGIONS: rank.clocks[i].parent - 1
+            for i in range(clocks_in_use(rank)) if rank.clocks[i].parent
+        }
+
+    @property
+    def asked_ns(self):
+        """When a tag last asked for a sample."""
+        return self.node.edges.asked_ns
 
     def call_count(self, uint32_t index):
         return min(load_u64(self.checked_rank(index).call_count), self.call_limit)

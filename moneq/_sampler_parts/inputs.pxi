@@ -13,6 +13,7 @@ ctypedef struct input_t:
     reading_t reading
     uint64_t failed_ticks
     uint64_t rest_ticks
+    bint has_news  # At an edge.
 
 
 cdef inline bint poll(input_t *source, account_t *account, uint64_t longest_rest) noexcept nogil:

@@ -26,6 +26,7 @@ cdef extern from "clocks.h" nogil:
     uint64_t load_u64 "MONEQ_LOAD"(uint64_t field)
     void store_u32 "MONEQ_STORE"(uint32_t field, uint32_t value)
     void store_u64 "MONEQ_STORE"(uint64_t field, uint64_t value)
+    void store_i64 "MONEQ_STORE"(int64_t field, int64_t value)
     int64_t moneq_now_ns()
 
 

@@ -35,7 +35,7 @@ cdef inline cell_t merge(
     account_t *account, cell_t early, uint64_t early_samples, cell_t late, uint64_t late_samples
 ) noexcept nogil:
     cdef double early_good = early_samples - early.gaps, late_good = late_samples - late.gaps
-    if not (account.is_counter and account.is_energy):
+    if not is_meter(account):
         if not late_good:
             late.value = early.value
         elif early_good:
@@ -50,7 +50,7 @@ cdef inline cell_t latest_cell(account_t *account, bint is_first) noexcept nogil
     cell.value = account.level if has_level(account) else NAN
     cell.peak = <float>cell.value
     cell.gaps = account.outcome == FAILED or not (is_first or has_level(account))
-    if account.is_counter and account.is_energy and account.outcome != FAILED:
+    if is_meter(account) and account.outcome != FAILED:
         cell.value = account.integral
     return cell
 

@@ -1,6 +1,6 @@
 # Threads, and SIGALRM timers that each signal one thread alone.
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from posix.signal cimport sigset_t
 
 
@@ -42,15 +42,16 @@ cdef extern from * nogil:
         return timer_settime(*timer, 0, &schedule, NULL) != 0 ? errno : 0;
     }
 
-    static inline int await_alarm(const sigset_t *alarm)
+    static inline int await_signal(const sigset_t *signals, uint64_t *missed_ticks)
     {
         siginfo_t info;
-        while (sigwaitinfo(alarm, &info) < 0)
+        while (sigwaitinfo(signals, &info) < 0)
             continue;
-        return info.si_code == SI_TIMER ? info.si_overrun : 0;
+        *missed_ticks += info.si_code == SI_TIMER ? (uint64_t)info.si_overrun : 0;
+        return info.si_signo;
     }
     """
     ctypedef void *alarm_t "timer_t"
     int start_alarm(alarm_t *timer, int64_t interval_ns)
-    int await_alarm(const sigset_t *alarm)  # Returns how many ticks were missed.
+    int await_signal(const sigset_t *signals, uint64_t *missed_ticks)
     int timer_delete(alarm_t timer)

@@ -6,7 +6,7 @@ from typing import Any
 
 from moneq import _bundle
 from moneq._bundle import Bundle, Document
-from moneq.agent import doubts, thinning
+from moneq.agent import doubts, errors, thinning
 from moneq.agent.redacting import redact
 from moneq.agent.spool import Spool
 from moneq.agent.survey import Caveats
@@ -18,8 +18,6 @@ from moneq.store import schema
 _Row = tuple[Any, ...]
 _Charge = tuple[float, float]  # A region's joules, and its own.
 
-# With fewer samples than this in a call, most of its energy is interpolated.
-_SAMPLES_PER_CALL = 2
 _DECLARED = ("name", "kind", "unit", "device", "part_of", "limits")
 _LACKS_GUESTS = "the node card's meter is not in use, so only one of its hosts is measured."
 
@@ -44,6 +42,17 @@ class Bundler:
             for position, (_, stream, column) in enumerate(spool.columns)
             if (meter := total.meters[position]).sensor.is_energy
         }
+        self._errors = errors.by_region(
+            spool,
+            total,
+            self._times,
+            {
+                position: dict(
+                    zip(self._slots, (j for j, _ in self._charges[position]), strict=True)
+                )
+                for position in total.counted
+            },
+        )
 
     def bundle(self, notes: dict[str, list[str]], has_timelines: bool = True) -> bytes:
         """`notes` has more `shortcomings`, `losses` or `shown` warnings, none of them harmless."""
@@ -107,6 +116,7 @@ class Bundler:
                 for position, charges in self._charges.items()
                 for row in _numbered(charges)
             ],
+            "errors": [(places[slot], *error[:-1]) for slot, error in self._errors.items()],
             "rank_regions": [
                 (rank, places[slot], calls, self._seconds(inside_ns), self._seconds(self_ns))
                 for rank, times in zip(self._ranks, self._times, strict=True)
@@ -128,12 +138,11 @@ class Bundler:
         for rank in self._times:
             for slot, *clock in rank:
                 by_slot[slot].append(tuple(clock))
-        shortest_ns = _SAMPLES_PER_CALL * max((m.step_s for m in self._counted), default=0.0) * 1e9
         rows = []
         for (slot, clocks), energy in zip(by_slot.items(), energies, strict=True):
             name = self._spool.clocks.name(slot).decode(errors="backslashreplace")
             calls, inside_ns, _, left_open = zip(*clocks, strict=True)
-            is_short = sum(inside_ns) < sum(calls) * shortest_ns
+            is_short = slot in self._errors and self._errors[slot].is_short
             time_s = self._seconds(max(inside_ns))
             rows.append((name, sum(calls), time_s, *energy, is_short, any(left_open)))
         return rows

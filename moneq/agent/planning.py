@@ -21,6 +21,17 @@ class Plan(NamedTuple):
     longest_rest: int
     reusable_s: float  # For this long, the hardware has nothing to add to a reading.
 
+    @property
+    def refresh_s(self) -> float:
+        """That of its slowest energy counter, or else of its slowest power reading."""
+        sensors = [source.sensor for source in self.sources if source.sensor.is_energy]
+        counters = [sensor for sensor in sensors if sensor.is_counter]
+        return max((sensor.refresh_s for sensor in counters or sensors), default=0.0)
+
+    @property
+    def resolution_j(self) -> float:
+        return max((s.sensor.resolution for s in self.sources if s.sensor.unit == "J"), default=0.0)
+
 
 def plans(sources: list[Source], settings: Settings) -> list[Plan]:
     groups: dict[object, list[Source]] = {}

@@ -18,7 +18,7 @@ from moneq.backends.contract import Backend
 USUAL_PLACES = ("/dev/shm", "/tmp")
 MANIFEST = "manifest"
 # Raise it with any change to the manifest, or to the layout of the spool's other files.
-VERSION = 1
+VERSION = 2
 
 _BACKEND_TRAITS = ("name", "is_estimate", "spans_hosts", "groups_are_meters")
 
@@ -142,7 +142,7 @@ class Spool:
             sums["integral"],
             sums["peak"],
             covered_s=sums["covered_ns"] * 1e-9,
-            lost_s=max(span_ns - sums["covered_ns"], 0) * 1e-9,
+            lost_s=max(span_ns - sums["covered_ns"] - sums["deferred_ns"], 0) * 1e-9,
             gaps=sums["gaps"],
             resets=sums["resets"],
             still_s=sums["still_ns"] * 1e-9,
@@ -173,6 +173,8 @@ def _shapes(folder: str, plans: list[Plan], memory: int) -> list[Shape]:
             longest_rest=plan.longest_rest,
             reusable_ns=round(plan.reusable_s * 1e9),
             slot=number,
+            refresh_ns=round(plan.refresh_s * 1e9),
+            resolution_j=plan.resolution_j,
         )
         for number, (plan, rate) in enumerate(zip(plans, rates, strict=True))
     ]

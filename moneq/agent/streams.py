@@ -26,6 +26,8 @@ class Shape(NamedTuple):
     longest_rest: int
     reusable_ns: int
     slot: int
+    refresh_ns: int
+    resolution_j: float
 
     def stream(
         self, channels: Sequence[_sampler.Channel], clocks: _sampler.Clocks, exists: bool = False

@@ -17,7 +17,10 @@ _BATCH_NODES = 256
 _SENSOR_KEYS = ("backend", "name", "kind", "unit")
 _SUM_KEYS = ("counted", "energy_j", "mean", "peak", "samples", "gaps", "resets", "missed_ticks")
 _NODE_KEYS = ("name", "energy_j", "estimated", "duration_s", "cpu_time_s", "clock_offset_s")
-_REGION_KEYS = ("name", "calls", "time_s", "energy_j", "self_j", "too_short", "left_open")
+_REGION_KEYS = (
+    *("name", "calls", "time_s", "energy_j", "self_j", "too_short", "left_open", "uncertainty_j"),
+    *("fitted_power_w", "fitted_low_w", "fitted_high_w"),
+)
 
 
 def document(run: Run) -> dict[str, Any]:

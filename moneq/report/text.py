@@ -51,25 +51,45 @@ def _heading(run: Run) -> str:
 def _regions(run: Run) -> str:
     if not len(run.regions):
         return 'No regions. Put `with moneq.tag("name"):` around the parts that matter.'
+    has_fits = not np.isnan(run.regions["fitted_power_w"]).all()
     rows = [
         (
             region["name"] or '""',
             region["calls"],
             quantity(region["time_s"], "s"),
             quantity(region["energy_j"], "J"),
+            _margin(region["uncertainty_j"], region["energy_j"], "J"),
             share(region["energy_j"], run.energy_j),
             quantity(region["self_j"], "J"),
+            *[_fitted(region)] * has_fits,
             ", ".join(
                 flag.replace("_", " ") for flag in ("too_short", "left_open") if region[flag]
             ),
         )
         for region in run.regions[by_energy(run)]
     ]
-    untagged = quantity(run.untagged_j, "J")
-    rows.append(("(untagged)", "", "", untagged, share(run.untagged_j, run.energy_j), untagged, ""))
-    return table(
-        ("Region", ">Calls", ">Time", _energy_header(run), ">Share", ">Self", "Note"), rows
+    untagged, of_total = quantity(run.untagged_j, "J"), share(run.untagged_j, run.energy_j)
+    rows.append(("(untagged)", "", "", untagged, "", of_total, untagged, *[""] * has_fits, ""))
+    headers = ("Region", ">Calls", ">Time", _energy_header(run), ">Within", ">Share", ">Self")
+    return (
+        f"{table((*headers, *['>Fitted power'] * has_fits, 'Note'), rows)}\n"
+        "Within: a 95% bound on the error from sampling. The sensors' own error is not in it."
     )
+
+
+def _margin(margin: float, value: float, unit: str) -> str:
+    """As a share, rounded up, unless the value is next to nothing."""
+    if not margin < 10 * value:
+        return quantity(margin, unit)
+    return f"{math.ceil(1000 * margin / value) / 1000:.1%}"
+
+
+def _fitted(region: np.void) -> str:
+    power_w = region["fitted_power_w"]
+    if math.isnan(power_w):
+        return "-"
+    margin = _margin(region["fitted_high_w"] - power_w, power_w, "W")
+    return f"{quantity(power_w, 'W')} +/- {margin}"
 
 
 def _nodes(run: Run) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from moneq import _bundle
 from moneq._errors import Error
 from moneq._wire import Bytes
-from moneq.store.schema import TABLES, TEXT
+from moneq.store.schema import ALL_TABLES, TABLES, TEXT
 
 _SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**12, 2**20
 _SUM_COLUMNS = 512
@@ -114,7 +114,7 @@ class GrowingArray:
         dataset.write(h5py.h5s.create_simple(rows.shape), space, rows)
 
 
-def _array(file: h5py.File, name: str, text_widths: Sequence[int] = ()) -> GrowingArray:
+def table_array(file: h5py.File, name: str, text_widths: Sequence[int] = ()) -> GrowingArray:
     columns = TABLES[name]
     dtype = [
         (c.name, h5py.string_dtype("utf-8", text_widths[i]) if c.type == TEXT else c.type)
@@ -142,7 +142,7 @@ class Table:
         for i in texts:
             columns[i] = list(map(to_utf8, columns[i]))
             widths[i] = max([1, *map(len, columns[i])])
-        array = _array(self._file, self._name, widths)
+        array = table_array(self._file, self._name, widths)
         rows = np.empty(len(self._rows), array.dtype)
         for name, values in zip(self._columns, columns, strict=True):
             rows[name] = values
@@ -171,25 +171,25 @@ class Numbering:
         return translated
 
 
-class PackedTable:
-    """One whose rows the nodes have packed. Many nodes' are renumbered at once."""
+class PackedRows:
+    """A table's rows as the nodes have packed them. Many nodes' are renumbered at once."""
 
-    def __init__(self, file: h5py.File, name: str) -> None:
-        self._array = _array(file, name)
+    def __init__(self, name: str) -> None:
+        self._dtype = np.dtype([(column.name, column.type) for column in ALL_TABLES[name]])
         self._batch: list[Bytes] = []
 
     def add(self, rows: Bytes, byte_order: str) -> None:
         """Once for each node."""
-        self._batch.append(little_endian(rows, self._array.dtype, byte_order))
+        self._batch.append(little_endian(rows, self._dtype, byte_order))
 
-    def flush(self, first_node: int, numberings: dict[str, Numbering], is_last: bool) -> None:
-        counts = np.array(list(map(len, self._batch)), int) // self._array.row_bytes
+    def take(self, first_node: int, numberings: dict[str, Numbering]) -> NDArray[np.void]:
+        counts = np.array(list(map(len, self._batch)), int) // self._dtype.itemsize
         places = np.repeat(np.arange(len(counts)), counts)
         data, self._batch = bytearray().join(self._batch), []
-        rows = np.frombuffer(data, self._array.dtype)
+        rows = np.frombuffer(data, self._dtype)
         for column in rows.dtype.names or ():
             if column == "node":
                 rows[column] = first_node + places
             elif column in numberings:
                 rows[column] = numberings[column].translate(rows[column], places, first_node)
-        self._array.write([data], is_last)
+        return rows

@@ -106,12 +106,23 @@ TABLES: dict[str, tuple[Column, ...]] = {
     ),
 }
 
+# Nodes send these too. The file keeps only what store/uncertainty.py makes of them.
+ALL_TABLES = TABLES | {
+    "errors": (
+        _REGION,
+        *map(_joules, ("bias_j", "systematic_j")),
+        Column("variance_j2", "<f8", "J2"),
+        _joules("prior_j"),
+        _flag("is_fitted"),
+    )
+}
+
 
 @cache
 def row_layout(table: str) -> struct.Struct:
     """Of a table with no text, in this machine's byte order."""
     codes = {"<i4": "i", "<i8": "q", "<f8": "d", "?": "?"}
-    return struct.Struct("=" + "".join(codes[column.type] for column in TABLES[table]))
+    return struct.Struct("=" + "".join(codes[column.type] for column in ALL_TABLES[table]))
 
 
 def pack(table: str, rows: Iterable[Sequence[object]]) -> bytes:

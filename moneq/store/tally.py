@@ -29,10 +29,6 @@ class Region:
     self_j: float = math.nan
     too_short: bool = False
     left_open: bool = False
-    uncertainty_j: float = math.nan
-    fitted_power_w: float = math.nan
-    fitted_low_w: float = math.nan
-    fitted_high_w: float = math.nan
 
 
 @dataclass
@@ -145,6 +141,7 @@ class Tally:
         if short := [region.name for region in self.regions.values() if region.too_short]:
             news.append(
                 f"too short for the sensors: {some_of(short)}. Calls under two samples long get "
-                "their neighbours' power. Lower MONEQ_INTERVAL, or tag a longer part."
+                "their neighbours' power. Go by the fitted power if the report has one. Otherwise "
+                "lower MONEQ_INTERVAL, or tag a longer part."
             )
         return news

@@ -12,11 +12,12 @@ from moneq import _bundle, _parts, _private
 from moneq._bundle import Bundle, Document
 from moneq._output import remove
 from moneq.store import placing, schema, wording
-from moneq.store.datasets import Numbering, PackedTable, Table, to_attribute
+from moneq.store.datasets import Numbering, PackedRows, Table, table_array, to_attribute
 from moneq.store.run import Run
 from moneq.store.sink import Sink
 from moneq.store.tally import Tally
 from moneq.store.timelines import Timelines
+from moneq.store.uncertainty import Errors
 
 _BATCH_BYTES = 2**23
 _MOST_FAILURES = 8
@@ -47,7 +48,9 @@ class Writer:
         self._sink = Sink(self._draft, "x+")
         # Version 1.8 has checksums for its own records, and every cluster can read it.
         file = self._file = h5py.File(self._sink, "w", libver=("v108", "v108"), rdcc_nbytes=0)
-        self._packed = [PackedTable(file, name) for name in _bundle.TABLES]
+        self._packed = {name: PackedRows(name) for name in _bundle.TABLES}
+        self._arrays = {n: table_array(file, n) for n in _bundle.TABLES if n in schema.TABLES}
+        self._errors = Errors()
         self._tables = {n: Table(file, n) for n in schema.TABLES if n not in _bundle.TABLES}
         self._timelines = Timelines(file, self._tables["sensors"], self._tables["streams"])
         self._tally = Tally(
@@ -70,7 +73,7 @@ class Writer:
         self._tables["nodes"].add(node)
         self._numberings["sensor"].add(sensors)
         self._numberings["region"].add(regions)
-        for table, rows in zip(self._packed, bundle.arrays, strict=False):
+        for table, rows in zip(self._packed.values(), bundle.arrays, strict=False):
             table.add(rows, node["byte_order"])
         self._batch_bytes += sum(map(len, bundle.arrays)) + len(bundle.sensors)
         if self._batch_bytes >= _BATCH_BYTES:
@@ -103,8 +106,10 @@ class Writer:
         self._numberings = {"sensor": Numbering(), "region": Numbering()}
 
     def _flush(self, is_last: bool) -> None:
-        for table in self._packed:
-            table.flush(self._first_node, self._numberings, is_last)
+        rows = {n: t.take(self._first_node, self._numberings) for n, t in self._packed.items()}
+        self._errors.add(rows["errors"])
+        for name, array in self._arrays.items():
+            array.write([rows[name].view("u1").data], is_last)
         self._timelines.flush(is_last)
         self._begin_batch()
         self._sink.write_back()
@@ -117,7 +122,7 @@ class Writer:
         for kind, energy_j in tally.by_kind_j.items():
             self._tables["kinds"].add({"kind": kind, "energy_j": energy_j})
         for region in tally.regions.values():
-            self._tables["regions"].add(vars(region))
+            self._tables["regions"].add(vars(region) | self._errors.columns(region))
         for table in self._tables.values():
             table.close()
         self._file.attrs.update(

@@ -1,0 +1,129 @@
+"""Fits how much more power each region draws than the rest, from a stream's moments.
+
+Charging gives a region the mean power of each sample that it shares with others. What that
+misplaces is linear in those differences, so the same fit gives the error and its spread. It is
+least squares with a wide prior, which stands in wherever the samples cannot tell regions apart.
+The agent has no numpy, and there are at most 128 terms.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from operator import mul
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from moneq._sampler import Blur, Fitted
+
+_Vector = Sequence[float]
+_Matrix = Sequence[_Vector]
+
+# With no evidence, a region's power is taken to differ from the mean by this share, give or take.
+_PRIOR_SHARE = 0.4
+# The sensor's own noise counts as this many changes when the scatter is estimated.
+_NOISE_WEIGHT = 2
+# The terms allow for the lag only on average. These two match what that leaves, in simulations.
+_BENDING, _BLIND_AT = 0.18, 1.7
+
+
+class Steps(NamedTuple):
+    """How coarse a stream is."""
+
+    step_s: float
+    refresh_s: float
+    resolution_j: float
+
+
+class Misplaced(NamedTuple):
+    """The joules that a region was charged too much. Spreads are standard deviations."""
+
+    bias_j: float
+    systematic_j: float  # Every node has the same, so it does not average out.
+    variance_j2: float
+    prior_j: float  # The spread if nothing were known.
+
+
+class Fit:
+    """Its terms are in pairs: a region's share of the node, and how the lag shifts that."""
+
+    def __init__(self, sums: Fitted, ranks: int, steps: Steps, power_w: float) -> None:
+        self._count = count = len(sums["self_s"])
+        self._self_s = [time_s / ranks for time_s in sums["self_s"]]
+        self._mixing_s = [[-time_s / ranks**2 for time_s in row] for row in sums["overlap_s"]]
+        for place, time_s in enumerate(self._self_s):
+            self._mixing_s[place][place] += time_s
+        self._squares = [[cell / ranks**2 for cell in row] for row in sums["term_term"]]
+        self._products = [cell / ranks for cell in sums["term_power"]]
+        self._prior_w = _PRIOR_SHARE * power_w
+        self._lag_per_s = steps.refresh_s**2 / steps.step_s**3
+
+        noise_j2 = (power_w * steps.refresh_s) ** 2 + steps.resolution_j**2
+        noise_w2 = noise_j2 / 2 / steps.step_s**2
+        self._solve(noise_w2)
+        powers = [_dot(row, self._products) for row in self._inverse]
+        explained = 2 * _dot(powers, self._products) - self._square(powers)
+        left = max(sums["power_power"] - explained, 0) + _NOISE_WEIGHT * noise_w2
+        self._solve(left / (max(sums["changes"] - count, 0) + _NOISE_WEIGHT))
+
+    def mixed_s(self, places: Sequence[int]) -> float:
+        return sum(self._mixing_s[one][other] for one in places for other in places)
+
+    def misplaced(self, places: Sequence[int]) -> Misplaced:
+        """Of these regions taken as one."""
+        mixing = [sum(row[place] for place in places) for row in self._mixing_s]
+        prior_j = self._prior_w * math.sqrt(_dot(mixing, mixing) + sum(mixing) ** 2)
+        weights = [_dot(row[::2], mixing) for row in self._inverse]
+        evidence = self._square(weights)
+        unknown_j2 = self._scatter_w2 * max(_dot(weights[::2], mixing) - evidence, 0)
+        # What the lag could have moved across the samples' edges, beside what the fit rests on.
+        lagged = [self._lag_per_s * _dot(row, weights[::2]) for row in self._mixing_s]
+        blindness = _dot(lagged, weights[::2]) / evidence if evidence > 0 else math.inf
+        missed_j = _dot(weights, self._products)
+        unknown_j2 += blindness * (_BENDING * missed_j) ** 2
+        unknown_j2 += (blindness / _BLIND_AT) ** 4 * prior_j**2
+        variance_j2 = self._scatter_w2 * evidence
+        if not unknown_j2 + variance_j2 < prior_j**2:
+            return Misplaced(0.0, prior_j, 0.0, prior_j)
+        return Misplaced(-missed_j, math.sqrt(unknown_j2), variance_j2, prior_j)
+
+    def _solve(self, scatter_w2: float) -> None:
+        # The rest has a power of its own to be unsure of, which all differences share.
+        ridge, shared = scatter_w2 / self._prior_w**2, 1 / (self._count + 1)
+        ridged = [
+            [cell + ridge * ((i == j) - shared * (i % 2 == j % 2)) for j, cell in enumerate(row)]
+            for i, row in enumerate(self._squares)
+        ]
+        self._scatter_w2, self._inverse = scatter_w2, _inverse(ridged)
+
+    def _square(self, vector: _Vector) -> float:
+        return _dot(vector, [_dot(row, vector) for row in self._squares])
+
+
+def against_the_rest(blur: Blur) -> Fitted:
+    """The moments of one region by itself."""
+    return {
+        "regions": [],
+        "self_s": [blur["mixed_s"]],
+        "overlap_s": [[0.0]],
+        "term_term": [[blur["share_share"], 0.0], [0.0, 0.0]],
+        "term_power": [blur["share_power"], 0.0],
+        "power_power": blur["power_power"],
+        "changes": blur["changes"],
+    }
+
+
+def _dot(one: _Vector, other: _Vector) -> float:
+    return float(sum(map(mul, one, other)))
+
+
+def _inverse(rows: list[list[float]]) -> _Matrix:
+    """Gauss-Jordan in place. A positive definite matrix needs no pivoting."""
+    for k in range(len(rows)):
+        pivot, rows[k][k] = rows[k][k], 1.0
+        lead = rows[k] = [cell / pivot for cell in rows[k]]
+        for i, row in enumerate(rows):
+            if i != k and (factor := row[k]):
+                row[k] = 0.0
+                rows[i] = [cell - factor * other for cell, other in zip(row, lead, strict=True)]
+    return rows
