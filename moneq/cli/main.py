@@ -10,7 +10,10 @@ import sys
 from moneq._errors import Error
 from moneq._version import VERSION
 
-_COMMANDS = ("sensors", "run", "report", "recover", "config", "cap")
+_COMMANDS = (
+    *("sensors", "run", "report", "compare", "validate", "export", "import"),
+    *("recover", "config", "cap"),
+)
 
 
 def main() -> int:
