@@ -3,10 +3,13 @@
 import random
 from dataclasses import dataclass
 
+import h5py
 import numpy as np
 import pytest
+from harness import command
 from simulation import START_NS, Node, described, write
 
+import moneq
 from moneq.analysis.validation import validate
 from moneq.backends.contract import Sensor
 
@@ -196,3 +199,18 @@ def test_every_node_has_a_ratio_and_some_have_a_fit(built):
     assert (pair.nodes, pair.fitted_nodes, pair.highest.node) == (20, 16, "n7")
     assert pair.highest.ratio / pair.lowest.ratio > 1.7
     assert (pair.gain, pair.lag_s) == pytest.approx((GAIN, LAG_S), abs=0.02)
+
+
+def test_an_imported_meter_is_set_against_the_sum_of_the_parts(built):
+    package = write([bundle(built, 0, Device())]).timeline("reference")
+    with h5py.File("run.h5", "r+") as file:
+        file.attrs["start_unix_s"] = start_s = 1_700_000_000.0
+    times_s = np.arange(-1, 31, 0.1)
+    watts = GAIN * np.interp(times_s - LAG_S, package.time_s[1:], package.power_w[1:]) + OFFSET_W
+    rows = np.column_stack([start_s + times_s, watts])
+    np.savetxt("meter.csv", rows, "%.3f", ",", header="time,power (W)", comments="")
+    command("import", "meter.csv", "--into", "run.h5", "-o", "both.h5")
+    pair = validate(moneq.load("both.h5")).pairs[0]
+    assert (pair.device, pair.reference) == ("node and parts", ["meter/reference"])
+    assert (pair.gain, pair.lag_s) == pytest.approx((GAIN, LAG_S), abs=0.03)
+    assert pair.offset_w == pytest.approx(OFFSET_W, abs=6)

@@ -8,7 +8,7 @@ import numpy as np
 
 from moneq._extras import needed_for
 from moneq.analysis.lag import FEWEST_WINDOWS, find_lag
-from moneq.analysis.pair_curves import Curve, Floats, power_w, smoothed
+from moneq.analysis.pair_curves import Curve, Floats, power_w, running, smoothed
 
 _CELLS_PER_STEP = 4
 _MOST_STEPS = 2**15
@@ -49,9 +49,9 @@ def fit(sensor: Sequence[Curve], reference: Sequence[Curve]) -> Fit:
         return Fit()
     found = Fit(*both.mean(axis=1).tolist())
 
-    y = power_w(sensor, edges_s, step_s)
     reach = min(round(max(_LONGEST_LAG_S, _LONGEST_LAG_STEPS * step_s) / cell_s), cells // 4)
-    lag = find_lag(power_w(reference, edges_s, step_s), y, _CELLS_PER_STEP, reach)
+    x, y = (power_w(side, edges_s, step_s) for side in (reference, sensor))
+    lag = find_lag(x, y, _CELLS_PER_STEP, reach)
     if not lag:
         return found
     period = math.inf if lag.rival is None else abs(lag.rival - lag.cells)
@@ -62,7 +62,10 @@ def fit(sensor: Sequence[Curve], reference: Sequence[Curve]) -> Fit:
         lag_s = Estimate(lag.cells * cell_s, max(lag.margin * cell_s, step_s / 2))
         found = found._replace(lag_s=lag_s)
 
-    x = power_w(reference, edges_s - lag.cells * cell_s, step_s)
+    if _slowest(sensor).period_s >= _slowest(reference).period_s:
+        x = _in_step(reference, _slowest(sensor), lag.cells * cell_s, edges_s, step_s)
+    else:
+        y = _in_step(sensor, _slowest(reference), -lag.cells * cell_s, edges_s, step_s)
     longest = min(max(round(_LONGEST_AVERAGING_S / cell_s), 2 * _CELLS_PER_STEP), cells // 4)
     width, is_x_sharper = _averaging(
         smoothed(x, 2 * lag.width), smoothed(y, 2 * lag.width), longest
@@ -74,6 +77,21 @@ def fit(sensor: Sequence[Curve], reference: Sequence[Curve]) -> Fit:
     if gain and gain.margin <= _WIDEST_GAIN_MARGIN * gain.value:
         return found._replace(gain=gain, offset_w=offset_w)
     return found
+
+
+def _slowest(curves: Sequence[Curve]) -> Curve:
+    return max(curves, key=lambda curve: curve.period_s)
+
+
+def _in_step(
+    fast: Sequence[Curve], slow: Curve, delay_s: float, edges_s: Floats, step_s: float
+) -> Floats:
+    """The power of `fast`, delayed, and blurred by the rows of `slow` as that one's own is."""
+    if not slow.has_means or slow.period_s < 2 * _slowest(fast).period_s:
+        return power_w(fast, edges_s - delay_s, step_s)
+    watts = power_w(fast, slow.time_s - delay_s, step_s)
+    energy_j = running(np.nan_to_num(watts) * np.diff(slow.time_s))
+    return power_w([slow._replace(energy_j=energy_j, is_lost=np.isnan(watts))], edges_s)
 
 
 def _averaging(x: Floats, y: Floats, longest: int) -> tuple[int, bool]:
