@@ -1,7 +1,7 @@
 """Which sensors make a node's total, once a log's are beside the run's."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ class Reading(NamedTuple):
     lost_s: float
     interval_s: float = math.nan
     longest_s: float = 0.0  # Between two good readings.
+    gaps: int = 0
     resets: int = 0
 
 
@@ -38,9 +39,8 @@ class Count:
     ) -> None:
         self._imported, self._duration_s = imported, duration_s
         self.warnings: list[str] = []
-        usable = [
-            r for r in imported if r.sensor.device and r.sensor.kind != "other" and r.energy_j
-        ]
+        usable = [r for r in imported if r.sensor.device and r.sensor.kind != "other"]
+        usable = [r for r in usable if r.energy_j and not (before and r.sensor.is_estimate)]
         meters = [r for r in self._disjoint(usable) if r.sensor.kind == NODE]
         parts = self._disjoint([r for r in usable if r.sensor.kind != NODE])
         measured = [] if is_estimated else [r for r in before if r.energy_j]
@@ -49,7 +49,7 @@ class Count:
         known = set() if is_estimated else {r.sensor.kind for r in recorded if r.energy_j}
         has_module = any(r.sensor.kind == "other" for r in measured)
         new = [r for r in parts if r.sensor.kind not in known and not has_module]
-        self.by_kind_j: dict[str, float] = Counter()  # type: ignore[assignment]
+        self.by_kind_j: dict[str, float] = defaultdict(float)  # What is added to the run's.
 
         if any(r.sensor.kind == NODE for r in measured):
             self.counted = list(before)
@@ -67,7 +67,7 @@ class Count:
             self.counted = list(before)
 
         self.added = [r for r in self.counted if r in imported]
-        self.is_estimated = is_estimated and not self.added
+        self.is_estimated = self.added[0].sensor.is_estimate if self.added else is_estimated
         self.is_metered = any(r.sensor.kind == NODE for r in self.counted)
         if not self.is_metered:
             devices = {r.sensor.device for r in recorded}
@@ -87,6 +87,8 @@ class Count:
 
     def missing(self, before: set[str]) -> set[str]:
         """`before` is what the whole run lacked, which this node may or may not have."""
+        if self.is_estimated:
+            return set()
         if not self.added:
             return set() if self.is_metered and NODE not in before else before
         kinds = {r.sensor.kind for r in self.counted}
@@ -108,8 +110,10 @@ class Count:
                 )
             if is_counted and reading.longest_s > _LONG_STEPS * reading.interval_s:
                 yield f"{name} has no reading for {reading.longest_s:.3g} s, which is bridged."
-            if not reading.energy_j and reading.sensor.device:
-                yield f"{name} {'never moved' if reading.sensor.unit == 'J' else 'only read zero'}."
+            elif is_counted and reading.gaps > reading.resets:
+                yield f"{name} has blank or failed readings, which are bridged."
+            if not reading.energy_j and (reading.sensor.unit == "J" or not self.counted):
+                yield f"{name} gives 0 J, so it is not counted."
             if is_counted and reading.sensor.unit == "J":
                 yield from self._disagreement(reading)
 

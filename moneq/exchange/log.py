@@ -46,6 +46,7 @@ class Sensor(NamedTuple):
     part_of: str = ""
     limits: str = ""
     is_draw: bool = True  # False for watts that are a limit or a peak.
+    is_estimate: bool = False  # As in what moneq has exported of an estimated node.
 
     @property
     def is_energy(self) -> bool:

@@ -70,12 +70,14 @@ class Importer:
         sums["node"], sums["sensor"] = node.number, numbers
         node.sums.append(sums)
         for column in energies:
-            energy_j, lost_s, resets = sums[["energy_j", "lost_s", "resets"]][column].item()
+            energy_j, lost_s, *faults = sums[["energy_j", "lost_s", "gaps", "resets"]][
+                column
+            ].item()
             if math.isnan(energy_j):
                 continue
             number, longest_s = numbers[column], account.longest_s[column]
             node.readings.append(
-                Reading(number, sensors[column], energy_j, lost_s, interval_s, longest_s, resets)
+                Reading(number, sensors[column], energy_j, lost_s, interval_s, longest_s, *faults)
             )
             if column in curves:
                 node.charges[number] = node.charger.charge(curves[column].finish())

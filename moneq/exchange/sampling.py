@@ -61,7 +61,7 @@ class Streams:
         before[order] = np.arange(len(stream)) - np.searchsorted(stream[order], stream[order])
         before += self._counts[stream]
         self._counts += np.bincount(stream, minlength=len(self._counts))
-        return before.astype(float) * interval_s
+        return np.asarray(before * interval_s, float)
 
     def steps(self, stream: Integers, time_s: Floats) -> Floats:
         """For each row, the time since its stream's row before."""
