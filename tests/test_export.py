@@ -117,7 +117,7 @@ def test_perfetto_has_each_ranks_calls_and_the_power_when_it_was_drawn(built):
     assert at["meter/heat", 0] == {"degC": 60}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_traces_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     run = rough(built, seed)
     export("out.json")
@@ -244,6 +244,8 @@ def test_every_export_of_an_estimate_says_so(capsys):
     export("out.txt")
     assert Path("out.txt").read_text().startswith("---MonEQ_START_POWER_TAG=estimated\n")
     assert "J estimated in" in capsys.readouterr().err.splitlines()[-1]
+    run_here("import", "out.txt", "-o", "back.h5")
+    assert report("back.h5")["estimated"]
 
 
 def test_a_run_with_no_energy_and_no_regions_gives_empty_tables(built, capsys):

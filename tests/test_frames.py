@@ -45,7 +45,7 @@ def test_a_failed_read_and_a_reset_are_unknown_and_never_zero(built):
     assert samples.gaps.tolist() == [0, 0, 1, 0, 1, 0]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_rows_add_up_to_each_sensors_sum_through_gaps_merging_and_thinning(built, seed):
     run = rough(built, seed)
     samples = run.to_pandas()

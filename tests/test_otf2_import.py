@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,8 +66,7 @@ def test_an_exported_estimate_never_comes_back_as_a_measurement():
         sum(range(10**6))
     export("out.otf2")
     back = imported(log="out.otf2")
-    assert sensors(back)["estimate/job-cpu-estimate"]["energy_j"] == joules(summary["energy_j"])
-    assert back["energy_j"] is None
+    assert (back["energy_j"], back["estimated"]) == (joules(summary["energy_j"]), True)
     assert any("no power was measured" in warning for warning in back["warnings"])
 
 
@@ -261,6 +261,15 @@ def test_an_archive_that_is_cut_short_is_refused_in_one_line(capfd, part):
         assert re.search("traces.* Copy the whole archive again", refused(capfd))
     Path(part).write_bytes(whole)
     assert imported()["energy_j"] == joules(200)
+
+
+def test_a_call_that_ends_before_it_starts_is_refused(capfd):
+    with trace() as written:
+        written.calls(written.thread(), ("step", 0, 500))
+    start, end = (written.tick(ms).to_bytes(8, sys.byteorder) for ms in (0, 1000))
+    events = Path("traces/0.evt")
+    events.write_bytes(events.read_bytes().replace(start, end))
+    assert "traces/0.evt goes back in time." in refused(capfd)
 
 
 def test_a_lone_anchor_file_says_what_else_is_needed(capfd):

@@ -39,12 +39,8 @@ def write_parquet(path: str, batches: Iterable[Columns], summary: dict[str, Any]
     with open(path, "wb") as file, pq.ParquetWriter(file, schema, use_dictionary=labels) as writer:
         for batch in chain([first], rest):
             # NaN becomes null, which a sum skips in every tool.
-            arrays = [_array(pa, batch[field.name], field.type) for field in schema]
+            arrays = [pa.array(batch[name], types[name], from_pandas=True) for name in types]
             writer.write_table(pa.table(arrays, schema=schema))
-
-
-def _array(pa: Any, values: NDArray[Any], arrow_type: Any) -> Any:
-    return pa.array(values, arrow_type, np.isnan(values) if values.dtype.kind == "f" else None)
 
 
 def _cells(values: NDArray[Any]) -> Iterable[Any]:

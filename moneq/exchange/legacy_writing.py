@@ -80,7 +80,8 @@ def _watts(series: Series, times_us: Floats, trace: Trace, is_alone: bool) -> Fl
         return np.full(len(times_us), _FAILED_WATTS if is_alone else 0.0)
     around_us = np.concatenate([times_us[:1], times_us, times_us[-1:]])
     so_far = np.interp(around_us, own_us[rows], joules)
-    return (so_far[2:] - so_far[:-2]) * 1e6 / np.maximum(around_us[2:] - around_us[:-2], 1)
+    watts: Floats = (so_far[2:] - so_far[:-2]) * 1e6 / np.maximum(around_us[2:] - around_us[:-2], 1)
+    return watts
 
 
 def _rows(times_us: Floats, watts: Floats, origin_unix_s: float) -> Iterator[str]:

@@ -40,7 +40,7 @@ class Metric(NamedTuple):
     unit: Unit
     timing: str = ""  # LAST or NEXT if a value is of the interval before or after it.
     is_increment: bool = False
-    exported: dict[str, Any] | None = None  # What moneq's own export says of the sensor.
+    exported: Sensor | None = None  # As moneq's own export describes it.
 
 
 def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, Metric]:
@@ -55,11 +55,22 @@ def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, M
     for member in members:
         if unit := _unit_of(member, options):
             _, value, timing = str(member.metric_mode).replace(".", "_").split("_")
-            exported = json.loads(member.description) if is_export else None
+            exported = _exported(member, unit) if is_export else None
             chosen[member] = Metric(member.name, unit, timing, value == "RELATIVE", exported)
     if is_export and options.column is None:  # Its watts only repeat its joules.
         return {member: metric for member, metric in chosen.items() if metric.unit.base == "J"}
     return chosen
+
+
+def _exported(member: Any, unit: Unit) -> Sensor:
+    try:
+        said = json.loads(member.description)
+        # Without a device it is only shown, as it was in the run.
+        place = said["device"] if said["counted"] else "", said["part_of"]
+        sensor = Sensor(member.name, said["kind"], unit.base, *place, said["limits"])
+        return sensor._replace(is_estimate=said["estimated"])
+    except (ValueError, KeyError, TypeError):
+        raise Error(f"the trace's {_listed([member.name])} is damaged. Export it again.") from None
 
 
 def _unit_of(member: Any, options: Options) -> Unit | None:
@@ -111,10 +122,8 @@ def sensors_of(metrics: list[Metric], is_asked: bool) -> tuple[list[Sensor], lis
 
 def _sensor(metric: Metric) -> Sensor:
     name, unit = metric.name, metric.unit.base
-    if said := metric.exported:
-        # An import counts as a measurement.
-        device = said["device"] * (said["counted"] and not said["estimated"])
-        return Sensor(name, said["kind"], unit, device, said["part_of"], said["limits"])
+    if metric.exported:
+        return metric.exported
     if name.startswith(_BLADE):
         return Sensor(name, "other", unit, limits=_BLADE_LIMITS)
     kind, device = next((found for words, *found in _HARDWARE if _has(name, words)), ("other", ""))

@@ -32,13 +32,14 @@ def read(path: str, options: Options) -> Log:
 class _Trace:
     def __init__(self, path: str, options: Options) -> None:
         self._path, self._stem, self._options = path, os.path.splitext(path)[0], options
-        _tail(path)
+        _tail(path)  # The library would not say why it cannot open the file.
         with self._guard():
             api.Reader_Close(api.Reader_Open(path))
         _check_whole(f"{self._stem}.def")
         with self._guard():
             self._reader = reader = otf2.reader.Reader(path)
             is_ours = is_export(reader.handle)
+            self._is_scorep = str(api.Reader_GetCreator(reader.handle)).startswith("Score-P")
             names = api.Reader_GetPropertyNames(reader.handle)
             warnings = [
                 api.Reader_GetProperty(reader.handle, name)
@@ -54,8 +55,9 @@ class _Trace:
         self._chosen = otf2_metrics.choose(members, options, is_ours)
         if not is_ours and options.column is None:
             warnings += otf2_metrics.unexplained(members, self._chosen)
-        self._regions: dict[int, int] = {}
-        self._wide: dict[str, None] = {}
+        self._defined_regions = {region._ref: region for region in definitions.regions}
+        self._regions: dict[int, int] = {}  # Their positions in the log.
+        self._wide: dict[str, None] = {}  # Metrics of several nodes.
         self.log = Log("otf2", origin_unix_s=_origin_unix_s(self._clock), warnings=warnings)
 
     def chunks(self) -> Iterator[Samples | Calls]:
@@ -88,7 +90,7 @@ class _Trace:
             return
         _check_whole(f"{stem}.evt")
         # Score-P's events mean nothing without these, but not every writer makes them.
-        if has_definitions := os.path.exists(f"{stem}.def") or self._is_scorep():
+        if has_definitions := os.path.exists(f"{stem}.def") or self._is_scorep:
             _check_whole(f"{stem}.def")
         for batch in events.batches(location._ref, has_definitions):
             for metric, rows in batch.readings.items():
@@ -102,6 +104,8 @@ class _Trace:
             if calls := [call for call in batch.calls if call[0] not in idle]:
                 rank, number = thread = thread or self._places.thread(location)
                 self.log.rank_nodes[rank] = self._places.names[host]
+                if any(end < start for _, start, end in calls):
+                    raise Error(f"{stem}.evt goes back in time. {_COPY_AGAIN}")
                 ids, starts, ends = zip(*calls, strict=True)
                 regions = np.array(list(map(self._position, ids)))
                 ranks, threads = np.full(len(ids), rank), np.full(len(ids), number)
@@ -132,13 +136,9 @@ class _Trace:
         return self._regions[region]
 
     def _region(self, region: int) -> Any:
-        try:
-            return self._definitions.regions[region] or {}[region]
-        except KeyError:
-            raise Error(f"{self._path} uses a region that it lacks. {_COPY_AGAIN}") from None
-
-    def _is_scorep(self) -> bool:
-        return str(api.Reader_GetCreator(self._reader.handle)).startswith("Score-P")
+        if region not in self._defined_regions:
+            raise Error(f"{self._path} uses a region that it lacks. {_COPY_AGAIN}")
+        return self._defined_regions[region]
 
     def _seconds(self, ticks: tuple[int, ...]) -> Floats:
         # As integers first, since a float of nanoseconds since 1970 is too coarse.

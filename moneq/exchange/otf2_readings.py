@@ -52,8 +52,8 @@ class Readings:
         values = np.where(np.isfinite(values), values * metric.unit.scale, np.nan)
         if len(live_s := time_s[values > 0]):
             copy.first_live_s, copy.last_live_s = min(copy.first_live_s, live_s[0]), live_s[-1]
-        copy.changes += np.count_nonzero(np.diff(values))
-        copy.falls += np.count_nonzero(np.diff(values) < 0)
+        copy.changes += int(np.count_nonzero(np.diff(values)))
+        copy.falls += int(np.count_nonzero(np.diff(values) < 0))
         copy.pieces.append((self._scratch.tell(), len(time_s)))
         self._scratch.write(np.column_stack([time_s, values]).tobytes())
 

@@ -99,7 +99,7 @@ def _named(run: Run, name: str) -> Columns:
 
 
 def _is_counted(run: Run, table: NDArray[np.void]) -> NDArray[np.bool_]:
-    def keys(rows: NDArray[np.void]) -> NDArray[np.int64]:
+    def keys(rows: NDArray[np.void]) -> Any:
         return rows["node"].astype(np.int64) * len(run.sensors) + rows["sensor"]
 
     return np.isin(keys(table), keys(run.node_sensors[run.node_sensors["counted"]]))
