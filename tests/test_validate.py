@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import command, measuring
+from harness import command, measuring, report, sensors
 from machines import MACHINES, W, amdgpu_dies, ex_a100
 from rigs import Cray, Rig
 
@@ -133,13 +133,19 @@ def test_a_counter_is_set_against_the_power_reading_beside_it(rig, install):
     pairs = on("NVIDIA GPUs", rig, install).pairs
     assert {pair.reference[0] for pair in pairs} == {f"nvml/0000:0{n}:00.0/energy" for n in (1, 2)}
     instant = [pair for pair in pairs if pair.sensor[0].endswith("power-instant")]
-    assert [p.ratio * p.reference_w for p in instant] == pytest.approx([256, 192], rel=0.02)
+    # A GPU's first sample comes a little after the run's start, so its own joules are the measure.
+    read = sensors(report())
+    for pair, watts in zip(instant, (256, 192), strict=True):
+        power = read[pair.sensor[0].removeprefix("nvml/")]
+        assert power["mean"] == pytest.approx(watts)
+        assert pair.ratio == pytest.approx(power["energy_j"] / (watts * rig.joules), rel=1e-3)
 
 
 def test_a_lone_meter_is_set_against_the_sum_of_the_parts(rig, install):
     (pair,) = on("Server with an ACPI meter", rig, install).pairs
     assert pair.reference == ["powercap/package-0", "powercap/dram-0"]
-    assert pair.ratio * pair.reference_w == pytest.approx(400, rel=0.01)
+    meter_j = sensors(report())["power_meter/power1"]["energy_j"]
+    assert pair.ratio == pytest.approx(meter_j / (256 * rig.joules), rel=1e-3)
 
 
 def test_two_meters_of_a_node_are_set_against_each_other(rig):
