@@ -84,7 +84,7 @@ class Account:
         known_s = np.where(is_known, span_s, 0)
         self.covered_s = self.covered_s + known_s.sum(0)
         self.longest_s = np.maximum(self.longest_s, known_s.max(0))
-        self._joules, self._rows = joules[-1], self._rows + len(values)
+        self._joules, self._rows = joules[-1].copy(), self._rows + len(values)
         self._total = self._total + np.where(is_good, values, 0).sum(0)
         self._readings = self._readings + is_good.sum(0)
         self._resets = self._resets + is_reset.sum(0)

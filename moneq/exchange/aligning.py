@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections import defaultdict
 from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from moneq.store.run import Run, Table
 from moneq.store.wording import plural, printable, some_of
 
 _UNNAMED = "unknown"
+_LOCAL = "the log's times have no zone, and are taken as this machine's. If not, give --timezone."
 _ON_NODE_CLOCKS = ("nvidia-smi", "ldms")
 _ZONE_STEPS_S, _WIDEST_ZONES_S = (3600, 1800, 900), 26 * 3600
 
@@ -37,6 +39,8 @@ def alone(gathered: Gathered, offset_s: float, name: str | None) -> Frame:
     for rank, span in gathered.rank_spans.items():
         spans[log.rank_nodes[rank]].append(span)
     _check_single(name, list(spans))
+    if log.is_in_local_time and time.localtime(log.origin_unix_s).tm_gmtoff:
+        log.warnings.append(_LOCAL)
     numbers = {host: number for number, host in enumerate(sorted(spans))}
     start_s, end_s = (
         np.array([edge(spans[host]) for host in numbers]) for edge in (np.min, np.max)
@@ -90,6 +94,9 @@ def into(
     shift_s += offset_s or 0.0
     if first_s + shift_s >= run.duration_s or last_s + shift_s <= 0:
         raise Error(_apart(run, first_s + shift_s, last_s + shift_s, offset_s or 0.0, options))
+    # In another zone, a shorter log would have missed the run.
+    if log.is_in_local_time and last_s - first_s + run.duration_s > _ZONE_STEPS_S[0]:
+        log.warnings.append(_LOCAL)
     ahead_s = np.nan_to_num(run.nodes["clock_offset_s"]) * (log.backend in _ON_NODE_CLOCKS)
     if streams and (absent := [n for i, n in enumerate(run.nodes["name"]) if i not in streams]):
         log.warnings.append(

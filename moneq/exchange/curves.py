@@ -62,7 +62,7 @@ class Curve:
         squares, count = self._squares[0 if self._squares[0, 1] else 1]
         # Neighbouring means differ by twice their variance, or by half where they share a reading.
         variance = squares / max(count, 1) * (2 if self._is_gauge else 0.5)
-        return Shares(energy, blind, bias, np.sqrt(variance * np.maximum(exposure, 0)))
+        return Shares(energy, blind, bias, np.sqrt(variance * exposure))
 
     def _read(self, upto: int) -> None:
         time_s, sign, owner, length_s = (array[self._done : upto] for array in self._edges[:4])
@@ -77,9 +77,10 @@ class Curve:
         is_long = length_s >= SAMPLES_PER_CALL * self._interval_s
         is_seen = is_long & (time_s >= samples_s[0]) & (time_s <= samples_s[-1])
         part_s = np.where(sign > 0, time_s - samples_s[at], samples_s[at + 1] - time_s) * is_seen
+        # A counter is unsure only at the edges. A gauge misses what happens between any readings.
         exposure = part_s * (step_s[at] + part_s)
-        if self._is_gauge:  # It also misses what happens between its readings.
-            exposure += is_long * length_s / 2 * self._interval_s
+        if self._is_gauge:
+            exposure = is_long * length_s / 2 * self._interval_s
         terms = joules, joules * ~is_long, (power_w[inner] - power_w[at]) * part_s, exposure
         self._sums += [np.bincount(owner, term, self._edges.owners) for term in terms]
 

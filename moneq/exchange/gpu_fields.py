@@ -17,8 +17,13 @@ class Field(NamedTuple):
     unit: Unit
 
 
+def key_of(title: str) -> str:
+    """Without its unit, and without the case and spaces that people change."""
+    return re.sub(r"[\[(].*|[\s_]", "", title).lower()
+
+
 def _field(name: str, unit: str, titles: str) -> dict[str, Field]:
-    return dict.fromkeys(titles.lower().split(), Field(name, UNITS[unit]))
+    return dict.fromkeys(map(key_of, titles.split()), Field(name, UNITS[unit]))
 
 
 _ACTIVITIES = {
@@ -64,11 +69,6 @@ _LIMITS = {
 }
 # DCGM's marks for no value start at these, in 32-bit integers and doubles, and at the last.
 _BLANKS, _BLANK_CODES, _LONG_BLANK = (0x7FFFFFF0, 2**47), 16, 9.2e18
-
-
-def key_of(title: str) -> str:
-    """Without its unit, and as it was before a spreadsheet changed its case or spaces."""
-    return re.sub(r"\s*[\[(].*", "", title).strip().lower().replace(" ", "_")
 
 
 def fields_in(titles: Sequence[str], column: str | None) -> dict[int, Field]:

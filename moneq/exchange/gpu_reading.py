@@ -24,7 +24,7 @@ def backend_of(sheet: Sheet) -> str:
     keys = [key_of(sheet.titles[place]) for place in gpu_fields.fields_in(sheet.titles, None)]
     if any("." in key for key in keys):
         return "nvidia-smi"
-    return "ldms" * bool(keys and "gpu_id" in map(key_of, sheet.titles))
+    return "ldms" * bool(keys and "gpuid" in map(key_of, sheet.titles))
 
 
 def chosen_fields(path: str, titles: Sequence[str], options: Options) -> dict[int, Field]:
@@ -45,7 +45,7 @@ def read(sheet: Sheet, options: Options) -> Log:
     keys = [key_of(title) for title in sheet.titles]
 
     def first_of(names: Sequence[str]) -> list[int]:
-        return [keys.index(name) for name in names if name in keys][:1]
+        return [keys.index(key) for key in map(key_of, names) if key in keys][:1]
 
     found = chosen_fields(sheet.path, sheet.titles, options)
     fields, columns = list(found.values()), []

@@ -10,7 +10,7 @@ from moneq.store.draft import table
 from moneq.store.run import Run, Table
 from moneq.store.wording import some_of
 
-_SIGMAS = 1.96  # For 95%.
+_BOTH_SIDES, _ONE_SIDE = 1.96, 1.645  # Standard deviations that hold 95%.
 _FITTED = ["fitted_power_w", "fitted_low_w", "fitted_high_w"]
 
 
@@ -58,7 +58,9 @@ class Ledger:
     def regions(self) -> Table:
         rows, is_charged, is_kept = self._rows.copy(), self._is_charged, self._is_kept
         rows["energy_j"], rows["self_j"] = np.where(is_charged | is_kept, self._energies, np.nan)
-        bound_j = self._blind + abs(self._bias) + _SIGMAS * np.sqrt(self._variance)
+        noise_j = np.sqrt(self._variance)
+        bound_j = np.maximum(_BOTH_SIDES * noise_j, abs(self._bias) + _ONE_SIDE * noise_j)
+        bound_j += self._blind
         bound_j += np.where(is_kept, rows["uncertainty_j"], 0)
         rows["uncertainty_j"][is_charged] = bound_j[is_charged]
         rows["too_short"] = rows["too_short"] & is_kept | self._is_short

@@ -22,6 +22,7 @@ WHITE_SPACE = " "
 _BLOCK_CHARACTERS = 2**21
 _LONGEST_LINE = 2**17
 _LONGEST_QUOTE = 60
+_SIGNATURE_CHARACTERS = 16  # Archives and spreadsheets have a NUL among these.
 
 
 def quoted(text: str) -> str:
@@ -92,7 +93,10 @@ class Lines(NamedTuple):
     def _unquote(self, separator: str) -> Rows:
         # Strictly, since a quote that never closes would swallow the lines after it.
         reader = csv.reader(
-            self.texts.to_pylist(), delimiter=separator, skipinitialspace=True, strict=True
+            pc.replace_substring(self.texts, "\0", "\ufffd").to_pylist(),
+            delimiter=separator,
+            skipinitialspace=True,
+            strict=True,
         )
         rows, starts = [], [0]
         try:
@@ -120,7 +124,7 @@ def blocks(path: str) -> Iterator[Lines]:
 def _blocks(path: str, file: io.TextIOWrapper) -> Iterator[Lines]:
     first = 1
     while text := file.read(_BLOCK_CHARACTERS) + file.readline(_LONGEST_LINE + 1):
-        if "\0" in text:
+        if first == 1 and "\0" in text[:_SIGNATURE_CHARACTERS]:
             raise Error(
                 f"{printable(path)} is not text. Unpack it, or save it as CSV if it is a "
                 "spreadsheet. An OTF2 trace is read from its .otf2 file."
@@ -133,5 +137,5 @@ def _blocks(path: str, file: io.TextIOWrapper) -> Iterator[Lines]:
             problem = f"it has over {_LONGEST_LINE} characters. Give a log with a sample a line."
             raise Rows(path, lines.numbers, None).fault(long[0], problem)
         first += len(texts)
-        if (is_used := matching(texts, r'[^\s,;|"\x1a]')).any():
+        if (is_used := matching(texts, r'[^\s,;|"\x00\x1a]')).any():
             yield lines.where(is_used)

@@ -91,6 +91,7 @@ class Log:
     backend: str  # The format, such as `otf2`. The sensors are shown as this back end's.
     chunks: Iterable[Samples | Calls] = ()
     origin_unix_s: float = math.nan  # What all times count from. NaN if there is no wall clock.
+    is_in_local_time: bool = False  # Its times have no zone, and were taken as this machine's.
     streams: list[Stream] = field(default_factory=list)
     regions: list[str] = field(default_factory=list)  # Two with one name are one region.
     rank_nodes: dict[int, str] = field(default_factory=dict)  # Names as in `Stream.node`.

@@ -20,7 +20,7 @@ _NAMES = {"J": "energy", "W": "power", "V": "voltage", "A": "current", "degC": "
 _NAMES |= {"Hz": "frequency"}
 _OUTSIDE = "An outside meter. It is taken to cover the whole node, and nothing else."
 _TIME = re.compile(r"time|zeit|stamp|date|datum|epoch|unix|elapsed|^(t|ts|utc)$", re.I)
-_HOST = re.compile(r"host(.?name)?|node(.?name)?|producername", re.I)
+_HOST = re.compile(r"host(.?name)?|node(.?name)?|producer.?name", re.I)
 _POWER = re.compile(r"power|watt|leistung|puissance|energ|pwr|^p$", re.I)
 _NOT_DRAW = re.compile(
     r"(?<![a-z])(min|max|peak|pk|limit|cap|pf|va|var)(imum)?(?![a-z])"
@@ -32,14 +32,16 @@ _BEARABLE_FALLS = 0.1
 
 
 def is_ptdaemon(sheet: Sheet) -> bool:
-    return [cell.lower() for cell in sheet.head.row(0)[:4:2]] == ["time", "watts"]
+    return not sheet.titles and "watts" in map(str.lower, sheet.head.row(0))
 
 
 def read_ptdaemon(sheet: Sheet, options: Options) -> Log:
     """Each value follows its key. A meter with several channels gives their sum first."""
     row = sheet.head.row(0)
-    titles = [key if key not in row[:place] else "" for place, key in enumerate(row)]
-    titles = ["", *(title * (place % 2 == 0) for place, title in enumerate(titles))]
+    titles = [""] * (len(row) + 1)
+    for key in ("watts", "volts", "amps"):
+        for place in [place for place, cell in enumerate(row) if cell.lower() == key][:1]:
+            titles[place + 1] = key
     log = _read("ptdaemon", sheet, titles, options._replace(dates=options.dates or "mdy"))
     log.chunks = (
         chunk._replace(values=np.where(chunk.values < 0, np.nan, chunk.values))  # An error's code.

@@ -18,7 +18,8 @@ from moneq.store.wording import printable
 
 _UNIX_S = 2e8, 2e11  # From 1976. A thousand times as much is in milliseconds, and so on.
 _SPREADSHEET_DAYS = 36526, 73051  # From 2000 to 2100.
-_BEARABLE_REPEATS = 0.2
+_BEARABLE_REPEATS, _MOST_GPUS = 0.2, 16
+_TIME, _VALUE_OR_BLANK = r"^[^#]*\pN", r"^[^#]*\pN|^(?i:[#\[]?n/?a\]?|nan|null|-*)$"
 
 
 class Column(NamedTuple):
@@ -46,13 +47,13 @@ class Streams:
         if keys:
             names, places = distinct(pc.binary_join_element_wise(*keys, "\n"))
         for name in names:
-            if name not in self._numbers:
-                self._numbers[name] = len(self._numbers)
+            if name.lower() not in self._numbers:
+                self._numbers[name.lower()] = len(self._numbers)
                 self._log.streams.append(self._describe(*name.split("\n")[: len(keys)]))
         more = (0, len(self._numbers) - len(self._counts))
         self._counts = np.pad(self._counts, more)
         self._latest_s = np.pad(self._latest_s, more, constant_values=math.nan)
-        return np.array([self._numbers[name] for name in names])[places]
+        return np.array([self._numbers[name.lower()] for name in names])[places]
 
     def times(self, stream: Integers, interval_s: float) -> Floats:
         """For each row, by how many of its stream came before."""
@@ -134,7 +135,7 @@ class Clock:
     def _repeat(self, steps: Floats) -> bool:
         """Whether rows share times, or come in bunches of one size as those of several GPUs do."""
         sizes = np.diff(np.flatnonzero(steps > np.quantile(steps, 0.95) / 20))
-        is_regular = not len(sizes) or np.mean(sizes == np.median(sizes)) > 0.8
+        is_regular = len(sizes) and np.mean(sizes == min(np.median(sizes), _MOST_GPUS)) > 0.8
         return bool(is_regular or np.mean(steps == 0) > _BEARABLE_REPEATS)
 
     def _stated(self, rows: Rows, numerals: Numerals) -> Floats:
@@ -142,6 +143,7 @@ class Clock:
             texts = pc.binary_join_element_wise(*map(rows.column, self.positions), " ")
             time_s = self._stamps.read(rows, texts)
             self._has_dates = bool(self._stamps.has_dates)
+            self._log.is_in_local_time = self._stamps.is_local
             return time_s
         numbers = numerals.read(rows, self.positions[-1], UNITS["s"])
         for row in np.flatnonzero(np.isnan(numbers))[:1]:
@@ -180,7 +182,9 @@ def samples(
     clock, streams = Clock(sheet, times, options, log), Streams(log, describe)
     numerals = Numerals(options.decimal, ",." if sheet.separator == ";" else ",")
     values = [column.position for column in columns]
-    for rows in sheet.rows([*times, *values][0], max([*times, *keys, *values]), log.warnings):
+    # Where rows are counted for their times, a blank one is a sample too.
+    sign = (times[0], _TIME) if times else (values[0], _VALUE_OR_BLANK)
+    for rows in sheet.rows(*sign, max([*times, *keys, *values]), log.warnings):
         numerals.settle(rows, [*values, *clock.numeric])
         stream = streams.of([rows.column(key) for key in keys], len(rows.numbers))
         time_s = clock.read(rows, numerals, streams, stream)

@@ -9,8 +9,11 @@ import pyarrow.compute as pc
 
 from moneq.exchange.lines import WHITE_SPACE, Lines, Rows, flags, matching, quoted
 from moneq.exchange.units import split_title, unit_named
+from moneq.store.wording import plural
 
 HEAD_LINES = 200
+_FEWEST_EARLY_ROWS = 3  # Fewer are likely a part of the title.
+_COMMENT = r"^#(\s|$)"
 _VALUE = re.compile(r"[-+]?[.,]?\d[^A-Za-z]*(?:[eET][-+]?\d[^A-Za-z]*)?[A-Za-z%]{0,3}")
 _HEADING = re.compile(r"time|date|zeit|stamp|power|watt|leistung|energ", re.I)
 
@@ -24,7 +27,7 @@ def _separator(texts: list[str]) -> str:
     data = [re.sub(r'"[^"]*"', "", text) for text in texts if re.search(r"\d", text)]
     data = data[len(data) // 2 :]
     for separator in "\t;|,":
-        if 2 * sum(separator in text for text in data) > len(data):
+        if 2 * sum(separator in text for text in data) >= max(len(data), 1):
             return separator
     is_spaced = any(len(text.split()) > 1 for text in data)
     return WHITE_SPACE if is_spaced else "\t"
@@ -39,8 +42,6 @@ def _titles(row: list[str]) -> list[str]:
 
 
 def _likeness_to_header(row: list[str]) -> tuple[int, int]:
-    if any(map(is_value, row)):
-        return 0, 0
     headings = sum(bool(_HEADING.search(cell) or split_title(cell)[1]) for cell in row)
     is_units = all(unit_named(cell.strip("[]()")) for cell in row if cell)
     return 1 if is_units else headings, sum(map(bool, row))
@@ -50,33 +51,34 @@ class Sheet:
     """`head` has the first rows of data. `titles` is empty if there is no header."""
 
     def __init__(self, first: Lines, rest: Iterable[Lines]) -> None:
-        self._blocks = itertools.chain([first], rest)
+        self.path, self._blocks = first.path, itertools.chain([first], rest)
         head = first.head(HEAD_LINES)
         self.separator = _separator(head.texts.to_pylist())
         rows = head.split(self.separator)
         cells = [rows.row(place) for place in range(len(rows.numbers))]
-        is_data = np.array([any(map(is_value, row)) for row in cells])
-        width = np.median(
-            np.array([sum(map(bool, row)) for row in cells])[is_data] if is_data.any() else 0
-        )
-
+        has_values = np.array([any(map(is_value, row)) for row in cells])
         # A title has fewer cells than the data, and may hold a date or a number.
-        likeness = [_likeness_to_header(row) for row in cells]
-        headers = [place for place, (_, count) in enumerate(likeness) if 2 * count > width]
-        place = max(headers, key=likeness.__getitem__, default=-1)
-        self._header = _titles(cells[place]) if headers else []
-        self.titles = self._header
+        filled = np.array([sum(map(bool, row)) for row in cells])
+        usual = np.median(filled[has_values]) if has_values.any() else 0
+        is_wide = 2 * filled > usual
+
+        self._header: list[str] = []
         self._units: list[str] = []
-        if headers and place + 1 < len(cells) and not is_data[place + 1]:
-            self._take_units(cells[place + 1])
-        self._after_line = rows.numbers[place] if headers else 0
-        self.header_line = self._after_line or rows.numbers[0]
-        self.head = rows.where(is_data & (rows.numbers > self._after_line))
-        self.path = first.path
+        self.titles, self._after_line = self._header, 0
+        headers = np.flatnonzero(is_wide & ~has_values).tolist()
+        if headers:
+            place = max(headers, key=lambda place: _likeness_to_header(cells[place]))
+            self.titles = self._header = _titles(cells[place])
+            self._after_line = rows.numbers[place]
+            if place + 1 < len(cells) and not has_values[place + 1]:
+                self._take_units(cells[place + 1])
+        is_after = rows.numbers > self._after_line
+        self.head = rows.where(has_values & is_after & (is_wide | bool(headers)))
+        if not headers and len(self.head.numbers):
+            self._after_line = self.head.numbers[0] - 1
+        self.header_line = self._after_line + (not headers)
         # Such as those of a log whose first header was cut off.
-        self._early = rows.where(
-            is_data & (rows.numbers < self._after_line) & (rows.widths >= width)
-        )
+        self._early = rows.where(has_values & ~is_after & (filled >= usual))
 
     def _take_units(self, row: list[str]) -> None:
         """Some meters give them in a second row."""
@@ -86,29 +88,28 @@ class Sheet:
             self.titles = [f"{title} [{unit}]" if unit else title for title, unit in pairs]
             self._units = _titles(row)
 
-    def rows(self, key: int, last: int, warnings: list[str]) -> Iterator[Rows]:
-        """Data has a digit or a blank's mark in the column `key`, and reaches `last`."""
+    def rows(self, key: int, sign: str, last: int, warnings: list[str]) -> Iterator[Rows]:
+        """Data matches `sign` in the column `key`, and must reach the column `last`."""
         skipped, example = 0, ""
-        if len(self._early.numbers) > 2:
+        if len(self._early.numbers) >= _FEWEST_EARLY_ROWS:
             skipped, example = len(self._early.numbers), _example(self._early, 0)
-        blocks = itertools.chain(self._blocks, [None])
-        for lines, following in itertools.pairwise(blocks):
-            assert lines
-            is_comment = flags(pc.starts_with(lines.texts, "#")) & (not self._header)
-            rows = lines.where((lines.numbers > self._after_line) & ~is_comment)
-            split = rows.split(self.separator)
-            is_data = matching(split.column(key), r"^[^#]*\d|^(?i:\[?n/?a\]?|nan|-+)$")
+        following = next(self._blocks, None)
+        while lines := following:
+            following = next(self._blocks, None)
+            is_wanted = (lines.numbers > self._after_line) & ~matching(lines.texts, _COMMENT)
+            rows = lines.where(is_wanted).split(self.separator)
+            is_data = matching(rows.column(key), sign)
             if not following and len(is_data) > 1:  # A logger that is stopped cuts its last line.
-                is_data[-1] &= split.widths[-1] >= min(
-                    split.widths[-2], len(self._header) or last + 1
-                )
+                is_data[-1] &= rows.widths[-1] >= min(rows.widths[-2], len(self.titles) or last + 2)
             for place in np.flatnonzero(~is_data).tolist():
-                if self._is_news(split, place):
-                    skipped, example = skipped + 1, example or _example(split, place)
+                if self._is_news(rows, place):
+                    skipped, example = skipped + 1, example or _example(rows, place)
             if is_data.any():
-                yield self._checked(split.where(is_data), last)
+                yield self._checked(rows.where(is_data), last)
         if skipped:
-            warnings.append(f"skipped {skipped} of the log's lines as no whole samples: {example}.")
+            warnings.append(
+                f"skipped {plural(skipped, 'line')} with no whole sample, from {example}."
+            )
 
     def _is_news(self, rows: Rows, place: int) -> bool:
         titles = _titles(rows.row(place))
@@ -116,7 +117,7 @@ class Sheet:
             return False
         if len(set(filter(None, titles)) & set(self._header)) > 1:
             raise rows.fault(place, "the columns change here. Import each part by itself.")
-        return not rows.row(place)[0].startswith("#")
+        return True
 
     def _checked(self, rows: Rows, last: int) -> Rows:
         """With a cell too many or too few, the others may be under the wrong titles."""
@@ -134,4 +135,4 @@ class Sheet:
 
 
 def _example(rows: Rows, place: int) -> str:
-    return f"the first is line {rows.numbers[place]}, {quoted(' '.join(rows.row(place)))}"
+    return f"line {rows.numbers[place]}: {quoted(' '.join(rows.row(place)))}"

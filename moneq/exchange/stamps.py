@@ -49,6 +49,7 @@ class Stamps:
     def __init__(self, options: Options) -> None:
         self._order, self._zone = options.dates, options.timezone
         self.has_dates: bool | None = None
+        self.is_local = False  # Whether this machine's zone had to be assumed.
         self._latest_s, self._set_back_at_s, self._days = math.nan, -math.inf, 0
 
     def read(self, rows: Rows, texts: Texts) -> Floats:
@@ -95,6 +96,7 @@ class Stamps:
         if (is_local := np.isnan(offsets_s)).any():
             is_named = np.array([bool(end["zone"]) and not self._zone for end in ends])[places]
             refuse(is_local & is_named, "is in a zone that only --timezone can tell.")
+            self.is_local = not self._zone
             offsets_s[is_local] = self._local_offsets(time_s[is_local])
         return np.asarray(time_s - offsets_s)
 
