@@ -4,6 +4,7 @@ import random
 import sys
 from unittest import mock
 
+import h5py
 from simulation import MS, START_NS, Node, counter, described, write
 
 from moneq.backends.contract import Sensor
@@ -85,6 +86,17 @@ def named(built):
     """A call of 0.1 s for each of NAMES."""
     spans = [(name, 100 * place, 100 * place + 100) for place, name in enumerate(NAMES)]
     return job([steady_node(built, calls(*spans))])
+
+
+def rename_host(name):
+    with h5py.File("run.h5", "r+") as file:
+        nodes, attributes = file["nodes"][:], dict(file["nodes"].attrs)
+        nodes = nodes.astype(
+            [(c, "S64" if c == "name" else nodes.dtype[c]) for c in nodes.dtype.names]
+        )
+        nodes["name"] = name.encode()
+        del file["nodes"]
+        file.create_dataset("nodes", data=nodes).attrs.update(attributes)
 
 
 def rough(built, seed):

@@ -19,6 +19,7 @@ from export_runs import (
     job,
     named,
     recorded,
+    rename_host,
     rough,
     run_here,
     steady,
@@ -177,6 +178,7 @@ def test_the_text_has_the_sum_of_the_nodes_and_the_lowest_ranks_tags(built, caps
     said = capsys.readouterr().err
     assert "has the sum of all nodes" in said
     assert "has the tags of one rank" in said
+    assert "cannot say what its total leaves out" in said
 
 
 def test_the_text_keeps_the_joules_of_nodes_that_sample_at_other_times(built):
@@ -198,11 +200,21 @@ def test_the_text_is_imported_again_with_the_same_joules(built):
     assert regions(back) == joules({"solve": 200, "halo": 30})
 
 
+def test_a_region_named_estimated_does_not_make_the_text_an_estimate(built):
+    pytest.importorskip("pyarrow")
+    job([steady_node(built, calls(("estimated", 0, 400)))])
+    export("out.txt")
+    run_here("import", "out.txt", "-o", "back.h5")
+    back = report("back.h5")
+    assert (back["estimated"], regions(back)) == (False, joules({"estimated (region)": 60}))
+
+
 def test_the_text_has_a_meters_own_readings_and_minus_one_for_a_failed_read(built):
     clock, watts = Clock(), {0: 1700, 560: 1900, 1120: None, 1680: 1800}
     meter = Sensor("card", "node", "W", lambda: watts[clock.now_ms], device="node")
     job([recorded(built, [meter], clock, watts)])
-    command("export", "run.h5", "-o", "out.txt", env={"TZ": "UTC"})
+    said = command("export", "run.h5", "-o", "out.txt", env={"TZ": "UTC"}).stderr
+    assert said.startswith("moneq: wrote")
     lines = Path("out.txt").read_text().splitlines()
     assert lines[3] == "1970-01-01 00:00:01,1,2688000000,1.6800000,0,0,0,1800.0000" + ",0.0000" * 7
     assert [float(line.split(",")[7]) for line in lines] == [1700, 1900, -1, 1800]
@@ -227,6 +239,17 @@ def test_a_sensor_named_like_a_formula_stays_text(built):
     assert [row["sensor"] for row in csv_rows("out.csv")] == [f"'{name}"] * 2
     export("out.json")
     assert {event["name"] for event in events("C")} == {f"meter/{name} (counted)"}
+
+
+@pytest.mark.parametrize("name", ["=1+1", 'a, "b"\n<script>'])
+def test_a_host_named_like_a_formula_stays_text(built, name):
+    job([steady_node(built)])
+    rename_host(name)
+    for table, column in (("samples", "node"), ("nodes", "name")):
+        export("out.csv", "--table", table)
+        assert {row[column] for row in csv_rows("out.csv")} == {"'" * (name[0] == "=") + name}
+    export("out.json")
+    assert [event["args"]["name"] for event in events("M")] == [name]
 
 
 def test_every_export_of_an_estimate_says_so(capsys):
@@ -276,6 +299,30 @@ def test_a_bad_request_names_the_remedy(built, capsys, words, status, said):
     export(*words, status=status)
     assert said in capsys.readouterr().err
     assert moneq.load("run.h5").energy_j == joules(400)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".json", ".txt"])
+def test_only_an_earlier_export_is_replaced(built, capsys, suffix):
+    pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    named(built)
+    out = Path(f"out{suffix}")
+    out.touch()
+    tables = ["regions", "nodes"] * (suffix in (".csv", ".parquet"))
+    for table in ("samples", *tables, "samples"):
+        export(out.name, "--table", table)
+    parquet.write_table(pyarrow.table({"moneq": [1]}), "other.parquet")
+    for theirs in (
+        Path("other.parquet").read_bytes(),
+        b"x",
+        b"time,power (W)\n0,100\n",
+        json.dumps(report()).encode(),
+        b"2013-05-01 12:00:06,1367409606,9600123456,6.0000770,0,0,0,1700.0000" + b",0.0000" * 7,
+    ):
+        out.write_bytes(theirs)
+        capsys.readouterr()
+        export(out.name, status=1)
+        said = f"moneq: {out} is not an earlier export, so it is kept. Give another name.\n"
+        assert (capsys.readouterr().err, out.read_bytes()) == (said, theirs)
 
 
 def test_only_parquet_and_otf2_need_the_extra(built):

@@ -7,8 +7,23 @@ import sys
 from pathlib import Path
 
 import pytest
-from export_runs import NAMES, calls, export, job, named, rough, run_here, steady, steady_node
+from export_runs import (
+    NAMES,
+    Clock,
+    calls,
+    export,
+    job,
+    named,
+    recorded,
+    rename_host,
+    rough,
+    run_here,
+    steady,
+    steady_node,
+)
 from harness import counted, joules, measuring, regions, report, sensors
+
+from moneq.backends.contract import Sensor
 
 otf2 = pytest.importorskip("otf2")
 
@@ -51,10 +66,49 @@ def test_an_export_comes_back_through_gaps_merging_and_thinning(built, seed):
     assert imported(log="out.otf2")["energy_j"] == joules(run.energy_j)
 
 
+def gauges(built, *described):
+    """Each is a name, a kind, watts, a device and what it is part of. They run for 1 s."""
+    found = [
+        Sensor(name, kind, "W", lambda watts=watts: watts, device=device, part_of=whole)
+        for name, kind, watts, device, whole in described
+    ]
+    return recorded(built, found, Clock(), range(0, 1001, 100), calls(("solve", 0, 500)))
+
+
+def test_an_exported_meter_comes_back_with_its_split_by_kind(built):
+    meters = [("card", "node", 500, "node", ""), ("second", "node", 510, "node", "")]
+    parts = [("package", "cpu", 100, "package", "node"), ("cores", "cpu", 60, "cores", "package")]
+    job([gauges(built, *meters, *parts, ("gpu", "gpu", 250, "gpu-0", "node"))])
+    export("out.otf2")
+    back = imported(log="out.otf2")
+    assert back["by_kind_j"] == joules({"cpu": 100, "gpu": 250, "other": 150})
+    assert counted(sensors(back)) == ["meter/card"]
+
+
+def test_exported_modules_come_back_whole(built):
+    modules = [(f"module-{n}", "other", 400, f"module-{n}", "node") for n in range(2)]
+    run = job([gauges(built, *modules, ("gpu", "gpu", 250, "gpu-0", "module-0"))])
+    export("out.otf2")
+    back = imported(log="out.otf2")
+    assert (run.energy_j, back["energy_j"]) == joules((800, 800))
+    assert regions(back) == joules({"solve": 400})
+    assert any("counted as gpu, with all that it holds" in text for text in back["warnings"])
+
+
+def test_an_export_with_a_lost_node_comes_back_with_its_warning(built):
+    run = job([steady_node(built), None])
+    export("out.otf2")
+    back = imported(log="out.otf2")
+    assert back["energy_j"] == joules(200)
+    assert run.warnings[0] in back["warnings"]
+
+
 def test_an_export_brings_back_its_names_and_its_warnings(built):
     named(built)
+    rename_host(host := '=a, "b"\n')
     export("out.otf2")
-    assert sorted(regions(imported(log="out.otf2"))) == sorted(NAMES)
+    back = imported(log="out.otf2")
+    assert (sorted(regions(back)), back["nodes"][0]["name"]) == (sorted(NAMES), host)
     spans = [("step", ms, ms + 5) for ms in range(0, 1000, 10)]
     job([steady_node(built, calls(*spans))], timeline_limit=2000)
     export("out.otf2")

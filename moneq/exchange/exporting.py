@@ -6,15 +6,15 @@ from typing import Any
 
 from moneq.exchange import export_tables, legacy_writing, perfetto
 from moneq.exchange.export_calls import Trace
+from moneq.exchange.export_guard import replacing_export
 from moneq.store import frames, wording
 from moneq.store.run import Run
-from moneq.store.saving import replacing
 from moneq.store.series import Node
 
 
 def export_table(run: Run, nodes: Iterable[Node], table: str, path: str, suffix: str) -> None:
     batches = frames.sample_batches(nodes) if table == "samples" else [frames.whole(run, table)]
-    with replacing(path) as draft:
+    with replacing_export(path) as draft:
         if suffix == ".csv":
             export_tables.write_csv(draft, batches)
         else:
@@ -30,10 +30,10 @@ def export_trace(run: Run, nodes: Iterable[Node], path: str, suffix: str) -> lis
 
         otf2_writing.write(path, run, nodes, trace, summary)
     elif suffix == ".json":
-        with replacing(path) as draft:
+        with replacing_export(path) as draft:
             perfetto.write(draft, run, nodes, trace, summary)
     else:
-        with replacing(path) as draft:
+        with replacing_export(path) as draft:
             return trace.warnings + legacy_writing.write(draft, run, nodes, trace)
     return trace.warnings
 

@@ -1,6 +1,7 @@
 """The original MonEQ's text. A file is one node card's, so the whole job is written as one."""
 
 import math
+import re
 import time
 from collections.abc import Iterable, Iterator
 from heapq import merge
@@ -8,6 +9,7 @@ from heapq import merge
 import numpy as np
 
 from moneq._errors import Error
+from moneq.backends.contract import NODE
 from moneq.backends.emon import DOMAINS
 from moneq.exchange.export_calls import Trace, Track
 from moneq.store.run import Run
@@ -20,6 +22,9 @@ _PLACE = "0,0,0,0"  # The original has no comma before it.
 _DOMAIN_OF_KIND = {"cpu": "chip-core", "memory": "dram", "gpu": "pci-express"}
 _MARKERS = {True: "---MonEQ_START_POWER_TAG={}\n", False: "---MonEQ_END_POWER_TAG={}\n"}
 _FAILED_WATTS = -1.0
+_ESTIMATED = "estimated"  # The format has no place for a remark but a tag.
+_FIRST_ROW = re.compile(rf"(?:---MonEQ_.*\n)*[-\d: ]+,-?\d+,(\d+),(\d+)\.(\d{{6}}){_PLACE},")
+_PARTIAL = "MonEQ's text cannot say what its total leaves out. Readers take it for whole nodes."
 _SUMMED = "MonEQ's text has the sum of all nodes. Use another format to tell them apart."
 _ONE_RANK = "MonEQ's text has the tags of one rank. Use .otf2 or .json for them all."
 
@@ -38,12 +43,20 @@ def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> list[str]
     rows = enumerate(_rows(times_us, watts, origin_unix_s))
     tags = _tags(run, [track for track in tracks if track.rank == tracks[0].rank], times_us)
     with open(path, "w", encoding="utf-8") as file:
-        # The format has no place for a remark but a tag.
-        file.write(_MARKERS[True].format("estimated") * run.estimated)
+        file.write(_MARKERS[True].format(_ESTIMATED) * run.estimated)
         file.writelines(line for _, line in merge(tags, rows, key=lambda placed: placed[0]))
-        file.write(_MARKERS[False].format("estimated") * run.estimated)
+        file.write(_MARKERS[False].format(_ESTIMATED) * run.estimated)
     tagging_ranks = int(run.nodes["tagging_ranks"].sum())
-    return [_SUMMED] * (len(run.nodes) > 1) + [_ONE_RANK] * (tagging_ranks > 1)
+    kinds = run.sensors["kind"][run.node_sensors["sensor"][run.node_sensors["counted"]]]
+    is_whole = run.complete and not run.missing and (run.estimated or all(kinds == NODE))
+    lacks = {_SUMMED: len(run.nodes) > 1, _ONE_RANK: tagging_ranks > 1, _PARTIAL: not is_whole}
+    return [warning for warning, holds in lacks.items() if holds]
+
+
+def is_export(head: str) -> bool:
+    """The original's ticks count from boot, and an export's from the start of the run."""
+    row = _FIRST_ROW.match(head)
+    return row is not None and int(row[1]) == int(row[2] + row[3]) * _TICKS_PER_US
 
 
 def _times_us(run: Run, trace: Trace) -> Floats:
@@ -95,6 +108,7 @@ def _rows(times_us: Floats, watts: Floats, origin_unix_s: float) -> Iterator[str
 def _tags(run: Run, tracks: list[Track], times_us: Floats) -> Iterator[tuple[int, str]]:
     """Each with the row that it goes before."""
     names = [printable(name) for name in run.regions["name"]]
+    names = [f"{name} (region)" if name.strip() == _ESTIMATED else name for name in names]
     edges = merge(*(track.edges() for track in tracks), key=lambda edge: edge[0])
     for time_ns, is_start, region in edges:
         row = min(int(times_us.searchsorted(round(time_ns / 1e3))), len(times_us) - 1)

@@ -41,6 +41,7 @@ class Metric(NamedTuple):
     timing: str = ""  # LAST or NEXT if a value is of the interval before or after it.
     is_increment: bool = False
     exported: Sensor | None = None  # As moneq's own export describes it.
+    was_counted: bool = False
 
 
 def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, Metric]:
@@ -55,22 +56,21 @@ def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, M
     for member in members:
         if unit := _unit_of(member, options):
             _, value, timing = str(member.metric_mode).replace(".", "_").split("_")
-            exported = _exported(member, unit) if is_export else None
-            chosen[member] = Metric(member.name, unit, timing, value == "RELATIVE", exported)
+            metric = Metric(member.name, unit, timing, value == "RELATIVE")
+            chosen[member] = _described(metric, member.description) if is_export else metric
     if is_export and options.column is None:  # Its watts only repeat its joules.
         return {member: metric for member, metric in chosen.items() if metric.unit.base == "J"}
     return chosen
 
 
-def _exported(member: Any, unit: Unit) -> Sensor:
+def _described(metric: Metric, description: str) -> Metric:
     try:
-        said = json.loads(member.description)
-        # Without a device it is only shown, as it was in the run.
-        place = said["device"] if said["counted"] else "", said["part_of"]
-        sensor = Sensor(member.name, said["kind"], unit.base, *place, said["limits"])
-        return sensor._replace(is_estimate=said["estimated"])
+        said = json.loads(description)
+        facts = {key: said[key] for key in ("kind", "device", "part_of", "limits")}
+        sensor = Sensor(metric.name, unit=metric.unit.base, is_estimate=said["estimated"], **facts)
+        return metric._replace(exported=sensor, was_counted=said["counted"])
     except (ValueError, KeyError, TypeError):
-        raise Error(f"the trace's {_listed([member.name])} is damaged. Export it again.") from None
+        raise Error(f"the trace's {_listed([metric.name])} is damaged. Export it again.") from None
 
 
 def _unit_of(member: Any, options: Options) -> Unit | None:
@@ -99,14 +99,15 @@ def unexplained(members: list[Any], chosen: dict[Any, Metric]) -> list[str]:
 def sensors_of(metrics: list[Metric], is_asked: bool) -> tuple[list[Sensor], list[str]]:
     """Those of one node, and warnings. `is_asked` if the user has named the one to count."""
     sensors = [_sensor(metric) for metric in metrics]
+    if any(metric.exported for metric in metrics):
+        return _as_exported(sensors, [is_asked or metric.was_counted for metric in metrics])
     # A reading with no number may be the sum of those that have one.
     numbered = {s.kind for s in sensors if re.fullmatch(r"\w+-\d+", s.device)}
     sensors = [
-        s._replace(device="") if s.kind in numbered and "/" in s.device and not m.exported else s
-        for s, m in zip(sensors, metrics, strict=True)
+        s._replace(device="") if s.kind in numbered and "/" in s.device else s for s in sensors
     ]
     draws = [s for s in sensors if s.is_draw]
-    if any(s.device for s in draws) or (any(m.exported for m in metrics) and not is_asked):
+    if any(s.device for s in draws):
         return sensors, []
     if len(draws) > 1:
         names = _listed([s.name for s in draws])
@@ -118,6 +119,20 @@ def sensors_of(metrics: list[Metric], is_asked: bool) -> tuple[list[Sensor], lis
     counted = only._replace(kind=kind, device=kind)
     guess = f"the trace does not say what {_listed([only.name])} measures. It is taken as a node's."
     return [counted if s is only else s for s in sensors], [guess] * (kind == NODE)
+
+
+def _as_exported(sensors: list[Sensor], counted: list[bool]) -> tuple[list[Sensor], list[str]]:
+    """Only those that made the run's total, or its split by kind, keep their devices."""
+    pairs = list(zip(sensors, counted, strict=True))
+    is_metered = any(is_counted and sensor.kind == NODE for sensor, is_counted in pairs)
+    kept, warnings = [], []
+    for sensor, is_counted in pairs:
+        if is_counted and sensor.kind == "other":  # As on Grace Hopper. A log's is never counted.
+            sensor = sensor._replace(kind="gpu")
+            warnings.append(f"{_listed([sensor.name])} is counted as gpu, with all that it holds.")
+        is_kept = is_counted or (is_metered and sensor.kind != NODE)
+        kept.append(sensor._replace(device=(sensor.device or sensor.name * is_counted) * is_kept))
+    return kept, warnings
 
 
 def _sensor(metric: Metric) -> Sensor:

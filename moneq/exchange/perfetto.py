@@ -17,9 +17,8 @@ def write(
     path: str, run: Run, nodes: Iterable[Node], trace: Trace, summary: dict[str, Any]
 ) -> None:
     regions = [json.dumps(name) for name in run.regions["name"]]
-    tids = count(
-        len(run.nodes) + 1
-    )  # Perfetto takes a thread with a process's id for its main one.
+    # Perfetto takes a thread with a process's id for its main one.
+    tids = count(len(run.nodes) + 1)
     with open(path, "w", encoding="ascii") as file:
         file.write(f'{{"otherData":{json.dumps(summary)},\n"traceEvents":[\n')
         # The viewer does not show `otherData`.
@@ -40,6 +39,10 @@ def write(
                     for region, start_ns, end_ns in track.calls
                 )
         file.write("\n]}\n")
+
+
+def is_export(head: str) -> bool:
+    return head.startswith('{"otherData":{"headline":')
 
 
 def _event(phase: str, name: str, pid: int, **more: Any) -> str:
