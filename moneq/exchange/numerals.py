@@ -15,7 +15,7 @@ from moneq.exchange.units import Unit, unit_named
 _BLANKS = pa.array(["", "N/A", "[N/A]"])
 # The last is a value that dcgmi has cut short.
 _BLANK = re.compile(r"|-+|\?|#?n/?a|-?nan|null|none|\[.*\]|not .*|.*\.\.\.", re.I)
-_GROUPERS = "' \u00a0\u202f\u2019"
+_GROUPERS = "' \u00a0\u202f\u2019\ufffd"  # The last was a fixed space in another encoding.
 _UNIT = re.compile(r"(?<=[\d.,])\s*([^\d\s.,]+)$")
 
 

@@ -40,4 +40,6 @@ def open_log(path: str, options: Options) -> Log:
         raise Error(f"{printable(path)} has no samples in its first {HEAD_LINES} lines. {_FORMATS}")
     if meter_reading.is_ptdaemon(sheet):
         return meter_reading.read_ptdaemon(sheet, options)
-    return (gpu_reading if gpu_reading.backend_of(sheet) else meter_reading).read(sheet, options)
+    if gpu_reading.backend_of(sheet):
+        return gpu_reading.read(sheet, options)
+    return meter_reading.read(sheet, options)

@@ -83,7 +83,7 @@ class Sheet:
     def _take_units(self, row: list[str]) -> None:
         """Some meters give them in a second row."""
         units = [cell.strip("[]()") for cell in row]
-        if any(map(unit_named, units)):
+        if any(map(unit_named, units)) and _titles(row) != self._header:
             pairs = itertools.zip_longest(self.titles, units[: len(self.titles)], fillvalue="")
             self.titles = [f"{title} [{unit}]" if unit else title for title, unit in pairs]
             self._units = _titles(row)

@@ -49,10 +49,8 @@ def unit_named(text: str) -> Unit | None:
     # A byte that is not UTF-8 was a degree or micro sign in the log's own encoding.
     text = text.replace("\ufffdC", "degC")
     symbol = re.sub("[\ufffd\u00b5\u03bc]", "u", text)
-    word = _WORDS.get(symbol.lower()) or _WORDS.get(
-        symbol.lower().removesuffix("s") * (len(text) > 3)
-    )
-    return UNITS.get(symbol) or UNITS.get(word or "")
+    word = re.sub("(?<=...)s$", "", symbol.lower())  # It may be a plural.
+    return UNITS.get(symbol) or UNITS.get(_WORDS.get(word, ""))
 
 
 def split_title(title: str) -> tuple[str, Unit | None]:
