@@ -5,13 +5,14 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from moneq._errors import Error, cause
 from moneq.exchange import otf2_metrics
-from moneq.exchange.log import Calls, Floats, Log, Options, Samples
+from moneq.exchange.log import CHUNK_ROWS, Calls, Floats, Log, Options, Samples
 from moneq.exchange.otf2_events import Events
 from moneq.exchange.otf2_library import WARNING_PROPERTY, api, failing_as, is_export, otf2
 from moneq.exchange.otf2_places import Places, is_stream
@@ -25,7 +26,7 @@ _UNIX_S = (1e9, 4e9)  # No other timer has been running for thirty years.
 
 def read(path: str, options: Options) -> Log:
     trace = _Trace(path, options)
-    trace.log.chunks = trace.chunks()
+    trace.log.chunks = _joined(trace.chunks())
     return trace.log
 
 
@@ -147,6 +148,19 @@ class _Trace:
 
     def _guard(self) -> AbstractContextManager[None]:
         return failing_as(f"cannot read {printable(self._path)} as OTF2", _COPY_AGAIN)
+
+
+def _joined(chunks: Iterator[Samples | Calls]) -> Iterator[Samples | Calls]:
+    """A large job has very many short ones, and each costs the import as much as a long one."""
+    for kind, alike in groupby(chunks, type):
+        held, rows = list[Samples | Calls](), 0
+        for chunk in alike:
+            if rows >= CHUNK_ROWS:
+                yield kind(*map(np.concatenate, zip(*held, strict=True)))
+                held, rows = [], 0
+            held.append(chunk)
+            rows += len(chunk[0])
+        yield kind(*map(np.concatenate, zip(*held, strict=True)))
 
 
 def _origin_unix_s(clock: Any) -> float:

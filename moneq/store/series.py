@@ -30,7 +30,7 @@ class Series(NamedTuple):
         return f"{self.sensor['backend']}/{self.sensor['name']}"
 
     def joules_so_far(self) -> tuple[NDArray[np.intp], Floats]:
-        """The rows at which that is known, and what it is there. None if it has no energy."""
+        """The rows at which that is known, and what it is there. Empty if it has no energy."""
         is_measured = ~np.isnan(self.energy_j)
         rows = np.flatnonzero((is_measured | ~np.isnan(self.timeline.value)) & is_measured.any())
         if len(rows) and is_measured[rows[0]]:  # A merged row, whose joules began before it.
@@ -41,7 +41,7 @@ class Series(NamedTuple):
 class Node(NamedTuple):
     number: int
     name: str
-    series: list[Series]  # None if the node was lost.
+    series: list[Series]  # Empty if the node was lost.
 
 
 def node_names(run: Run) -> list[str]:
