@@ -50,7 +50,7 @@ class Composer:
         self._ledger, self._doubts = Ledger(gathered.log, run), Warnings()
         self._by_kind_j: Counter[str] = Counter(run.by_kind_j if run else {})
         self._missing: set[str] = set()
-        self._metered_nodes = 0
+        self._metered_nodes, self._longest_s = 0, frame.nodes["duration_s"].max()
 
     def write(self, command: str, track: Callable[[range], Iterable[int]]) -> None:
         frame, draft, run, nodes = self._frame, self._draft, self._run, self._frame.nodes
@@ -78,7 +78,7 @@ class Composer:
                 "estimated": nodes["estimated"].any(),
                 "missing": ",".join(sorted(self._missing)),
                 "start_unix_s": frame.start_unix_s,
-                "duration_s": run.duration_s if run else nodes["duration_s"].max(),
+                "duration_s": run.duration_s if run else self._longest_s,
                 "energy_j": energy_j,
                 "untagged_j": untagged_j,
             }
@@ -111,6 +111,18 @@ class Composer:
         self._missing |= count.missing(set(self._run.missing if self._run else ()))
         self._metered_nodes += count.is_metered
         self._doubts.add(list(count.doubts(0 if self._run else _SKEW_STEPS)), node["name"])
+        if not self._run:
+            self._doubts.add(list(self._shortfall(metered, count)), node["name"])
+
+    def _shortfall(self, metered: Metered, count: Count) -> Iterable[str]:
+        """With no run, a node lasts as long as its samples do, so no sensor would lack time."""
+        if not count.counted:
+            yield "the log gives no energy: that takes two good readings of power or energy."
+        elif self._longest_s - metered.duration_s > 2 * _SKEW_STEPS * count.counted[0].interval_s:
+            yield (
+                f"the log has samples for only {metered.duration_s:.6g} s, against "
+                f"{self._longest_s:.6g} s on another node, and the total lacks the rest."
+            )
 
     def _charger(self, number: int, ranks: list[int], has_new_calls: bool) -> Charger:
         """Also writes the calls and clocks of the node's ranks."""

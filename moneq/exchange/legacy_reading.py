@@ -16,7 +16,9 @@ from moneq.exchange.sampling import Streams
 from moneq.exchange.units import UNITS
 from moneq.store.wording import some_of
 
-SAMPLE = r"^\s*\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+,\d+,\d+\.\d{7,},\d+,\d+,\d+,"
+# The local time is not used, so a spreadsheet may have spelled it in any way.
+SAMPLE = r'^\s*("[^"]*"|[^,]*),\d+,\d+,\d+\.\d{7,},\d+,\d+,\d+(,-?\d+\.?\d*){8},*\s*$'
+_SAMPLE_LIKE = r"^\s*\d|,\d+,\d+,"
 _TAG = r"^\s*---MonEQ_(START|END)_POWER_TAG=(.*)"
 _ESTIMATED = "---MonEQ_START_POWER_TAG=estimated"  # How `moneq export` opens an estimate.
 _UNIX, _ELAPSED, _PLACE, _WATTS = 1, 3, 4, 7  # Fields.
@@ -41,8 +43,9 @@ def _chunks(log: Log, blocks: Iterable[Lines]) -> Iterator[Samples | Calls]:
 
     tags, streams = _Tags(log), Streams(log, describe)
     for lines in blocks:
+        lines = lines._replace(texts=pc.utf8_rtrim(lines.texts, ", "))  # A spreadsheet pads rows.
         is_tag = matching(lines.texts, _TAG)
-        rows = lines.where(~is_tag & matching(lines.texts, r"^\s*\d")).split(",")
+        rows = lines.where(~is_tag & matching(lines.texts, _SAMPLE_LIKE)).split(",")
         if len(rows.numbers) > 1 and rows.widths[-1] < rows.widths[-2]:
             log.warnings.append(f"skipped the log's line {rows.numbers[-1]}, which is cut short.")
             rows = rows.where(rows.numbers < rows.numbers[-1])
