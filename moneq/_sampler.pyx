@@ -112,6 +112,7 @@ cdef class Stream:
     cdef pthread_t thread
     cdef sem_t has_begun, has_ended
     cdef bint is_running
+    cdef bint has_ticked  # Only then do its counters have a power to show.
     cdef uint32_t must_stop
     cdef int timer_error
 
@@ -195,6 +196,8 @@ cdef class Stream:
         record(self.timeline, self.accounts, now_ns, is_last)
         if self.header.samples == 0:
             self.header.first_ns = now_ns
+        else:
+            self.has_ticked = True
         self.header.latest_ns = now_ns
         self.end_sample()
 
@@ -215,8 +218,7 @@ cdef class Stream:
                 energy_j += self.charger.accounts[column].integral
                 power_w += self.charger.accounts[column].level
                 lacks_rate |= self.charger.accounts[column].is_counter
-        lacks_rate &= self.header.latest_ns == self.header.first_ns
-        moneq_live_write(self.live, energy_j, power_w, lacks_rate)
+        moneq_live_write(self.live, energy_j, power_w, lacks_rate and not self.has_ticked)
         store_u64(self.header.samples, self.header.samples + 1)
 
     cdef inline void sample(self, bint has_news, int64_t now_ns) noexcept nogil:
