@@ -250,7 +250,7 @@ def mutated(value, chance):
 
 def forged(bundle, chance):
     """Its checksum is right."""
-    part = chance.choice(["document", "document", "run", "sensors", "arrays", "notice"])
+    part = chance.choice(["document", "document", "run", "sensors", "arrays", "rows", "notice"])
     if part == "sensors":
         bundle = bundle._replace(
             sensors=_bundle.as_json(mutated(json.loads(bundle.sensors), chance))
@@ -260,6 +260,10 @@ def forged(bundle, chance):
         size = len(arrays[place])
         arrays[place] = chance.randbytes(chance.choice([0, size, size, 2 * size, size + 1]))
         bundle = bundle._replace(arrays=arrays[: chance.choice([None, None, place])])
+    elif part == "rows":
+        arrays, place = list(bundle.arrays), chance.randrange(len(_bundle.TABLES))
+        arrays[place] = chance.randbytes(len(arrays[place]))
+        bundle = bundle._replace(arrays=arrays)
     elif part == "notice":
         fields = {"run": json.dumps(bundle.run), "nodes": 2, "host": "n", "rank": 1, "card": 9}
         key = chance.choice(list(fields))
