@@ -39,7 +39,7 @@ def regions(run: Run, marks: list[Mark]) -> Element | None:
             * any(run.regions["self_j"] < 0.999 * run.regions["energy_j"]),
             "The uncertainty is a 95% bound on the error from sampling and sensor steps."
             * _has(run, "uncertainty_j"),
-            "Power is fitted, with an interval, for regions too short for the sensors."
+            "Power is fitted, with a 95% interval, for regions too short for the sensors."
             * _has(run, "fitted_power_w"),
             "`moneq report` lists every region." * bool(rest),
         ),
