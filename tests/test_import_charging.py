@@ -23,7 +23,7 @@ from logs import (
 )
 
 import moneq
-from moneq.exchange import gathering, spans
+from moneq.exchange import curves, gathering, spans
 from moneq.exchange.accumulating import Account
 from moneq.exchange.charging import Charger, Rank
 from moneq.exchange.ledger import Ledger
@@ -236,6 +236,7 @@ def test_the_size_of_the_pieces_changes_nothing(monkeypatch, unit):
     streams = [("n0", METER._replace(unit=unit), times_s, values)]
     whole = written(planted_log(streams, calls))
     monkeypatch.setattr(gathering, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(curves, "_SLAB_EDGES", 3)
     monkeypatch.setattr(gathering, "_BATCH_BYTES", 100)
     pieces = written(planted_log(streams, calls, piece=7))
     good = ~np.isnan(values)

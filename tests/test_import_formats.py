@@ -124,7 +124,7 @@ def ldms(nodes=3, seconds=5):
 @pytest.mark.parametrize("block", [2**21, 200])
 def test_ldms_has_many_nodes_and_takes_large_numbers_as_blanks(monkeypatch, block):
     monkeypatch.setattr(lines, "_BLOCK_CHARACTERS", block)
-    summary, run = imported(ldms()), moneq.load("out.h5")
+    summary, run = imported(ldms().replace("nid0,7,0", "NID0,7,0", 1)), moneq.load("out.h5")
     energies = {node["name"]: node["energy_j"] for node in summary["nodes"]}
     assert energies == {"nid0": joules(404), "nid1": joules(1204), "nid2": joules(2004)}
     assert sensors(summary, 2)["gpu-1/temperature"]["mean"] == 40

@@ -90,6 +90,7 @@ def test_a_damaged_log_is_read_or_refused_and_never_crashes():
         ("time_s watts\n0 1e2\n2 3.0E+02\n", 400),
         ("time_s,watts,volts\n0,100,1\n2,300,1\n2,300,1\n4,3", 400),
         ("t_s,host,watts\n0,a,100\n0,b,50\n2,A,100\n2,b,50\n", 300),
+        ("t_s,host,watts\0\n0,a\0,100\n2,a,100\n\0\0\0", 200),
         ("t_s,watts\n0,-0.5\n2,1.5\n", 1),
     ],
 )

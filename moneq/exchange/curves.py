@@ -8,6 +8,7 @@ from moneq.exchange.log import Floats, Integers
 from moneq.exchange.spans import Spans
 
 SAMPLES_PER_CALL = 2  # A shorter call gets its neighbours' power.
+_SLAB_EDGES = 2**18
 
 
 class Edges(NamedTuple):
@@ -65,26 +66,31 @@ class Curve:
         return Shares(energy, blind, bias, np.sqrt(variance * exposure))
 
     def _read(self, upto: int) -> None:
-        time_s, sign, owner, length_s = (array[self._done : upto] for array in self._edges[:4])
-        self._done, samples_s = upto, self._time_s
-        step_s = np.diff(samples_s)
-        power_w = np.diff(self._joules) / step_s
+        power_w = np.diff(self._joules) / np.diff(self._time_s)
+        has_edge = np.zeros(len(power_w), bool)
+        for first in range(self._done, upto, _SLAB_EDGES):
+            has_edge[self._add_edges(slice(first, min(first + _SLAB_EDGES, upto)), power_w)] = True
+        self._done = upto
+        squares = np.diff(power_w) ** 2
+        quiet = squares[~(has_edge[1:] | has_edge[:-1])]
+        self._squares += [(quiet.sum(), len(quiet)), (squares.sum(), len(squares))]
+
+    def _add_edges(self, slab: slice, power_w: Floats) -> Integers:
+        """Returns the intervals in which long spans start or end."""
+        edges, samples_s = self._edges, self._time_s
+        time_s, sign, length_s = edges.time_s[slab], edges.sign[slab], edges.length_s[slab]
         joules = sign * np.interp(time_s, samples_s, self._joules)
 
         # The part of its interval that is inside the span is likely to be like the next one inside.
-        at = np.clip(samples_s.searchsorted(time_s, "right") - 1, 0, len(step_s) - 1)
-        inner = np.clip(at - sign.astype(int), 0, len(step_s) - 1)
+        at = np.clip(samples_s.searchsorted(time_s, "right") - 1, 0, len(power_w) - 1)
+        inner = np.clip(at - sign.astype(int), 0, len(power_w) - 1)
         is_long = length_s >= SAMPLES_PER_CALL * self._interval_s
         is_seen = is_long & (time_s >= samples_s[0]) & (time_s <= samples_s[-1])
         part_s = np.where(sign > 0, time_s - samples_s[at], samples_s[at + 1] - time_s) * is_seen
         # A counter is unsure only at the edges. A gauge misses what happens between any readings.
-        exposure = part_s * (step_s[at] + part_s)
+        exposure = part_s * (samples_s[at + 1] - samples_s[at] + part_s)
         if self._is_gauge:
             exposure = is_long * length_s / 2 * self._interval_s
         terms = joules, joules * ~is_long, (power_w[inner] - power_w[at]) * part_s, exposure
-        self._sums += [np.bincount(owner, term, self._edges.owners) for term in terms]
-
-        has_edge = np.bincount(at[is_seen], minlength=len(step_s)) > 0
-        squares = np.diff(power_w) ** 2
-        quiet = squares[~(has_edge[1:] | has_edge[:-1])]
-        self._squares += [(quiet.sum(), len(quiet)), (squares.sum(), len(squares))]
+        self._sums += [np.bincount(edges.owner[slab], term, edges.owners) for term in terms]
+        return np.compress(is_seen, at)

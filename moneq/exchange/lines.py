@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +23,9 @@ WHITE_SPACE = " "
 _BLOCK_CHARACTERS = 2**21
 _LONGEST_LINE = 2**17
 _LONGEST_QUOTE = 60
-_SIGNATURE_CHARACTERS = 16  # Archives and spreadsheets have a NUL among these.
+_BINARY = re.compile(
+    r"(?s).{,8}([\x01-\x08\x1a]|\x00.?\x00)"
+)  # As archives and spreadsheets start.
 
 
 def quoted(text: str) -> str:
@@ -93,10 +96,7 @@ class Lines(NamedTuple):
     def _unquote(self, separator: str) -> Rows:
         # Strictly, since a quote that never closes would swallow the lines after it.
         reader = csv.reader(
-            pc.replace_substring(self.texts, "\0", "\ufffd").to_pylist(),
-            delimiter=separator,
-            skipinitialspace=True,
-            strict=True,
+            self.texts.to_pylist(), delimiter=separator, skipinitialspace=True, strict=True
         )
         rows, starts = [], [0]
         try:
@@ -124,18 +124,18 @@ def blocks(path: str) -> Iterator[Lines]:
 def _blocks(path: str, file: io.TextIOWrapper) -> Iterator[Lines]:
     first = 1
     while text := file.read(_BLOCK_CHARACTERS) + file.readline(_LONGEST_LINE + 1):
-        if first == 1 and "\0" in text[:_SIGNATURE_CHARACTERS]:
+        if first == 1 and _BINARY.match(text):
             raise Error(
                 f"{printable(path)} is not text. Unpack it, or save it as CSV if it is a "
                 "spreadsheet. An OTF2 trace is read from its .otf2 file."
             )
-        # Logs that were joined have a byte-order mark at the start of each.
-        text = text.replace("\ufeff", "").removesuffix("\n")
+        # Logs that were joined have a byte-order mark at the start of each, and some pad with NULs.
+        text = text.replace("\ufeff", "").replace("\0", " ").removesuffix("\n")
         texts = pc.split_pattern(pa.array([text], pa.string()), "\n").flatten()
         lines = Lines(path, first + np.arange(len(texts)), texts)
         if len(long := np.flatnonzero(pc.utf8_length(texts).to_numpy() > _LONGEST_LINE)):
             problem = f"it has over {_LONGEST_LINE} characters. Give a log with a sample a line."
             raise Rows(path, lines.numbers, None).fault(long[0], problem)
         first += len(texts)
-        if (is_used := matching(texts, r'[^\s,;|"\x00\x1a]')).any():
+        if (is_used := matching(texts, r'[^\s,;|"\x1a]')).any():
             yield lines.where(is_used)

@@ -39,6 +39,7 @@ class Streams:
     def __init__(self, log: Log, describe: Callable[..., Stream]) -> None:
         self._log, self._describe = log, describe
         self._numbers: dict[str, int] = {}
+        self._hosts: dict[str, str] = {}  # As each was first spelt.
         self._counts, self._latest_s = np.zeros(0, int), np.zeros(0)
 
     def of(self, keys: Sequence[Texts], rows: int) -> Integers:
@@ -49,7 +50,9 @@ class Streams:
         for name in names:
             if name.lower() not in self._numbers:
                 self._numbers[name.lower()] = len(self._numbers)
-                self._log.streams.append(self._describe(*name.split("\n")[: len(keys)]))
+                stream = self._describe(*name.split("\n")[: len(keys)])
+                host = self._hosts.setdefault(stream.node.lower(), stream.node)
+                self._log.streams.append(stream._replace(node=host))
         more = (0, len(self._numbers) - len(self._counts))
         self._counts = np.pad(self._counts, more)
         self._latest_s = np.pad(self._latest_s, more, constant_values=math.nan)
