@@ -420,11 +420,12 @@ cdef class Stream:
     def sums(self, size_t column):
         """`integral` is in joules for a power or energy sensor, and spans `covered_ns`."""
         cdef account_t *account = self.account(column)
+        cdef int64_t unread_ns = self.header.latest_ns - account.read_ns
         return {
             "integral": account.integral,
             "peak": account.peak,
             "covered_ns": account.covered_ns,
-            "deferred_ns": (self.header.latest_ns - account.read_ns) * (account.outcome == DEFERRED),
+            "deferred_ns": unread_ns if account.outcome == DEFERRED else 0,
             "gaps": account.gaps,
             "resets": account.resets,
             "latest": account.raw * account.scale if account.has_reading else NAN,

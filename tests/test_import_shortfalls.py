@@ -2,7 +2,7 @@
 
 import pytest
 from harness import joules, regions
-from logs import START_UNIX_S, has, imported, meter_csv
+from logs import START_UNIX_S, has, imported, meter_csv, refusal
 
 
 def ldms(**seconds):
@@ -24,6 +24,19 @@ def test_a_node_that_lacks_energy_is_reported(text, energy_j, words):
     summary = imported(text)
     assert summary["energy_j"] == (energy_j and joules(energy_j))
     assert has(summary, words)
+
+
+def test_columns_that_change_early_are_refused_and_not_skipped():
+    rows = [f"{START_UNIX_S + s},100{',5' * (s > 4)}" for s in range(10)]
+    text = "\n".join(["time,power (W)", *rows[:5], "time,power (W),energy (J)", *rows[5:]])
+    assert "the columns change here" in refusal(text)
+
+
+def test_a_point_that_may_group_thousands_is_asked_about_between_tabs():
+    rows = [f"{START_UNIX_S + s}\t{watts}" for s, watts in enumerate(["950", "1.050", "950"])]
+    text = "\n".join(["time\tpower (W)", *rows])
+    assert "--decimal" in refusal(text)
+    assert imported(text, "--decimal", "comma")["energy_j"] == joules(2000)
 
 
 def test_nodes_that_end_a_sample_apart_are_not():

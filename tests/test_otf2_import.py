@@ -100,7 +100,7 @@ def test_an_export_with_a_lost_node_comes_back_with_its_warning(built):
     export("out.otf2")
     back = imported(log="out.otf2")
     assert back["energy_j"] == joules(200)
-    assert run.warnings[0] in back["warnings"]
+    assert (run.warnings[0] in back["warnings"], back["complete"]) == (True, False)
 
 
 def test_an_export_brings_back_its_names_and_its_warnings(built):

@@ -49,7 +49,7 @@ class Composer:
         self._importer = Importer(gathered, draft, set(self._sensors["backend"]))
         self._ledger, self._doubts = Ledger(gathered.log, run), Warnings()
         self._by_kind_j: Counter[str] = Counter(run.by_kind_j if run else {})
-        self._missing: set[str] = set()
+        self._missing = set() if run else set(gathered.log.missing)
         self._metered_nodes, self._longest_s = 0, frame.nodes["duration_s"].max()
 
     def write(self, command: str, track: Callable[[range], Iterable[int]]) -> None:
@@ -74,7 +74,7 @@ class Composer:
                 "command": run.command if run else command,
                 "settings": json.dumps(run.settings if run else Settings()._asdict()),
                 "ranks": run.ranks if run else len(frame.rank_nodes),
-                "complete": run.complete if run else True,
+                "complete": run.complete if run else self._gathered.log.is_complete,
                 "estimated": nodes["estimated"].any(),
                 "missing": ",".join(sorted(self._missing)),
                 "start_unix_s": frame.start_unix_s,
@@ -213,9 +213,9 @@ class Composer:
     def _warnings(self) -> list[str]:
         nodes = self._frame.nodes
         stale = (*_RENEWED, *[_OF_ESTIMATES] * (not nodes["estimated"].any()))
-        earlier = self._run.warnings if self._run else []
-        warnings = [text for text in earlier if not any(words in text for words in stale)]
-        warnings += [*self._gathered.log.warnings, *self._doubts.worded(len(nodes))]
+        earlier = [*(self._run.warnings if self._run else ()), *self._gathered.log.warnings]
+        warnings = [text for text in dict.fromkeys(earlier) if not any(s in text for s in stale)]
+        warnings += self._doubts.worded(len(nodes))
         if 0 < self._metered_nodes < len(nodes):
             warnings.append(
                 f"only {self._metered_nodes} of {len(nodes)} nodes have a whole-node meter in use, "

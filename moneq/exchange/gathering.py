@@ -21,19 +21,21 @@ class _Spill:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._held: list[tuple[Integers, NDArray[Any]]] = []
+        self._held_bytes = 0
         self._batches: list[tuple[Integers, Integers]] = []  # Keys, and where their rows start.
         self._like: NDArray[Any] = np.empty(0)
 
     def add(self, keys: Integers, rows: NDArray[Any]) -> None:
         self._held.append((keys, rows))
-        if sum(rows.nbytes for _, rows in self._held) >= _BATCH_BYTES:
+        self._held_bytes += rows.nbytes
+        if self._held_bytes >= _BATCH_BYTES:
             self.flush()
 
     def flush(self) -> None:
         if not self._held:
             return
         keys, rows = map(np.concatenate, zip(*self._held, strict=True))
-        self._held, self._like = [], rows[:1].copy()
+        self._held, self._held_bytes, self._like = [], 0, rows[:1].copy()
         order = np.argsort(keys, kind="stable")
         present, starts = np.unique(keys[order], return_index=True)
         offsets = self._file.tell() + np.append(starts, len(keys)) * self._like.nbytes

@@ -96,4 +96,7 @@ class Log:
     regions: list[str] = field(default_factory=list)  # Two with one name are one region.
     rank_nodes: dict[int, str] = field(default_factory=dict)  # Names as in `Stream.node`.
     left_open: set[int] = field(default_factory=set)  # Regions that the reader had to close.
+    # As in what moneq has exported of a run that said so.
+    is_complete: bool = True
+    missing: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)  # Each starts in lower case, ends in a stop.

@@ -16,6 +16,8 @@ _BLANKS = pa.array(["", "N/A", "[N/A]"])
 # The last is a value that dcgmi has cut short.
 _BLANK = re.compile(r"|-+|\?|#?n/?a|-?nan|null|none|\[.*\]|not .*|.*\.\.\.", re.I)
 _GROUPERS = "' \u00a0\u202f\u2019\ufffd"  # The last was a fixed space in another encoding.
+# Beside one such as 950, the mark in 1.050 is in doubt whatever separates the cells.
+_HUNDREDS = r"^[1-9]\d\d([^\d.,]|$)"
 _UNIT = re.compile(r"(?<=[\d.,])\s*([^\d\s.,]+)$")
 
 
@@ -55,8 +57,10 @@ class Numerals:
             if any(matching(texts, proof).any() for texts in columns):
                 self._decimal = mark
                 return
-        for mark in self._doubted:
+        for mark in _PROOFS:
             for texts in columns:
+                if mark not in self._doubted and not matching(texts, _HUNDREDS).any():
+                    continue
                 for row in np.flatnonzero(matching(texts, rf"\d[{mark}]\d{{3}}"))[:1]:
                     raise rows.fault(
                         row,

@@ -17,7 +17,7 @@ import numpy as np
 
 from moneq._version import VERSION
 from moneq.exchange.export_calls import Trace, Track
-from moneq.exchange.otf2_library import CREATOR, WARNING_PROPERTY, api
+from moneq.exchange.otf2_library import CREATOR, FLAGS_PROPERTY, WARNING_PROPERTY, api
 from moneq.store.run import Run
 from moneq.store.series import Node, Series
 
@@ -40,6 +40,8 @@ class Archive:
         api.Archive_SetSerialCollectiveCallbacks(handle)
         api.Archive_SetCreator(handle, f"{CREATOR} {VERSION}")
         api.Archive_SetDescription(handle, summary["headline"])
+        if flags := ["incomplete"] * (not run.complete) + run.missing:
+            api.Archive_SetProperty(handle, FLAGS_PROPERTY, ",".join(flags), False)
         for number, warning in enumerate(summary["warnings"][:_MOST_WARNINGS]):
             api.Archive_SetProperty(handle, f"{WARNING_PROPERTY}{number}", warning, False)
         api.Archive_OpenEvtFiles(handle)

@@ -13,9 +13,18 @@ with needed_for("OTF2"):
     import otf2  # isort: skip  # First, so that the message names the package.
     import _otf2 as api
 
-__all__ = ["CREATOR", "WARNING_PROPERTY", "api", "failing_as", "is_export", "otf2"]
+__all__ = [
+    "CREATOR",
+    "FLAGS_PROPERTY",
+    "WARNING_PROPERTY",
+    "api",
+    "failing_as",
+    "is_export",
+    "otf2",
+]
 
 CREATOR = "moneq"  # The first word of an export's creator.
+FLAGS_PROPERTY = "MONEQ::FLAGS"  # `incomplete`, and the kinds that are missing.
 WARNING_PROPERTY = "MONEQ::WARNING_"
 
 _POINTER, _CODE = ctypes.c_void_p, ctypes.c_int

@@ -11,10 +11,18 @@ from typing import Any
 import numpy as np
 
 from moneq._errors import Error, cause
+from moneq.backends.contract import KINDS
 from moneq.exchange import otf2_metrics
 from moneq.exchange.log import CHUNK_ROWS, Calls, Floats, Log, Options, Samples
 from moneq.exchange.otf2_events import Events
-from moneq.exchange.otf2_library import WARNING_PROPERTY, api, failing_as, is_export, otf2
+from moneq.exchange.otf2_library import (
+    FLAGS_PROPERTY,
+    WARNING_PROPERTY,
+    api,
+    failing_as,
+    is_export,
+    otf2,
+)
 from moneq.exchange.otf2_places import Places, is_stream
 from moneq.exchange.otf2_readings import Readings
 from moneq.store.wording import printable, some_of
@@ -42,11 +50,8 @@ class _Trace:
             is_ours = is_export(reader.handle)
             self._is_scorep = str(api.Reader_GetCreator(reader.handle)).startswith("Score-P")
             names = api.Reader_GetPropertyNames(reader.handle)
-            warnings = [
-                api.Reader_GetProperty(reader.handle, name)
-                for name in names
-                if name.startswith(WARNING_PROPERTY)
-            ]
+            said = {name: api.Reader_GetProperty(reader.handle, name) for name in names}
+        warnings = [text for name, text in said.items() if name.startswith(WARNING_PROPERTY)]
         self._definitions = definitions = reader.definitions
         self._clock = definitions.clock_properties
         if not self._clock.timer_resolution:
@@ -60,6 +65,8 @@ class _Trace:
         self._regions: dict[int, int] = {}  # Their positions in the log.
         self._wide: dict[str, None] = {}  # Metrics of several nodes.
         self.log = Log("otf2", origin_unix_s=_origin_unix_s(self._clock), warnings=warnings)
+        flags = set(said.get(FLAGS_PROPERTY, "").split(","))
+        self.log.is_complete, self.log.missing = "incomplete" not in flags, flags & set(KINDS)
 
     def chunks(self) -> Iterator[Samples | Calls]:
         definitions, handle = self._definitions, self._reader.handle

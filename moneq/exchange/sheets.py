@@ -41,6 +41,10 @@ def _titles(row: list[str]) -> list[str]:
     return [" ".join(cell.lstrip("#").split()) for cell in _trimmed(row)]
 
 
+def _are_akin(one: list[str], other: list[str]) -> bool:
+    return len(set(filter(None, _titles(one))) & set(_titles(other))) > 1
+
+
 def _likeness_to_header(row: list[str]) -> tuple[int, int]:
     headings = sum(bool(_HEADING.search(cell) or split_title(cell)[1]) for cell in row)
     is_units = all(unit_named(cell.strip("[]()")) for cell in row if cell)
@@ -68,6 +72,13 @@ class Sheet:
         headers = np.flatnonzero(is_wide & ~has_values).tolist()
         if headers:
             place = max(headers, key=lambda place: _likeness_to_header(cells[place]))
+            # If the columns change further down, `rows` must come upon that.
+            place = next(
+                first
+                for first in headers
+                if first == place
+                or (has_values[first:place].any() and _are_akin(cells[first], cells[place]))
+            )
             self.titles = self._header = _titles(cells[place])
             self._after_line = rows.numbers[place]
             if place + 1 < len(cells) and not has_values[place + 1]:
@@ -115,7 +126,7 @@ class Sheet:
         titles = _titles(rows.row(place))
         if titles in (self._header, self._units):
             return False
-        if len(set(filter(None, titles)) & set(self._header)) > 1:
+        if _are_akin(titles, self._header):
             raise rows.fault(place, "the columns change here. Import each part by itself.")
         return True
 
