@@ -161,6 +161,14 @@ def test_alternating_regions_are_told_apart_where_plain_charging_cannot(built, s
         assert row["energy_j"] / row["time_s"] == pytest.approx(131, rel=0.1)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_microseconds_between_two_tags_do_not_spoil_the_fit(built, seed):
+    chance = random.Random(seed)
+    steps = [("a", 3.15, 200), ("", 0.015, 80), ("b", 4.15, 80), ("", 0.015, 200)]
+    found = measured(built, chance, repeated(chance, steps, 3000)[1:-1], HALF_MS)
+    assert [found[n][0]["fitted_power_w"] for n in "ab"] == pytest.approx([200, 80], rel=0.1)
+
+
 def test_the_fit_is_the_whole_jobs_and_outlasts_the_timeline(built):
     chance = random.Random(1)
     found = measured(built, chance, repeated(chance, ALTERNATING, 30_000), HALF_MS, nodes=3)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from operator import mul
+from operator import add, mul, sub
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _PRIOR_SHARE = 0.4
 # The sensor's own noise counts as this many changes when the scatter is estimated.
 _NOISE_WEIGHT = 2
 # The terms allow for the lag only on average. These two match what that leaves, in simulations.
-_BENDING, _BLIND_AT = 0.18, 1.7
+_BENDING, _BLIND_AT = 0.2, 1.7
 
 
 class Steps(NamedTuple):
@@ -64,7 +64,9 @@ class Fit:
         powers = [_dot(row, self._products) for row in self._inverse]
         explained = 2 * _dot(powers, self._products) - self._square(powers)
         left = max(sums["power_power"] - explained, 0) + _NOISE_WEIGHT * noise_w2
-        self._solve(left / (max(sums["changes"] - count, 0) + _NOISE_WEIGHT))
+        self._solve(
+            left / (max(sums["changes"] - count, 0) + _NOISE_WEIGHT), self._blind_directions()
+        )
 
     def mixed_s(self, places: Sequence[int]) -> float:
         return sum(self._mixing_s[one][other] for one in places for other in places)
@@ -72,28 +74,41 @@ class Fit:
     def misplaced(self, places: Sequence[int]) -> Misplaced:
         """Of these regions taken as one."""
         mixing = [sum(row[place] for place in places) for row in self._mixing_s]
-        prior_j = self._prior_w * math.sqrt(_dot(mixing, mixing) + sum(mixing) ** 2)
+        prior_j = self._prior_j(mixing)
         weights = [_dot(row[::2], mixing) for row in self._inverse]
-        evidence = self._square(weights)
-        unknown_j2 = self._scatter_w2 * max(_dot(weights[::2], mixing) - evidence, 0)
-        # What the lag could have moved across the samples' edges, beside what the fit rests on.
+        seen = [_dot(row, weights) for row in self._squares]
+        evidence, missed_j = _dot(weights, seen), _dot(weights, self._products)
+        unseen = list(map(sub, mixing, seen[::2]))
+        unknown_j2 = self._prior_j(unseen) ** 2 + self._prior_j(seen[1::2]) ** 2
+        # What the lag could have moved across the samples' edges, as a share of what is fitted.
         lagged = [self._lag_per_s * _dot(row, weights[::2]) for row in self._mixing_s]
-        blindness = _dot(lagged, weights[::2]) / evidence if evidence > 0 else math.inf
-        missed_j = _dot(weights, self._products)
+        blindness = self._prior_j(lagged) / prior_j if prior_j else 0.0
         unknown_j2 += blindness * (_BENDING * missed_j) ** 2
-        unknown_j2 += (blindness / _BLIND_AT) ** 4 * prior_j**2
+        unknown_j2 += (blindness**2 * prior_j) ** 2
         variance_j2 = self._scatter_w2 * evidence
         if not unknown_j2 + variance_j2 < prior_j**2:
             return Misplaced(0.0, prior_j, 0.0, prior_j)
         return Misplaced(-missed_j, math.sqrt(unknown_j2), variance_j2, prior_j)
 
-    def _solve(self, scatter_w2: float) -> None:
+    def _prior_j(self, times_s: _Vector) -> float:
+        return self._prior_w * math.sqrt(_dot(times_s, times_s) + sum(times_s) ** 2)
+
+    def _blind_directions(self) -> _Matrix:
+        """A penalty on each mix of regions that varies less than the lag alone could fake."""
+        shares = [row[::2] for row in self._inverse[::2]]
+        factor = (self._lag_per_s / _BLIND_AT) ** 2
+        halves = [[factor * _dot(row, column) for column in shares] for row in self._mixing_s]
+        return [[_dot(row, column) for column in self._mixing_s] for row in halves]
+
+    def _solve(self, scatter_w2: float, penalty: _Matrix = ()) -> None:
         # The rest has a power of its own to be unsure of, which all differences share.
         ridge, shared = scatter_w2 / self._prior_w**2, 1 / (self._count + 1)
         ridged = [
             [cell + ridge * ((i == j) - shared * (i % 2 == j % 2)) for j, cell in enumerate(row)]
             for i, row in enumerate(self._squares)
         ]
+        for i, row in enumerate(penalty):
+            ridged[2 * i][::2] = map(add, ridged[2 * i][::2], row)
         self._scatter_w2, self._inverse = scatter_w2, _inverse(ridged)
 
     def _square(self, vector: _Vector) -> float:
