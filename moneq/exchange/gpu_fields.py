@@ -27,19 +27,19 @@ def _field(name: str, unit: str, titles: str) -> dict[str, Field]:
 
 
 _ACTIVITIES = {
-    "gr_engine_active": "GRACT 1001",
-    "sm_active": "SMACT 1002",
-    "sm_occupancy": "SMOCC 1003",
-    "tensor_active": "TENSO 1004",
-    "dram_active": "DRAMA 1005",
-    "fp64_active": "FP64A 1006",
-    "fp32_active": "FP32A 1007",
-    "fp16_active": "FP16A 1008",
+    "gr_engine_active": "GRACT 1001 DCGM_FI_PROF_GR_ENGINE_ACTIVE",
+    "sm_active": "SMACT 1002 DCGM_FI_PROF_SM_ACTIVE",
+    "sm_occupancy": "SMOCC 1003 DCGM_FI_PROF_SM_OCCUPANCY",
+    "tensor_active": "TENSO 1004 DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
+    "dram_active": "DRAMA 1005 DCGM_FI_PROF_DRAM_ACTIVE",
+    "fp64_active": "FP64A 1006 DCGM_FI_PROF_PIPE_FP64_ACTIVE",
+    "fp32_active": "FP32A 1007 DCGM_FI_PROF_PIPE_FP32_ACTIVE",
+    "fp16_active": "FP16A 1008 DCGM_FI_PROF_PIPE_FP16_ACTIVE",
 }
-# In order of preference. By LDMS's tag, dcgmi's title, DCGM's number and nvidia-smi's query.
+# In order of preference. By LDMS's tag, dcgmi's title, DCGM's id or macro, or nvidia-smi's query.
 _FIELDS = {
     **_field("energy", "mJ", "total_energy_consumption TOTEC 156"),
-    **_field("power", "W", "power_usage POWER 155 power.draw"),
+    **_field("power", "W", "power_usage POWER 155 DCGM_FI_DEV_POWER_USAGE power.draw"),
     **_field("power-instant", "W", "power_usage_instant POWINST 157 power.draw.instant"),
     **_field("power-average", "W", "power.draw.average"),
     **_field("module-power-instant", "W", "module.power.draw.instant"),

@@ -13,7 +13,7 @@ from moneq.exchange.sheets import Sheet
 from moneq.exchange.units import UNITS, split_title
 from moneq.store.wording import printable
 
-_TIMES = ("timestamp", "time", "time_msec")
+TIMES = ("timestamp", "time", "time_msec")
 _HOSTS = ("producername", "hostname", "host", "node")
 _NUMBERS = ("gpu_id", "index", "uuid", "gpu_uuid", "serial", "gpu_serial")
 _BUS_IDS = ("pci.bus_id", "gpu_bus_id")
@@ -41,19 +41,22 @@ def chosen_fields(path: str, titles: Sequence[str], options: Options) -> dict[in
     raise Error(f"{printable(path)} {problem}")
 
 
+def first_of(titles: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Its position, or nothing."""
+    keys = [key_of(title) for title in titles]
+    return [keys.index(key) for key in map(key_of, names) if key in keys][:1]
+
+
+def column_of(titles: Sequence[str], place: int, field: Field) -> Column:
+    stated = split_title(titles[place])[1]
+    return Column(place, stated if stated and stated.base == field.unit.base else field.unit)
+
+
 def read(sheet: Sheet, options: Options) -> Log:
-    keys = [key_of(title) for title in sheet.titles]
-
-    def first_of(names: Sequence[str]) -> list[int]:
-        return [keys.index(key) for key in map(key_of, names) if key in keys][:1]
-
     found = chosen_fields(sheet.path, sheet.titles, options)
-    fields, columns = list(found.values()), []
-    for place, field in found.items():
-        stated = split_title(sheet.titles[place])[1]
-        is_stated = stated and stated.base == field.unit.base
-        columns.append(Column(place, stated if stated and is_stated else field.unit))
-    roles = [first_of(names) for names in (_HOSTS, _NUMBERS, _BUS_IDS)]
+    fields = list(found.values())
+    columns = [column_of(sheet.titles, place, field) for place, field in found.items()]
+    times, *roles = (first_of(sheet.titles, names) for names in (TIMES, _HOSTS, _NUMBERS, _BUS_IDS))
 
     @cache
     def sensors(number: str, bus_id: str) -> tuple[Sensor, ...]:
@@ -68,6 +71,6 @@ def read(sheet: Sheet, options: Options) -> Log:
     log, identity = Log(backend_of(sheet)), [place for role in roles for place in role]
     log.chunks = (
         chunk._replace(values=gpu_fields.without_blanks(chunk.values, fields))
-        for chunk in samples(log, sheet, options, first_of(_TIMES), identity, columns, describe)
+        for chunk in samples(log, sheet, options, times, identity, columns, describe)
     )
     return log

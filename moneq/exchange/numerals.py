@@ -46,8 +46,9 @@ def unit_in(texts: Texts) -> str:
 class Numerals:
     """One log has one decimal mark. `doubted` are the marks that might group thousands instead."""
 
-    def __init__(self, decimal: str | None, doubted: str) -> None:
-        self._decimal, self._doubted = decimal, doubted
+    def __init__(self, decimal: str | None, doubted: str, has_options: bool = True) -> None:
+        """`has_options` says whether the command has --decimal and --column to advise."""
+        self._decimal, self._doubted, self._has_options = decimal, doubted, has_options
 
     def settle(self, rows: Rows, positions: Iterable[int]) -> None:
         if self._decimal:
@@ -57,6 +58,8 @@ class Numerals:
             if any(matching(texts, proof).any() for texts in columns):
                 self._decimal = mark
                 return
+        remedy = "Give --decimal point or --decimal comma"
+        remedy = remedy if self._has_options else "Save the log with four decimals"
         for mark in _PROOFS:
             for texts in columns:
                 if mark not in self._doubted and not matching(texts, _HUNDREDS).any():
@@ -65,7 +68,7 @@ class Numerals:
                     raise rows.fault(
                         row,
                         f"the {_NAMES[mark]} in {quoted(texts[row].as_py())} may mark decimals or "
-                        "thousands. Give --decimal point or --decimal comma.",
+                        f"thousands. {remedy}.",
                     )
 
     def read(self, rows: Rows, position: int, unit: Unit) -> Floats:
@@ -80,8 +83,8 @@ class Numerals:
                 raise rows.fault(
                     np.argmax(places == wrong),
                     f"{quoted(cells[wrong])} in column {position + 1} is not a number in "
-                    f"{unit.base} with a decimal {_NAMES[self._decimal or '.']}. Mend the line, "
-                    "or give --column or --decimal.",
+                    f"{unit.base} with a decimal {_NAMES[self._decimal or '.']}. Mend the line"
+                    f"{', or give --column or --decimal' * self._has_options}.",
                 )
             values = np.array(numbers, float)[places]
         return np.where(np.isfinite(values), values, np.nan)

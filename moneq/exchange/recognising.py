@@ -33,7 +33,7 @@ def open_log(path: str, options: Options) -> Log:
     if matching(head, legacy_reading.SAMPLE).any():
         return legacy_reading.read(itertools.chain([first], rest))
     # It has a row for each GPU, which would pass for a meter's.
-    if matching(head, r"^#.*\bgpu\s+(pwr|sm)\s").any():
+    if matching(head, dmon_reading.OF_SMI).any():
         raise Error(f"{printable(path)} is from `nvidia-smi dmon`, which is not read. {_FORMATS}")
     sheet = Sheet(first, rest)
     if not len(sheet.head.numbers):

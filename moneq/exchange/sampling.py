@@ -172,6 +172,11 @@ class Clock:
         return 1.0
 
 
+def sign_of_data(times: Sequence[int], value: int) -> tuple[int, str]:
+    """For `Sheet.rows`. Where rows are counted for their times, a blank one is a sample too."""
+    return (times[0], _TIME) if times else (value, _VALUE_OR_BLANK)
+
+
 def samples(
     log: Log,
     sheet: Sheet,
@@ -185,8 +190,7 @@ def samples(
     clock, streams = Clock(sheet, times, options, log), Streams(log, describe)
     numerals = Numerals(options.decimal, ",." if sheet.separator == ";" else ",")
     values = [column.position for column in columns]
-    # Where rows are counted for their times, a blank one is a sample too.
-    sign = (times[0], _TIME) if times else (values[0], _VALUE_OR_BLANK)
+    sign = sign_of_data(times, values[0])
     for rows in sheet.rows(*sign, max([*times, *keys, *values]), log.warnings):
         numerals.settle(rows, [*values, *clock.numeric])
         stream = streams.of([rows.column(key) for key in keys], len(rows.numbers))

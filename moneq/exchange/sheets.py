@@ -127,7 +127,7 @@ class Sheet:
         if titles in (self._header, self._units):
             return False
         if _are_akin(titles, self._header):
-            raise rows.fault(place, "the columns change here. Import each part by itself.")
+            raise rows.fault(place, "the columns change here. Give each part by itself.")
         return True
 
     def _checked(self, rows: Rows, last: int) -> Rows:

@@ -18,7 +18,7 @@ _KIND_COLOURS = {
     "gpu": ("#e8710a", "#c2255c", "#c9a100", "#8c4a1c"),
     "other": ("#8561c5", "#b08bb5", "#5b3a91"),
 }
-_REGION_COLOURS = (
+REGION_COLOURS = (
     *("#5b8fd6", "#e9a13b", "#59b08a", "#d9779f"),
     *("#9a85d6", "#b5b042", "#4fb8c9", "#b98a6b"),
 )
@@ -127,7 +127,7 @@ def marks(run: Run, view: Overview) -> list[Mark]:
             share,
             [(start_s, end_s) for owner, start_s, end_s in spans if owner == region],
         )
-        for (region, share), colour in zip(view.regions.items(), _REGION_COLOURS, strict=False)
+        for (region, share), colour in zip(view.regions.items(), REGION_COLOURS, strict=False)
     ]
 
 

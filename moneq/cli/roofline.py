@@ -1,0 +1,105 @@
+"""Show whether GPU work is bound by memory or by arithmetic, from runs or saved logs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moneq._errors import Error
+from moneq._extras import needed_for
+from moneq.analysis.roofline_gpus import GPUS, PEAKS, TENSOR_PRECISIONS, Choice, gpu_named
+from moneq.cli.progress import track
+
+if TYPE_CHECKING:
+    from moneq.analysis.roofline_samples import Source
+
+_EXAMPLE = "fp64=9.7,dram=1.555"
+_LEAST, _MOST_TB_S, _MOST_TFLOP_S = 1e-4, 100, 1e5  # Beyond these, the unit was mistaken.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", metavar="FILE", nargs="+", help="a run, or a log of dcgmi dmon or LDMS")
+    add("--gpu", metavar="NAME", type=_gpu, help=f"one of {', '.join(GPUS)}")
+    add("--peaks", metavar="LIST", type=_peaks, help=f"own TFLOP/s and TB/s, as in {_EXAMPLE}")
+    add("--tensor", type=str.lower, choices=TENSOR_PRECISIONS, help="the precision of tensor work")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--html", metavar="OUT", help="write a page of plots that works offline")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from moneq.analysis.roofline import roofline
+    from moneq.report.frame import Frame
+    from moneq.report.roofline import text
+    from moneq.report.roofline_document import json_lines
+    from moneq.report.roofline_page import page
+    from moneq.store.saving import replacing
+    from moneq.store.wording import printable
+
+    # A file that is named twice would count twice in the total.
+    paths, html = {os.path.realpath(path): path for path in arguments.files}, arguments.html
+    choice = Choice(arguments.gpu, arguments.peaks, arguments.tensor)
+    if html is None:
+        found = roofline(_sources(paths.values()), choice)
+    elif not html or os.path.realpath(html) in paths:
+        raise Error("--html needs the name of a file to write, and not that of one to read.")
+    else:
+        frame = Frame()
+        with replacing(html) as draft:
+            found = roofline(_sources(paths.values()), choice, is_drawn=True)
+            Path(draft).write_text(page(found, frame), "utf-8")
+        print(f"moneq: wrote {printable(html)}", file=sys.stderr)
+    if arguments.json:
+        for line in json_lines(found):
+            print(line)
+    elif not html:
+        print(text(found))
+
+
+def _sources(paths: Iterable[str]) -> Iterator[Source]:
+    import h5py
+
+    from moneq.exchange import activity_runs
+    from moneq.store.live import latest
+
+    def tracked(source: Source) -> Source:
+        source.batches = track(source.batches, "reading", "blocks", 0)
+        return source
+
+    for path in paths:
+        if path.endswith(".h5") or (os.access(path, os.R_OK) and h5py.is_hdf5(path)):
+            with latest(path) as recorded:
+                yield tracked(activity_runs.read(recorded, path))
+        else:
+            with needed_for("reading a log"):
+                from moneq.exchange import activity_logs
+
+            yield tracked(activity_logs.read(path))
+
+
+def _gpu(text: str) -> str:
+    if not (key := gpu_named(text)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not in the table. Use one of {', '.join(GPUS)}, or give --peaks."
+        )
+    return key
+
+
+def _peaks(text: str) -> dict[str, float]:
+    peaks = {}
+    for entry in text.lower().split(","):
+        match = re.fullmatch(r"\s*(\w+)\s*=\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", entry)
+        if not match or match[1] not in PEAKS or match[1] in peaks:
+            raise argparse.ArgumentTypeError(
+                f"cannot take {entry!r}. Give any of {', '.join(PEAKS)} once, as in {_EXAMPLE}."
+            )
+        most, unit = (_MOST_TB_S, "TB/s") if match[1] == "dram" else (_MOST_TFLOP_S, "TFLOP/s")
+        if not _LEAST <= float(match[2]) <= most:
+            raise argparse.ArgumentTypeError(f"{entry!r} is no GPU's peak. Give it in {unit}.")
+        peaks[match[1]] = float(match[2])
+    return peaks
