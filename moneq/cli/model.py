@@ -1,0 +1,164 @@
+"""Fit power or run time to counters, and predict other frequencies and rank counts."""
+
+import argparse
+import json
+import os
+import re
+from typing import TYPE_CHECKING
+
+from moneq import _model
+from moneq._errors import Error
+from moneq.cli.progress import track
+
+if TYPE_CHECKING:
+    from moneq.analysis.model_runs import Named
+
+_MARKS = {"point": ".", "comma": ","}
+_HERTZ = {"hz": 1.0, "khz": 1e3, "mhz": 1e6, "ghz": 1e9}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    about = "Fit a model of power or run time, and test it on rows that it has not seen."
+    fit = actions.add_parser("fit", help=about, description=about)
+    add = fit.add_argument
+    add("--target", choices=_model.TARGETS, default="power", help="what to fit (default: power)")
+    kinds = ", ".join(_model.KINDS)
+    add("--power", metavar="COL", help=f"a table's column of watts, or for runs one of {kinds}")
+    add("--counters", metavar="A,B", type=_names, help="those to choose from (default: all)")
+    add("--frequency", metavar="COL", help="a table's column of clock rates")
+    groups = "run, command, setting, frequency or ranks"
+    add("--group", metavar="COL", help=f"what to hold out: a column, or for runs {groups}")
+    add("--linear", action="store_true", help="plain least squares on every counter")
+    add("-o", "--output", metavar="MODEL", help="save the model as JSON")
+    about = "Give a job's power, time and energy at other frequencies and rank counts."
+    predict = actions.add_parser("predict", help=about, description=about)
+    lists = {"--frequency": (_frequencies, "1.8GHz,2100MHz"), "--ranks": (_ranks, "16,32")}
+    for flag, (parse, example) in lists.items():
+        predict.add_argument(
+            flag, metavar="LIST", type=parse, action="extend", default=[], help=f"such as {example}"
+        )
+    for action in (fit, predict):
+        add = action.add_argument
+        add("files", metavar="FILE", nargs="+", help="runs, folders of runs, or one table")
+        add("--decimal", choices=list(_MARKS), help="a table's decimal mark, if that is in doubt")
+        add("--json", action="store_true", help="print JSON instead of tables")
+        action.set_defaults(refuse=action.error)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    (_fit if arguments.action == "fit" else _predict)(arguments)
+
+
+def _fit(arguments: argparse.Namespace) -> None:
+    from moneq.analysis import model_runs
+    from moneq.analysis.model_data import Request
+    from moneq.analysis.model_fit import fit
+    from moneq.report.model import fit_document, fit_text
+    from moneq.store.saving import replacing
+
+    if arguments.target == "time" and arguments.power:
+        arguments.refuse("--power has no meaning with --target time. Drop one of them.")
+    if arguments.output is not None:
+        _check_output(arguments.output)
+    request = Request(
+        *(arguments.target, arguments.power, arguments.counters),
+        *(arguments.frequency, arguments.group, arguments.linear),
+    )
+    if runs := _runs(arguments.files):
+        data = model_runs.observations(
+            runs, request, lambda own: track(own, "reading samples", "runs", len(own))
+        )
+    else:
+        from moneq.exchange import model_table
+
+        data = model_table.observations(arguments.files[0], request, _MARKS.get(arguments.decimal))
+    fitted = fit(data, request, lambda folds: track(folds, "holding out", "folds", len(folds)))
+    if arguments.output is not None:
+        with replacing(arguments.output) as draft:
+            _model.save(fitted.model, draft)
+    print(json.dumps(fit_document(fitted), indent=2) if arguments.json else fit_text(fitted))
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from dataclasses import asdict
+
+    from moneq.analysis import model_runs
+    from moneq.analysis.model_predict import predict
+    from moneq.report.model import prediction_text
+
+    if runs := _runs(arguments.files):
+        trials = model_runs.trials(runs)
+    else:
+        from moneq.exchange import model_table
+
+        trials = model_table.trials(arguments.files[0], _MARKS.get(arguments.decimal))
+    found = predict(trials, arguments.frequency, arguments.ranks)
+    print(json.dumps(asdict(found), indent=2) if arguments.json else prediction_text(found))
+
+
+def _check_output(path: str) -> None:
+    """Only a model is replaced, and so never an input. `mktemp` leaves an empty file."""
+    if os.path.isfile(path) and os.path.getsize(path):
+        try:
+            _model.load(path)
+        except Error:
+            raise Error(
+                f"{path} is not an earlier model, so it is kept. Give another name."
+            ) from None
+
+
+def _runs(given: list[str]) -> list["Named"]:
+    """Empty if a table was given."""
+    import h5py
+
+    from moneq.analysis.model_runs import MOST_RUNS
+    from moneq.store.run import Run
+
+    paths = []
+    for path in given:
+        if os.path.isdir(path):
+            names = [name for name in os.listdir(path) if re.fullmatch(r"[^.].*\.h5", name)]
+            if not names:
+                raise Error(f"{path} has no .h5 files. Give a folder of runs, or a table.")
+            paths += [os.path.join(path, name) for name in sorted(names)]
+        elif path.endswith(".h5") or (os.path.isfile(path) and h5py.is_hdf5(path)):
+            paths.append(path)
+        elif len(given) > 1:
+            raise Error(f"{path} is not a run. Give runs only, or one table with all the rows.")
+    if len(paths) > MOST_RUNS:
+        raise Error(f"those are {len(paths)} runs, and the limit is {MOST_RUNS}. Give fewer.")
+    return [(path, Run(path)) for path in track(paths, "reading", "files", len(paths))]
+
+
+def _names(text: str) -> list[str]:
+    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+        raise argparse.ArgumentTypeError("it names no counter. Write it like cycles,instructions.")
+    return names
+
+
+def _frequencies(text: str) -> list[float]:
+    from moneq.analysis.model_names import hertz
+
+    found = []
+    for word in text.split(","):
+        match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e\+?[0-9])?) ?([kmg]?hz)?", word.strip().lower())
+        value = float(match[1]) if match else 0.0
+        value *= _HERTZ[match[2]] if match and match[2] else hertz(value)
+        if not 2e7 <= value < 2e10:
+            raise argparse.ArgumentTypeError(
+                f"{word!r} is no frequency from 20 MHz to 20 GHz. Write it like 1.8GHz,2100MHz."
+            )
+        found.append(value)
+    # Else 1,8GHz would be taken for 1 GHz and 8 GHz.
+    if re.search(r"(^|,)\s*[0-9],[0-9]+ ?[gm]hz", text.lower()):
+        raise argparse.ArgumentTypeError(
+            f"the comma in {text!r} may mark decimals. Use a point, and give each its unit."
+        )
+    return found
+
+
+def _ranks(text: str) -> list[int]:
+    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word.strip()) for word in text.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is no list of ranks. Write it like 16,32.")
+    return [int(word) for word in text.split(",")]
