@@ -23,6 +23,8 @@ WHITE_SPACE = " "
 _BLOCK_CHARACTERS = 2**21
 _LONGEST_LINE = 2**17
 _LONGEST_QUOTE = 60
+# They only wrap cells, so the line can be split the quick way without them.
+_NEEDLESS_QUOTES = '^(?:(?: *"[^"{0}]*"|[^"{0}]*)(?:[{0}]|$))*$'
 _BINARY = re.compile(
     r"(?s).{,8}([\x01-\x08\x1a]|\x00.?\x00)"
 )  # As archives and spreadsheets start.
@@ -58,7 +60,9 @@ class Rows(NamedTuple):
     def column(self, position: int) -> Texts:
         """Empty where a row is too short."""
         places = self.cells.offsets.to_numpy()[:-1] + position
-        cells = self.cells.values.take(pa.array(places, mask=self.widths <= position))
+        if not (is_short := self.widths <= position).any():
+            return pc.utf8_trim_whitespace(self.cells.values.take(places))
+        cells = self.cells.values.take(pa.array(places, mask=is_short))
         return pc.utf8_trim_whitespace(cells.fill_null(""))
 
     def row(self, position: int) -> list[str]:
@@ -87,8 +91,10 @@ class Lines(NamedTuple):
     def split(self, separator: str) -> Rows:
         if separator == WHITE_SPACE:
             cells = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(self.texts))
-        elif not pc.any(pc.match_substring(self.texts, '"')).as_py():
+        elif not matching(self.texts, '"').any():
             cells = pc.split_pattern(self.texts, separator)
+        elif matching(self.texts, _NEEDLESS_QUOTES.format(separator)).all():
+            cells = pc.split_pattern(pc.replace_substring(self.texts, '"', ""), separator)
         else:
             return self._unquote(separator)
         return Rows(self.path, self.numbers, cells)
