@@ -49,6 +49,7 @@ class Observations(NamedTuple):
     group: str | None  # What the groups are.
     groups: Names  # The name of each row's.
     warnings: list[str]
+    passed_over: Sequence[str] = ()  # Columns of numbers that are no counters, by their titles.
 
     @property
     def counters(self) -> list[str]:

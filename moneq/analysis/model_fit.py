@@ -24,6 +24,7 @@ class Fit(NamedTuple):
     model: Model
     rows: int
     offered: list[str]  # The counters that it could choose from.
+    passed_over: list[str]
     group: str | None
     group_errors: dict[str, float]  # Each while it was held out.
     warnings: list[str]
@@ -68,6 +69,7 @@ def fit(
         model,
         len(data.measured),
         data.counters,
+        list(data.passed_over),
         data.group,
         dict(zip(names, by_group, strict=True)) if is_tested else {},
         [*data.warnings, *_doubts(model, data)],

@@ -9,7 +9,7 @@ import numpy as np
 from moneq._errors import Error
 from moneq.analysis import model_terms
 from moneq.analysis.model_data import ALIKE, Flags, Floats, Observations, Places, levels
-from moneq.store.wording import plural, quantity
+from moneq.store.wording import plural
 
 MOST_SETTINGS = 10_000
 

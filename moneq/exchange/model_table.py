@@ -71,6 +71,7 @@ def observations(path: str, request: Request, decimal: str | None = None) -> Obs
         group,
         groups,
         table.warnings,
+        [] if request.counters else [t for t in table.numeric if t not in (target, group, *inputs)],
     )
     return model_data.whole_rows(data, request, table.place)
 
@@ -147,10 +148,10 @@ class _Table:
     def is_electrical(self, title: str) -> bool:
         if self.unit(title).base == "Hz":  # As in nvidia-smi's `clocks.current.sm [MHz]`.
             return False
-        if re.search(r"(?i)(^|[\s_/-])[ai]$", title):  # Beside volts, such a letter is a current.
-            others = filter(None, self._titles)
-            if any(self.unit(other).base == "V" or "volt" in other.lower() for other in others):
-                return True
+        # Such a letter is a current beside its twin, as in `core_a` and `core_v`.
+        twins = {title[:-1].lower() + letter for letter in "uv"} & set(map(str.lower, self._titles))
+        if twins and re.search(r"(?i)(^|[\s_/-])[ai]$", title):
+            return True
         is_clock = names.says(title, names.FREQUENCY) and not names.says(title, names.POWER)
         is_named = names.says(title, names.ELECTRICAL) and not is_clock
         return is_named or self.unit(title).base in _ELECTRICAL

@@ -38,6 +38,8 @@ def fit_text(fit: Fit) -> str:
         lines.append(f"Held-out error: {model.held_out_error:.2%}, over {how}")
     if unused := [name for name in fit.offered if name not in fit.counters]:
         lines.append(f"Not chosen:     {some_of(unused, quote='', most=6)}")
+    if fit.passed_over:
+        lines.append(f"Not counters:   {some_of(fit.passed_over, quote='', most=6)}")
     terms = [(term.name, f"{term.coefficient:.6g}") for term in model.terms]
     worst = sorted(fit.group_errors.items(), key=lambda item: -item[1])
     rows = [(name, quantity(error, "1")) for name, error in worst[:_SHOWN_GROUPS]]
