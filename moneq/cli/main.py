@@ -12,7 +12,7 @@ from moneq._version import VERSION
 
 _COMMANDS = (
     *("sensors", "run", "report", "compare", "validate", "export", "import"),
-    *("recover", "config", "cap"),
+    *("roofline", "model", "recover", "config", "cap"),
 )
 
 
