@@ -278,8 +278,10 @@ def test_one_nodes_dead_agent_is_the_same_status_on_every_rank(mpi_steps, rank):
 
 
 def test_finalize_after_mpi_finalize_loses_nothing(mpi_steps):
-    failed, warnings = mpi_steps(f"{WORK} mpi_finalize finalize")
-    assert (failed, len(warnings)) == ([("finalize", OUT_OF_ORDER)] * 4, 1)
+    # If rank 0's node is not the last to save, a second line says where its data is.
+    await_other = "'0:sh=until [ -e *.parts/node-1.bundle ]; do sleep 0.01; done'"
+    failed, warnings = mpi_steps(f"{WORK} mpi_finalize {await_other} finalize")
+    assert (failed, len(warnings)) == ([("finalize", OUT_OF_ORDER)] * 4, 1), warnings
     wait_until(lambda: not agents())
     assert (regions(report()), report()["complete"]) == (joules({"a": 30}), True)
 

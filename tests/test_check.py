@@ -46,7 +46,9 @@ def test_sound_hardware_passes_with_a_report_that_can_be_sent(rig, check, spool)
 
 
 def test_a_frozen_counter_and_wrong_units_are_each_caught(rig, check):
-    rig.rapl(128, 128, 0.128, 128_000)
+    rig.rapl(128, 128, 0.128)
+    # Planted counters do not wrap, and this one would leave the usual range after two seconds.
+    rig.counter(rig.node.zone("intel-rapl:3", "package-3", range_uj=10**15).path, 128_000)
     rig.counters[1].is_frozen = True
     cray = Cray(rig, {"": 1280, "cpu": 512, "memory": 64, "accel0": 256})
     cray.counters["memory"].counts_per_joule = 10
@@ -65,7 +67,8 @@ def test_a_frozen_counter_and_wrong_units_are_each_caught(rig, check):
         "accel0_energy",
     }
     assert all("frozen" in failures[name] for name in ("package-1", "accel0_energy"))
-    assert all("unit" in failures[name] for name in ("package-2", "package-3", "memory_energy"))
+    for name in ("package-2", "package-3", "memory_energy"):
+        assert "unit" in failures[name], name
     assert result.stderr == "moneq: the check failed. 7 of 12 power sensors passed.\n"
 
 
