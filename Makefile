@@ -13,7 +13,7 @@ COMPILED := setup.py pyproject.toml $(wildcard include/* native/*.[ch] native/sh
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-.PHONY: demo test test-install test-slurm lint bench bench-scale bench-kills bench-page bench-imports docs clean
+.PHONY: demo test test-install test-slurm lint bench bench-scale bench-kills bench-page bench-imports bench-roofline docs clean
 
 demo: $(VENV)/.installed
 	@mkdir -p out
@@ -45,7 +45,7 @@ bench: $(VENV)/.installed
 	$(RUN) python -m compileall -q moneq
 	$(RUN) $(OPEN_MPI) python bench/overhead.py $(ARGS)
 
-bench-scale bench-kills bench-page bench-imports: bench-%: $(VENV)/.installed
+bench-scale bench-kills bench-page bench-imports bench-roofline: bench-%: $(VENV)/.installed
 	$(RUN) python -m compileall -q moneq
 	$(RUN) python bench/$*.py $(ARGS)
 

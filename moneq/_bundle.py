@@ -24,7 +24,7 @@ Document = dict[str, Any]
 
 TABLES = (
     *("rank_nodes", "node_sensors", "node_regions", "sensor_regions", "rank_regions"),
-    *("calls", "errors"),
+    *("calls", "errors", "counter_regions"),
 )
 DAMAGED = "the bundle is damaged"
 

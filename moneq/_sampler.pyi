@@ -54,6 +54,7 @@ class Sums(TypedDict):
 
 @disjoint_base
 class Reader:
+    def follow(self, pid: int) -> None: ...
     def peek(self) -> int: ...
     def release(self) -> None: ...
     def read(self) -> int: ...
@@ -94,7 +95,7 @@ class Scan:
 class ScanReader(Reader):
     def __init__(self, scan: Scan, path: str) -> None: ...
 
-@final
+@disjoint_base
 class Call:
     def __init__(
         self,
@@ -105,6 +106,12 @@ class Call:
         parent: Call | None = ...,
         free: int = ...,
         final_codes: Sequence[int] = ...,
+    ) -> None: ...
+
+@final
+class WindowCall(Call):
+    def set_window(
+        self, take: int, device: int, samples: tuple[int, int], offset: int, shortest_ns: int
     ) -> None: ...
 
 @final
@@ -124,6 +131,14 @@ class CheckedReader(Reader):
     def __init__(self, value: Reader, status: Reader, lowest: int, highest: int) -> None: ...
 
 @final
+class FreshReader(Reader):
+    def __init__(self, value: Reader, stamp: Reader, patience_ns: int) -> None: ...
+
+@final
+class MeanReader(Reader):
+    def __init__(self, readers: Iterable[TextReader]) -> None: ...
+
+@final
 class ElementReader(Reader):
     def __init__(self, call: Call, offset: int, index: FieldReader, count: FieldReader) -> None: ...
 
@@ -134,13 +149,29 @@ class RateReader(Reader):
 @disjoint_base
 class JobReader(Reader):
     def __init__(self, pids: Iterable[int]) -> None: ...
-    def follow(self, pid: int) -> None: ...
 
 @final
 class JobCpuReader(JobReader): ...
 
 @final
 class JobMemoryReader(JobReader): ...
+
+@final
+class JobEventReader(Reader):
+    def __init__(self, pids: Iterable[int], pmu: int, config: int, in_kernel: bool) -> None: ...
+
+@final
+class PowerModel:
+    def __init__(
+        self,
+        inputs: Sequence[tuple[Reader, float, float]],
+        terms: Sequence[tuple[float, int, int]],
+        has_frequency: bool,
+    ) -> None: ...
+
+@final
+class ModelReader(Reader):
+    def __init__(self, model: PowerModel, is_energy: bool) -> None: ...
 
 @final
 class Clocks:
@@ -179,6 +210,8 @@ class Channel:
         lowest: float = ...,
         highest: float = ...,
         may_wrap_at: int | None = ...,
+        is_events: bool = ...,
+        is_mean: bool = ...,
     ) -> None: ...
     def accepts(self, raw: int) -> bool: ...
 

@@ -19,7 +19,9 @@ include "_sampler_parts/snapshots.pxi"
 include "_sampler_parts/calls.pxi"
 include "_sampler_parts/compounds.pxi"
 include "_sampler_parts/job.pxi"
+include "_sampler_parts/events.pxi"
 include "_sampler_parts/accounts.pxi"
+include "_sampler_parts/models.pxi"
 include "_sampler_parts/inputs.pxi"
 include "_sampler_parts/timeline.pxi"
 include "_sampler_parts/exporting.pxi"
@@ -60,11 +62,12 @@ cdef class Channel:
     def __init__(
         self, Reader reader not None, *, double scale, bint is_counter, bint is_energy,
         bint counted=False, wraps_at=None, double lowest=-INFINITY, double highest=INFINITY,
-        may_wrap_at=None,
+        may_wrap_at=None, bint is_events=False, bint is_mean=False,
     ):
         self.reader = reader
         self.account.scale, self.account.counted = scale, counted
         self.account.is_counter, self.account.is_energy = is_counter, is_energy
+        self.account.is_events, self.account.is_mean = is_events, is_mean
         self.account.top = wraps_at - 1 if wraps_at else 0
         self.account.possible_top = may_wrap_at - 1 if may_wrap_at else 0
         self.account.lowest, self.account.highest = lowest, highest
@@ -102,7 +105,7 @@ cdef class Stream:
     cdef account_t *accounts
     cdef timeline_t *timeline
     cdef moneq_live *live
-    cdef list charged  # The columns of the power and energy sensors.
+    cdef list charged  # The columns of the power and energy sensors, and then those of events.
     cdef uint64_t longest_rest
     cdef int64_t reusable_ns
     cdef int64_t bound_ns  # When it was told to start, and then when to stop.
@@ -129,8 +132,10 @@ cdef class Stream:
         cdef size_t rows = max(timeline_bytes // row_bytes(self.columns), <size_t>FEWEST_ROWS)
         rows -= 1 - rows % 2
         self.charged = [i for i in range(self.columns) if (<Channel?>channels[i]).account.is_energy]
+        cdef size_t energy_columns = len(self.charged)
+        self.charged += [i for i in range(self.columns) if (<Channel>channels[i]).account.is_events]
         cdef size_t cells = MONEQ_MAX_REGIONS * len(self.charged)
-        cdef size_t moment_bytes = sizeof(moments_t) if self.charged else 0
+        cdef size_t moment_bytes = sizeof(moments_t) if energy_columns else 0
         self.spool = Memory(
             sizeof(header_t) + self.columns * sizeof(account_t) + cells * sizeof(charge_t)
             + moment_bytes + sizeof(timeline_t) + rows * row_bytes(self.columns),
@@ -140,6 +145,7 @@ cdef class Stream:
         self.accounts = <account_t *>(self.header + 1)
         refresh_ns = refresh_ns or interval_ns
         self.charger = Charger(clocks, len(self.charged), interval_ns, refresh_ns)
+        self.charger.energy_columns = energy_columns
         self.charger.charges = <charge_t *>(self.accounts + self.columns)
         self.moments = Moments(interval_ns, refresh_ns, resolution_j)
         self.moments.sums = <moments_t *>(self.charger.charges + cells)
@@ -192,6 +198,7 @@ cdef class Stream:
             )
         if self.charger.columns:
             self.charger.charge(now_ns)
+        if self.charger.energy_columns:
             self.moments.add(self.charger, now_ns, 0, is_last)
         record(self.timeline, self.accounts, now_ns, is_last)
         if self.header.samples == 0:
@@ -213,7 +220,7 @@ cdef class Stream:
         cdef double energy_j = 0, power_w = 0
         cdef bint lacks_rate = False
         cdef size_t column
-        for column in range(self.charger.columns):
+        for column in range(self.charger.energy_columns):
             if self.charger.accounts[column].counted:
                 energy_j += self.charger.accounts[column].integral
                 power_w += self.charger.accounts[column].level
@@ -279,7 +286,9 @@ cdef class Stream:
             has_news |= self.read_inputs()
             has_failure = False
             for column in range(self.columns):
-                has_failure |= not self.inputs[column].reading.is_good
+                has_failure |= not (
+                    self.inputs[column].reading.is_good or self.accounts[column].is_mean
+                )
             if not has_failure or moneq_now_ns() - self.reads_began_ns > BOUND_RETRY_NS:
                 break
             usleep(BOUND_PAUSE_US)
@@ -435,7 +444,7 @@ cdef class Stream:
         }
 
     def charge(self, size_t region, size_t column):
-        """A region's joules and its own joules, each rank charged the sensor's whole power."""
+        """A region's joules or events, and its own, each rank charged the sensor's whole."""
         if region >= MONEQ_MAX_REGIONS:
             raise IndexError(region)
         cdef size_t place = self.charged.index(column)
@@ -449,7 +458,7 @@ cdef class Stream:
         return self.kept_moments().fitted()
 
     cdef Moments kept_moments(self):
-        if not self.charged:
+        if not self.charger.energy_columns:
             raise ValueError("this stream has no power or energy sensor")
         return self.moments
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from moneq._errors import INSTEAD
+from moneq._errors import INSTEAD, Error
 from moneq.backends import NAMES
 
 ALL_BACKENDS = "*"
@@ -35,6 +35,9 @@ class Settings(NamedTuple):
     estimate_watts: float | None = None
     checkpoint: float | None = None  # Seconds.
     timeline_limit: int = 2 * 2**30
+    counters: list[str] | bool | None = None  # True for the usual ones.
+    gpu_activity: bool | None = None  # None for where it takes nothing from other profilers.
+    model: str | None = None
 
 
 class Resolved(NamedTuple):
@@ -145,6 +148,28 @@ def _folder(value: object) -> str:
     return _path(value)
 
 
+def _counters(value: object) -> list[str] | bool:
+    from moneq.backends import events
+
+    if _text(value) in _SWITCH:
+        return _switch(value)
+    names = {item: events.canonical(item) for item in _items(value)}
+    for item, name in names.items():
+        if not name:
+            raise Error(f"{item[:40]!r} is no event that moneq knows. Use {_COUNTER_FORMS}.")
+    if len(names) > events.MOST_EVENTS:
+        raise ValueError
+    return list(dict.fromkeys(filter(None, names.values())))
+
+
+def _model(value: object) -> str:
+    from moneq.backends import modelled
+
+    modelled.load(_path(value))
+    return _path(value)
+
+
+_COUNTER_FORMS = "1, or up to 16 perf events, such as cycles,instructions,LLC-load-misses,r01c2"
 _SWITCH_FORMS = "1 or 0 (or true, false, yes, no, on, off)"
 _PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
     "output": (_path, "the path of a file, such as run.h5"),
@@ -163,6 +188,9 @@ _PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
     "estimate_watts": (_watts, "watts per hardware thread from 0.001 to 1000, such as 3.5"),
     "checkpoint": (lambda value: _time(value, 0.1), "a time from 100ms to 24 hours, such as 5min"),
     "timeline_limit": (lambda value: _size(value, 2**50), "a size from 1K to 1024T, such as 2G"),
+    "counters": (_counters, _COUNTER_FORMS),
+    "gpu_activity": (_switch, _SWITCH_FORMS),
+    "model": (_model, "the file that `moneq model fit -o` wrote"),
 }
 
 
@@ -170,6 +198,8 @@ def parse(name: str, value: object, label: str) -> Any:
     parser, forms = _PARSERS[name]
     try:
         return parser(value)
+    except Error as error:
+        raise ValueError(f"{label} is not valid: {error}") from None
     except (ValueError, OverflowError, OSError):
         if "{backends}" in forms:
             forms = forms.format(backends=", ".join(_known_backends()))

@@ -15,7 +15,8 @@ from stand_ins import build
 from toolchains import Builds
 
 from moneq import _sampler
-from moneq.backends import signs
+from moneq._settings import Settings
+from moneq.backends import events, signs
 from moneq.backends.machine import Machine
 
 FIELD = os.environ.get("FIELD_DATA") and Path(os.environ["FIELD_DATA"]).resolve()
@@ -38,8 +39,10 @@ def blinds(built, tmp_path_factory):
     """Empty libraries to put before this machine's own, which ignore MONEQ_SYSROOT."""
     folder = tmp_path_factory.mktemp("blinds")
     for backend in ("mic", "nvml", "rocm_smi", "amd_smi", "level_zero"):
-        if signs.is_promising(backend, Machine(), _sampler.is_loadable):
+        if signs.is_promising(backend, Machine(Settings()), _sampler.is_loadable):
             (folder / signs.library_names(backend)[0]).symlink_to(built("empty"))
+    if any(map(_sampler.is_loadable, signs.library_names("dcgm"))):
+        (folder / signs.library_names("dcgm")[0]).symlink_to(built("empty"))
     return folder
 
 
@@ -119,13 +122,44 @@ def install(built, monkeypatch):
 
 
 @pytest.fixture
-def driver(built, tmp_path, monkeypatch):
+def preload(built, tmp_path, monkeypatch):
+    """Puts a stand-in into the agent, which drops the program's LD_PRELOAD."""
+
+    def put_into_agent(name):
+        python = tmp_path / "python"
+        words = shlex.join(["env", f"LD_PRELOAD={built(name)}", sys.executable])
+        python.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+        python.chmod(0o755)
+        monkeypatch.setattr(sys, "executable", str(python))
+
+    return put_into_agent
+
+
+@pytest.fixture
+def driver(preload):
     """Lets planted files fail and block as a driver's do. See devices/driver.c."""
-    python = tmp_path / "python"
-    words = shlex.join(["env", f"LD_PRELOAD={built('driver.so')}", sys.executable])
-    python.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
-    python.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(python))
+    preload("driver.so")
+
+
+@pytest.fixture
+def perf_events():
+    try:
+        _sampler.JobEventReader([os.getpid()], *events.probe("task-clock")[:3])
+    except OSError as error:
+        pytest.skip(f"perf events are closed here: {error}")
+
+
+@pytest.fixture
+def pmu(preload, rig):
+    """Plants hardware counters, by their events per nanosecond of CPU time. See devices/pmu.c."""
+    preload("pmu")
+
+    def plant(share, **rates):
+        write(rig.root / "sys/bus/event_source/devices/cpu/type", 4)
+        probes = {events.probe(events.canonical(name)): rate for name, rate in rates.items()}
+        rig.device(share=share, **{f"event-{p.pmu}-{p.config:x}": r for p, r in probes.items()})
+
+    return plant
 
 
 @pytest.fixture

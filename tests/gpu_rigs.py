@@ -18,6 +18,7 @@ TABLES = {
     8: (3872, 10, 24, 32),
     9: (400, 100, 200, 300),  # Made up. The real one has no fixed places.
 }
+ACTIVITY = {"fp16": 0, "fp32": 0.125, "fp64": 0.375, "tensor": 0.0625, "dram": 0.5, "sm": 0.875}
 
 
 def uuid(number):

@@ -6,7 +6,17 @@ The contract suite runs on them all, and docs/sensor-table.md is made from some.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpu_rigs import MI300A, MI300X, amd_die, amd_in_library, gh200, intel, mi250x_cards, nvidia
+from gpu_rigs import (
+    ACTIVITY,
+    MI300A,
+    MI300X,
+    amd_die,
+    amd_in_library,
+    gh200,
+    intel,
+    mi250x_cards,
+    nvidia,
+)
 from rigs import EMON_WATTS, Cray, micras, node_card
 
 W = 10**6  # In microwatts.
@@ -261,6 +271,13 @@ def nvidia_gpus(rig):
     rig.rapl(64)
     nvidia(rig, 0, 256, fan=45, memory_power=40000)
     nvidia(rig, 1, 192)
+
+
+@machine("NVIDIA GPUs with DCGM", ["nvml", "dcgm"], cpu=64, gpu=448, documented=True)
+def nvidia_activity(rig):
+    rig.rapl(64)
+    nvidia(rig, 0, 256, gpm=1, model="NVIDIA H100", **ACTIVITY)
+    nvidia(rig, 1, 192, **ACTIVITY)
 
 
 @machine("GH200", ["nvml"], cpu=100, gpu=200, other=100, documented=True)

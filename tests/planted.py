@@ -10,6 +10,13 @@ import moneq
 PACKAGE_RANGE_UJ = 262143328850
 DRAM_RANGE_UJ = 65712999613
 INTEL, AMD = "GenuineIntel", "AuthenticAMD"
+SPIN = """
+import time
+def spin(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+"""
 
 
 def write(path, text):
@@ -121,6 +128,12 @@ class Node:
         register = Register(path, address)
         register.set(count)
         return register
+
+    def frequencies(self, hertz_by_cpu):
+        for cpu, hertz in hertz_by_cpu.items():
+            folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
+            write(folder / "topology/physical_package_id", 0)
+            write(folder / "cpufreq/scaling_cur_freq", round(hertz / 1000))
 
     def perf(self, events, cpumask="0"):
         """Events that count the kernel's CPU clock, scaled to the given constant watts."""

@@ -22,7 +22,7 @@ HEAD = """# Sensor table
 
 ## Back ends
 
-Only `proc`, and the CPU time behind `estimate`, have met the real thing.
+Only `proc`, software events, and the CPU time behind `estimate`, have met the real thing.
 """
 MACHINES_HEAD = """## Sensors
 
@@ -45,7 +45,8 @@ def sensor_rows(machine, folder, libraries):
     machine.plant(Rig(Node(folder)))
     path = ":".join(str(libraries(name).parent) for name in machine.libraries)
     # This machine's own GPUs must not turn up on the page.
-    skipped = {"proc", "estimate", "mic", "nvml", "amd_smi", "level_zero"} - {*machine.libraries}
+    skipped = {"proc", "estimate", "mic", "nvml", "amd_smi", "level_zero", "dcgm", "counters"}
+    skipped -= {*machine.libraries}
     skipped -= {"mic"} if (folder / "sys/class/micras").exists() else set()
     skipped |= set() if (folder / "sys/class/drm").exists() else {"rocm_smi"}
     ours = ",".join(name for name in NAMES if name not in skipped)

@@ -14,6 +14,7 @@ DEVICES = Path(__file__).parent / "devices"
 # By name: the file to build, the compiler's arguments, and the package with the vendor's header.
 _RECIPES = {
     "driver.so": ("driver.so", ["driver.c"], ""),
+    "pmu": ("pmu.so", ["-U_FORTIFY_SOURCE", "pmu.c", "-ldl"], ""),
     "wall clock": ("wall_clock.so", ["wall_clock.c"], ""),
     "kept time": ("kept_time.so", ["-I../../native", "-I../../include", "kept_time.c"], ""),
     "empty": ("empty.so", ["-x", "c", os.devnull], ""),
@@ -22,6 +23,7 @@ _RECIPES = {
     "emon": ("libmoneq_emon.so", ["-Ibgq", SHIM_SOURCE], ""),
     "nvml": ("libnvidia-ml.so.1", ["nvml.c"], "nvidia-nvml-dev"),
     "old nvml": ("libnvidia-ml.so.1", ["nvml.c"], "nvidia-nvml-dev-cu11"),
+    "dcgm": ("libdcgm.so.4", ["dcgm.c"], ""),
     "rocm_smi 5": ("librocm_smi64.so.7", ["rocm_smi.c"], "librocm-smi-dev"),
     "rocm_smi 6": ("librocm_smi64.so.7", ["-DROCM_6", "rocm_smi.c"], "librocm-smi-dev"),
     "amd_smi 6": ("libamd_smi.so.26", ["amd_smi.c"], ""),

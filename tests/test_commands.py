@@ -23,7 +23,7 @@ def test_the_report_has_the_total_and_each_region_and_sensor():
     text = command("report", SAMPLE).stdout
     assert text.startswith("480.0 J (cpu + memory) in ")
     assert "on 2 nodes, 4 ranks" in text
-    assert row(text, "solve")[4:] == ["360.0", "J", "0.5%", "75.0%", "360.0", "J"]
+    assert row(text, "solve")[4:] == ["360.0", "J", "4.6%", "75.0%", "360.0", "J"]
     assert row(text, "powercap/dram-0")[1:6] == ["memory", "yes", "2", "80.00", "J"]
 
 
@@ -35,7 +35,7 @@ def test_the_json_has_the_promised_keys():
         *("by_kind_j", "warnings", "regions", "nodes"),
     }
     assert set(summary["regions"][0]) >= {"name", "calls", "time_s", "energy_j", "self_j"}
-    assert summary["regions"][0]["uncertainty_j"] == pytest.approx(1.6, abs=0.2)
+    assert summary["regions"][0]["uncertainty_j"] == pytest.approx(16.3, abs=0.2)
     assert summary["regions"][0]["fitted_power_w"] is None
     assert set(node) >= {"name", "energy_j", "sensors"}
     sensor = node["sensors"][0]

@@ -28,8 +28,10 @@ HOMES = {
     "rocm_smi": ("MI250X", 358),
     "amd_smi": ("MI300X with a table that only its library knows", 640),
     "level_zero": ("Aurora", 3072),
+    "dcgm": ("NVIDIA GPUs with DCGM", 448),
     "hwmon": ("POWER9", 426),
     "proc": (None, None),
+    "counters": (None, None),
     "estimate": (None, None),
     "battery": (None, 12.5),
 }
@@ -63,7 +65,7 @@ def home(backend, rig, install, monkeypatch):
     elif backend not in HOMES:
         monkeypatch.delenv("MONEQ_SYSROOT")
     found = available()
-    if not found["sensors"] and backend not in set(HOMES) - {"perf"}:
+    if not found["sensors"] and backend not in set(HOMES) - {"perf", "counters"}:
         pytest.skip(found["unavailable"][0]["reason"])
     return found
 
@@ -97,7 +99,7 @@ def test_its_sensors_are_described_whole_and_the_same_each_time(home):
 
 def test_it_is_sampled_without_gaps_and_gives_back_the_planted_power(backend, home, rig):
     with measuring() as run:
-        rig.run(1)
+        rig.run(1.1)
     assert set(sensors(run)) == {sensor["name"] for sensor in home["sensors"]}
     for sensor in sensors(run).values():
         assert (sensor["gaps"], sensor["resets"]) == (0, 0)

@@ -30,6 +30,7 @@ def test_the_sample_of_version_1_opens_whole():
     assert regions(summary) == joules({"solve": 360, "écrire": 120})
     run = moneq.load(SAMPLE)
     assert all(len(getattr(run, table)) for table in TABLES if table not in ("kinds", "warnings"))
+    assert summary["regions"][0]["counts"]["page-faults"] > 0
     assert run.timeline("powercap/dram-0", node=1).value[-1] == joules(40)
     assert len(run.calls) == 8
 

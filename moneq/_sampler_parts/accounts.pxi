@@ -27,6 +27,8 @@ ctypedef struct account_t:
     # What the sensor is.
     bint is_counter
     bint is_energy  # Joules or watts, and so charged to regions.
+    bint is_events  # A counter of anything else that is charged to regions.
+    bint is_mean  # A gauge whose reading is its mean since the one before.
     bint counted
     double scale
     uint64_t top  # The highest raw value of a counter that wraps, or else 0.
@@ -156,8 +158,15 @@ cdef inline void advance(
 ) noexcept nogil:
     account.span_ns = max(now_ns - account.read_ns, 1)
     account.outcome = ADVANCED if account.has_reading else RESTARTED
+    if account.is_mean and not account.read_ns:  # This one is of the time before the run.
+        account.read_ns = now_ns
+        return
     if not reading.is_good:
         account.outcome = FAILED
+    elif account.is_mean:
+        account.outcome = ADVANCED
+        account.level = account.rate = reading.raw * account.scale
+        account.integral += account.rate * account.span_ns / NS_PER_S
     elif not account.is_counter:
         account.level = reading.raw * account.scale
         if account.has_reading:
@@ -204,4 +213,5 @@ cdef inline bint is_pending(account_t *account) noexcept nogil:
 
 
 cdef inline bint has_level(account_t *account) noexcept nogil:
-    return account.outcome == ADVANCED or (account.outcome == RESTARTED and not account.is_counter)
+    cdef bint is_instant = not (account.is_counter or account.is_mean)
+    return account.outcome == ADVANCED or (account.outcome == RESTARTED and is_instant)

@@ -1,7 +1,7 @@
 # Readers of functions: those of a vendor's library, and a plug-in's Python callables.
 
 cimport cython
-from libc.errno cimport EBADMSG, EIO
+from libc.errno cimport EBADMSG, EIO, ENODATA
 from libc.math cimport fabs, llround
 from libc.stdint cimport (
     int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
@@ -55,7 +55,6 @@ def is_loadable(name):
     return error == NULL or not (<bytes>error).startswith(path + b": cannot open")
 
 
-@cython.final
 cdef class Call(Snapshot):
     """A C function that returns 0 on success, and writes its results to this call's memory.
 
@@ -94,20 +93,26 @@ cdef class Call(Snapshot):
         return (<intptr_t *>self.memory.start)[0]
 
     cdef int capture(self) noexcept nogil:
-        cdef intptr_t *words = self.arguments
-        cdef int error, place
+        cdef int error
         if self.final_error:
             return self.final_error
         if self.parent is not None:
             error = self.parent.take()
             if error:
                 return error
-            words[0] = self.parent.handle()
+            self.arguments[0] = self.parent.handle()
         memcpy(self.memory.start, self.template, self.memory.size)
-        error = self.function(words[0], words[1], words[2], words[3], words[4], words[5])
+        return self.invoke()
+
+    cdef inline int invoke(self) noexcept nogil:
+        cdef intptr_t *words = self.arguments
+        return self.noted(self.function(words[0], words[1], words[2], words[3], words[4], words[5]))
+
+    cdef inline int noted(self, int error) noexcept nogil:
+        cdef int place
         for place in range(MOST_FINAL_CODES):
             if error == self.final_codes[place]:
-                self.final_error = -error
+                self.final_error = -error if error > 0 else error
         return -error if error > 0 else error
 
     cdef void discard(self) noexcept nogil:
@@ -115,6 +120,44 @@ cdef class Call(Snapshot):
             self.free(self.handle(), 0, 0, 0, 0, 0)
         if self.parent is not None:
             self.parent.release()
+
+
+@cython.final
+cdef class WindowCall(Call):
+    """A call that gives the means between two samples, whose handles go at `offset` in its memory.
+
+    `take(device, sample)` takes one. Over a window that is too short, the last means hold.
+    """
+
+    cdef function_t take_sample
+    cdef intptr_t device
+    cdef intptr_t earlier, later
+    cdef size_t offset
+    cdef int64_t shortest_ns, taken_ns
+    cdef int held_error
+
+    def set_window(self, size_t take, size_t device, samples, size_t offset, int64_t shortest_ns):
+        if offset % 8 or offset + 2 * sizeof(intptr_t) > self.memory.size:
+            raise ValueError("the handles lie outside the call's memory")
+        self.take_sample, self.device, self.offset = <function_t>take, device, offset
+        self.earlier, self.later = samples
+        self.shortest_ns, self.held_error = shortest_ns, ENODATA
+
+    cdef int capture(self) noexcept nogil:
+        cdef intptr_t *handles = <intptr_t *>(self.memory.start + self.offset)
+        cdef bint is_long = self.taken_ns and moneq_now_ns() - self.taken_ns > self.shortest_ns
+        if self.final_error or self.take_sample == NULL:
+            return self.final_error or ENODATA
+        cdef int error = self.noted(self.take_sample(self.device, self.later, 0, 0, 0, 0))
+        if error:
+            return error
+        self.taken_ns = moneq_now_ns()
+        if is_long:
+            memcpy(self.memory.start, self.template, self.memory.size)
+            handles[0], handles[1] = self.earlier, self.later
+            self.held_error = self.invoke()
+        self.earlier, self.later = self.later, self.earlier
+        return self.held_error
 
 
 @cython.final

@@ -50,7 +50,8 @@ cdef inline double share_before(double age_ns, double refresh_ns) noexcept nogil
 cdef class Charger:
     cdef Clocks clocks
     cdef Memory memory
-    cdef size_t columns  # One for each power or energy sensor.
+    cdef size_t columns
+    cdef size_t energy_columns  # The first ones. The rest count events, and are charged alike.
     cdef account_t **accounts  # By column.
     cdef charge_t *charges  # By region and column, in the spool.
     cdef times_t *owed  # Likewise: the time that a failing sensor has yet to answer for.

@@ -1,4 +1,4 @@
-# Readers that are made of two others.
+# Readers that are made of others.
 
 cimport cython
 from libc.errno cimport ENODATA
@@ -43,6 +43,50 @@ cdef class CheckedReader(PairReader):
         cdef int64_t status = 0
         cdef int error = self.first.fetch(raw) or self.second.fetch(&status)
         return error if error else 0 if self.lowest <= status <= self.highest else ENODATA
+
+
+@cython.final
+cdef class FreshReader(PairReader):
+    """A cached value, which holds only while its time stamp keeps changing."""
+
+    cdef int64_t patience_ns, stamp, changed_ns
+
+    def __init__(self, Reader value not None, Reader stamp not None, int64_t patience_ns):
+        self.first, self.second, self.patience_ns = value, stamp, patience_ns
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef int64_t stamp = 0, now_ns = moneq_now_ns()
+        cdef int error = self.first.fetch(raw) or self.second.fetch(&stamp)
+        if error:
+            return error
+        if stamp != self.stamp or not self.changed_ns:
+            self.stamp, self.changed_ns = stamp, now_ns
+        return ENODATA if now_ns - self.changed_ns > self.patience_ns else 0
+
+
+@cython.final
+cdef class MeanReader(Reader):
+    """The mean of those files that can be read."""
+
+    cdef list readers
+    cdef Memory memory
+    cdef size_t count
+
+    def __init__(self, readers):
+        self.readers = [<TextReader?>reader for reader in readers]
+        self.count = len(self.readers)
+        self.memory = Memory(self.count * sizeof(void *))
+        for i, reader in enumerate(self.readers):
+            (<void **>self.memory.start)[<size_t>i] = <void *>reader
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef int64_t one = 0, good = 0
+        cdef double total = 0
+        cdef size_t i
+        for i in range(self.count):
+            if not (<Reader>(<void **>self.memory.start)[i]).fetch(&one) and one > 0:
+                total, good = total + one, good + 1
+        return to_raw(total / good, raw) if good else ENODATA
 
 
 @cython.final

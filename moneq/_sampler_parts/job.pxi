@@ -86,8 +86,7 @@ cdef class JobReader(Reader):
         if self.count == 0:
             fail(ESRCH)
 
-    def follow(self, pid_t pid):
-        """Adds a process from the next sample on. It may be called while sampling."""
+    def follow(self, int pid):
         if self.latecomer_count < MAX_LATECOMERS:
             self.latecomers[self.latecomer_count] = pid
             store_u32(self.latecomer_count, self.latecomer_count + 1)

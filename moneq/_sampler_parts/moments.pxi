@@ -107,9 +107,9 @@ cdef class Moments:
         cdef bint has_counted = False, has_counter = False, is_whole = True
         cdef account_t *account
         cdef size_t column, followed = 0
-        for column in range(charger.columns):
+        for column in range(charger.energy_columns):
             has_counted |= charger.accounts[column].counted
-        for column in range(charger.columns):
+        for column in range(charger.energy_columns):
             account = charger.accounts[column]
             if account.counted or not has_counted:
                 energy_j += account.integral

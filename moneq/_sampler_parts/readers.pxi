@@ -17,6 +17,12 @@ cdef extern from "<linux/perf_event.h>" nogil:
         uint32_t type
         uint32_t size
         uint64_t config
+        uint64_t read_format
+        uint64_t inherit
+        uint64_t exclude_kernel
+        uint64_t exclude_hv
+    uint64_t PERF_FORMAT_TOTAL_TIME_ENABLED
+    uint64_t PERF_FORMAT_TOTAL_TIME_RUNNING
     unsigned long PERF_FLAG_FD_CLOEXEC
     uint32_t PERF_ATTR_SIZE_VER0
 
@@ -103,6 +109,9 @@ cdef class Reader:
         if error < 0:
             raise OSError(error, f"the call failed with code {-error}")
         return fail(error)
+
+    def follow(self, int pid):
+        """Adds a process to the job, if this reads the job. It may be called while sampling."""
 
     def peek(self):
         """A raw number. Readers of one snapshot share it until one of them is released."""

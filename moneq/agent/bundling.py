@@ -16,9 +16,9 @@ from moneq.backends.probes import JobCpuTime
 from moneq.store import schema
 
 _Row = tuple[Any, ...]
-_Charge = tuple[float, float]  # A region's joules, and its own.
+_Charge = tuple[float, float]  # A region's joules or events, and its own.
 
-_DECLARED = ("name", "kind", "unit", "device", "part_of", "limits")
+_DECLARED = ("name", "kind", "unit", "device", "part_of", "limits", "model")
 _LACKS_GUESTS = "the node card's meter is not in use, so only one of its hosts is measured."
 
 
@@ -40,7 +40,7 @@ class Bundler:
         self._charges = {
             position: self._shares([stream.charge(s, column) for s in self._slots], meter.integral)
             for position, (_, stream, column) in enumerate(spool.columns)
-            if (meter := total.meters[position]).sensor.is_energy
+            if (meter := total.meters[position]).sensor.is_energy or meter.sensor.is_events
         }
         self._errors = errors.by_region(
             spool,
@@ -111,11 +111,8 @@ class Bundler:
             "rank_nodes": [(rank, 0) for rank in ranks],
             "node_sensors": [self._sensor_row(i) for i in range(len(self._total.meters))],
             "node_regions": [(0, *row) for row in _numbered(energies) if self._counted],
-            "sensor_regions": [
-                (0, position, *row)
-                for position, charges in self._charges.items()
-                for row in _numbered(charges)
-            ],
+            "sensor_regions": self._charge_rows(of_events=False),
+            "counter_regions": self._charge_rows(of_events=True),
             "errors": [(places[slot], *error[:-1]) for slot, error in self._errors.items()],
             "rank_regions": [
                 (rank, places[slot], calls, self._seconds(inside_ns), self._seconds(self_ns))
@@ -123,6 +120,15 @@ class Bundler:
                 for slot, calls, inside_ns, self_ns, _ in times
             ],
         }
+
+    def _charge_rows(self, of_events: bool) -> list[_Row]:
+        return [
+            (0, position, *row)
+            for position, charges in self._charges.items()
+            if self._total.meters[position].sensor.is_events == of_events
+            if not of_events or self._total.meters[position].covered_s
+            for row in _numbered(charges)
+        ]
 
     def _sensor_row(self, position: int) -> _Row:
         meter, progress = self._total.meters[position], self._spool.columns[position][1].progress()
@@ -154,7 +160,8 @@ class Bundler:
             "name": self._identity["name"],
             "byte_order": "<" if sys.byteorder == "little" else ">",
             "estimated": total.is_estimated,
-            "is_metered": any(meter.sensor.kind == "node" for meter in self._counted),
+            "is_metered": not total.is_estimated
+            and any(m.sensor.kind == "node" for m in self._counted),
             "tagging_ranks": self._sharers,
             "origin_unix_s": clock["origin_unix_s"],
             "start_s": (self._spool.start_ns - clock["origin_ns"]) / 1e9,
@@ -194,6 +201,7 @@ class Bundler:
                 *(f"no power was measured. {m.sensor.limits} {caveats.remedy}" for m in estimate),
                 *identity["doubts"],
                 *doubts.doubts(total),
+                *doubts.extrapolation(total),
                 *(text for m in counted for text in caveats.doubts.get(m.sensor.device, ())),
                 *doubts.shared_node(total, self._spool.agent_cpu_s),
                 *identity["shortcomings"],

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from moneq import _sampler, _wire
 from moneq._errors import Error, cause
+from moneq._settings import Settings
 from moneq._wire import Json
 from moneq.agent import deputy_process, exploring, portable
 from moneq.agent.exploring import Finding, Obstacle, Source
@@ -40,14 +41,14 @@ class Deputy:
 
     def explore(
         self,
-        sysroot: str,
+        settings: Settings,
         environments: Sequence[Mapping[str, str]],
         timeout_s: float,
         only_allot: bool = False,
     ) -> Finding:
         backend = self.backend
         try:
-            request = {"sysroot": sysroot, "environments": environments}
+            request = {"settings": settings, "environments": environments}
             found = self._ask(deputy_process.DISCOVER, request, timeout_s)
             if "unavailable" in found:
                 reason, remedy, is_fault = found["unavailable"]

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 from moneq import _sampler, _wire
 from moneq._errors import cause
+from moneq._settings import Settings
 from moneq._wire import Json
 from moneq.agent import exploring, portable, readers
 from moneq.agent.exploring import Source
@@ -74,7 +75,7 @@ class _Deputy:
 
     def _answer(self, kind: bytes, request: Json) -> Json:
         if kind == DISCOVER:
-            return self._discover(Machine(request["sysroot"]), request["environments"])
+            return self._discover(Machine(Settings(*request["settings"])), request["environments"])
         if kind == TRY:
             _, self._sources, obstacles, _ = exploring.tried(self._backend, self._declared, [])
             return {

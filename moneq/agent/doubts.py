@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from moneq.agent import health
 from moneq.agent.health import Fault, Meter
 from moneq.agent.totals import Total
+from moneq.backends.contract import EXTRAPOLATION
 
 _TOLERATED_EXCESS = 1.05
 # Others must have used this much to be worth a warning. The kernel counts load in coarse steps.
 _SHARED_THREADS, _SHARED_SHARE, _SHARED_FOR_S = 0.5, 0.05, 1.0
+_BEARABLE_EXTRAPOLATION = 0.2
 _CHECK = "Run `moneq sensors --check`."
 
 
@@ -71,6 +73,15 @@ def _of_counted(meter: Meter, fault: Fault | None, total: Total) -> Iterator[str
         yield f"{meter.title} {symptom(meter, fault)}. Its last value is counted. {_CHECK}"
     elif health.has_frozen(meter, total.meters):
         yield f"{meter.title} {symptom(meter, Fault.FROZEN)}, which the total lacks. {_CHECK}"
+
+
+def extrapolation(total: Total) -> Iterator[str]:
+    for meter in total.meters:
+        if meter.sensor.name == EXTRAPOLATION and meter.mean > _BEARABLE_EXTRAPOLATION:
+            yield (
+                f"the model was used outside the range of its fit for {meter.mean:.0%} of the "
+                "time, where its stated error does not hold. Fit it to runs like this one."
+            )
 
 
 def shared_node(total: Total, agent_cpu_s: float) -> Iterator[str]:

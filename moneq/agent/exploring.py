@@ -31,7 +31,7 @@ _TIMED_READS = 9
 _TIMING_BUDGET_S = 0.005
 _QUICK_FAILURE_S = 0.05
 _MOST_SENSORS = 2048
-_DRIVER_REMEDY = "Check the driver's messages with dmesg."
+_NO_NUMBER = (errno.EBADMSG, errno.ENODATA)
 FAULT_REMEDY = "Report this to the back end's author, or leave it out of MONEQ_BACKENDS."
 
 
@@ -92,7 +92,7 @@ def failed(backend: Backend, error: BaseException) -> Finding:
         reason, remedy, is_fault = str(error.reason), str(error.remedy), error.is_fault
     else:
         reason, is_fault = f"it failed ({cause(error)})", True
-        remedy = _DRIVER_REMEDY if isinstance(error, Overdue) else FAULT_REMEDY
+        remedy = contract.DRIVER_REMEDY if isinstance(error, Overdue) else FAULT_REMEDY
     return Finding(backend, [], [Obstacle(backend.name, reason, remedy, is_fault=is_fault)])
 
 
@@ -105,7 +105,7 @@ def declared(
         if len(sensors) > _MOST_SENSORS:
             raise ValueError(f"a back end can have {_MOST_SENSORS} sensors")
     if not sensors:
-        raise Unavailable("it has no sensors here", _DRIVER_REMEDY)
+        raise Unavailable("it has no sensors here", contract.DRIVER_REMEDY)
     return sensors, [backend.allot(machine, variables) for variables in environments]
 
 
@@ -180,6 +180,9 @@ class _Trial:
         try:
             raw = self._first_read(sensor, reader)
         except OSError as error:
+            if sensor.is_activity and error.errno in _NO_NUMBER:  # A mean takes time.
+                self._sources[sensor.name] = source
+                return
             may_pass = sensor.is_energy and error.errno in self._backend.passing_errors
             self._note(sensor, error, may_pass)
             if may_pass:
@@ -212,9 +215,9 @@ class _Trial:
 
     def _note(self, sensor: Sensor, error: OSError, may_pass: bool = False) -> None:
         why = cause(error)
-        if error.errno in (errno.EBADMSG, errno.ENODATA):
+        if error.errno in _NO_NUMBER:
             why = "it holds no number"
-        remedy = _DRIVER_REMEDY
+        remedy = self._backend.failure_remedy
         if may_pass:
             remedy = "It is sampled all the same, in case this passes."
         elif isinstance(error, PermissionError):

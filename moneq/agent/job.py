@@ -4,7 +4,7 @@ import fcntl
 import os
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from moneq.backends.machine import list_folder, read_text
@@ -65,12 +65,16 @@ def with_descendants(pids: Sequence[int]) -> list[int]:
     return family
 
 
+def cpus_of(pids: Iterable[int]) -> set[int]:
+    cpus = set()
+    for pid in pids:
+        with suppress(OSError):
+            cpus |= os.sched_getaffinity(pid)
+    return cpus
+
+
 def take_cpu_set(pids: Sequence[int]) -> None:
     """Run wherever a rank or its launcher may, instead of crowding one rank's core."""
     launchers = {int(fields[1]) for fields in map(_stat, pids) if fields} - {0}
-    cpus = os.sched_getaffinity(0)
-    for pid in {*pids, *launchers}:
-        with suppress(OSError):
-            cpus |= os.sched_getaffinity(pid)
     with suppress(OSError):
-        os.sched_setaffinity(0, cpus)
+        os.sched_setaffinity(0, cpus_of({0, *pids, *launchers}))

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from moneq import _parts, _sampler
-from moneq._errors import Error
+from moneq import _parts
+from moneq._errors import Error, cause
 from moneq._wire import Json
 from moneq.agent import further, job, publishing, recording, salvage, spool
 from moneq.agent.checkpoints import Checkpoints
@@ -120,8 +120,12 @@ class Node(Keeper):
         index = self.recording.clocks.claim(self.recording.clocks_path, member.pid, member.rank)
         self.ranks[index] = job.Rank(member.pid)
         for source in self.survey.sources:
-            if isinstance(source.reader, _sampler.JobReader):
+            try:
                 source.reader.follow(member.pid)
+            except OSError as error:
+                self.identity["doubts"].append(
+                    f"{source.sensor.name} lacks a rank that came late ({cause(error)})."
+                )
         has_gpus = any(source.sensor.kind == "gpu" for source in self.survey.sources)
         if has_gpus and member.view not in self._views:
             self.identity["doubts"].append(

@@ -51,6 +51,8 @@ def _plan(sources: list[Source], settings: Settings) -> Plan:
     if not any(sensor.is_energy for sensor in sensors):
         common_s = max(common_s, default_s)  # Faster would cost time and sharpen no joule.
     row_s = intervals.get(sources[0].backend.name, common_s)
+    if any(sensor.is_activity for sensor in sensors):
+        row_s = max(row_s, refresh_s)
 
     # A counter that is not read twice per wrap could wrap unseen.
     safe_s = min(

@@ -2,10 +2,12 @@
 
 import errno
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from moneq import _sampler
+from moneq.agent import job
 from moneq.backends import probes
 from moneq.backends.contract import Sensor
 
@@ -15,6 +17,8 @@ _Shared = TypeVar("_Shared")
 _REAL_STEP = 1e-6
 # Drivers give huge or negative numbers to say that they have no value.
 _RANGES = {"W": (0.0, 10 * _sampler.MAX_PLAUSIBLE_WATTS), "degC": (-273.0, 1000.0)}
+_ACTIVITY_RANGE = (0.0, 1.5)  # Real ones can exceed 1 by a little.
+_MOST_FREQUENCY_FILES = 16  # On some kernels, a read interrupts that CPU.
 
 
 class Opener:
@@ -59,6 +63,17 @@ class Opener:
                 return _sampler.JobCpuReader(self._job_pids)
             case probes.JobMemory():
                 return _sampler.JobMemoryReader(self._job_pids)
+            case probes.JobEvent():
+                return _sampler.JobEventReader(self._job_pids, *probe[:3])
+            case probes.JobFrequency():
+                return _frequency(probe, job.cpus_of(self._job_pids))
+            case probes.Modelled():
+                model = self._shared(group, self._model, probe.model)
+                return _sampler.ModelReader(model, probe.is_energy)
+            case probes.Fresh():
+                value = self._reader(probe.value, group, multiplier)
+                stamp = self._reader(probe.stamp, group)
+                return _sampler.FreshReader(value, stamp, round(probe.patience_s * 1e9))
             case probes.Field():
                 return self._field(probe, group, multiplier)
             case probes.Element():
@@ -100,24 +115,46 @@ class Opener:
         arguments = (0, *call.arguments) if parent else call.arguments
         words = [word.offset if isinstance(word, probes.Out) else word for word in arguments]
         pointers = [i for i, word in enumerate(arguments) if isinstance(word, probes.Out)]
-        return _sampler.Call(
+        made = (_sampler.WindowCall if call.window else _sampler.Call)(
             call.address, words, pointers, call.memory, parent, call.free, call.final_codes
         )
+        if call.window and isinstance(made, _sampler.WindowCall):
+            made.set_window(*call.window)
+        return made
+
+    def _model(self, model: probes.PowerModel) -> _sampler.PowerModel:
+        declared: list[tuple[probes.Probe, float, float]] = [*model.counters]
+        if model.frequency:
+            declared.append(model.frequency)
+        inputs = [(self._reader(probe, ""), lowest, highest) for probe, lowest, highest in declared]
+        return _sampler.PowerModel(inputs, model.terms, bool(model.frequency))
+
+
+def _frequency(probe: probes.JobFrequency, cpus: set[int]) -> _sampler.MeanReader:
+    files = [file for file in map(probe.file, sorted(cpus)) if os.path.exists(file)]
+    if not files:
+        raise OSError(errno.ENOENT, "the job's CPUs have no cpufreq")
+    stride = math.ceil(len(files) / _MOST_FREQUENCY_FILES)
+    return _sampler.MeanReader([_sampler.TextReader(file, [0]) for file in files[::stride]])
 
 
 def _is_real(probe: probes.Probe) -> bool:
-    if isinstance(probe, probes.Checked):
+    if isinstance(probe, probes.Checked | probes.Fresh):
         return _is_real(probe.value)
     return probe.code in "fd" if isinstance(probe, probes.Field) else callable(probe)
 
 
 def channel(sensor: Sensor, reader: _sampler.Reader, counted: bool = False) -> _sampler.Channel:
     lowest, highest = _RANGES.get(sensor.unit, (-math.inf, math.inf))
+    if sensor.is_activity:
+        lowest, highest = _ACTIVITY_RANGE
     return _sampler.Channel(
         reader,
         scale=sensor.scale,
         is_counter=sensor.is_counter,
         is_energy=sensor.is_energy,
+        is_events=sensor.is_events,
+        is_mean=sensor.is_activity,
         counted=counted,
         wraps_at=sensor.wraps_at,
         may_wrap_at=sensor.may_wrap_at,

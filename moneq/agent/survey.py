@@ -1,5 +1,6 @@
 """What can be read on this node, and why the rest cannot."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from moneq._wire import Json
@@ -7,7 +8,7 @@ from moneq.agent import portable
 from moneq.agent.exploring import Finding, Obstacle, Source
 from moneq.agent.health import Meter
 from moneq.agent.totals import Total
-from moneq.backends.contract import Sensor
+from moneq.backends.contract import EXTRAPOLATION, Sensor
 from moneq.backends.probes import Elsewhere
 
 # For GPUs that are there, and of which nothing more is known.
@@ -49,7 +50,7 @@ class Survey(NamedTuple):
     def remedy(self) -> str:
         """How to get a measurement, for a node that has none."""
         for obstacle in self.obstacles:
-            if obstacle.sensor and obstacle.sensor.is_countable:
+            if obstacle.sensor and obstacle.sensor.is_countable and obstacle.backend != "estimate":
                 return str(obstacle)
         return "Run `moneq sensors` to see how to get a measurement."
 
@@ -67,17 +68,17 @@ def summed_up(
     load_failures: list[Obstacle],
     doubts: dict[str, list[str]],
     *,
-    is_chosen: bool,
+    chosen: Container[str],
     lacks_agents: bool,
 ) -> Survey:
-    """`is_chosen` says that the user named the back ends, and so expects each to work."""
+    """`chosen` are the back ends that the user named, and so expects to work."""
     total = first_total(findings)
     sources = [source for finding in findings for source in finding.sources]
     has_gpus = any(s.sensor.kind == "gpu" and s.sensor.is_countable for s in sources)
     losses = load_failures.copy()
     unread = [_UNSEEN_GPUS] * lacks_agents
     for finding in findings:
-        is_wanted = is_chosen and not finding.sources
+        is_wanted = finding.backend.name in chosen and not finding.sources
         for obstacle in finding.obstacles:
             sensor = obstacle.sensor
             if sensor and obstacle.is_fault and sensor.is_countable and not sensor.is_foreign:
@@ -89,6 +90,8 @@ def summed_up(
                 # If it gave nothing at all, another back end may have its GPUs.
                 if is_loss and finding.backend.is_gpu_vendor and (finding.sources or not has_gpus):
                     unread.append(_UNSEEN_GPUS)
+            if finding.backend.is_asked_for and obstacle.is_fault:
+                is_loss = not sensor or sensor.name != EXTRAPOLATION  # Its estimate has said it.
             losses += [obstacle] * (is_wanted or is_loss)
     return Survey(
         [source._replace(counted=i in total.counted) for i, source in enumerate(sources)],

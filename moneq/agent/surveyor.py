@@ -41,7 +41,7 @@ class Surveyor:
         is_thorough: bool = False,
     ) -> None:
         self._settings, self._job_pids, self._views = settings, job_pids, views
-        self._machine = Machine(settings.sysroot, settings.estimate_watts)
+        self._machine = Machine(settings)
         self._deadline = time.monotonic() + _PATIENCE_S
         distinct = {tuple(view.variables.items()): view.variables for view in views}
         self._environments = list(distinct.values())
@@ -55,7 +55,7 @@ class Surveyor:
             for name in (*backends.NAMES, *plugins)
             if is_thorough or signs.is_promising(name, self._machine, _sampler.is_loadable)
         ]
-        for name in names:
+        for name in dict.fromkeys([*names, *signs.switched_on(settings)]):
             if backend := self._load(name, plugins.get(name, "")):
                 self._routes.setdefault(route_of(backend), []).append(backend)
         self._found = {
@@ -99,7 +99,7 @@ class Surveyor:
             self._obstacles,
             self._load_failures,
             allotments.doubts(),
-            is_chosen=bool(self._settings.backends),
+            chosen=self._settings.backends or (),
             lacks_agents=not starters.keys() >= set(self.further_ranks),
         )
 
@@ -153,8 +153,7 @@ class Surveyor:
         except OSError as error:
             return exploring.failed(backend, error)
         self._deputies.append(deputy)
-        sysroot = self._settings.sysroot
-        return deputy.explore(sysroot, self._environments, self._timeout_s(), only_allot)
+        return deputy.explore(self._settings, self._environments, self._timeout_s(), only_allot)
 
     def _best_route(self, routes: list[Backend], starter: Starter | None = None) -> Finding:
         """The first route that reads everything, or else the first that reads anything."""

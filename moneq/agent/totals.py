@@ -41,7 +41,7 @@ class Total:
         self.is_measured = any(not self.faults[i] or meters[i].integral for i in ours)
         # A total is never part estimate and part measurement.
         self.is_estimated = bool(estimates) and not self.is_measured
-        self.counted = estimates if self.is_estimated else self._disjoint(ours)
+        self.counted = estimates[:1] if self.is_estimated else self._disjoint(ours)
 
         # A sensor of a whole node or module is split by what other sensors see inside it.
         self.wholes = [i for i in self.counted if meters[i].sensor.kind not in PART_KINDS]

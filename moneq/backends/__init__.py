@@ -4,7 +4,7 @@
 NAMES = (
     *("powercap", "msr", "perf"),
     *("cray_pm", "emon", "mic"),
-    *("nvml", "rocm_smi", "amd_smi", "level_zero"),
+    *("nvml", "rocm_smi", "amd_smi", "level_zero", "dcgm"),
     "hwmon",
-    *("proc", "estimate"),
+    *("proc", "counters", "estimate"),
 )

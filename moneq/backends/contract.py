@@ -12,6 +12,8 @@ KINDS = ("node", *PART_KINDS, "other")
 UNITS = ("J", "W", "V", "A", "degC", "Hz", "B", "rpm", "1")
 NODE = "node"  # The device that a whole-node meter measures.
 WHOLE = "*"
+DRIVER_REMEDY = "Check the driver's messages with dmesg."
+EXTRAPOLATION = "model-extrapolating"  # The name of the sensor that a modelled estimate comes with.
 
 
 class Sensor(NamedTuple):
@@ -41,6 +43,13 @@ class Sensor(NamedTuple):
     limits: str = ""  # What a user should know before trusting it.
     may_wrap_at: int | None = None  # Like `wraps_at`, if only some firmware wraps there.
     is_foreign: bool = False  # The agent sets it, for a GPU that none of the ranks may use.
+    # A fraction that is the mean since the read before, which must be `refresh_s` ago or more.
+    is_activity: bool = False
+    model: str = ""  # The product's name, for a GPU.
+
+    @property
+    def is_events(self) -> bool:
+        return self.is_counter and self.unit == "Hz"
 
     @property
     def is_energy(self) -> bool:
@@ -110,7 +119,9 @@ class Backend:
     # A library's own codes are negated.
     passing_errors: Container[int] = ()
     absent_errors: Container[int] = ()  # These say that the device has no such sensor.
+    is_asked_for = False  # The user chose its sensors, so each that fails is worth a warning.
     access_remedy = "Ask your administrator for read access."
+    failure_remedy = DRIVER_REMEDY
     # For the table in the docs.
     reads = needs = checked_against = ""
 
@@ -140,7 +151,7 @@ def completed(sensor: Sensor, backend: Backend) -> Sensor:
         is_counter=sensor.is_counter or sensor.unit == "J",
         device=NODE if sensor.kind == "node" else sensor.device,
     )
-    texts = (sensor.name, sensor.device, sensor.part_of, sensor.group, sensor.limits)
+    texts = (sensor.name, sensor.device, sensor.part_of, sensor.group, sensor.limits, sensor.model)
     rules = {
         "its name, device, part_of, group and limits must be text": all(
             isinstance(text, str) for text in texts

@@ -1,15 +1,17 @@
-"""Energy where nothing measures it: the job's CPU seconds times watts per hardware thread."""
+"""Energy where nothing measures it: a fitted model, or CPU seconds times watts per thread."""
 
 import os
 import re
 from collections.abc import Iterator
 
+from moneq._errors import INSTEAD
 from moneq.backends.contract import Backend, Sensor
 from moneq.backends.machine import Machine
 from moneq.backends.powercap import package_ratings_w
 from moneq.backends.probes import JobCpuTime
 
 _UNKNOWN_PROCESSOR_WATTS = 3.5
+_MODEL_REFRESH_S = 0.1  # As for any counters.
 
 # The makers' rated watts and cores, for processors that are common in clusters.
 _RATINGS = {
@@ -54,11 +56,23 @@ class Estimate(Backend):
     name = "estimate"
     refresh_s = 0.01  # The kernel adds up CPU time at least this often.
     is_estimate = True
-    reads = "The job's CPU time"
+    is_asked_for = True
+    access_remedy = failure_remedy = (
+        "Fit a model to counters that this node has, as `MONEQ_COUNTERS=1 moneq sensors` lists "
+        f"them.{INSTEAD}the job's CPU time is used."
+    )
+    reads = "The job's CPU time, or the counters of `MONEQ_MODEL`"
     needs = "Nothing"
     checked_against = "Real processes. The watts have not been compared with a meter."
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
+        refresh_s = self.refresh_s
+        if machine.settings.model:
+            from moneq.backends import modelled
+
+            refresh_s = _MODEL_REFRESH_S
+            for sensor in modelled.sensors(machine, machine.settings.model):
+                yield sensor._replace(refresh_s=refresh_s)
         watts, source = _watts_per_thread(machine)
         yield Sensor(
             "job-cpu-estimate",
@@ -68,14 +82,15 @@ class Estimate(Backend):
             watts * 1e-9,
             is_counter=True,
             device="job",
+            refresh_s=refresh_s,
             limits=f"Estimated as the job's CPU time at {watts:.4g} W per hardware thread "
             f"({source}).",
         )
 
 
 def _watts_per_thread(machine: Machine) -> tuple[float, str]:
-    if machine.estimate_watts is not None:
-        return machine.estimate_watts, "as you set it"
+    if machine.settings.estimate_watts is not None:
+        return machine.settings.estimate_watts, "as you set it"
     if ratings := package_ratings_w(machine):
         threads = len(machine.places) or os.cpu_count() or 1
         return sum(ratings.values()) / threads, "from the processor's rated power"

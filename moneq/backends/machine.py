@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from moneq._settings import Settings
+
 
 class NeedsOwnProcess(Exception):
     """A library is there, but it could crash or hang, so this process does not load it."""
@@ -62,9 +64,8 @@ def _integer(text: str) -> int | None:
 
 
 class Machine:
-    def __init__(self, sysroot: str = "/", estimate_watts: float | None = None) -> None:
-        self.sysroot = sysroot
-        self.estimate_watts = estimate_watts
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.sysroot = settings, settings.sysroot
         self.may_load_libraries = False  # Not in a process that has to outlive their crashes.
 
     def path(self, absolute: str) -> str:

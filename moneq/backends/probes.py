@@ -71,6 +71,51 @@ class JobMemory(NamedTuple):
     path: str = "/proc"
 
 
+class JobEvent(NamedTuple):
+    """A perf event of the ranks and their descendants, scaled for multiplexing."""
+
+    pmu: int
+    config: int
+    in_kernel: bool
+    path: str = "perf_event_open"
+
+
+class JobFrequency(NamedTuple):
+    """The mean kHz of the CPUs that the ranks may use. `path` is the folder of all CPUs."""
+
+    path: str
+
+    def file(self, cpu: int) -> str:
+        return f"{self.path}/cpu{cpu}/cpufreq/scaling_cur_freq"
+
+
+class PowerModel(NamedTuple):
+    """Watts as a sum of terms. Each input comes with the range in which the model holds."""
+
+    counters: tuple[tuple[JobEvent, float, float], ...]
+    frequency: tuple[JobFrequency, float, float] | tuple[()]
+    # A coefficient, the place of a counter or -1, and the frequency's exponent.
+    terms: tuple[tuple[float, int, int], ...]
+
+
+class Modelled(NamedTuple):
+    """A model's microjoules so far, or else its nanoseconds of extrapolation."""
+
+    path: str
+    model: PowerModel
+    is_energy: bool
+
+
+class Window(NamedTuple):
+    """For a call that gives the means between two samples, which `take(device, sample)` takes."""
+
+    take: int
+    device: int
+    samples: tuple[int, int]
+    offset: int  # Where their handles go in the call's memory.
+    shortest_ns: int
+
+
 class Out(NamedTuple):
     """As an argument of a `Call`: a pointer into that call's memory."""
 
@@ -87,6 +132,7 @@ class Call(NamedTuple):
     parent: "Call | None" = None  # The handle that this one writes goes before `arguments`.
     free: int = 0  # The address of the function that releases the handle which this call writes.
     final_codes: tuple[int, ...] = ()  # They say that the device is gone for good.
+    window: Window | None = None
 
 
 class Field(NamedTuple):
@@ -126,10 +172,22 @@ class Product(NamedTuple):
 class Checked(NamedTuple):
     """A value that holds only while its status is from `lowest` to `highest`."""
 
-    value: TableCell | Field
+    value: "TableCell | Field | Checked"
     status: TableCell | Field
     lowest: int
     highest: int
+
+    @property
+    def path(self) -> str:
+        return self.value.path
+
+
+class Fresh(NamedTuple):
+    """A cached value, which holds for `patience_s` after its time stamp last changed."""
+
+    value: Checked
+    stamp: Field
+    patience_s: float
 
     @property
     def path(self) -> str:
@@ -164,10 +222,14 @@ Probe = (
     | PerfCounter
     | JobCpuTime
     | JobMemory
+    | JobEvent
+    | JobFrequency
+    | Modelled
     | Field
     | Element
     | Product
     | Checked
+    | Fresh
     | Rate
     | Elsewhere
     | Callable[[], float]

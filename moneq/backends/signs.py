@@ -8,16 +8,19 @@ import os
 import re
 from collections.abc import Callable
 
+from moneq._settings import Settings
 from moneq.backends.machine import Machine, list_folder, read_text
 
 _SONAMES = {
     "emon": ["libmoneq_emon.so"],
     "mic": ["libmicmgmt.so.0"],
     "nvml": ["libnvidia-ml.so.1"],
+    "dcgm": ["libdcgm.so.4", "libdcgm.so.3"],
     "rocm_smi": [f"librocm_smi64.so{version}" for version in (".7", ".6", ".5", ".1", "")],
     "amd_smi": [f"libamd_smi.so{version}" for version in (".26", ".25", ".24", ".23", "")],
     "level_zero": ["libze_loader.so.1"],
 }
+_OPT_IN = {"dcgm": "gpu_activity", "counters": "counters"}
 _FILES = {"mic": "/sys/class/micras", "nvml": "/dev/nvidiactl"}
 _AMD = "0x1002", rb"^\w+\t1002"
 # A GPU's vendor, and its line in /proc/bus/pci/devices.
@@ -37,7 +40,14 @@ def library_names(backend: str) -> list[str]:
     return _SONAMES[backend] + [f"{folder}/{soname}" for soname in _SONAMES[backend] if folder]
 
 
+def switched_on(settings: Settings) -> list[str]:
+    """The back ends that their own settings add, whatever MONEQ_BACKENDS says."""
+    return [backend for backend, setting in _OPT_IN.items() if getattr(settings, setting)]
+
+
 def is_promising(backend: str, machine: Machine, is_loadable: Callable[[str], bool]) -> bool:
+    if backend in _OPT_IN:
+        return False
     if backend not in _SONAMES:
         return True
     if backend in _FILES and os.path.exists(machine.path(_FILES[backend])):

@@ -36,7 +36,7 @@ class Search(NamedTuple):
 
 
 def search(settings: Settings) -> Search:
-    machine, result = Machine(settings.sysroot), Search([], {})
+    machine, result = Machine(settings), Search([], {})
     machine.may_load_libraries = True
     variables = own_view(settings.sysroot).variables
     routes = set()

@@ -24,6 +24,9 @@ _OPTIONS = {
     "spool": ("FOLDER", "a node-local folder for the samples"),
     "sysroot": ("FOLDER", "where /sys, /dev and /proc/cpuinfo are looked up"),
     "estimate_watts": ("W", "watts per hardware thread, where no sensor can be read"),
+    "model": ("FILE", "a fitted model of power, where no sensor can be read"),
+    "counters": ("LIST", "perf events to record, such as cycles,instructions, or 1"),
+    "gpu_activity": ("1|0", "record GPU pipe activity, through DCGM if need be"),
     "strict": ("", "make no sensor, or any failure, an error"),
     "quiet": ("", "print no summary"),
 }

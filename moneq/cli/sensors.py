@@ -14,7 +14,7 @@ from moneq.agent.exploring import Source, timed_read
 from moneq.agent.survey import Survey
 from moneq.agent.surveyor import survey
 
-_RATE_WINDOW_S = 0.1
+_RATE_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,9 +73,12 @@ def _present_values(sources: list[Source]) -> list[float]:
     """A counter that is not in joules means something only as a rate, and a rate takes time."""
     values = [source.first_value for source in sources]
     rates = [i for i, s in enumerate(sources) if s.sensor.is_counter and s.sensor.unit != "J"]
+    means = [i for i, s in enumerate(sources) if s.sensor.is_activity]
     derived = [i for i, s in enumerate(sources) if s.sensor.unit == "W" and not s.sensor.is_draw]
+    derived += means
     begun, before = time.monotonic(), [timed_read(sources[i])[0] for i in rates]
-    time.sleep(_RATE_WINDOW_S * bool(rates or derived))
+    windows_s = [min(sources[i].sensor.refresh_s, _LONGEST_WINDOW_S) for i in means]
+    time.sleep(max([_RATE_WINDOW_S * bool(rates or derived), *windows_s]))
     for i, first in zip(rates, before, strict=True):
         values[i] = (timed_read(sources[i])[0] - first) / (time.monotonic() - begun)
     for i in derived:
@@ -111,7 +114,7 @@ def _check(found: Survey, settings: _settings.Settings) -> dict[str, Any]:
         v for v in verdicts if v.meter.sensor.is_countable and not v.meter.backend.is_estimate
     ]
     summary = f"{len(tested) - len(failed)} of {len(tested)} power sensors passed."
-    machine, system = Machine(settings.sysroot), os.uname()
+    machine, system = Machine(settings), os.uname()
     # No host name and no serial number, since this is for sending to others.
     facts = (
         f"moneq {VERSION}",

@@ -31,7 +31,8 @@ def initialize(comm: Comm | None = None, **settings: object) -> None:
 
     `comm` defaults to COMM_WORLD if the program has imported mpi4py.MPI. The settings are
     output, interval, backends, memory, tag_limit, timeline_limit, checkpoint, spool, sysroot,
-    strict, quiet and estimate_watts. A variable such as MONEQ_OUTPUT overrides its keyword.
+    strict, quiet, estimate_watts, model, counters and gpu_activity. A variable such as
+    MONEQ_OUTPUT overrides its keyword.
     """
     communicator, fields, refusal = _communicator(comm), facts.of_program(), None
     try:

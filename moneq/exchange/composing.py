@@ -43,6 +43,7 @@ class Composer:
         self._sensors = recorded("sensors")
         self._sums = _by(recorded("node_sensors"), "node")
         self._charges = _by(recorded("sensor_regions"), "node")
+        self._counts = _by(recorded("counter_regions"), "node")
         self._ranks = _by(frame.rank_nodes, "node")
         self._calls = _by(recorded("calls"), "rank")
         self._clocks = _by(recorded("rank_regions"), "rank")
@@ -104,6 +105,7 @@ class Composer:
         tagged_j = self._add_charges(
             metered, counted, self._charges(number)[: 0 if has_new_calls else None]
         )
+        self._draft.add("counter_regions", self._counts(number))
         node["energy_j"], node["estimated"] = count.energy_j, count.is_estimated
         node["untagged_j"] = np.maximum(count.energy_j - tagged_j, 0)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moneq.store import counts
 from moneq.store.run import Run
 from moneq.store.wording import by_energy
 
@@ -54,6 +55,8 @@ def _nodes(run: Run) -> Iterator[_Record]:
 
 
 def _summary(run: Run) -> _Record:
+    order, counted = by_energy(run), counts.by_region(run)
+    regions = zip(order, _records(run.regions[order], _REGION_KEYS), strict=True)
     return {
         "complete": run.complete,
         "estimated": run.estimated,
@@ -65,7 +68,7 @@ def _summary(run: Run) -> _Record:
         "untagged_j": _known(run.untagged_j),
         "by_kind_j": run.by_kind_j,
         "warnings": run.warnings,
-        "regions": _records(run.regions[by_energy(run)], _REGION_KEYS),
+        "regions": [region | {"counts": counted[number]} for number, region in regions],
     }
 
 

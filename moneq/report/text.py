@@ -8,6 +8,7 @@ import numpy as np
 
 from moneq.report.layout import bullets, page, table
 from moneq.report.sensors import limits
+from moneq.store import counts
 from moneq.store.run import Run
 from moneq.store.wording import by_energy, headline, plural, printable, quantity, share
 
@@ -21,6 +22,7 @@ def text(run: Run) -> str:
         [
             _heading(run),
             _regions(run),
+            _counts(run),
             _nodes(run),
             _sensors(run),
             bullets("Sensor limits", limits(run.sensors[["name", "limits"]].tolist())),
@@ -75,6 +77,19 @@ def _regions(run: Run) -> str:
         f"{table((*headers, *['>Fitted power'] * has_fits, 'Note'), rows)}\n"
         "Within: a 95% bound on the error from sampling. The sensors' own error is not in it."
     )
+
+
+def _counts(run: Run) -> str:
+    counted = counts.by_region(run)
+    names = list(dict.fromkeys(name for own in counted for name in own))
+    rows = [
+        (
+            run.regions["name"][number] or '""',
+            *(quantity(counted[number].get(name, math.nan), "").strip() for name in names),
+        )
+        for number in by_energy(run)
+    ]
+    return table(("Counts", *(f">{name}" for name in names)), rows) if names else ""
 
 
 def _margin(margin: float, value: float, unit: str) -> str:

@@ -14,7 +14,7 @@ Columns = dict[str, NDArray[Any]]  # Text is `str` in arrays of objects.
 
 TABLES = (
     *("samples", "regions", "nodes", "node_sensors", "node_regions", "sensor_regions"),
-    *("rank_regions", "rank_nodes", "calls"),
+    *("counter_regions", "rank_regions", "rank_nodes", "calls"),
 )
 
 _BATCH_ROWS = 2**16

@@ -75,6 +75,10 @@ class Run:
         return self._table("sensor_regions")
 
     @cached_property
+    def counter_regions(self) -> Table:
+        return self._table("counter_regions")
+
+    @cached_property
     def rank_regions(self) -> Table:
         return self._table("rank_regions")
 

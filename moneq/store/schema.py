@@ -38,6 +38,10 @@ def _joules(name: str) -> Column:
     return Column(name, "<f8", "J")
 
 
+def _events(name: str) -> Column:
+    return Column(name, "<f8", "events")
+
+
 def _in_sensor_unit(name: str) -> Column:
     return Column(name, "<f8", "the sensor's")
 
@@ -82,6 +86,7 @@ TABLES: dict[str, tuple[Column, ...]] = {
         _seconds("refresh_s"),
         _TIMELINE,
         Column("column", "<i4"),
+        _text("model"),
     ),
     "rank_nodes": (_RANK, _NODE),
     "node_sensors": (
@@ -96,6 +101,7 @@ TABLES: dict[str, tuple[Column, ...]] = {
     ),
     "node_regions": (_NODE, _REGION, *_ENERGIES),
     "sensor_regions": (_NODE, _SENSOR, _REGION, *_ENERGIES),
+    "counter_regions": (_NODE, _SENSOR, _REGION, *map(_events, ("count", "self_count"))),
     "rank_regions": (_RANK, _REGION, _count("calls"), _seconds("time_s"), _seconds("self_s")),
     "calls": (_RANK, _REGION, Column("thread", "<i4"), _seconds("start_s"), _seconds("end_s")),
     "streams": (

@@ -8,7 +8,7 @@
 #include <nvml.h>
 #include <stdint.h>
 
-#include "planted.h"
+#include "activity.h"
 
 enum { MOST = 10, MIG = 0x100 };
 static int visible[MOST];
@@ -257,5 +257,55 @@ nvmlReturn_t nvmlDeviceSetPowerManagementLimit(nvmlDevice_t device, unsigned mil
         return NVML_ERROR_INVALID_ARGUMENT;
     if (!planted(number, "ignores-limit", 0))
         plant(number, "limit", milliwatts);
+    return NVML_SUCCESS;
+}
+
+struct nvmlGpmSample_st {
+    int number;
+    double taken;
+};
+
+nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t device, nvmlGpmSupport_t *support)
+{
+    support->isSupportedDevice = planted(NUMBER(device), "gpm", 0);
+    return support->version == NVML_GPM_SUPPORT_VERSION ? 0 : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample)
+{
+    *sample = calloc(1, sizeof **sample);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample)
+{
+    BEHAVE(device);
+    *sample = (struct nvmlGpmSample_st){number, seconds()};
+    return NVML_SUCCESS;
+}
+
+static const char *pipe_of(unsigned metric)
+{
+    return metric == NVML_GPM_METRIC_FP16_UTIL         ? "fp16"
+           : metric == NVML_GPM_METRIC_FP32_UTIL       ? "fp32"
+           : metric == NVML_GPM_METRIC_FP64_UTIL       ? "fp64"
+           : metric == NVML_GPM_METRIC_ANY_TENSOR_UTIL ? "tensor"
+           : metric == NVML_GPM_METRIC_DRAM_BW_UTIL    ? "dram"
+           : metric == NVML_GPM_METRIC_SM_UTIL         ? "sm"
+                                                       : "unknown";
+}
+
+nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request)
+{
+    nvmlGpmMetricsGet_t whole = *request; /* The real one may touch all of it. */
+    double from = whole.sample1->taken, to = whole.sample2->taken;
+    if (whole.version != NVML_GPM_METRICS_GET_VERSION || !from || to <= from)
+        return NVML_ERROR_INVALID_ARGUMENT;
+    for (nvmlGpmMetric_t *m = whole.metrics; m < whole.metrics + whole.numMetrics; m++) {
+        double mean = mean_activity(whole.sample2->number, pipe_of(m->metricId), from, to);
+        m->nvmlReturn = mean < 0 ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+        m->value = mean < 0 || to - from <= 0.1 ? 99 : 100 * mean; /* Plausible, and wrong. */
+    }
+    *request = whole;
     return NVML_SUCCESS;
 }

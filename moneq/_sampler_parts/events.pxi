@@ -1,0 +1,108 @@
+# The job's perf events: those of the ranks' threads, and of all that they go on to start.
+
+cimport cython
+from libc.errno cimport ENODATA, ESRCH, errno
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memset
+from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit, setrlimit
+from posix.unistd cimport close, read as read_fd
+
+from os import listdir
+
+
+cdef enum:
+    MOST_THREADS = 65536
+
+
+ctypedef struct event_count_t:
+    uint64_t value
+    uint64_t enabled_ns
+    uint64_t running_ns  # Less than that if events take turns on the processor's counters.
+
+
+ctypedef struct thread_event_t:
+    int fd
+    event_count_t booked
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class JobEventReader(Reader):
+    """Events so far. Each step is scaled up by the time for which the event had no counter."""
+
+    cdef perf_event_attr event
+    cdef Memory memory
+    cdef thread_event_t *threads
+    cdef uint32_t count
+    cdef int64_t total
+    cdef bint has_baseline
+    cdef set pids
+
+    def __init__(self, pids, uint32_t pmu, uint64_t config, bint in_kernel):
+        cdef rlimit files
+        self.memory, self.pids = Memory(MOST_THREADS * sizeof(thread_event_t)), set()
+        self.threads = <thread_event_t *>self.memory.start
+        memset(&self.event, 0, sizeof(self.event))
+        self.event.size, self.event.type, self.event.config = PERF_ATTR_SIZE_VER0, pmu, config
+        self.event.read_format = PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING
+        self.event.inherit = 1
+        self.event.exclude_kernel = not in_kernel
+        self.event.exclude_hv = not in_kernel
+        if not getrlimit(RLIMIT_NOFILE, &files):  # Each thread takes a descriptor.
+            files.rlim_cur = files.rlim_max
+            setrlimit(RLIMIT_NOFILE, &files)
+        for pid in pids:
+            self.attach(pid)
+        if not self.count:
+            fail(ESRCH)
+
+    def __dealloc__(self):
+        for i in range(self.count):
+            close(self.threads[i].fd)
+
+    def follow(self, int pid):
+        cdef int64_t ancestor = pid
+        while ancestor not in self.pids:  # A descendant has inherited the event.
+            if ancestor <= 1 or read_stat(ancestor, STAT_PARENT, &ancestor):
+                self.attach(pid)
+                return
+
+    cdef int attach(self, int pid) except -1:
+        cdef int fd, thread
+        try:
+            threads = listdir(f"/proc/{pid}/task")
+        except OSError:
+            threads = [pid]
+        self.pids.add(pid)
+        for thread in map(int, threads[:MOST_THREADS - self.count]):
+            fd = syscall(SYS_perf_event_open, &self.event, thread, -1, -1, PERF_FLAG_FD_CLOEXEC)
+            if fd >= 0:
+                self.threads[self.count].fd = fd
+                store_u32(self.count, self.count + 1)
+            elif errno != ESRCH:
+                fail(errno)
+        return 0
+
+    cdef int fetch(self, int64_t *raw) noexcept nogil:
+        cdef event_count_t now
+        cdef event_count_t *booked
+        cdef bint has_run = False, is_waiting = False
+        cdef ssize_t size
+        cdef uint32_t i
+        for i in range(load_u32(self.count)):
+            booked = &self.threads[i].booked
+            size = read_fd(self.threads[i].fd, &now, sizeof(now))
+            if size != sizeof(now):
+                return errno if size < 0 else ENODATA
+            if now.running_ns <= booked.running_ns or now.value < booked.value:
+                is_waiting |= now.enabled_ns > booked.enabled_ns  # Its next turn answers for this.
+                continue
+            self.total += llround(
+                <double>(now.value - booked.value) * (now.enabled_ns - booked.enabled_ns)
+                / (now.running_ns - booked.running_ns)
+            )
+            booked[0], has_run = now, True
+        raw[0] = self.total
+        # The first read sets the baseline, before the event may have had its turn.
+        is_waiting, self.has_baseline = is_waiting and self.has_baseline, True
+        return ENODATA if is_waiting and not has_run else 0

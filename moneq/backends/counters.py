@@ -1,0 +1,53 @@
+"""The job's performance counters, and the frequency of its CPUs. None of it is power."""
+
+import os
+from collections.abc import Iterator
+
+from moneq.backends import events
+from moneq.backends.contract import Backend, Sensor, Unavailable
+from moneq.backends.machine import Machine, list_folder
+
+_HARDWARE_DEFAULTS = ("cycles", "instructions", "cache-misses", "task-clock")
+_SOFTWARE_DEFAULTS = ("task-clock", "page-faults")
+_CLOCK = "Nanoseconds on a CPU per second, so 1 GHz is one busy thread."
+_MEAN = "A mean over up to 16 of the CPUs that the ranks may use, busy or not."
+
+
+class Counters(Backend):
+    name = "counters"
+    refresh_s = 0.1  # Each read interrupts every running thread, once for each event.
+    is_asked_for = True
+    reads = "The ranks' perf events, and cpufreq"
+    needs = "`MONEQ_COUNTERS`, and `kernel.perf_event_paranoid` at 2 or lower"
+    checked_against = "The kernel's real software events, and a stand-in for hardware counters"
+    access_remedy = (
+        "Ask your administrator to set kernel.perf_event_paranoid to 2 or lower, or to 1 for "
+        "context-switches and cpu-migrations."
+    )
+    failure_remedy = (
+        "If `perf list` lacks it here, as in most virtual machines, set MONEQ_COUNTERS to software "
+        "events such as task-clock,page-faults."
+    )
+
+    def discover(self, machine: Machine) -> Iterator[Sensor]:
+        wanted = machine.settings.counters
+        if wanted is False or not (wanted or self.name in (machine.settings.backends or ())):
+            raise Unavailable("it is off", "Set MONEQ_COUNTERS=1, or to a list of perf events.")
+        defaults = _HARDWARE_DEFAULTS if _has_hardware_counters(machine) else _SOFTWARE_DEFAULTS
+        for name in wanted if isinstance(wanted, list) else defaults:
+            sensor = Sensor(name, "cpu", "Hz", events.probe(name), is_counter=True, device="job")
+            yield sensor._replace(limits=_CLOCK * name.endswith("-clock"))
+        probe = events.frequency(machine)
+        if any(os.path.exists(probe.file(cpu)) for cpu in machine.places):
+            yield Sensor(events.FREQUENCY, "cpu", "Hz", probe, 1e3, device="job", limits=_MEAN)
+
+
+def _has_hardware_counters(machine: Machine) -> bool:
+    """The processor's own unit is `cpu`, or on Arm and hybrid chips has a list of its CPUs."""
+    folder = machine.path("/sys/bus/event_source/devices")
+    return any(
+        unit == "cpu" or os.path.exists(f"{folder}/{unit}/cpus") for unit in list_folder(folder)
+    )
+
+
+BACKEND = Counters()
