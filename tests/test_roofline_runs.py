@@ -75,7 +75,7 @@ def test_each_region_has_its_own_roofline_and_flops_per_joule(built):
     assert dgemm["flop_per_j"] == approx(17.55e12 / 400)
     assert step["flop_per_j"] == approx((6 * 0.97e12 + 2 * 17.55e12) / 2000)
     rows = [line.split() for line in shown("run.h5").splitlines()]
-    assert next(row for row in rows if row[:1] == ["stencil"])[-2:] == ["4850", "MFLOP/J"]
+    assert next(row for row in rows if row[:1] == ["stencil"])[-2:] == ["0.970", "4.85"]
 
 
 def test_long_timeline_gives_the_same_in_pieces(built, monkeypatch):

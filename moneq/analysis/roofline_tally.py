@@ -114,7 +114,9 @@ class Tally(Generic[Key]):
         slots = np.full(len(self.numbers), -1)
         slots[list(groups)] = range(len(groups))
         bins, totals = len(EDGES) - 1, self._totals[list(groups)]
-        chances = _MOST_POINTS / totals[:, COUNTS.index("samples")].clip(1)
+        columns = dict(zip((*COUNTS, *SUMS), totals.T, strict=True))
+        active = columns[f"active_{measure}"]
+        chances = _MOST_POINTS / (columns["samples"] * active / columns["valid"]).clip(1)
         # At random, since every nth sample could fall in step with a program's loop.
         chance, heights = np.random.default_rng(0), np.zeros(len(groups) * bins)
         points = [np.empty((3, 0))]
@@ -131,7 +133,6 @@ class Tally(Generic[Key]):
             if len(some := np.flatnonzero(chance.random(len(slot)) < chances[slot])):
                 flops = piece.valid.flops(measure)[piece.samples][places[some]]
                 points.append(np.array([slot[some], intensity[some], flops]))
-        active = totals[:, len(COUNTS) + SUMS.index(f"active_{measure}")]
         owner, *cloud = np.hstack(points)
         return [
             Picture(row / (active[number] or 1), *(axis[owner == number] for axis in cloud))

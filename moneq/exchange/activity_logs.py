@@ -19,7 +19,7 @@ from moneq.store.wording import printable
 _POWERS = ("power", "power-instant", "power-average")  # In order of preference.
 _JOBS = ("job_id", "slurm_job_id", "hpc_job", "job")
 _MIG_SLICES = ("gpu_i_id",)
-_NO_JOB = ("", "0")
+_NO_JOB = ("", "0", "0.0")
 _MOST_WATTS = 1e5  # More is a mark for no value, which a spreadsheet may have rounded.
 
 

@@ -17,7 +17,11 @@ LEGEND = (
     "Intensities are in FLOP/B, over the samples in which that pipe was active. Below the balance,",
     "a sample is memory-bound. Pseudo-64 counts FP16 as 1/4 and FP32 as 1/2 of an FP64 operation.",
 )
+GROUP_LEGEND = (
+    "The intensity is the median of pseudo-64. Each pipe has its share of the operations."
+)
 _MOST_ROWS, _MOST_IN_FULL, _NAME_WIDTH = 20, 4, 48
+_GIGA = 1e9
 _LEFT_OUT = {"dropped": "dropped as idle", "blank": "blank", "mig": "of MIG slices"}
 
 
@@ -43,6 +47,7 @@ def text(found: Roofline) -> str:
             "\n".join(map(printable, heading)),
             bullets("Warnings", found.warnings),
             *parts,
+            GROUP_LEGEND * any(groups(found)),
             bullets("Limits of the method", limits(found.roofs)),
         ]
     )
@@ -50,10 +55,10 @@ def text(found: Roofline) -> str:
 
 def headline(found: Roofline) -> str:
     total = found.total
-    efficiency = "" if math.isnan(total.flop_per_j) else f" and {rate(total.flop_per_j, 'J')}"
+    efficiency = f" and {_short(total.flop_per_j / _GIGA)} GFLOP/J" * (total.flop_per_j > 0)
     return "Nearly idle: " * is_nearly_idle(total.totals) + (
         f"{total.memory_bound():.1%} memory-bound and {total.compute_bound():.1%} compute-bound, "
-        f"at {rate(total.flop_per_s, 's')} a GPU{efficiency}"
+        f"at {_short(total.flop_per_s / TERA)} TFLOP/s a GPU{efficiency}"
     )
 
 
@@ -99,8 +104,8 @@ def by_precision(summary: Summary) -> Table:
             TITLES[measure],
             quantity(summary.flop_share(measure), "1") if measure in PIPES else "",
             quantity(summary.active(measure), "1"),
-            *map(intensity, summary.quartiles[measure].tolist()),
-            intensity(roof.balance(measure) if roof else math.nan),
+            *map(_short, summary.quartiles[measure].tolist()),
+            _short(roof.balance(measure) if roof else math.nan),
             quantity(summary.memory_bound(measure), "1"),
         ]
         for measure in MEASURES
@@ -109,21 +114,20 @@ def by_precision(summary: Summary) -> Table:
 
 
 def by_group(found: Roofline, noun: str, summaries: Sequence[Summary]) -> Table:
-    """The intensity is the median of pseudo-64, and each pipe has its share of the operations."""
     headers = [noun, ">Samples", ">Memory-bound", ">Intensity", *(f">{TITLES[p]}" for p in PIPES)]
     rows = [
         [
             label(found, summary, noun),
             f"{summary.count('samples'):,}",
             quantity(summary.memory_bound(), "1"),
-            intensity(summary.median("pseudo64")),
+            _short(summary.median("pseudo64")),
             *(quantity(summary.flop_share(pipe), "1") for pipe in PIPES),
-            rate(summary.flop_per_s, "s"),
-            rate(summary.flop_per_j, "J"),
+            _short(summary.flop_per_s / TERA),
+            _short(summary.flop_per_j / _GIGA),
         ]
         for summary in summaries
     ]
-    headers += [">Rate", ">Efficiency"]
+    headers += [">TFLOP/s", ">GFLOP/J"]
     if noun == "Workload" and (first := summaries[0].flop_per_j) > 0:
         headers.append(">Against first")
         for row, summary in zip(rows, summaries, strict=True):
@@ -133,11 +137,7 @@ def by_group(found: Roofline, noun: str, summaries: Sequence[Summary]) -> Table:
     return Table(headers, rows)
 
 
-def intensity(value: float) -> str:
+def _short(value: float) -> str:
     if not math.isfinite(value):
         return "-" if math.isnan(value) else "infinite"
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def rate(value: float, per: str) -> str:
-    return quantity(value, f"FLOP/{per}")

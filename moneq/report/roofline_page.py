@@ -16,7 +16,8 @@ _MOST_ROWS, _MOST_BULLETS, _LONGEST_TEXT = 250, 100, 2000
 _PIPE_COLOURS = dict(zip(PIPES, ("#7cb518", "#3fb1e3", "#27358f", "#c2255c"), strict=True))
 _HOW_TO_READ = (
     "Dots are a random few hundred samples, and the histogram below them has all. The dashed line "
-    "is the balance, and a triangle is a median. Samples with no DRAM activity are not drawn."
+    "is the balance, and a triangle is a median. Samples with no DRAM activity are not drawn. "
+    "Pseudo-64 has the roof of the FP64 pipe, which several pipes together can pass."
 )
 
 
@@ -66,7 +67,7 @@ def _group(found: Roofline, noun: str, summaries: Sequence[Summary]) -> Element:
         f"By {noun.lower()}",
         table(headers, rows),
         note(
-            "The intensity is the median of pseudo-64. Each pipe has its share of the operations.",
+            words.GROUP_LEGEND,
             f"`--json` has the other {rest:,}." * (rest > 0),
         ),
         *_charts(found, noun, summaries),

@@ -30,7 +30,8 @@ def figure(measure: str, drawn: Sequence[Drawn]) -> dict[str, Any]:
     used = np.flatnonzero(sum(picture.shares for picture in pictures))
     reach = np.log10([min(balances) / 10, max(balances) * 10, *EDGES[used], *EDGES[used + 1]])
     left, right = reach.min() - _MARGIN, reach.max() + _MARGIN
-    top = math.log10(max(roof.peak(measure) for roof in roofs) / TERA)
+    tops = [*(roof.peak(measure) for roof in roofs), *(p.flops.max(initial=0) for p in pictures)]
+    top = math.log10(max(tops) / TERA)
     lowest = min(picture.flops.min(initial=math.inf) for picture in pictures) / TERA
     bottom = max(min(math.log10(lowest), top - 2), top - 7)
     return {
