@@ -110,6 +110,7 @@ def main() -> int:
         importing = [sys.executable, "-m", "moneq", "import", log, "-o", run]
         subprocess.run(importing, check=True, stderr=subprocess.DEVNULL)
         measure("LDMS, imported", run)
+    print(f"Load average over 5 minutes: {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
     target = f"{_MOST_SECONDS} s and {_MOST_MIB} MiB"
     print(tabulate(rows, ("File", "Size", "Time", "CPU time", "Memory", target), "github"))
     return int(any(row[-1] != "met" for row in rows))

@@ -1,7 +1,9 @@
 """The activity of GPUs' pipes in a saved log. Its times and their order do not matter here."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow.compute as pc
@@ -32,7 +34,7 @@ def read(path: str) -> Source:
         header = dmon_reading.header_in(first)
         columns = _columns(path, dmon_reading.titles_of(header))
         rows = dmon_reading.rows_in(itertools.chain([first], rest), header)
-        source.batches = _batches(rows, columns, [], [], has_entities=True)
+        source.batches = _batches(_ahead(path, rows), columns, [], [], has_entities=True)
         return source
     for tool, sign in (("nvidia-smi dmon", dmon_reading.OF_SMI), ("dcgm-exporter", r"^DCGM_\w+\{")):
         if matching(head, sign).any():
@@ -45,7 +47,7 @@ def read(path: str) -> Source:
     )
     last = max([*times, *jobs, *slices, *(column.position for column in columns.values())])
     rows = sheet.rows(*sign_of_data(times, columns[FIELDS[-1]].position), last, source.warnings)
-    source.batches = _batches(rows, columns, jobs, slices, has_entities=False)
+    source.batches = _batches(_ahead(path, rows), columns, jobs, slices, has_entities=False)
     return source
 
 
@@ -59,6 +61,18 @@ def _columns(path: str, titles: Sequence[str]) -> dict[str, Column]:
     powers = [found[name] for name in _POWERS if name in found]
     activities = {name: found[name] for name in FIELDS if name in found}
     return activities | ({"power": powers[0]} if powers else {})
+
+
+def _ahead(path: str, pieces: Iterator[Rows]) -> Iterator[Rows]:
+    """Splitting lines is half the work and holds no GIL, so the next block is split meanwhile."""
+    if not os.path.isfile(path):  # A thread that waits on a pipe would hold up an interrupt.
+        yield from pieces
+        return
+    with ThreadPoolExecutor(1) as thread:
+        following = thread.submit(next, pieces, None)
+        while rows := following.result():
+            following = thread.submit(next, pieces, None)
+            yield rows
 
 
 def _batches(

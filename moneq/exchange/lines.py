@@ -83,6 +83,8 @@ class Lines(NamedTuple):
     texts: Texts
 
     def where(self, wanted: Flags) -> "Lines":
+        if wanted.all():
+            return self
         return Lines(self.path, self.numbers[wanted], self.texts.filter(wanted))
 
     def head(self, count: int) -> "Lines":
