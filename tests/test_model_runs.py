@@ -216,7 +216,7 @@ def test_time_follows_work_frequency_and_ranks_and_never_the_cycles(record, mode
 
 
 def job(ghz):
-    """Watts and seconds. Energy is least near 2 GHz, by 5% against the nearest that is run."""
+    """Watts and seconds. Energy is least near 2 GHz, by 2.4% against the nearest that is run."""
     return 90 + 4.5 * ghz**3, 2 + 40 / ghz
 
 

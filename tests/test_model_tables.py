@@ -13,6 +13,7 @@ from harness import command
 from moneq import _model
 from moneq.analysis import model_fit
 from moneq.analysis.model_data import Request
+from moneq.analysis.model_predict import Trials, predict
 from moneq.exchange import model_table
 
 
@@ -45,7 +46,7 @@ def refusal(capsys):
 
 def save(columns):
     rows = [columns, *zip(*columns.values(), strict=True)]
-    Path("table.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    Path("table.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows), "utf-8")
 
 
 def plain(rows=24, **more):
@@ -104,6 +105,21 @@ def test_default_model_is_within_13_percent_on_odroid_benchmarks_that_it_has_not
     assert shown["error"] < shown["held_out_error"] <= 0.13
     for word in ("Voltage", "Current", "Power", "Temperature", "Timestamp", "Run"):
         assert not any(word in name for name in shown["coefficients"])
+
+
+@pytest.mark.parametrize(
+    ("application", "most"), [("LAMMPS", 0.05), ("LSTM", 0.025), ("NAMD", 0.06)]
+)
+def test_four_gpu_clocks_predict_the_energy_at_the_others(tables, application, most):
+    path = str(tables / "dcgm-hpc-apps-dvfs.csv")
+    own = model_table.observations(path, Request(group="application")).groups == application
+    trials = model_table.trials(path)
+    hertz, watts, time_s = (v[own] for v in (trials.frequency_hz, trials.power_w, trials.time_s))
+    run = np.isin(hertz, [510e6, 802e6, 1087e6, 1380e6])
+    found = predict(Trials(hertz[run], None, None, watts[run], time_s[run], []), list(hertz), [])
+    energy_j = np.array([setting.energy_j for setting in found.settings])
+    assert (~run).sum() == 113
+    assert abs(energy_j / (watts * time_s) - 1)[~run].mean() < most
 
 
 def test_linear_fit_on_all_dcgm_columns_names_the_ones_that_make_it_singular(tables):
@@ -287,6 +303,11 @@ def test_table_as_people_save_it_reads_like_a_clean_one(fit, saved):
     save(plain())
     Path("table.csv").write_bytes(saved(Path("table.csv").read_text()))
     assert fit("--linear", "--counters", "A, B")["coefficients"] == PLAIN
+
+
+def test_group_is_one_however_it_is_spelt(fit):
+    save(plain(app=["FFT", "fft", "caf\u00e9", "cafe\u0301", "lu  cb", "LU cb"] * 4))
+    assert list(fit("--group", "app")["groups"]) == ["FFT", "caf\u00e9", "lu  cb"]
 
 
 def test_mark_that_is_in_doubt_is_asked_for(fit, refusal):

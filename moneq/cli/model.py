@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import sys
 from typing import TYPE_CHECKING
 
 from moneq import _model
@@ -47,6 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if "numpy" not in sys.modules:  # On a busy machine, threads make these small solves crawl.
+        for library in ("OPENBLAS", "MKL"):
+            os.environ.setdefault(f"{library}_NUM_THREADS", "1")
     (_fit if arguments.action == "fit" else _predict)(arguments)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -190,7 +191,7 @@ class _Table:
                 raise self.fault(f'has two columns "{title}". Rename one.')
         places = [self._titles.index(title) for title in titles]
         labels = [self._titles.index(group)] if group else []
-        parts, lines, groups = [], [], []
+        parts, lines, groups, spellings = [], [], [], dict[str, str]()
         sign = f"{_NUMBER}|{_BLANK}"
         for rows in self._sheet.rows(places[0], sign, max(places + labels), self.warnings):
             rows = self._without_sums(rows, labels)
@@ -198,7 +199,7 @@ class _Table:
             if sum(map(len, lines)) > MOST_ROWS:
                 raise self.fault(f"has over {MOST_ROWS} rows. Give a sample of them.")
             parts.append(self._numbers(rows, titles, places))
-            groups.append(_groups(rows, labels))
+            groups.append(_groups(rows, labels, spellings))
         if not sum(map(len, lines)):
             raise self.fault(f'has no numbers under "{titles[0]}". Name another column.')
         self._lines = np.concatenate(lines)
@@ -250,11 +251,13 @@ def _with_blanks(lines: Lines) -> Lines:
     return lines._replace(texts=pc.replace_substring_regex(lines.texts, _NO_VALUE, "NA"))
 
 
-def _groups(rows: Rows, labels: list[int]) -> Names:
+def _groups(rows: Rows, labels: list[int], spellings: dict[str, str]) -> Names:
     if not labels:
         return np.full(len(rows.numbers), "", object)
     cells, places = distinct(rows.column(labels[0]))
     if "" in cells:
         problem = "its group is missing. Fill it in, or give another --group."
         raise rows.fault(np.argmax(places == cells.index("")), problem)
-    return np.array(cells, object)[places]
+    # As two groups, `FFT` and `fft` would each be seen while the other is held out.
+    keys = (" ".join(unicodedata.normalize("NFKC", cell).casefold().split()) for cell in cells)
+    return np.array(list(map(spellings.setdefault, keys, cells)), object)[places]
