@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from gpu_rigs import nvidia
+from gpu_rigs import ACTIVITY, nvidia
 from harness import TESTS, execute, report, sensors
 from planted import Node, write
 from rigs import Rig
@@ -55,7 +55,6 @@ def fill_memory(seconds):
 
 
 def run_stand_in(seconds):
-
     rig = Rig(Node(os.environ["MONEQ_SYSROOT"]))
     nvidia(rig)
     rig.run(seconds)
@@ -73,7 +72,7 @@ def comparison(request, rig, install, blinds, monkeypatch):
         source = COMPARISON.format(load="fill_memory", seconds=15)
     else:
         install("nvml")
-        nvidia(rig)
+        nvidia(rig, gpm=1, **ACTIVITY)
         source = COMPARISON.format(load="run_stand_in", seconds=1)
     write(rig.root.parent / "work/compare.py", source)
     execute([sys.executable, "compare.py"], env={"PYTHONPATH": TESTS})
@@ -83,7 +82,7 @@ def comparison(request, rig, install, blinds, monkeypatch):
     return {n.partition("/")[2]: s for n, s in ours.items() if theirs["address"] in n}, theirs
 
 
-def test_our_energy_and_limit_are_nvidia_ml_pys(comparison):
+def test_our_energy_and_limit_are_nvidia_ml_pys_and_memory_is_busy(comparison):
     ours, theirs = comparison
     prefix = "module-" * ("module-energy" in ours)
     counter, power = ours[f"{prefix}energy"], ours.get(f"{prefix}power-instant") or ours["power"]
@@ -92,3 +91,5 @@ def test_our_energy_and_limit_are_nvidia_ml_pys(comparison):
     assert counter["energy_j"] == pytest.approx(theirs["energy_j"], rel=0.02)
     assert power["energy_j"] == pytest.approx(theirs["energy_j"], rel=0.1)
     assert ours["power-limit"]["mean"] == pytest.approx(theirs["limit_w"])
+    if "dram_active" in ours:  # Hopper and later
+        assert ours["fp16_active"]["mean"] < 0.05 < ours["dram_active"]["mean"] <= 1
