@@ -23,8 +23,9 @@ demo: $(VENV)/.installed
 	@echo
 	@echo "The run is in out/demo.h5."
 
+# Idle BLAS threads spin, and would take the cores from tests that run beside them.
 test: $(VENV)/.tools
-	$(RUN) $(OPEN_MPI) pytest $(ARGS)
+	$(RUN) $(OPEN_MPI) OPENBLAS_NUM_THREADS=1 pytest $(ARGS)
 
 test-install: $(VENV)/.tools
 	$(RUN) pytest -m install $(ARGS)

@@ -12,7 +12,8 @@ from moneq._errors import Error, cause
 FORMAT = "moneq-model"
 FORMAT_VERSION = 1
 TARGETS = ("power", "time")
-KINDS = ("total", "cpu", "memory", "gpu", "other")
+PART_KINDS = ("cpu", "memory", "gpu")
+KINDS = ("total", *PART_KINDS, "other")
 INTERCEPT = "intercept"
 MOST_TERMS = 256
 HIGHEST_EXPONENT = 3

@@ -199,13 +199,16 @@ def parse(name: str, value: object, label: str) -> Any:
     try:
         return parser(value)
     except Error as error:
-        raise ValueError(f"{label} is not valid: {error}") from None
+        raise ValueError(f"{label}={_shown(value)} is not valid: {error}") from None
     except (ValueError, OverflowError, OSError):
         if "{backends}" in forms:
             forms = forms.format(backends=", ".join(_known_backends()))
-        shown = repr(value)
-        shown = shown if len(shown) <= 200 else f"{shown[:200]}..."
-        raise ValueError(f"{label}={shown} is not valid. Use {forms}.") from None
+        raise ValueError(f"{label}={_shown(value)} is not valid. Use {forms}.") from None
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:

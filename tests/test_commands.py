@@ -23,7 +23,9 @@ def test_the_report_has_the_total_and_each_region_and_sensor():
     text = command("report", SAMPLE).stdout
     assert text.startswith("480.0 J (cpu + memory) in ")
     assert "on 2 nodes, 4 ranks" in text
-    assert row(text, "solve")[4:] == ["360.0", "J", "4.6%", "75.0%", "360.0", "J"]
+    energies, counts = text.split("Counts")
+    assert row(counts, "solve") == ["solve", "4329"]
+    assert row(energies, "solve")[4:] == ["360.0", "J", "4.6%", "75.0%", "360.0", "J"]
     assert row(text, "powercap/dram-0")[1:6] == ["memory", "yes", "2", "80.00", "J"]
 
 
@@ -104,7 +106,7 @@ def test_sensors_lists_values_and_explains_the_rest(package):
     )
     assert [entry["backend"] for entry in found["unavailable"]] == [
         *("msr", "perf", "cray_pm", "emon", "mic"),
-        *("nvml", "rocm_smi", "amd_smi", "level_zero", "hwmon"),
+        *("nvml", "rocm_smi", "amd_smi", "level_zero", "dcgm", "hwmon", "counters"),
     ]
     assert all(entry["reason"] and entry["remedy"] for entry in found["unavailable"])
     assert row(command("sensors").stdout, "powercap/")[1:5] == ["cpu", "yes", "1000", "J"]

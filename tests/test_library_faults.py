@@ -55,7 +55,8 @@ def test_in_mid_run_what_was_read_is_kept_and_other_libraries_go_on(fault, gpu, 
         "mic0-inst": joules(113 * run["duration_s"]),
         "package-0": joules(64 * rig.joules),
     }
-    assert regions(run)["all"] == pytest.approx(run["energy_j"], rel=0.01)
+    outside_j = 113 * (run["duration_s"] - regions(run, "time_s")["all"])
+    assert regions(run)["all"] == pytest.approx(run["energy_j"] - outside_j, rel=0.01)
     assert run["complete"]
     assert any(f"{NVIDIA} could not be read, so the total lacks" in w for w in run["warnings"])
     assert ("nvml: its library crashed" in run["warnings"][0]) == (fault != "block")

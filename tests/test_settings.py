@@ -36,6 +36,9 @@ from moneq._settings import Settings, parse_keywords, resolve
         ("strict", "Yes\r", True),
         ("quiet", "0", False),
         ("estimate_watts", "2.5W", 2.5),
+        ("counters", "Yes", True),
+        ("counters", " CPU-Cycles, llc_load_misses,cycles,", ["cycles", "LLC-load-misses"]),
+        ("gpu_activity", "off", False),
     ],
 )
 def test_values_are_read_as_people_type_them(name, text, value):
@@ -50,6 +53,8 @@ BAD = [
     *[("memory", text, "256K") for text in ("lots", "0", "1T", "-4M", "999G")],
     *[("tag_limit", text, "whole number") for text in ("-1", "1.5", "1,5", "9" * 5000)],
     *[("estimate_watts", text, "3.5") for text in ("0", "inf", "3,5")],
+    *[("counters", text, "perf events") for text in ("cycle", "cycles:u", "a;b", ",", "2")],
+    ("counters", ",".join(f"r{number}" for number in range(17)), "up to 16"),
     ("quiet", "maybe", "1 or 0"),
     ("sysroot", "/no/such/folder", "existing folder"),
 ]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from moneq._model import PART_KINDS
 from moneq.analysis import totals
 from moneq.analysis.model_data import Floats, Places, refusal
-from moneq.backends.contract import PART_KINDS
 from moneq.store.run import Run
 from moneq.store.series import Series, by_node
 
