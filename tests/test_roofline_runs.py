@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import simulation
 from export_runs import Clock, calls, job, recorded, steady
+from gpu_rigs import ACTIVITY, nvidia
+from harness import measuring
 from logs import has
 from pytest import approx  # noqa: PT013
 from test_roofline import PIPES, figures, refusal, roofline, shown
@@ -127,26 +129,12 @@ def test_regions_past_the_log_of_calls_are_named(built):
     assert regions(found)["tick"]["memory_bound"] == 1
 
 
-def test_gpu_that_the_run_does_not_count_is_left_out(built):
-    clock = Clock()
-    sensors = [*gpu(clock, lambda _: STENCIL), *gpu(clock, lambda _: DGEMM, "0000:08:00.0")]
-    run = job([recorded(built, sensors, clock, range(0, 1001, 100))])
-    assert analysed([activity_runs.read(run, "run.h5")], Choice()).total.memory_bound() == 0.5
-    is_other = np.array(["08:00" in name for name in run.sensors["name"]])
-    run.node_sensors["counted"] &= ~is_other[run.node_sensors["sensor"]]
-    found = analysed([activity_runs.read(run, "run.h5")], Choice())
-    assert found.total.memory_bound() == 1
-    assert "left out 1 GPU" in found.warnings[-1]
-
-
 def test_each_recorded_model_has_its_own_roof(built):
     other = {"address": "0000:08:00.0"}
     run = job([node(built), node(built, own=other)])
-    columns = {name: run.sensors[name] for name in run.sensors.dtype.names}
 
     def under(*models):
-        columns["model"] = np.array([models["08:00" in name] for name in columns["name"]], object)
-        run.sensors = np.rec.fromarrays(list(columns.values()), names=list(columns))
+        run.sensors["model"] = [models["08:00" in name] for name in run.sensors["name"]]
         return analysed([activity_runs.read(run, "run.h5")], Choice())
 
     found = under("NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3")
@@ -155,6 +143,28 @@ def test_each_recorded_model_has_its_own_roof(built):
     assert found.warnings == []
     with pytest.raises(moneq.Error, match=r'"NVIDIA L4", is not in the table.*--peaks'):
         under("NVIDIA L4", "NVIDIA L4")
+
+
+@pytest.mark.parametrize("has_gpm", [0, 1])
+def test_activity_that_a_vendors_library_gave_has_its_roofline(rig, install, monkeypatch, has_gpm):
+    install("nvml")
+    install("dcgm")
+    monkeypatch.setenv("MONEQ_GPU_ACTIVITY", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    for number, fp64 in enumerate((0.375, 0.01)):
+        planted = ACTIVITY | {"fp64": fp64}
+        nvidia(rig, number, gpm=has_gpm, model="NVIDIA A100-SXM4-80GB", **planted)
+    with measuring(output="run.h5", interval="200ms"), moneq.tag("solve"):
+        rig.run(1)
+    found = roofline("run.h5")
+    assert (found["gpus"][0]["name"], found["compute_bound"]) == ("a100-80", 1)
+    assert regions(found)["solve"]["median_intensity"]["fp64"] == approx(0.75 * 9.7 / 2.039)
+    assert found["flop_per_s"] == approx((0.1875 * 19.5 + 0.375 * 9.7) * 1e12)
+    run = moneq.load("run.h5")
+    assert found["flop_per_j"] == approx(
+        found["flop_per_s"] * run.duration_s / run.energy_j, rel=0.3
+    )
+    assert has(found, "left out 1 GPU")
 
 
 def test_run_without_activity_is_told_how_to_record_it(built):

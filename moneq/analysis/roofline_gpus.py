@@ -88,8 +88,8 @@ def roof_for(model: str, choice: Choice) -> Roof:
         raise Error(f"its GPU's peaks are not known. Add {lacking} to --peaks, or give --gpu.")
     if not key and model:
         raise Error(
-            f'its GPU, "{model}", is not in the table. Give its TFLOP/s and TB/s, as in --peaks '
-            "fp16=78,fp32=19.5,fp64=9.7,tensor=19.5,dram=1.555."
+            f'its GPU, "{model}", is not in the table. Give --gpu, or its TFLOP/s and TB/s as '
+            "in --peaks fp16=78,fp32=19.5,fp64=9.7,tensor=19.5,dram=1.555."
         )
     name = key or ASSUMED
     gpu = GPUS[name]

@@ -10,7 +10,7 @@ from moneq.analysis.roofline_doubts import check_fields
 from moneq.analysis.roofline_samples import FIELDS, Batch, Flags, Source
 from moneq.exchange.activity_regions import Regions
 from moneq.exchange.log import CHUNK_ROWS, Floats
-from moneq.store.run import Run
+from moneq.store.run import Run, Table
 from moneq.store.series import Node, Series, by_node
 from moneq.store.wording import plural
 
@@ -30,27 +30,21 @@ class _Gpu(NamedTuple):
 
 
 def read(run: Run, path: str) -> Source:
-    check_fields(path, _logged(run, None))
+    check_fields(path, _fields_of(run.sensors))
     source = Source(path)
     source.batches = _batches(run, source.warnings)
     return source
 
 
-def _logged(run: Run, model: str | None) -> Flags:
-    """By `FIELDS`: whether any GPU of that model ever gave a value. None asks only for sensors."""
-    sensors = run.sensors
-    if model is not None:
-        sensors = sensors[
-            np.unique(run.node_sensors["sensor"][~np.isnan(run.node_sensors["mean"])])
-        ]
-        if "model" in (sensors.dtype.names or ()):
-            sensors = sensors[sensors["model"] == model]
+def _fields_of(sensors: Table) -> Flags:
     names = {name.rpartition("/")[2] for name in sensors["name"]}
     return np.array([name in names for name in FIELDS])
 
 
 def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
-    regions, logged = Regions(run), dict[str, Flags]()
+    regions, sums = Regions(run), run.node_sensors
+    working = run.sensors[np.unique(sums["sensor"][~np.isnan(sums["mean"])])]
+    logged = {m: _fields_of(working[working["model"] == m]) for m in set(run.sensors["model"])}
     streams = run.streams[["node", "timeline", "interval_s", "samples_per_row"]].tolist()
     steps = {(node, timeline): step for node, timeline, *step in streams}
     foreign, most_merged = 0, 1
@@ -64,9 +58,7 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
         for gpu in gpus:
             sensor, time_s = gpu.first.sensor, gpu.first.timeline.time_s
             interval_s, merged = steps[node.number, sensor["timeline"]]
-            most_merged, model = max(most_merged, merged), sensor.get("model", "")
-            if model not in logged:
-                logged[model] = _logged(run, model)
+            most_merged, model = max(most_merged, merged), sensor["model"]
             is_recorded = sensor["backend"] in _RECORDERS
             edges_s, watts = np.append(time_s[:1], time_s), _watts(gpu, is_recorded)
             # A recording's first row is of the time before the run.
