@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from browser import chromium
 from harness import agents
 from planted import Node, wait_until, write
 from rigs import Rig
@@ -103,6 +104,12 @@ def built(tmp_path_factory):
 @pytest.fixture(scope="session")
 def builds(tmp_path_factory):
     return Builds(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("chromium")) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -103,6 +103,22 @@ def test_events_are_charged_to_regions_like_energy(package):
     assert "page-faults" in command("report", "run.h5").stdout.partition("Counts")[2]
 
 
+def test_counts_outlive_a_job_that_is_killed_whole():
+    source = f"""
+    from harness import agents
+    exec({SPIN!r})
+    moneq.Initialize(output="run.h5", counters="task-clock", interval="counters=10ms")
+    with moneq.tag("work"):
+        spin(0.3)
+    time.sleep(0.1)
+    for pid in (*agents(), os.getpid()):
+        os.kill(pid, 9)
+    """
+    program(source, status=-9)
+    command("recover", "run.h5")
+    assert counts()["work"]["task-clock"] * 1e-9 == pytest.approx(0.3, rel=0.2)
+
+
 @pytest.mark.parametrize("share", [1, 0.25])
 def test_hardware_events_are_scaled_for_the_time_that_they_had_no_counter(pmu, share):
     pmu(share, cycles=2.5, instructions=4, cache_misses=0.01)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import simulation
-from browser import chromium, complaints, resize, visit
+from browser import complaints, resize, visit
 from harness import command, execute, measuring
 from page_runs import HOSTILE, Planted, amend, bundle, hostile_job, job, spike, steady
 from planted import burn, wait_until
@@ -27,12 +27,6 @@ _ROWS = """
 return [...document.querySelectorAll(`#${arguments[0]} tr`)].map((row) =>
   [...row.cells].map((cell) => cell.textContent));
 """
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("chromium")) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -104,7 +98,7 @@ def test_the_page_has_the_planted_joules_and_the_outlier(browser, show, built):
     assert known(plots.pop("Regions")[1]["x"])[0] == pytest.approx(1, abs=0.003)
     assert {title: known(own[-1]["y"])[0] for title, own in plots.items()} == pytest.approx(
         {"Total power": 1400, "Power by device": 250, "Utilisation": 50}
-        | {"Clock": 1.4, "Temperature": 65}
+        | {"Clocks and counters": 1.4, "Temperature": 65}
     )
     oddest = rows(browser, "nodes")[0]
     assert [oddest[name] for name in ("Host", "From the median", "Note")] == [

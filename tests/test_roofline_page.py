@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from browser import chromium, complaints, visit
+from browser import complaints, visit
 from page_runs import HOSTILE
 from test_roofline import KNOWN, dmon, ldms, random_rows, saved, shown
 
@@ -16,12 +16,6 @@ return [...document.querySelectorAll(`#${arguments[0]} figure`)].map((figure) =>
   figure.querySelector(".chart")._fullData.map(({ mode, x, y }) => [mode, [...x], [...y]]),
 ]);
 """
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("chromium")) as opened:
-        yield opened
 
 
 @pytest.fixture

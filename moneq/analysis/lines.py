@@ -13,7 +13,7 @@ MOST_LINES = 10
 QUANTITIES = {
     "W": "Power",
     "1": "Utilisation",
-    "Hz": "Clock",
+    "Hz": "Clocks and counters",
     "degC": "Temperature",
     "B": "Memory",
     "V": "Voltage",

@@ -85,11 +85,15 @@ def _counts(run: Run) -> str:
     rows = [
         (
             run.regions["name"][number] or '""',
-            *(quantity(counted[number].get(name, math.nan), "").strip() for name in names),
+            *(_count(counted[number].get(name, math.nan)) for name in names),
         )
         for number in by_energy(run)
     ]
     return table(("Counts", *(f">{name}" for name in names)), rows) if names else ""
+
+
+def _count(events: float) -> str:
+    return f"{events:.0f}" if events < 1000 else quantity(events, "").strip()
 
 
 def _margin(margin: float, value: float, unit: str) -> str:
