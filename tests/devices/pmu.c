@@ -9,6 +9,7 @@
 #include <linux/perf_event.h>
 #include <stdarg.h>
 #include <stdint.h>
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
 
 #include "planted.h"
@@ -29,8 +30,12 @@ long syscall(long number, ...)
     struct perf_event_attr event = {.type = PERF_TYPE_SOFTWARE};
     if (number == SYS_perf_event_open)
         memcpy(&event, (void *)words[0], PERF_ATTR_SIZE_VER0);
-    if (event.type == PERF_TYPE_SOFTWARE)
-        return real(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+    if (event.type == PERF_TYPE_SOFTWARE) {
+        long result = real(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+        if (number == SYS_perf_event_open && result >= 0)
+            events[result % FILES].rate = 0;
+        return result;
+    }
 
     char name[64];
     snprintf(name, sizeof name, "event-%u-%llx", event.type, event.config);
@@ -51,17 +56,11 @@ long syscall(long number, ...)
 ssize_t read(int fd, void *buffer, size_t size)
 {
     ssize_t length = syscall(SYS_read, fd, buffer, size);
-    uint64_t *counts = buffer; /* Events, nanoseconds enabled, nanoseconds running */
-    if (length == 3 * sizeof *counts && events[fd % FILES].rate) {
+    uint64_t id, *counts = buffer; /* Events, nanoseconds enabled, nanoseconds running */
+    if (length == 3 * sizeof *counts && events[fd % FILES].rate &&
+        ioctl(fd, PERF_EVENT_IOC_ID, &id) == 0) {
         counts[0] *= events[fd % FILES].rate * events[fd % FILES].share;
         counts[2] *= events[fd % FILES].share;
     }
     return length;
-}
-
-int close(int fd)
-{
-    if (fd >= 0)
-        events[fd % FILES].rate = 0;
-    return syscall(SYS_close, fd);
 }
