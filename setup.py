@@ -1,5 +1,6 @@
 """Builds libmoneq and the two compiled modules. Everything else is in pyproject.toml."""
 
+import os
 import shutil
 import sys
 from glob import glob
@@ -14,6 +15,8 @@ INCLUDES = ["include", "native"]
 SYSTEM_LIBRARIES = ["rt", "pthread", "dl", "m"]
 # CFLAGS replaces Python's own flags in newer setuptools, and with them -O.
 FLAGS = ["-std=gnu11", "-O2", "-fwrapv"]
+# For CI. In CFLAGS, -Werror would also reach the dependencies that pip builds from source.
+FLAGS += os.environ.get("STRICT_CFLAGS", "").split()
 
 # What C, C++ and Fortran programs are built with. `moneq config` knows this layout.
 LIBRARY_FOLDER = Path("moneq/lib")
