@@ -1,5 +1,6 @@
 """Simulated meters that draw steady power, and whose counters advance as time passes."""
 
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,16 @@ class Rig:
             last, owed = now, owed + now - last
             self.advance(owed - owed % (1 / 64))
             owed %= 1 / 64
+
+    def warnings(self, run):
+        """A run's, less those that are true of this rig: its counters stand while it is not run."""
+
+        def is_true(text):
+            said = re.search(r"gives (\S+) J, but \S+ integrates to (\S+) J", text)
+            share = self.joules / run["duration_s"]
+            return said and abs(float(said[1]) / float(said[2]) - share) < 0.03
+
+        return [text for text in run["warnings"] if not is_true(text)]
 
     def counter(self, path, watts, counts_per_joule=1e6, start=10**9, kind=Counter):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -113,7 +113,7 @@ def test_the_counter_passes_32_bits_whether_it_wraps_there_or_not(bits, rig):
     metrics.publish()
     with measuring(backends="rocm_smi") as run:
         rig.run(0.2)
-    assert (run["energy_j"], run["warnings"]) == (joules(256 * rig.joules), [])
+    assert (run["energy_j"], rig.warnings(run)) == (joules(256 * rig.joules), [])
 
 
 @pytest.mark.parametrize("damage", [b"\x78\0\1\x09" + bytes(116), b"\xff" * 120, b""])
@@ -161,16 +161,16 @@ def four_cards(request, rig, install, monkeypatch):
     return measure
 
 
-def test_eight_dies_are_four_cards(four_cards):
+def test_eight_dies_are_four_cards(four_cards, rig):
     watts, run = four_cards()
-    assert (watts, len(counted(sensors(run))), run["warnings"]) == (joules(358), 4, [])
+    assert (watts, len(counted(sensors(run))), rig.warnings(run)) == (joules(358), 4, [])
 
 
-def test_a_job_on_the_second_die_gets_the_card_marked_as_shared(four_cards, monkeypatch):
+def test_a_job_on_the_second_die_gets_the_card_marked_as_shared(four_cards, rig, monkeypatch):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1")
     watts, run = four_cards()
     assert watts == joules(89)
-    (warning,) = run["warnings"]
+    (warning,) = rig.warnings(run)
     assert warning.startswith(f"gpu-{FIRST} is shared: the job may use only some of its dies")
 
 
@@ -217,7 +217,7 @@ def test_partitions_count_their_socket_once(visible, is_shared, rig, monkeypatch
     with measuring() as run:
         rig.run(0.15)
     assert run["energy_j"] == joules(512 * rig.joules)
-    assert ["some of its partitions" in text for text in run["warnings"]] == [True] * is_shared
+    assert ["some of its partitions" in text for text in rig.warnings(run)] == [True] * is_shared
 
 
 def test_a_librarys_partitions_of_an_apu_count_once_and_hold_the_cpu(rig, library, monkeypatch):
@@ -236,7 +236,7 @@ def test_a_counter_that_repeats_its_first_value_gives_way_to_power(rig, install)
     with measuring() as run:
         time.sleep(2.2)
     assert run["energy_j"] == pytest.approx(200 * run["duration_s"], rel=0.01)
-    assert "frozen" in run["warnings"][0]
+    assert "frozen" in rig.warnings(run)[0]
 
 
 def test_a_laptops_apu_is_not_added_to_its_package(rig, library, monkeypatch):

@@ -50,7 +50,7 @@ def test_planted_activity_comes_back_beside_the_energy(route, rig):
         assert (sensor["mean"], sensor["gaps"], sensor["unit"]) == (pytest.approx(planted), 0, "1")
         assert np.isnan(line(pipe).value[0])
         assert line(pipe).value[1:] == pytest.approx(planted)
-    assert (run["energy_j"], run["warnings"]) == (joules(256 * rig.joules), [])
+    assert (run["energy_j"], rig.warnings(run)) == (joules(256 * rig.joules), [])
     assert "NVIDIA A100" in moneq.load("run.h5").sensors["model"]
 
 
@@ -124,7 +124,7 @@ def test_one_back_end_has_each_gpus_activity_and_its_energy_counts_once(
         rig.run(0.1)
     listed = [s for s in run["nodes"][0]["sensors"] if s["name"].endswith("/fp64_active")]
     assert [(s["name"].partition("/")[0], s["backend"]) for s in listed] == [*expected.items()]
-    assert (run["energy_j"], run["warnings"]) == (joules(384 * rig.joules), [])
+    assert (run["energy_j"], rig.warnings(run)) == (joules(384 * rig.joules), [])
 
 
 def test_dcgm_is_not_needed_where_gpm_serves(rig, install):
@@ -165,7 +165,7 @@ def test_counters_that_cannot_be_had_are_one_warning_and_cost_no_energy(
     write(nvidia(rig, **ACTIVITY) / "profile.fault", fault)
     with measuring(gpu_activity=True) as run:
         rig.run(0.1)
-    (warning,) = run["warnings"]
+    (warning,) = rig.warnings(run)
     assert words in warning
     assert (run["energy_j"], run["missing"]) == (joules(256 * rig.joules), ["cpu"])
 
@@ -175,7 +175,7 @@ def test_asking_for_activity_without_dcgm_says_what_to_install(rig, install):
     nvidia(rig)
     with measuring(gpu_activity=True) as run:
         pass
-    assert ["datacenter-gpu-manager" in warning for warning in run["warnings"]] == [True]
+    assert ["datacenter-gpu-manager" in warning for warning in rig.warnings(run)] == [True]
 
 
 @pytest.mark.parametrize(("file", "seconds"), [("paused", 0.7), ("stalled", 2.2)])

@@ -119,7 +119,7 @@ def test_on_frontier_each_rank_has_one_die_and_calls_it_0(rig):
     confined(source, devices, rig, ROCR_VISIBLE_DEVICES="0")
     run = report()
     assert counted(sensors(run)) == ["0000:c3:00.0/energy", "0000:c7:00.0/energy"]
-    assert [text.split()[0] for text in run["warnings"]] == ["gpu-0000:c7:00.0"]
+    assert [text.split()[0] for text in rig.warnings(run)] == ["gpu-0000:c7:00.0"]
 
 
 def test_agents_are_started_for_views_and_not_for_ranks():

@@ -16,7 +16,7 @@ def test_the_total_is_the_planted_energy_split_by_kind(title, rig, install):
     with measuring() as run:
         rig.run(0.5)
     in_total = [sensor for sensor in run["nodes"][0]["sensors"] if sensor["counted"]]
-    assert (run["estimated"], run["missing"], run["warnings"]) == (False, machine.missing, [])
+    assert (run["estimated"], run["missing"], rig.warnings(run)) == (False, machine.missing, [])
     assert set(run["by_kind_j"]) == set(machine.watts)
 
     # A counter has run for the rig's time, and a power reading has held for the whole run.
