@@ -165,8 +165,9 @@ def _counters(value: object) -> list[str] | bool:
 def _model(value: object) -> str:
     from moneq.backends import modelled
 
-    modelled.load(_path(value))
-    return _path(value)
+    path = _path(value)
+    modelled.load(path)
+    return path
 
 
 _COUNTER_FORMS = "1, or up to 16 perf events, such as cycles,instructions,LLC-load-misses,r01c2"

@@ -33,13 +33,16 @@ class Counters(Backend):
         wanted = machine.settings.counters
         if wanted is False or not (wanted or self.name in (machine.settings.backends or ())):
             raise Unavailable("it is off", "Set MONEQ_COUNTERS=1, or to a list of perf events.")
-        defaults = _HARDWARE_DEFAULTS if _has_hardware_counters(machine) else _SOFTWARE_DEFAULTS
-        for name in wanted if isinstance(wanted, list) else defaults:
+        for name in wanted if isinstance(wanted, list) else _defaults(machine):
             sensor = Sensor(name, "cpu", "Hz", events.probe(name), is_counter=True, device="job")
             yield sensor._replace(limits=_CLOCK * name.endswith("-clock"))
         probe = events.frequency(machine)
         if any(os.path.exists(probe.file(cpu)) for cpu in machine.places):
             yield Sensor(events.FREQUENCY, "cpu", "Hz", probe, 1e3, device="job", limits=_MEAN)
+
+
+def _defaults(machine: Machine) -> tuple[str, ...]:
+    return _HARDWARE_DEFAULTS if _has_hardware_counters(machine) else _SOFTWARE_DEFAULTS
 
 
 def _has_hardware_counters(machine: Machine) -> bool:

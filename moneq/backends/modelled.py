@@ -21,7 +21,7 @@ def load(path: str) -> _model.Model:
     if model.target != "power":
         raise Error(f"{path} models {model.target}. Give a model of power.")
     for name in _inputs(model):
-        if name.lower() != events.FREQUENCY if name == model.frequency else not _is_event(name):
+        if not _is_readable(name, model):
             raise Error(
                 f"{path} needs {name!r}, which moneq cannot read. Fit a model to runs, or to a "
                 "table whose columns are perf events per second and frequency in Hz, so named."
@@ -54,7 +54,9 @@ def sensors(machine: Machine, path: str) -> Iterator[Sensor]:
     yield Sensor(EXTRAPOLATION, "other", "1", outside, 1e-9, is_counter=True, limits=_OUTSIDE)
 
 
-def _is_event(name: str) -> bool:
+def _is_readable(name: str, model: _model.Model) -> bool:
+    if name == model.frequency:
+        return name.lower() == events.FREQUENCY
     return events.canonical(name) is not None
 
 
