@@ -2,6 +2,11 @@
 
 # Opens the sentence of a warning that names the fallback, which strict mode does not take.
 INSTEAD = " Instead, "
+# An import finds these in a run's warnings, to drop those that no longer hold. Files keep them,
+# so they cannot be reworded.
+ESTIMATED = "no power was measured."
+TOO_SHORT = "too short for the sensors:"
+PARTLY_METERED = "have a whole-node meter in use"
 
 
 class Error(Exception):
@@ -17,6 +22,11 @@ def cause(error: BaseException) -> str:
     if isinstance(error, Error):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def refusal(problems: list[str]) -> Error:
+    """Warnings as one error, without the fallbacks that they name."""
+    return Error("\n".join(problem.partition(INSTEAD)[0] for problem in problems))
 
 
 def from_nodes(text: str, first: str, count: int, nodes: int) -> str:

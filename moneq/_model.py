@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from moneq._errors import Error, cause
+from moneq._hardware import PART_KINDS
 
 FORMAT = "moneq-model"
 FORMAT_VERSION = 1
 TARGETS = ("power", "time")
-PART_KINDS = ("cpu", "memory", "gpu")
 KINDS = ("total", *PART_KINDS, "other")
 INTERCEPT = "intercept"
 MOST_TERMS = 256

@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from moneq._errors import INSTEAD, Error
-from moneq.backends import NAMES
+from moneq.backends import ALL_BACKENDS, NAMES
 
-ALL_BACKENDS = "*"
 SHORTEST_INTERVAL_S = 0.001
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*"
@@ -18,6 +17,7 @@ _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _LONGEST_TEXT = 4096
+_HIGHEST_CPU = 8191  # The most that Linux can be built for.
 
 
 class Settings(NamedTuple):
@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     counters: list[str] | bool | None = None  # True for the usual ones.
     gpu_activity: bool | None = None  # None for where it takes nothing from other profilers.
     model: str | None = None
+    agent_cpus: list[int] | None = None
 
 
 class Resolved(NamedTuple):
@@ -122,6 +123,17 @@ def _tag_limit(value: object) -> int:
     return int(_within(int(re.sub("[,_]", "", text)), 0, 1_000_000))
 
 
+def _cpus(value: object) -> list[int]:
+    cpus: set[int] = set()
+    for item in _items(list(value[:_LONGEST_TEXT]) if isinstance(value, range) else value):
+        match = re.fullmatch(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?", item, re.ASCII)
+        if not match:
+            raise ValueError
+        first, last = int(match[1]), int(match[2] or match[1])
+        cpus.update(range(first, int(_within(last, first, _HIGHEST_CPU)) + 1))
+    return sorted(cpus)
+
+
 def _watts(value: object) -> float:
     return _within(_quantity(value, "(w)?")[0], 0.001, 1000)
 
@@ -192,6 +204,7 @@ _PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
     "counters": (_counters, _COUNTER_FORMS),
     "gpu_activity": (_switch, _SWITCH_FORMS),
     "model": (_model, "the file that `moneq model fit -o` wrote"),
+    "agent_cpus": (_cpus, "CPU numbers and ranges, such as 63 or 62-63,126-127"),
 }
 
 

@@ -68,6 +68,8 @@ static int initialize(void *comm, int has_comm)
                        "MPI_Init, and link with `moneq config --libs`.");
     if (interval_us)
         record_format(&facts, "keywords", "{\"interval\": {\"*\": %" PRId64 "e-6}}", interval_us);
+    if (has_comm)
+        record_add(&facts, "may_be_part", "1");
     if (wants_no_file)
         record_add(&facts, "wants_no_file", "1");
     moneq_caller caller = {.mpi = has_mpi ? glue.mpi : NULL,

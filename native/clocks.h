@@ -12,7 +12,7 @@
 #include <stdint.h>
 #include <time.h>
 
-#define MONEQ_CLOCKS_MAGIC UINT64_C(0x6d6f6e6571630003)
+#define MONEQ_CLOCKS_MAGIC UINT64_C(0x6d6f6e6571630004)
 #define MONEQ_MAX_REGIONS 4096
 #define MONEQ_MAX_NAME 512
 #define MONEQ_MAX_OPEN 4096
@@ -53,6 +53,10 @@ typedef struct {
     int32_t pid;    /* -1 once it is free again */
     int32_t number; /* the rank that it stands for */
     uint64_t call_count;
+    /* So that a sample need not read the clocks that have stood still. Each clock's mark is odd
+     * while it runs. Otherwise it is the low half of what `stops` became when it stopped. */
+    uint64_t stops; /* goes up by two */
+    uint32_t marks[MONEQ_MAX_REGIONS];
     _Alignas(MONEQ_CACHE_LINE) moneq_clock clocks[MONEQ_MAX_REGIONS];
     moneq_call calls[];
 } moneq_rank;
@@ -84,7 +88,7 @@ typedef struct {
     uint32_t has_total, is_estimated;
     moneq_edges edges;
     moneq_live live[MONEQ_MAX_STREAMS];
-    uint64_t name_hashes[MONEQ_MAX_REGIONS]; /* open addressing; 0 is free */
+    uint64_t name_hashes[MONEQ_MAX_REGIONS]; /* taken in order; 0 is free */
     uint32_t name_lengths[MONEQ_MAX_REGIONS];
     char names[MONEQ_MAX_REGIONS][MONEQ_MAX_NAME];
 } moneq_node;
@@ -127,6 +131,20 @@ static inline int64_t moneq_watch_read(const moneq_watch *watch, int64_t now_ns)
 {
     moneq_watch word = __atomic_load_n(watch, __ATOMIC_RELAXED);
     return (word >> 1) + (word & 1 ? now_ns : 0);
+}
+
+static inline void moneq_start_inside(moneq_rank *rank, uint32_t index, int64_t now_ns)
+{
+    MONEQ_STORE(rank->marks[index], 1);
+    moneq_watch_start(&rank->clocks[index].inside, now_ns);
+}
+
+static inline void moneq_stop_inside(moneq_rank *rank, uint32_t index, int64_t now_ns)
+{
+    uint64_t stops = rank->stops + 2;
+    moneq_watch_stop(&rank->clocks[index].inside, now_ns);
+    MONEQ_STORE(rank->marks[index], (uint32_t)stops);
+    MONEQ_STORE(rank->stops, stops);
 }
 
 /* Where the block of rank `index` starts. That of `rank_limit` is the file's size. */

@@ -9,7 +9,7 @@
 
 #define MONEQ_MS INT64_C(1000000)
 
-/* tags.c */
+/* attaching.c */
 
 /* Attaches to a spare rank's clocks, which are this process's until it ends. */
 int moneq_attach_spare(const char *path, int32_t number);

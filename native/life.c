@@ -186,6 +186,9 @@ static void open_session(session *run, const moneq_caller *caller)
     int is_strict = strict_variable();
     is_strict = is_strict < 0 ? record_get(&run->facts, "is_strict") != NULL : is_strict;
     run->is_strict = team_total(run->world, is_strict) != 0;
+    if (caller->mpi && run->world->size == 1 && !record_get(&run->facts, "may_be_part") &&
+        moneq_launcher_place(NULL).is_several)
+        record_add(&run->facts, "is_unjoined", "1");
     if (is_wrapped(run))
         run->way = WRAPPED;
     else if (!caller->mpi && moneq_launcher_place(NULL).is_several)

@@ -49,6 +49,7 @@ void assist(session *run, const record *invitation, int rank, record *problems)
     if (!record_has(invitation, "assistant", record_text(&request, "rank")))
         return;
     record_copy(&request, "meeting", invitation, "meeting");
+    record_copy(&request, "cpus", invitation, "cpus");
     record_add_number(&request, "pid", getpid());
     if (!link_start(&further, &run->facts) || !link_ask(&further, ASK_ASSIST, &request, NULL))
         record_format(problems, "problem",

@@ -10,6 +10,7 @@
 #include "clocks.h"
 
 #define SPIN_NS (MONEQ_MS / 5)
+#define TESTS_PER_NAP 4
 #define LONGEST_NAP_NS (2 * MONEQ_MS)
 #define FIRST_MARKER_PAUSE_NS (100 * MONEQ_MS)
 #define LONGEST_MARKER_PAUSE_NS (5000 * MONEQ_MS)
@@ -100,12 +101,14 @@ static int run(team *ranks, moneq_operation operation)
     int64_t begun_ns = moneq_now_ns(), next_look_ns = FIRST_MARKER_PAUSE_NS;
     check(ranks->mpi->start(ranks->handle, &operation));
     while (!moneq_trouble) {
-        check(ranks->mpi->test(ranks->handle, &is_done));
+        /* MPI takes one step of a collective in each test, and the others wait for them all. */
+        for (int test = 0; test < TESTS_PER_NAP && !is_done && !moneq_trouble; test++)
+            check(ranks->mpi->test(ranks->handle, &is_done));
         if (is_done && !moneq_trouble)
             return 1;
         int64_t waited_ns = moneq_now_ns() - begun_ns;
         if (may_nap && waited_ns > SPIN_NS)
-            moneq_wait(-1, 0, within(waited_ns / 10, 0, LONGEST_NAP_NS));
+            moneq_wait(-1, 0, within(waited_ns / 20, 0, LONGEST_NAP_NS));
         else
             sched_yield();
         if (ranks->heeds_alerts && waited_ns > FIRST_MARKER_PAUSE_NS) {

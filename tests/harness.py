@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -150,6 +150,16 @@ def agents(deputies=True):
         if b"moneq.agent" in _about(pid, "cmdline")
         if deputies or not _about(pid, "comm").startswith(b"moneq-")
     ]
+
+
+def cpu_sets(pids):
+    """Those of all their threads."""
+    threads = [thread for pid in pids for thread in os.listdir(f"/proc/{pid}/task")]
+    found = set()
+    for thread in threads:
+        with suppress(ProcessLookupError):
+            found.add(tuple(sorted(os.sched_getaffinity(int(thread)))))
+    return found
 
 
 def _about(pid, file):

@@ -12,8 +12,8 @@ from planted import Node
 from rigs import Rig
 from stand_ins import build
 
-from moneq.agent.loading import load_backend
 from moneq.backends import NAMES
+from moneq.backends.contract import load_backend
 from moneq.report.sensors import fine
 
 HEAD = """# Sensor table

@@ -64,6 +64,9 @@ class Node:
         call = rank.moneq_start if is_start else rank.moneq_end
         assert call(name.encode(), ctypes.c_size_t(len(name))) == 0
 
+    def skip_calls(self, index, calls):
+        self._ranks[index].plant_calls(ctypes.c_uint64(calls))
+
     def sample(self, now_ns, is_asked=False):
         for stream in self.spool.streams:
             stream.step(now_ns, is_asked)

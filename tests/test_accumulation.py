@@ -146,3 +146,29 @@ def test_a_day_is_as_accurate_as_a_minute_and_needs_no_more_memory(built):
     timeline = run.timeline("package")
     assert (timeline.time_s[-1], timeline.value[-1]) == pytest.approx((86400, run.energy_j))
     assert (len(timeline.time_s) < 2**16, np.nanmax(timeline.peak)) == (True, pytest.approx(250))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_clock_is_overlooked_among_thousands_or_after_billions_of_calls(built, seed):
+    """Each tick has its own power, so a clock that is read a tick late gets the wrong joules."""
+    chance, ranks, names = random.Random(seed), 8, [f"r{number}" for number in range(200)]
+    watts = [chance.randrange(1, 500) for _ in range(30)]
+    counts = accumulate((10_000 * own for own in watts), initial=10**9)
+    node = Node(built, [counter(counts.__next__)], ranks)
+    expected, open_names = defaultdict(float), [set() for _ in range(ranks)]
+    node.sample(START_NS)
+    for tick, own in enumerate(watts):
+        begin_ns = START_NS + tick * 10 * MS
+        for rank, still_open in enumerate(open_names):
+            for name in chance.sample(names, chance.choice([0, 5, 200]) if tick else 200):
+                node.tag(rank, name, name not in still_open, begin_ns)
+                still_open ^= {name}
+            for name in still_open:
+                expected[name] += own * 0.01 / ranks
+            for name in chance.sample(sorted(still_open), len(still_open) * 3 // 4):
+                node.tag(rank, name, False, begin_ns + 10 * MS)
+                still_open.remove(name)
+            node.skip_calls(rank, chance.choice([0, 2**29 - 300, 2**30, 2**31 - 3, 2**31]))
+        node.sample(begin_ns + 10 * MS)
+    regions = write([node.bundle()]).regions
+    assert dict(regions[["name", "energy_j"]].tolist()) == pytest.approx(expected, rel=1e-9)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from harness import agents, joules, measuring, program, regions, report, sensors
+from harness import agents, cpu_sets, joules, measuring, messages, program, regions, report, sensors
 
 import moneq
 
@@ -218,3 +218,19 @@ def test_the_spool_is_private(spool):
         (folder,) = spool.iterdir()
         modes = {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())}
     assert modes == {0}
+
+
+def test_the_agent_keeps_to_the_chosen_cpus_and_the_rank_to_its_own(package):
+    cpus = os.sched_getaffinity(0)
+    with measuring(agent_cpus=max(cpus)) as run:
+        package.add(7)
+        assert cpu_sets(agents()) == {(max(cpus),)}
+        assert os.sched_getaffinity(0) == cpus
+    assert (run["energy_j"], run["warnings"]) == (joules(7), [])
+
+
+def test_cpus_that_the_job_may_not_use_cost_a_warning_and_not_the_run():
+    source = "moneq.Initialize(); first_package().add(7); moneq.Finalize()"
+    (warning,) = messages(program(source, env=FAST | {"MONEQ_AGENT_CPUS": 8191, "MONEQ_QUIET": 1}))
+    assert "none of the CPUs in MONEQ_AGENT_CPUS" in warning
+    assert report()["energy_j"] == joules(7)

@@ -1,14 +1,12 @@
 """`moneq config`, pkg-config and CMake, and the examples that they build."""
 
-import os
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 from harness import ROOT, command, execute, regions, report
-from toolchains import MPIS, c_compiler, config, find_mpi, needs
+from toolchains import MPIS, c_compiler, config, find_mpi, needs, on_path
 
 EXAMPLES = ROOT / "examples"
 SUFFIXES = {"c": "c", "c++": "cpp", "fortran": "f90"}
@@ -27,16 +25,6 @@ def check_pi(mpi, program):
 def check_serial(program):
     execute([program], env={"MONEQ_OUTPUT": "run.h5"})
     assert report()["complete"]
-
-
-def on_path(mpi):
-    """A PATH on which this MPI's commands have their plain names, as after `module load`."""
-    os.mkdir("bin")
-    for tool in ("mpicc", "mpicxx", "mpifort", "mpiexec"):
-        if shutil.which(mpi.tool(tool)):
-            Path("bin", tool).write_text(f'#!/bin/sh\nexec {mpi.tool(tool)} "$@"\n')
-            Path("bin", tool).chmod(0o755)
-    return {"PATH": f"{Path.cwd()}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
 @pytest.mark.parametrize("language", SUFFIXES)

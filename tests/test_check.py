@@ -85,3 +85,8 @@ def test_with_no_power_sensor_it_says_so_and_fails_only_in_strict_mode(check, mo
     assert "There is no power sensor to test." in check(status=0).stdout
     monkeypatch.setenv("MONEQ_STRICT", "1")
     assert "no power sensor" in check(status=1).stderr
+
+
+def test_a_back_end_that_is_named_and_gives_nothing_fails(monkeypatch):
+    monkeypatch.setenv("MONEQ_BACKENDS", "cray_pm,proc")
+    assert "names cray_pm, which gave no sensor" in command("sensors", "--check", status=1).stderr

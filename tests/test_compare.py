@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 import h5py
 import numpy as np
@@ -12,6 +13,7 @@ from scipy import stats
 from simulation import MS, START_NS, Node, described, write
 
 import moneq
+from moneq import _model
 from moneq.analysis.comparison import compare
 from moneq.backends.contract import Sensor
 from moneq.report.comparison import text
@@ -191,6 +193,38 @@ def test_an_estimate_is_set_only_against_one_with_the_same_watts(record, monkeyp
         "moneq: cannot compare: the total of a.h5 is an estimate at 4 W"
     )
     assert "An estimate cannot be set against a measurement." in result.stderr
+
+
+def test_a_models_estimate_is_set_only_against_the_same_models(perf_events):
+    for path, watts in (("a", 40.0), ("b", 40.0), ("c", 90.0)):
+        terms = _model.Term(watts, {}), _model.Term(1e-9, {"task-clock": 1})
+        ranges = {"task-clock": (0.0, 1e11)}
+        model = _model.Model("power", "total", terms, None, ranges, 0.02, 0.04, True)
+        _model.save(model, saved := f"{watts}.json")
+        with measuring(output=f"{path}.h5", model=saved):
+            time.sleep(0.1)
+    a, b, c = ([(path, moneq.load(path))] for path in ("a.h5", "b.h5", "c.h5"))
+    assert compare(a, b).covers == "an estimate by a model"
+    assert "They assume different watts" in refusal(a, c)
+
+
+def test_an_estimate_that_went_through_a_trace_is_still_no_measurement(record):
+    with measuring(output="estimated.h5"):
+        sum(range(3 * 10**6))
+    command("export", "estimated.h5", "-o", "trace.otf2")
+    command("import", "trace.otf2", "-o", "back.h5")
+    back, measured = ("back.h5", moneq.load("back.h5")), record("real.h5", ("solve", 200, 10))
+    assert "An estimate cannot be set against a measurement." in refusal([back], [measured])
+
+
+def test_a_shared_node_is_named_as_a_cause_of_change(record):
+    alone, (path, _) = repeats(record, "run", [100, 120])
+    with h5py.File(path, "r+") as file:
+        nodes = file["nodes"][()]
+        nodes["shared"] = True
+        file["nodes"][...] = nodes
+    warnings = compare([alone], [(path, moneq.load(path))]).warnings
+    assert "other programs' energy is in run1.h5, as nodes were shared." in warnings
 
 
 def test_names_stay_text_and_a_region_says_which_runs_have_it(record):

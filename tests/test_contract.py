@@ -11,8 +11,8 @@ from machines import MACHINES
 from planted import set_text, write
 
 from moneq import _plugins
-from moneq.agent.loading import load_backend
 from moneq.backends import NAMES
+from moneq.backends.contract import load_backend
 
 PLUGINS = _plugins.installed()
 EXAMPLE = (ROOT / "examples/plugin/moneq_battery.py").read_text()

@@ -1,5 +1,6 @@
 """Ranks that each see other GPUs. Every GPU of the job is measured, once."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -127,3 +128,11 @@ def test_agents_are_started_for_views_and_not_for_ranks():
     assert set(spokesmen(views, True)) == {0, 32, 64, 96, None}
     assert len(set(spokesmen([View({}, None)] * 128, True))) == 16
     assert set(spokesmen([View({}, None)] * 128, False)) <= {0, None}
+
+
+def test_every_deputy_keeps_to_the_chosen_cpus(four_gpus):
+    last = max(os.sched_getaffinity(0))
+    look = "from harness import cpu_sets\nif not comm.rank: print(*cpu_sets(agents()))"
+    source = job(OWN_GPU.format("01"), after=f"{look}\nmoneq.Finalize()")
+    result = program(source, ranks=2, env={"MONEQ_AGENT_CPUS": last})
+    assert (result.stdout, report()["energy_j"]) == (f"2\n({last},)\n", joules(300))

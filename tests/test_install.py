@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from docs_pages import commands
 from harness import ROOT, TESTS, execute, joules, regions, report
 from planted import write
 from toolchains import MPIS, PROGRAMS, find_mpi, needs
@@ -75,6 +76,24 @@ def test_an_installed_moneq_measures_an_mpi_job(sources, kind, package):
         "venv/bin/python", "-c", "import moneq; moneq.Initialize(output='run.h5'); moneq.Finalize()"
     )
     assert report()["energy_j"] == joules(9 * report()["duration_s"])
+
+
+def test_every_pip_command_in_the_docs(sources, tmp_path):
+    run("git", "clone", sources["git"].removeprefix("git+file://localhost"), ".")
+    run(sys.executable, "-m", "venv", "venv")
+    # First, so that pip never looks for the name moneq in its index.
+    run("venv/bin/pip", "install", f"moneq @ {sources['wheel']}")
+    # Unoptimized, mpi4py compiles in a fraction of the time.
+    variables = {"PATH": f"{Path.cwd()}/venv/bin:{os.environ['PATH']}", "CFLAGS": "-O0"}
+    for line in commands("pip"):
+        run("sh", "-ec", line, env=variables)
+    run("venv/bin/pip", "check")
+    solver = ["venv/bin/python", "examples/heat.py", "--size", 20]
+    run("venv/bin/mpiexec", "-n", 2, *solver, env={"MONEQ_OUTPUT": "run.h5"})
+    run("venv/bin/moneq", "report", "run.h5", "--html", tmp_path / "run.html")
+    assert report()["ranks"] == 2
+    assert "- battery: " in run("venv/bin/moneq", "sensors").stdout
+    assert run("git", "status", "--short").stdout.split() == ["??", "run.h5", "??", "venv/"]
 
 
 BUILDS = {

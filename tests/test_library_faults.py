@@ -31,7 +31,8 @@ def test_a_crash_at_the_start_is_one_warning(function, fault, gpu, rig, capfd):
     with measuring(quiet=True) as run:
         rig.run(0.1)
     (line,) = capfd.readouterr().err.splitlines()
-    assert line.startswith("moneq: nvml: its library crashed")
+    how = {"segfault": "(segmentation fault)", "abort": "(aborted)", "exit": "or was killed"}[fault]
+    assert line.startswith(f"moneq: nvml: its library crashed {how}.")
     assert (run["energy_j"], run["missing"]) == (joules(64 * rig.joules), ["gpu"])
     assert not list(Path().glob("core*"))
 

@@ -1,10 +1,11 @@
 """A saved model gives a node without sensors its estimate, from the job's counters."""
 
 import os
+import time
 
 import pytest
 from harness import available, command, counted, joules, measuring, regions, sensors
-from planted import SPIN, burn
+from planted import SPIN, burn, set_text, write
 
 import moneq
 from moneq import _model
@@ -97,3 +98,15 @@ def test_moneq_sensors_shows_the_model():
     listed = available(env={"MONEQ_MODEL": saved(IDLE, held_out_error=None)})["sensors"]
     (sensor,) = (sensor for sensor in listed if sensor["counted"])
     assert "2.0% on the data that it was fitted to" in sensor["limits"]
+
+
+def test_a_model_that_fails_is_no_hardware_that_a_late_sensor_lacks(pmu, node):
+    chip = node.root / "sys/class/hwmon/hwmon0"
+    write(chip / "name", "amd_hsmp_hwmon")
+    write(chip / "power1_input", "")
+    model = saved(IDLE, Term(1e-9, {"cycles": 1}), kind="cpu")
+    with measuring(model=model, interval="10ms") as run:
+        set_text(chip / "power1_input", 50_000_000)
+        time.sleep(0.5)
+    assert (run["estimated"], run["missing"]) == (False, [])
+    assert sensors(run)["amd_hsmp_hwmon/power1"]["mean"] == pytest.approx(50)

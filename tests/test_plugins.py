@@ -5,13 +5,13 @@ from importlib.metadata import distributions
 
 import pytest
 from harness import available, command, counted, joules, measuring, program, report, sensors
-from planted import write
+from planted import set_text, write
 
 from moneq import _plugins
 
 METER = """
     import time
-    from moneq.plugin import Backend, Sensor
+    from moneq.plugin import Backend, Sensor, TextNumber
 
     class Meter(Backend):
         refresh_s = 0.01
@@ -36,12 +36,34 @@ def test_a_plug_in_is_found_on_every_node_and_counted_beside_ours(plugins, packa
     assert sensors(report(), 1)["board"]["backend"] == "fpga"
 
 
-def test_a_function_can_be_a_counter_with_more_digits_than_a_double(plugins):
-    counter = "lambda: 10**18 + time.monotonic_ns() // 1000 * 50"
-    plugins("rack", METER.format(f'yield Sensor("rack", "node", "J", {counter}, scale=1e-6)'))
+def test_a_function_can_be_a_counter_with_more_digits_than_a_double(plugins, tmp_path):
+    """A double would round these counts to steps of 128."""
+    set_text(count := tmp_path / "microjoules", 10**18)
+    counter = f'lambda: int(pathlib.Path("{count}").read_text())'
+    body = f'import pathlib; yield Sensor("rack", "node", "J", {counter}, scale=1e-6)'
+    plugins("rack", METER.format(body))
     with measuring() as run:
-        time.sleep(0.3)
-    assert sensors(run)["rack"]["mean"] == pytest.approx(50, rel=0.01)
+        set_text(count, 10**18 + 15_000_001)
+        time.sleep(0.05)
+    assert sensors(run)["rack"]["energy_j"] == pytest.approx(15.000001, rel=0, abs=1e-9)
+
+
+def test_a_number_in_a_file_can_be_named_by_a_path_object(plugins, tmp_path):
+    write(tmp_path / "milliwatts", 12500)
+    probe = f'TextNumber(pathlib.Path("{tmp_path}/milliwatts"))'
+    body = f'import pathlib; yield Sensor("rack", "node", "W", {probe}, scale=1e-3)'
+    plugins("rack", METER.format(body))
+    with measuring() as run:
+        time.sleep(0.05)
+    assert sensors(run)["rack"]["mean"] == pytest.approx(12.5)
+
+
+def test_a_plug_ins_own_attributes_mean_nothing_to_moneq(plugins):
+    plugins("fpga", STEADY + "        is_estimate = allot = route = name = True")
+    with measuring() as run:
+        time.sleep(0.05)
+    assert (run["estimated"], sensors(run)["board"]["backend"]) == (False, "fpga")
+    assert sensors(run)["board"]["mean"] == pytest.approx(41.25)
 
 
 def test_a_second_route_to_a_device_counts_once_and_no_device_is_only_shown(plugins, package):
@@ -72,6 +94,8 @@ def test_a_function_that_fails_or_gives_no_number_is_a_gap(plugins, answer):
         (METER.format('yield Sensor("a", "cpu", "mW", float)'), "unit must be one of J, W"),
         (METER.format('yield Sensor("a", "cpu", "W", "/sys/a")'), "probe must be"),
         (METER.format('yield Sensor("a", "cpu", "W", float, scale=0)'), "scale must be above 0"),
+        (METER.format('yield Sensor("a", "cpu", "W", float, 1e-6)'), "positional arguments"),
+        (METER.format('yield Sensor("a", "gpu", "W", float, is_foreign=1)'), "is_foreign"),
         (METER.format('while True: yield Sensor("a", "cpu", "W", float)'), "2048 sensors"),
     ],
 )

@@ -39,6 +39,8 @@ from moneq._settings import Settings, parse_keywords, resolve
         ("counters", "Yes", True),
         ("counters", " CPU-Cycles, llc_load_misses,cycles,", ["cycles", "LLC-load-misses"]),
         ("gpu_activity", "off", False),
+        ("agent_cpus", "0", [0]),
+        ("agent_cpus", "126 - 127, 62-63,63\r", [62, 63, 126, 127]),
     ],
 )
 def test_values_are_read_as_people_type_them(name, text, value):
@@ -55,6 +57,7 @@ BAD = [
     *[("estimate_watts", text, "3.5") for text in ("0", "inf", "3,5")],
     *[("counters", text, "perf events") for text in ("cycle", "cycles:u", "a;b", ",", "2")],
     ("counters", ",".join(f"r{number}" for number in range(17)), "up to 16"),
+    *[("agent_cpus", text, "62-63") for text in ("last", "3-1", "-1", "0x3", "0-9999", "1 2")],
     ("quiet", "maybe", "1 or 0"),
     ("sysroot", "/no/such/folder", "existing folder"),
 ]

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from docs_pages import commands
 from harness import ROOT, TESTS, execute, joules, regions, report
 from planted import Node
-from toolchains import find_mpi, needs
+from toolchains import find_mpi, needs, on_path
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("package")]
 
@@ -51,7 +52,7 @@ def test_srun_starts_tagged_programs_and_moneq_run(builds):
 
 
 def test_the_batch_script_in_the_docs(builds):
-    (script, *_) = re.findall(r"```sh\n(#!.*?)```", (ROOT / "docs/batch-jobs.md").read_text(), re.S)
+    (script,) = commands("#!/bin/bash")
     Path("job.sh").write_text(script)
     Path("solver").write_text(f"#!/bin/sh\nexec {builds.steps()} init finalize\n")
     Path("solver").chmod(0o755)
@@ -59,6 +60,23 @@ def test_the_batch_script_in_the_docs(builds):
     on_slurm("sbatch --wait --nodes=1 --ntasks-per-node=2 job.sh")
     assert [report(path)["ranks"] for path in Path().glob("energy/*.h5")] == [2, 2]
     assert "on 1 node, 2 ranks" in Path("slurm-1.out").read_text()
+
+
+def test_every_srun_command_in_the_docs(builds):
+    Path("app").write_text(f"#!/bin/sh\nexec {builds.steps()} init finalize\n")
+    Path("app").chmod(0o755)
+    Path("job.sh").write_text("\n".join(["export MONEQ_OUTPUT=run.h5", *commands("srun")]))
+    assert "powercap/package-0" in on_slurm("salloc -n 2 sh -e job.sh").stdout
+    assert (report()["ranks"], report()["complete"]) == (2, True)
+
+
+def test_a_fortran_program_that_is_built_as_its_comment_says():
+    mpi, source = find_mpi("mpich", "fortran"), ROOT / "examples/pi.f90"
+    (line,) = re.findall(r"mpifort .*", source.read_text())
+    shutil.copy(source, ".")
+    execute(["sh", "-c", line], env=on_path(mpi))
+    assert "pi is about 3.14159265" in on_slurm("srun -n 2 ./pi").stdout
+    assert regions(report("moneq-pi-1.0.h5"), "calls") == {"integrate": 2}
 
 
 def endless_job(builds, *options):

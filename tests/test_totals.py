@@ -23,9 +23,10 @@ from planted import Node, set_text, wait_until
 from rigs import Cray, Rig
 
 import moneq
+from moneq._hardware import NODE, PART_KINDS
 from moneq.agent.health import Fault, Meter, fault
 from moneq.agent.totals import Total
-from moneq.backends.contract import NODE, PART_KINDS, Backend, Sensor, completed
+from moneq.backends.contract import Backend, Sensor, completed
 
 
 def test_a_frozen_counter_gives_way_to_power_with_a_warning(rig):
@@ -149,6 +150,7 @@ def test_other_programs_on_the_node_are_warned_of(rig):
             neighbour.kill()
             neighbour.wait()
     assert report()["was_shared"]
+    assert moneq.load("run.h5").nodes["shared"].tolist() == [True]
 
 
 def backend(name):

@@ -94,6 +94,17 @@ def find_mpi(name=None, language="c"):
     return pytest.skip(f"needs {name or 'an MPI'} with {_WRAPPERS[language]}, and its compiler")
 
 
+def on_path(mpi, folder="bin"):
+    """A PATH on which this MPI's commands have their plain names, as after `module load`."""
+    os.makedirs(folder, exist_ok=True)
+    for tool in ("mpicc", "mpicxx", "mpifort", "mpiexec"):
+        if shutil.which(mpi.tool(tool)):
+            Path(folder, tool).write_text(f'#!/bin/sh\nexec {mpi.tool(tool)} "$@"\n')
+            Path(folder, tool).chmod(0o755)
+    path = f"{Path(folder).resolve()}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return {"PATH": path}
+
+
 def needs(program, package):
     return shutil.which(program) or pytest.skip(f"needs {program}, from Debian's {package}")
 

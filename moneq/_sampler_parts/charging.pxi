@@ -15,11 +15,6 @@ cdef enum:
 SAMPLES_PER_CALL = STEPS_PER_LONG_CALL
 
 
-ctypedef struct times_t:
-    int64_t inside_ns
-    int64_t self_ns
-
-
 ctypedef struct charge_t:
     double energy_j
     double self_j
@@ -48,49 +43,46 @@ cdef inline double share_before(double age_ns, double refresh_ns) noexcept nogil
 @cython.final
 @cython.internal
 cdef class Charger:
-    cdef Clocks clocks
+    cdef Scanner scanner
     cdef Memory memory
     cdef size_t columns
     cdef size_t energy_columns  # The first ones. The rest count events, and are charged alike.
     cdef account_t **accounts  # By column.
     cdef charge_t *charges  # By region and column, in the spool.
     cdef times_t *owed  # Likewise: the time that a failing sensor has yet to answer for.
-    cdef times_t *seen  # By rank and clock.
-    cdef bint *is_owing  # By column.
+    cdef int64_t *is_owing  # By column.
     cdef movement_t *movements  # By region.
-    cdef uint32_t moved[MONEQ_MAX_REGIONS]
-    cdef uint32_t known[MONEQ_MAX_REGIONS]
     cdef uint32_t moved_count
     cdef uint32_t known_count
     cdef double long_call_ns, refresh_ns
     cdef bint was_held_up  # The clocks were read well after the sensors.
+    cdef uint32_t moved[MONEQ_MAX_REGIONS]
+    cdef uint32_t known[MONEQ_MAX_REGIONS]
 
     def __init__(self, Clocks clocks, size_t columns, int64_t interval_ns, int64_t refresh_ns):
-        self.clocks, self.columns = clocks, columns
+        self.scanner, self.columns = Scanner(clocks), columns
         self.long_call_ns = STEPS_PER_LONG_CALL * max(interval_ns, refresh_ns)
         self.refresh_ns = refresh_ns
-        per_region = sizeof(movement_t) + (columns + clocks.rank_limit) * sizeof(times_t)
-        per_column = sizeof(account_t *) + sizeof(bint)
+        per_region = sizeof(movement_t) + columns * sizeof(times_t)
+        per_column = sizeof(account_t *) + sizeof(int64_t)
         self.memory = Memory(MONEQ_MAX_REGIONS * per_region + columns * per_column)
         self.accounts = <account_t **>self.memory.start
-        self.movements = <movement_t *>(self.accounts + columns)
+        self.is_owing = <int64_t *>(self.accounts + columns)
+        self.movements = <movement_t *>(self.is_owing + columns)
         self.owed = <times_t *>(self.movements + MONEQ_MAX_REGIONS)
-        self.seen = self.owed + MONEQ_MAX_REGIONS * columns
-        self.is_owing = <bint *>(self.seen + <size_t>MONEQ_MAX_REGIONS * clocks.rank_limit)
 
     cdef inline void read_clocks(self, int64_t now_ns) noexcept nogil:
-        cdef moneq_rank *rank
-        cdef times_t *seen
+        cdef finding_t found
         cdef times_t now
-        cdef size_t index, i
-        for index in range(self.clocks.ranks_in_use()):
-            rank = self.clocks.rank(index)
-            seen = self.seen + index * MONEQ_MAX_REGIONS
-            for i in range(clocks_in_use(rank)):
-                now.inside_ns = moneq_watch_read(&rank.clocks[i].inside, now_ns)
-                now.self_ns = moneq_watch_read(&rank.clocks[i].self, now_ns)
-                if now.inside_ns != seen[i].inside_ns or now.self_ns != seen[i].self_ns:
-                    self.note(&rank.clocks[i], &seen[i], now, now_ns)
+        cdef uint32_t place
+        self.scanner.begin()
+        while self.scanner.find():
+            for place in range(self.scanner.count):
+                found = self.scanner.found[place]
+                now.inside_ns = moneq_watch_read(&found.clock.inside, now_ns)
+                now.self_ns = moneq_watch_read(&found.clock.self, now_ns)
+                if now.inside_ns != found.seen.inside_ns or now.self_ns != found.seen.self_ns:
+                    self.note(found.clock, found.seen, now, now_ns)
 
     cdef inline void note(
         self, moneq_clock *clock, times_t *seen, times_t now, int64_t now_ns

@@ -31,6 +31,8 @@ cdef extern from "clocks.h" nogil:
         uint32_t clock_count
         int32_t number
         uint64_t call_count
+        uint64_t stops
+        uint32_t *marks
         moneq_clock *clocks
         moneq_call *calls
     ctypedef struct moneq_live:

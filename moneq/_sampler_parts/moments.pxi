@@ -6,13 +6,15 @@
 
 cimport cython
 from libc.math cimport fabs
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 
 cdef enum:
-    MOST_FITTED = 64
+    MOST_FITTED = 64  # One for each bit of a word.
     # For each fitted region: its share of the span, and how the sensor's lag would shift that.
     MOST_TERMS = 2 * MOST_FITTED
+    FITTED_PAIRS = (MOST_FITTED * (MOST_FITTED + 1)) >> 1
+    TERM_PAIRS = (MOST_TERMS * (MOST_TERMS + 1)) >> 1
     LONGEST_AWAITED_GAP_NS = 2000000000
 
 cdef double LEAST_CHANGE = 1e-6
@@ -40,9 +42,9 @@ ctypedef struct moments_t:
     uint32_t fitted[MOST_FITTED]
     double self_s[MOST_FITTED]
     double term_power[MOST_TERMS]
-    # These two are symmetric, and each pair is added to only one of its two places.
-    double overlap_s[MOST_FITTED][MOST_FITTED]
-    double term_term[MOST_TERMS][MOST_TERMS]
+    # These two are symmetric, so only their lower triangles are kept, row after row.
+    double overlap_s[FITTED_PAIRS]
+    double term_term[TERM_PAIRS]
     blur_t blurs[MONEQ_MAX_REGIONS]
 
 
@@ -177,31 +179,40 @@ cdef class Moments:
         self.listed_count = kept
 
     cdef void add_fitted(self, double span_s, double change_w, double weight) noexcept nogil:
+        cdef double by_place[MOST_FITTED][3]
         cdef uint32_t terms[MOST_TERMS]
         cdef double changes[MOST_TERMS]
         cdef double shares[MOST_FITTED]
-        cdef double share, shift
+        cdef double share, shift, factor
+        cdef double *row
         cdef presence_t *presence
+        cdef uint64_t present = 0
         cdef size_t i, j, count = 0
         for i in range(self.listed_count):
             presence = &self.presences[self.listed[i]]
             share = presence.times.self_ns * 1e-9 / span_s
             shift = (presence.running - presence.ran) * self.refresh_s / 2 / span_s
             if presence.place:
-                terms[count], terms[count + 1] = 2 * presence.place - 2, 2 * presence.place - 1
-                shares[count // 2], changes[count] = share, share - presence.terms[0]
-                changes[count + 1] = shift - presence.terms[1]
-                count += 2
+                present |= <uint64_t>1 << (presence.place - 1)
+                row = by_place[presence.place - 1]
+                row[0], row[1], row[2] = share, share - presence.terms[0], shift - presence.terms[1]
             presence.terms[0], presence.terms[1], presence.ran = share, shift, presence.running
+        while present:  # In order, so that the sums are walked from one end to the other.
+            i = lowest_bit(present)
+            present &= present - 1
+            terms[count], terms[count + 1], row = 2 * i, 2 * i + 1, by_place[i]
+            shares[count // 2], changes[count], changes[count + 1] = row[0], row[1], row[2]
+            count += 2
         for i in range(count // 2):
-            self.sums.self_s[terms[2 * i] // 2] += span_s * shares[i]
+            row, factor = row_of(self.sums.overlap_s, terms[2 * i] // 2), span_s * shares[i]
+            self.sums.self_s[terms[2 * i] // 2] += factor
             for j in range(i + 1):
-                share = span_s * shares[i] * shares[j]
-                self.sums.overlap_s[terms[2 * i] // 2][terms[2 * j] // 2] += share
+                row[terms[2 * j] // 2] += factor * shares[j]
         for i in range(count):
-            self.sums.term_power[terms[i]] += weight * changes[i] * change_w
+            row, factor = row_of(self.sums.term_term, terms[i]), weight * changes[i]
+            self.sums.term_power[terms[i]] += factor * change_w
             for j in range(i + 1):
-                self.sums.term_term[terms[i]][terms[j]] += weight * changes[i] * changes[j]
+                row[terms[j]] += factor * changes[j]
         if count and weight:
             self.sums.changes += 1
             self.sums.power_power += weight * change_w * change_w
@@ -218,17 +229,18 @@ cdef class Moments:
         return {
             "regions": [self.sums.fitted[i] for i in range(count)],
             "self_s": [self.sums.self_s[i] for i in range(count)],
-            "overlap_s": mirrored(&self.sums.overlap_s[0][0], MOST_FITTED, count),
-            "term_term": mirrored(&self.sums.term_term[0][0], MOST_TERMS, 2 * count),
+            "overlap_s": mirrored(self.sums.overlap_s, count),
+            "term_term": mirrored(self.sums.term_term, 2 * count),
             "term_power": [self.sums.term_power[i] for i in range(2 * count)],
             "power_power": self.sums.power_power,
             "changes": self.sums.changes,
         }
 
 
-cdef list mirrored(double *cells, size_t width, size_t size):
+cdef inline double *row_of(double *triangle, size_t row) noexcept nogil:
+    return triangle + row * (row + 1) // 2
+
+
+cdef list mirrored(double *triangle, size_t size):
     cdef size_t i, j
-    return [
-        [cells[i * width + j] + cells[j * width + i] * (i != j) for j in range(size)]
-        for i in range(size)
-    ]
+    return [[row_of(triangle, max(i, j))[min(i, j)] for j in range(size)] for i in range(size)]

@@ -33,6 +33,21 @@ cdef extern from "<sys/syscall.h>" nogil:
     long syscall(long number, ...)
 
 
+cdef extern from * nogil:
+    """
+    #include <linux/magic.h>
+    #include <sys/vfs.h>
+
+    static int is_made_by_kernel(int fd)
+    {
+        struct statfs system;
+        return fstatfs(fd, &system) == 0 &&
+               (system.f_type == SYSFS_MAGIC || system.f_type == PROC_SUPER_MAGIC);
+    }
+    """
+    bint is_made_by_kernel(int fd)
+
+
 cdef enum:
     LINE_BYTES = 512
     BUSY_TRIES = 4
@@ -141,6 +156,7 @@ cdef class FileReader(Reader):
     cdef bytes path_bytes
     cdef const char *path
     cdef int fd
+    cdef bint may_go_stale  # Outside sysfs, a file that was removed keeps giving its last value.
     cdef int64_t latest
 
     def __cinit__(self):
@@ -163,21 +179,23 @@ cdef class FileReader(Reader):
             return False
         if self.fd >= 0:
             close(self.fd)
-        self.fd = fd
+        self.fd, self.may_go_stale = fd, not is_made_by_kernel(fd)
         return True
+
+    cdef bint was_removed(self) noexcept nogil:
+        cdef struct_stat file
+        return fstat(self.fd, &file) == 0 and not file.st_nlink
 
     cdef int parse(self, int64_t *raw) noexcept nogil:
         """Reads the open file once. Returns 0 or an errno."""
         return ENOSYS
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
-        cdef struct_stat file
         cdef int error = self.parse(raw), tries = 1
         while error == EAGAIN and tries < BUSY_TRIES:
             usleep(BUSY_PAUSE_US)
             error, tries = self.parse(raw), tries + 1
-        # Outside sysfs, a file that was removed or replaced keeps giving its last value.
-        if not error and raw[0] == self.latest and fstat(self.fd, &file) == 0 and not file.st_nlink:
+        if not error and self.may_go_stale and raw[0] == self.latest and self.was_removed():
             error = self.parse(raw) if self.reopen() else ENODEV
         if error:
             self.reopen()  # A driver that was reloaded comes back as a new file of the same name.

@@ -30,7 +30,13 @@ cdef extern from "clocks.h" nogil:
     int64_t moneq_now_ns()
 
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void *address)
+    int lowest_bit "__builtin_ctzll"(uint64_t word)
+
+
 cdef enum:
+    CACHE_LINE_BYTES = 64
     NS_PER_S = 1000000000
 
 

@@ -2,6 +2,7 @@
 
 from libc.stdint cimport int64_t, uint64_t
 from posix.signal cimport sigset_t
+from posix.unistd cimport usleep
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -31,15 +32,18 @@ cdef extern from * nogil:
     #define sigev_notify_thread_id _sigev_un._tid
     #endif
 
-    static int start_alarm(timer_t *timer, int64_t interval_ns)
+    /* Streams that share `origin_ns` tick together, so that they disturb a core only once. */
+    static int start_alarm(timer_t *timer, int64_t interval_ns, int64_t origin_ns, int64_t now_ns)
     {
-        struct timespec period = {interval_ns / 1000000000, interval_ns % 1000000000};
-        struct itimerspec schedule = {period, period};
+        int64_t ticks = (now_ns - origin_ns + interval_ns / 2) / interval_ns + 1;
+        int64_t first_ns = origin_ns + ticks * interval_ns;
+        struct itimerspec schedule = {{interval_ns / 1000000000, interval_ns % 1000000000},
+                                      {first_ns / 1000000000, first_ns % 1000000000}};
         struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
         event.sigev_notify_thread_id = (pid_t)syscall(SYS_gettid);
         if (timer_create(CLOCK_MONOTONIC, &event, timer) != 0)
             return errno;
-        return timer_settime(*timer, 0, &schedule, NULL) != 0 ? errno : 0;
+        return timer_settime(*timer, TIMER_ABSTIME, &schedule, NULL) != 0 ? errno : 0;
     }
 
     static inline int await_signal(const sigset_t *signals, uint64_t *missed_ticks)
@@ -52,6 +56,21 @@ cdef extern from * nogil:
     }
     """
     ctypedef void *alarm_t "timer_t"
-    int start_alarm(alarm_t *timer, int64_t interval_ns)
+    int start_alarm(alarm_t *timer, int64_t interval_ns, int64_t origin_ns, int64_t now_ns)
     int await_signal(const sigset_t *signals, uint64_t *missed_ticks)
     int timer_delete(alarm_t timer)
+
+
+cdef enum:
+    AWAITING_PAUSE_US = 50
+
+
+cdef bint await_post(sem_t *semaphore, double timeout_s) noexcept:
+    """sem_timedwait goes by the wall clock, which may be set back meanwhile."""
+    cdef int64_t until_ns = moneq_now_ns() + <int64_t>(timeout_s * NS_PER_S)
+    with nogil:
+        while sem_trywait(semaphore) != 0:
+            if moneq_now_ns() >= until_ns:
+                return False
+            usleep(AWAITING_PAUSE_US)
+    return True

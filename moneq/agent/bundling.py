@@ -6,6 +6,7 @@ from typing import Any
 
 from moneq import _bundle
 from moneq._bundle import Bundle, Document
+from moneq._errors import ESTIMATED
 from moneq.agent import doubts, errors, thinning
 from moneq.agent.redacting import redact
 from moneq.agent.spool import Spool
@@ -177,14 +178,11 @@ class Bundler:
         }
 
     def _texts(self, notes: dict[str, list[str]]) -> Document:
-        identity, total, counted, caveats = (
-            self._identity,
-            self._total,
-            self._counted,
-            self._caveats,
-        )
+        identity, caveats = self._identity, self._caveats
+        total, counted = self._total, self._counted
         lacks_guests = identity["guest_ranks"] and not any(m.backend.spans_hosts for m in counted)
         estimate = counted[:1] if total.is_estimated else []
+        sharing = list(doubts.shared_node(total, self._spool.agent_cpu_s))
         texts = {
             "shown": [*identity["shown"], *self._spool.clocks.faults(), *notes.get("shown", ())],
             "unshown": identity["unshown"],
@@ -198,19 +196,20 @@ class Bundler:
                 *[_LACKS_GUESTS] * bool(lacks_guests),
             ],
             "warnings": [
-                *(f"no power was measured. {m.sensor.limits} {caveats.remedy}" for m in estimate),
+                *(f"{ESTIMATED} {m.sensor.limits} {caveats.remedy}" for m in estimate),
                 *identity["doubts"],
                 *doubts.doubts(total),
                 *doubts.extrapolation(total),
                 *(text for m in counted for text in caveats.doubts.get(m.sensor.device, ())),
-                *doubts.shared_node(total, self._spool.agent_cpu_s),
+                *sharing,
                 *identity["shortcomings"],
                 *notes.get("shortcomings", ()),
             ],
         }
         is_complete = not (identity["shortcomings"] or any(notes.values()) or lacks_guests)
         return {key: list(map(redact, own)) for key, own in texts.items()} | {
-            "complete": is_complete
+            "complete": is_complete,
+            "shared": bool(sharing),
         }
 
 
@@ -224,6 +223,7 @@ def _declared(backend: str, sensor: Sensor) -> Document:
         "wraps_at": float(sensor.wraps_at * sensor.scale) if sensor.wraps_at else math.nan,
         "resolution": float(sensor.resolution),
         "refresh_s": float(sensor.refresh_s),
+        "includes": ",".join(sensor.includes),
         **{name: getattr(sensor, name) for name in _DECLARED},
     }
 

@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import socket
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ Starter = Callable[[Backend, int, int], int]
 
 _REMEDY = "Check the driver's messages with dmesg, or leave it out of MONEQ_BACKENDS."
 _TRIAL_TIMEOUT_S = 6.0
+_DEATH_TIMEOUT_S = 0.25
 _ANSWER_TIMEOUT_S = EDGE_TIMEOUT_S + 1
 
 
@@ -153,16 +155,25 @@ class Deputy:
         raise Error(self.fate)
 
     def _crash(self) -> str:
-        self.dismiss()
-        how = ""
-        with suppress(OSError):
-            status = os.waitpid(self._pid, os.WNOHANG)[1] if self._pid else 0
-            how = f" ({signal.strsignal(os.WTERMSIG(status))})" if os.WIFSIGNALED(status) else ""
-        return f"its library crashed{how.lower() or ' or was killed'}"
+        number = _fatal_signal(self._pid) if self._pid else 0
+        how = f"({signal.strsignal(number)})".lower() if number else "or was killed"
+        return f"its library crashed {how}"
 
     def _lose(self, fate: str) -> None:
         self.fate = fate
         self.dismiss()
+
+
+def _fatal_signal(child: int) -> int:
+    """0 if there is none. A dying process closes its socket a moment before it can be reaped."""
+    deadline = time.monotonic() + _DEATH_TIMEOUT_S
+    with suppress(OSError):
+        while time.monotonic() < deadline:
+            reaped, status = os.waitpid(child, os.WNOHANG)
+            if reaped:
+                return os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0
+            time.sleep(0.001)
+    return 0
 
 
 def _is_readable(channel: socket.socket) -> bool:

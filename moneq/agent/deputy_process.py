@@ -86,7 +86,9 @@ class _Deputy:
                 ],
             }
         if kind == READ:
-            return {"reading": exploring.timed_read(self._sources[request["source"]])}
+            from moneq.agent import present  # Only `moneq sensors` asks.
+
+            return {"reading": present.timed_read(self._sources[request["source"]])}
         if kind == ATTACH:
             self._attach(request)
             return {}

@@ -2,8 +2,8 @@
 
 import struct
 
+from moneq._hardware import DOMAINS
 from moneq.agent.recording import Recording
-from moneq.backends.emon import DOMAINS
 
 _SUPPLIES = (0, 1)
 # What stands for the first two domains on other machines.

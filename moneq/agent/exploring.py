@@ -5,14 +5,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from moneq import _sampler
 from moneq._errors import cause
+from moneq._patience import Overdue, within
 from moneq.agent import readers
-from moneq.agent.patience import Overdue, within
 from moneq.backends import contract, probes
 from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
 from moneq.backends.machine import Machine, NeedsOwnProcess
@@ -27,8 +26,6 @@ READ_TIMEOUT_S = 1.5
 _HURRIED_READ_TIMEOUT_S = 0.2
 _TRIES = 3
 _MOST_HANGS_PER_GPU = 2
-_TIMED_READS = 9
-_TIMING_BUDGET_S = 0.005
 _QUICK_FAILURE_S = 0.05
 _MOST_SENSORS = 2048
 _NO_NUMBER = (errno.EBADMSG, errno.ENODATA)
@@ -111,30 +108,6 @@ def declared(
 
 def tried(backend: Backend, sensors: list[Sensor], job_pids: Sequence[int]) -> Finding:
     return _Trial(backend, job_pids).run(sensors)
-
-
-def timed_read(source: Source) -> tuple[float, float]:
-    """Its value now, and the median seconds of a read. Either is NaN if it is not to be had.
-
-    A read that serves several sensors is charged to each of them whole.
-    """
-    if source.deputy:
-        return source.deputy.timed_read(source.sensor)
-
-    def read_often() -> tuple[float, float]:
-        times_s: list[float] = []
-        while len(times_s) < _TIMED_READS and sum(times_s) < _TIMING_BUDGET_S:
-            begun = time.perf_counter()
-            raw = source.reader.read()
-            times_s.append(time.perf_counter() - begun)
-        is_valid = readers.channel(source.sensor, source.reader).accepts(raw)
-        return raw * source.sensor.scale if is_valid else math.nan, sorted(times_s)[
-            len(times_s) // 2
-        ]
-
-    with suppress(OSError):
-        return within(READ_TIMEOUT_S, read_often)
-    return math.nan, math.nan
 
 
 class _Trial:

@@ -15,8 +15,7 @@ from moneq._errors import Error
 from moneq._view import View
 from moneq.agent import deputy_process
 from moneq.agent.deputy import Starter
-from moneq.agent.loading import load_backend
-from moneq.backends.contract import Backend
+from moneq.backends.contract import Backend, load_backend
 
 _MOST_BLIND_AGENTS = 16
 _RANK = struct.Struct("i")

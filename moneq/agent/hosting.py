@@ -1,14 +1,13 @@
-"""The agent's part in a run without MPI, in which every process of the node talks to it."""
+"""Opens a run without MPI, in which every process of the node talks to the agent."""
 
 import math
 import socket
 import time
 from contextlib import closing
 
-from moneq import _bundle, _plugins, _wire
-from moneq._errors import Error
+from moneq import _bundle, _plugins
 from moneq._wire import Json, Record
-from moneq.agent import destination, domains, enrolling, introduction
+from moneq.agent import destination, enrolling, introduction
 from moneq.agent.door import Caller, Door, job_size
 from moneq.agent.introduction import Introduction, Member
 from moneq.agent.node import Node, Opening
@@ -18,8 +17,6 @@ from moneq.agent.node import Node, Opening
 _LULL_S = 5.0
 _LONGEST_MUSTER_S = 20.0
 _ASSISTANTS_TIMEOUT_S = 30.0
-_REVIEW_S = 1.0
-_HASTY_REVIEW_S = 0.02
 _TWINS = (
     "the launcher took one machine for several nodes, so its energy is counted more than once. "
     "Start one launcher on each machine."
@@ -30,8 +27,6 @@ class Host:
     def __init__(self, listener: socket.socket) -> None:
         self._door = Door(listener)
         self._welcome: Json = {}  # What every rank is told of the run.
-        self._leaving: dict[Caller, float] = {}  # With when each wants its answer.
-        self._has_left: set[Caller] = set()
 
     def run(self) -> None:
         with closing(self._door):
@@ -44,8 +39,11 @@ class Host:
                 return
             if not node:
                 return
-            self._attend(node)
-        self._save(node)
+            from moneq.agent.attending import Attendant  # The first sample need not wait for it.
+
+            attendant = Attendant(self._door, node, self._welcome)
+            attendant.attend()
+        attendant.save()
 
     def _muster(self) -> list[Caller]:
         door, begun = self._door, time.monotonic()
@@ -146,75 +144,6 @@ class Host:
             caller.index = index
             caller.reply(self._welcome | {"index": index} | (first if caller is lowest else {}))
         node.start_chores()
-
-    def _attend(self, node: Node) -> None:
-        """Returns when no rank is running any more."""
-        reviewed = time.monotonic()
-        while True:
-            for caller in self._door.callers:
-                if caller.member and caller.index is None and caller.is_connected:
-                    self._admit(node, caller)
-            staying = [caller for caller in self._door.callers if caller not in self._has_left]
-            if not any(c.index is not None and node.is_running(c.index) for c in staying):
-                return
-            now = time.monotonic()
-            for caller in [caller for caller, due in self._leaving.items() if due <= now]:
-                del self._leaving[caller]
-                caller.reply({})
-            if now - reviewed >= _REVIEW_S:
-                reviewed = now
-                node.review()
-            # A dying process closes its socket a moment before it is seen to be dead.
-            is_dying = any(
-                c.index is not None and not c.is_connected and node.is_running(c.index)
-                for c in staying
-            )
-            pause_s = _HASTY_REVIEW_S if is_dying else _REVIEW_S
-            timeout_s = min([pause_s, *(due - now for due in self._leaving.values())])
-            for caller, kind, request in self._door.requests(timeout_s):
-                self._answer(node, caller, kind, request)
-
-    def _admit(self, node: Node, caller: Caller) -> None:
-        try:
-            caller.index = node.admit(_member_of(caller))
-        except OSError:
-            caller.refuse(Error("a rank has come too late, and the spool has no room for it"))
-        else:
-            caller.reply(self._welcome | {"index": caller.index})
-
-    def _answer(self, node: Node, caller: Caller, kind: bytes, request: Record) -> None:
-        if kind == _wire.PREPARE:
-            caller.member = Member.of(request)
-        elif kind == _wire.DOMAINS:
-            caller.reply(domains.reading(node.recording))
-        elif kind == _wire.LEAVE:
-            self._has_left.add(caller)
-            self._leaving[caller] = time.monotonic() + request.number("patience_ms") / 1000
-
-    def _save(self, node: Node) -> None:
-        came, expected = len(node.ranks), self._door.local_size or 0
-        if came < expected:
-            node.identity["shortcomings"] = [
-                f"only {came} of the node's {expected} processes called Initialize. The others' "
-                "own GPUs and CPU time are left out. Call it in all of them."
-            ]
-        # A rank detaches before it says so, and the last one must be there to hear the outcome.
-        deadline = time.monotonic() + _REVIEW_S
-        node.recording.stop()
-        while time.monotonic() < deadline and any(
-            c.index is not None and c.is_connected and c not in self._has_left
-            for c in self._door.callers
-        ):
-            for caller, kind, request in self._door.requests(deadline - time.monotonic()):
-                self._answer(node, caller, kind, request)
-        outcome = node.rescue()
-        if not outcome.get("has_failed"):
-            outcome.pop("problem", None)  # Other nodes are still running, which is no news.
-        listeners = [caller for caller in self._leaving if caller.is_connected]
-        for caller in listeners[-1:]:
-            caller.reply(outcome | {"speaks": True})
-        for caller in listeners[:-1]:
-            caller.reply(outcome | {"summary": None})
 
 
 def _introduction_of(caller: Caller) -> Introduction:

@@ -46,6 +46,12 @@ class Rank:
         fields = _stat(self.pid)
         return bool(fields) and fields[0] not in "ZX" and fields[19:20] == self.start_time
 
+    def watch_end(self) -> list[int]:
+        """A descriptor that becomes readable when it ends, or none before Linux 5.3."""
+        with suppress(AttributeError, OSError):
+            return [os.pidfd_open(self.pid)]
+        return []
+
 
 def wake_on_traffic(channel: socket.socket) -> None:
     """If this agent is stopped, a rank's next request or its death has it go on."""
@@ -73,8 +79,16 @@ def cpus_of(pids: Iterable[int]) -> set[int]:
     return cpus
 
 
-def take_cpu_set(pids: Sequence[int]) -> None:
-    """Run wherever a rank or its launcher may, instead of crowding one rank's core."""
+def take_cpu_set(pids: Sequence[int], chosen: Sequence[int] | None) -> bool:
+    """Run on the `chosen` CPUs, or else wherever a rank or its launcher may.
+
+    That is instead of crowding one rank's core. Returns False if the choice was refused.
+    """
+    if chosen:
+        with suppress(OSError):
+            os.sched_setaffinity(0, chosen)
+            return True
     launchers = {int(fields[1]) for fields in map(_stat, pids) if fields} - {0}
     with suppress(OSError):
         os.sched_setaffinity(0, cpus_of({0, *pids, *launchers}))
+    return not chosen

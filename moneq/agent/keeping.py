@@ -4,13 +4,16 @@ import json
 import os
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from moneq import _parts, _private
 from moneq._wire import Json
-from moneq.agent import job, rescue
-from moneq.agent.bundling import Bundler
+from moneq.agent import job
 from moneq.agent.spool import MANIFEST, VERSION, Spool, remove
 from moneq.agent.survey import Caveats
+
+if TYPE_CHECKING:  # The first sample need not wait for what saves the data.
+    from moneq.agent.bundling import Bundler
 
 
 class Keeper:
@@ -19,7 +22,7 @@ class Keeper:
     ) -> None:
         self.identity, self.caveats, self.spool = identity, caveats, spool
         self.ranks = ranks  # By the index of their clocks.
-        self.is_heir = False
+        self.is_heir = self.needs_review = False
 
     def write_manifest(self) -> None:
         """With it, another process can make the node's bundle from the spool alone."""
@@ -35,7 +38,9 @@ class Keeper:
         with suppress(OSError):  # The spool is full, so checkpoints must do.
             _private.write_whole(path, json.dumps(manifest).encode(), is_durable=False)
 
-    def bundler(self) -> Bundler:
+    def bundler(self) -> "Bundler":
+        from moneq.agent.bundling import Bundler
+
         return Bundler(self.identity, self.caveats, self.spool)
 
     def stop(self) -> bytes:
@@ -49,7 +54,7 @@ class Keeper:
         return {"shortcomings": [f"the program {how}."]}
 
     def review(self) -> None:
-        """Called about once a second."""
+        """Called about once a second, if it `needs_review`."""
 
     def is_running(self, index: int) -> bool:
         return not self.spool.clocks.has_left(index) and self.ranks[index].is_alive()
@@ -65,6 +70,8 @@ class Keeper:
         return True
 
     def rescue(self) -> Json:
+        from moneq.agent import rescue
+
         if not self.spool.start_ns or not self.identity["run"]["output"]:
             self.discard()
             return {}

@@ -2,11 +2,8 @@
 
 import os
 import sys
-from functools import reduce
 from importlib import import_module
 from types import ModuleType
-
-from moneq.backends.contract import Backend
 
 
 def add_installed_path() -> None:
@@ -25,15 +22,3 @@ def import_installed(name: str) -> ModuleType:
         # The agent starts without site, which some ways of installing a package rely on.
         import_module("site").main()
         return import_module(name)
-
-
-def load_backend(name: str, target: str = "") -> Backend:
-    """A plug-in's `target` is the `module:object` of a Backend, or of its class."""
-    module, _, attribute = (target or f"moneq.backends.{name}").partition(":")
-    found: object = import_installed(module)
-    found = reduce(getattr, (attribute or "BACKEND").split("."), found)
-    backend = found() if isinstance(found, type) else found
-    if not isinstance(backend, Backend):
-        raise TypeError(f"{target} is no moneq.plugin.Backend")
-    backend.name = name
-    return backend

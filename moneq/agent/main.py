@@ -10,7 +10,7 @@ import socket
 from contextlib import suppress
 
 from moneq._wire import AGENT_FD
-from moneq.agent import job, salvage
+from moneq.agent import job
 from moneq.agent.checkpoints import JOB_SIGNALS
 from moneq.agent.deputy_process import close_all_but
 from moneq.agent.service import Service
@@ -35,5 +35,7 @@ def main() -> None:
         Host(channel).run()
     else:
         Service(channel).run()
-    salvage.await_sweep()
+    from moneq.agent.salvage import await_sweep
+
+    await_sweep()
     os._exit(0)  # A sensor's read may be blocked, and nothing is left to flush.

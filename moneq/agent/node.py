@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 from moneq import _parts
-from moneq._errors import Error, cause
+from moneq._errors import INSTEAD, Error, cause
 from moneq._wire import Json
-from moneq.agent import further, job, publishing, recording, salvage, spool
+from moneq.agent import further, job, publishing, recording, spool
 from moneq.agent.checkpoints import Checkpoints
 from moneq.agent.introduction import Introduction, Member
 from moneq.agent.keeping import Keeper
@@ -17,6 +17,11 @@ from moneq.agent.surveyor import Surveyor
 MOST_RANKS = 4096
 # Clocks for latecomers, and for the programs under `moneq run`. They cost nothing until claimed.
 _SPARE_RANKS = min(max(2 * (os.cpu_count() or 1), 64), 1024)
+_UNJOINED = (
+    "the launcher started several processes, but MPI has not joined them into one job. Each "
+    "reports its whole node, so do not add their files up. Give srun the --mpi option that your "
+    "MPI needs, or use that MPI's own mpiexec."
+)
 
 
 class Opening:
@@ -35,17 +40,23 @@ class Opening:
                 "on a communicator with fewer"
             )
         self.identity, self.introduction, self.members = identity, own, members
+        identity["doubts"] += [_UNJOINED] * bool(own.facts.text("is_unjoined"))
         pids = [member.pid for member in members]
         self.ranks = {index: job.Rank(pid) for index, pid in enumerate(pids)}
-        job.take_cpu_set(pids)
+        self.has_chosen_cpus = job.take_cpu_set(pids, own.settings.agent_cpus)
         self._surveyor = Surveyor(
             own.settings, job.with_descendants(pids), plugins, [member.view for member in members]
         )
         self._meeting = further.Meeting() if self._surveyor.further_ranks else None
 
     def invitation(self) -> Json:
-        ranks = self._surveyor.further_ranks
-        return {"meeting": self._meeting.name, "assistant": ranks} if self._meeting else {}
+        if not self._meeting:
+            return {}
+        return {
+            "meeting": self._meeting.name,
+            "assistant": self._surveyor.further_ranks,
+            "cpus": " ".join(map(str, self.introduction.settings.agent_cpus or ())),
+        }
 
     def conclude(self) -> Survey:
         if not self._meeting:
@@ -66,6 +77,11 @@ class Node(Keeper):
         self._shown = own.facts.all("shown")
         self.survey = opening.conclude()
         self.problems = [str(loss) for loss in self.survey.losses]
+        if not opening.has_chosen_cpus:
+            self.problems.append(
+                "the job may use none of the CPUs in MONEQ_AGENT_CPUS. Name one that is in its "
+                f"allocation.{INSTEAD}the agent shares the job's CPUs."
+            )
         if not self.survey.in_total:
             self.problems.append(
                 "no power sensor can be read, so no energy is recorded. Add estimate to "
@@ -83,6 +99,11 @@ class Node(Keeper):
         )
         self.recording.clocks.announce_total(bool(self.survey.in_total), self.survey.is_estimated)
         super().__init__(identity, self.survey.caveats(), self.recording, ranks)
+        sources = self.survey.sources
+        has_choice = sum(s.sensor.is_countable for s in sources) > len(self.survey.in_total)
+        # Ranks have been told that the live total is an estimate, so it stays one.
+        self._may_recount = has_choice and not self.survey.is_estimated
+        self.needs_review = self._may_recount or any(source.deputy for source in sources)
 
     def places(self) -> Json:
         return {"clocks": self.recording.clocks_path, "spool": self.recording.folder}
@@ -97,6 +118,9 @@ class Node(Keeper):
 
     def start_chores(self) -> None:
         """What the ranks need not wait for."""
+        # Now, since the installation may be out of reach by the time that the run must be saved.
+        from moneq.agent import bundling, salvage  # noqa: F401
+
         if self.identity["run"]["output"]:
             self._checkpoints = Checkpoints(self.identity, self._checkpoint)
             if self.identity["node"] == 0:
@@ -141,11 +165,6 @@ class Node(Keeper):
         return super().stop()
 
     def review(self) -> None:
-        recording = self.recording
-        recording.silence_the_dead()
-        has_choice = sum(s.sensor.is_countable for s in self.survey.sources) > len(
-            self.survey.in_total
-        )
-        # Ranks have been told that the live total is an estimate, so it stays one.
-        if recording.start_ns and has_choice and not self.survey.is_estimated:
-            recording.recount()
+        self.recording.silence_the_dead()
+        if self.recording.start_ns and self._may_recount:
+            self.recording.recount()

@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from moneq import _sampler
-from moneq._settings import ALL_BACKENDS, SHORTEST_INTERVAL_S, Settings
+from moneq._settings import SHORTEST_INTERVAL_S, Settings
 from moneq.agent.exploring import Source
+from moneq.backends.contract import chosen_interval_s
 
 _SHORTEST_DEFAULT_INTERVAL_S = 0.01
 # A failing sensor is still tried this often, in seconds or in ticks, whichever is longer.
@@ -44,13 +45,10 @@ def plans(sources: list[Source], settings: Settings) -> list[Plan]:
 
 def _plan(sources: list[Source], settings: Settings) -> Plan:
     sensors = [source.sensor for source in sources]
-    intervals = settings.interval or {}
     refresh_s = min(sensor.refresh_s for sensor in sensors)
     default_s = max(refresh_s, _SHORTEST_DEFAULT_INTERVAL_S)
-    common_s = intervals.get(ALL_BACKENDS, default_s)
-    if not any(sensor.is_energy for sensor in sensors):
-        common_s = max(common_s, default_s)  # Faster would cost time and sharpen no joule.
-    row_s = intervals.get(sources[0].backend.name, common_s)
+    has_energy = any(sensor.is_energy for sensor in sensors)
+    row_s = chosen_interval_s(settings, sources[0].backend.name, default_s, has_energy)
     if any(sensor.is_activity for sensor in sensors):
         row_s = max(row_s, refresh_s)
 

@@ -21,7 +21,7 @@ from moneq.agent.totals import Total
 class Recording(Spool):
     def __init__(self, folder: str, plans: list[Plan], sizes: Sizes) -> None:
         super().__init__(folder, plans, sizes)
-        self._lock = spool.lock(folder, is_new=True)  # For as long as this process lives.
+        spool.lock(folder, is_new=True)  # For as long as this process lives.
         self._stopped_ns = 0
         numbers: dict[Deputy | None, list[int]] = {None: []}
         for number, plan in enumerate(plans):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from moneq import _bundle, _parts, _wire
 from moneq._errors import Error, cause
 from moneq._wire import Json, Record
-from moneq.agent import destination, domains, further, introduction, job, publishing, salvage
+from moneq.agent import destination, domains, further, introduction, job, publishing
 from moneq.agent.introduction import Introduction, Member
 from moneq.agent.keeping import Keeper
 from moneq.agent.node import Node, Opening
@@ -20,6 +20,7 @@ class Service:
         self._channel = channel
         self._introduction: Introduction | None = None
         self._starter: job.Rank | None = None
+        self._starters_end: list[int] = []
         self._opening: Opening | None = None
         self._node: Keeper | None = None
         self._first_agent: socket.socket | None = None  # If this is a further agent.
@@ -40,8 +41,12 @@ class Service:
 
     def _await_request(self) -> bool:
         # A child of the rank may keep the socket open, so its closing is not enough to go by.
-        while not select.select([self._channel], [], [], 1.0)[0]:
-            if self._starter and not self._starter.is_alive():
+        watched = [self._channel.fileno(), *self._starters_end]
+        is_idle = self._starters_end and self._node and not self._node.needs_review
+        while watched[0] not in (
+            ready := select.select(watched, [], [], None if is_idle else 1)[0]
+        ):
+            if ready or (self._starter and not self._starter.is_alive()):
                 return False
             if self._node:
                 self._node.review()
@@ -70,12 +75,14 @@ class Service:
             return {}
         request = Record.decode(body)
         if kind == _wire.ASSIST:
-            job.take_cpu_set([request.number("pid")])
+            job.take_cpu_set([request.number("pid")], list(map(int, request.text("cpus").split())))
             self._first_agent = further.join(request.text("meeting"), request.number("rank"))
             return {}
         if kind == _wire.HELLO:
             return self._greet(request)
         if kind == _wire.INHERIT:
+            from moneq.agent import salvage
+
             self._greet(request)
             is_shown = bool(request.number("is_shown"))
             self._node = salvage.inherit(request.text("spool"), request.text("why"), is_shown)
@@ -90,6 +97,7 @@ class Service:
 
     def _greet(self, facts: Record) -> Json:
         self._starter = job.Rank(facts.number("pid"))
+        self._starters_end = self._starter.watch_end()
         self._introduction = own = Introduction(facts)
         return own.questions() | {
             "may_be_on_card": "emon" in (own.settings.backends or ["emon"]),

@@ -18,7 +18,7 @@ from moneq.backends.contract import Backend
 USUAL_PLACES = ("/dev/shm", "/tmp")
 MANIFEST = "manifest"
 # Raise it with any change to the manifest, or to the layout of the spool's other files.
-VERSION = 3
+VERSION = 4
 
 _BACKEND_TRAITS = ("name", "is_estimate", "spans_hosts", "groups_are_meters")
 

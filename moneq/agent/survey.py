@@ -8,7 +8,7 @@ from moneq.agent import portable
 from moneq.agent.exploring import Finding, Obstacle, Source
 from moneq.agent.health import Meter
 from moneq.agent.totals import Total
-from moneq.backends.contract import EXTRAPOLATION, Sensor
+from moneq.backends.contract import Sensor
 from moneq.backends.probes import Elsewhere
 
 # For GPUs that are there, and of which nothing more is known.
@@ -81,17 +81,21 @@ def summed_up(
         is_wanted = finding.backend.name in chosen and not finding.sources
         for obstacle in finding.obstacles:
             sensor = obstacle.sensor
-            if sensor and obstacle.is_fault and sensor.is_countable and not sensor.is_foreign:
+            if not obstacle.is_fault:
+                is_loss = False
+            elif not sensor:
+                is_loss = True
+                # If it gave nothing at all, another back end may have its GPUs.
+                if finding.backend.is_gpu_vendor and (finding.sources or not has_gpus):
+                    unread.append(_UNSEEN_GPUS)
+            elif finding.backend.is_estimate:  # It is no hardware that a total could lack.
+                is_loss = sensor.is_countable
+            elif sensor.is_countable and not sensor.is_foreign:
                 is_news = all(sensor.device != other.device for _, other in unread)
                 is_loss = is_news and total.is_measured and total.lacks(obstacle.backend, sensor)
                 unread.append((obstacle.backend, sensor))
             else:
-                is_loss = obstacle.is_fault and not sensor
-                # If it gave nothing at all, another back end may have its GPUs.
-                if is_loss and finding.backend.is_gpu_vendor and (finding.sources or not has_gpus):
-                    unread.append(_UNSEEN_GPUS)
-            if finding.backend.is_asked_for and obstacle.is_fault:
-                is_loss = not sensor or sensor.name != EXTRAPOLATION  # Its estimate has said it.
+                is_loss = finding.backend.is_asked_for
             losses += [obstacle] * (is_wanted or is_loss)
     return Survey(
         [source._replace(counted=i in total.counted) for i, source in enumerate(sources)],

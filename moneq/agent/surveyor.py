@@ -7,17 +7,16 @@ from functools import partial
 
 from moneq import _sampler, backends
 from moneq._errors import cause
+from moneq._patience import within
 from moneq._settings import Settings
 from moneq._view import View, own_view
 from moneq.agent import deputy_process, exploring, further
 from moneq.agent.allotting import Allotments
 from moneq.agent.deputy import Deputy, Starter
 from moneq.agent.exploring import FAULT_REMEDY, Finding, Obstacle
-from moneq.agent.loading import load_backend
-from moneq.agent.patience import within
 from moneq.agent.survey import Survey, first_total, summed_up
 from moneq.backends import signs
-from moneq.backends.contract import Backend, route_of
+from moneq.backends.contract import Backend, load_backend
 from moneq.backends.machine import Machine, NeedsOwnProcess
 
 # Ranks wait 30 s for the agent. A back end that hangs gets half of what is left of this.
@@ -57,13 +56,13 @@ class Surveyor:
         ]
         for name in dict.fromkeys([*names, *signs.switched_on(settings)]):
             if backend := self._load(name, plugins.get(name, "")):
-                self._routes.setdefault(route_of(backend), []).append(backend)
+                self._routes.setdefault(backend.route, []).append(backend)
         self._found = {
             route: self._best_route(members)
             for route, members in self._routes.items()
             if not members[0].is_estimate
         }
-        with_library = {route_of(d.backend) for d in self._deputies}
+        with_library = {d.backend.route for d in self._deputies}
         self._confined = [r for r in with_library if self._routes[r][0].is_gpu_vendor]
         self._spokesmen: list[int | None] = [0] * len(views)
         if self._confined or any(any(found.allotments) for found in self._found.values()):
@@ -130,8 +129,10 @@ class Surveyor:
     def _load(self, name: str, target: str) -> Backend | None:
         if name in backends.NAMES:
             return load_backend(name)
+        from moneq.agent import plugins
+
         try:
-            return within(self._timeout_s(), partial(load_backend, name, target))
+            return within(self._timeout_s(), partial(plugins.load, name, target))
         except (Exception, SystemExit) as error:
             reason = f"cannot load the plug-in {target.rstrip(':')} ({cause(error)})"
             self._load_failures.append(Obstacle(name, reason, FAULT_REMEDY, is_fault=True))

@@ -7,8 +7,9 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+from moneq._hardware import NODE, PART_KINDS
 from moneq.agent.health import Fault, Meter, fault, worth
-from moneq.backends.contract import PART_KINDS, Sensor
+from moneq.backends.contract import Sensor
 
 
 class _Claim(NamedTuple):
@@ -136,7 +137,7 @@ class Total:
         """Without the node itself, which holds everything whether that is declared or not."""
         ancestors: list[str] = []
         parent = sensor.part_of
-        while parent and parent != "node" and parent not in ancestors:
+        while parent and parent != NODE and parent not in ancestors:
             ancestors.append(parent)
             parent = self._parents.get(parent, "")
         return ancestors

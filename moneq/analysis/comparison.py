@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moneq._extras import needed_for
-from moneq.analysis.coverage import caveats, shared_coverage
+from moneq.analysis.coverage import Named, caveats, shared_coverage
 from moneq.store.run import Run
 from moneq.store.wording import plural, some_of
 
 _ROUNDING = 1e-9  # A change this small comes from the arithmetic.
-
-Named = tuple[str, Run]  # With its path as the user gave it.
 
 
 @dataclass

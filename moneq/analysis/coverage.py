@@ -11,49 +11,65 @@ from moneq._errors import Error
 from moneq.store.run import Run
 from moneq.store.wording import plural, printable, some_of
 
-_WHOLE, _NOTHING, _ESTIMATE = "the whole node", "nothing", "an estimate"
+Named = tuple[str, Run]  # With its path as the user gave it.
+
 _BEARABLE_LOSS = 0.05
 
 
+class _Cover(NamedTuple):
+    """Of one sensor."""
+
+    what: str
+    is_estimate: bool = False
+    basis: str = ""  # What tells two estimates apart, if `what` does not.
+
+
+_WHOLE = _Cover("the whole node")
+
+
 class _Coverage(NamedTuple):
-    nodes: Counter[str]  # How many nodes' totals cover the same.
+    nodes: Counter[frozenset[_Cover]]  # How many nodes' totals cover the same.
     missing: list[str]
 
     def __str__(self) -> str:
+        worded = [
+            (" + ".join(sorted(cover.what for cover in own)) or "nothing", count)
+            for own, count in self.nodes.items()
+        ]
         covers = [
-            f"{what} on {plural(count, 'node')}" if len(self.nodes) > 1 else what
-            for what, count in sorted(self.nodes.items())
+            f"{what} on {plural(count, 'node')}" if len(worded) > 1 else what
+            for what, count in sorted(worded)
         ]
         return " and ".join(covers) + f" (missing {', '.join(self.missing)})" * bool(self.missing)
 
-    def share(self, start: str) -> Fraction:
-        own = sum(count for what, count in self.nodes.items() if what.startswith(start))
-        return Fraction(own, self.nodes.total())
+    def share(self, *covers: frozenset[_Cover]) -> Fraction:
+        return Fraction(sum(self.nodes[own] for own in covers), self.nodes.total())
 
     @property
-    def estimates(self) -> set[str]:
-        return {what for what in self.nodes if what.startswith(_ESTIMATE)}
+    def estimates(self) -> set[frozenset[_Cover]]:
+        return {own for own in self.nodes if any(cover.is_estimate for cover in own)}
 
     @property
     def extent(self) -> tuple[object, ...]:
         """Jobs may differ in size, and in how many of their nodes have GPUs."""
-        return set(self.nodes), self.missing, self.share(_WHOLE), self.share(_NOTHING)
+        shares = self.share(frozenset([_WHOLE])), self.share(frozenset())
+        return set(self.nodes), self.missing, *shares
 
 
-def shared_coverage(runs: Sequence[tuple[str, Run]]) -> str:
-    """What all these totals cover, in words. Raises `Error` if they are not alike."""
+def shared_coverage(runs: Sequence[Named], opening: str = "cannot compare") -> str:
+    """What all these totals cover, in words. If they differ, `opening` starts the `Error`."""
     for name, run in runs:
         if fault := _fault(run):
-            raise Error(printable(f"cannot compare: {name} {fault}"))
+            raise Error(printable(f"{opening}: {name} {fault}"))
     (first, expected), *others = [(name, _coverage(run)) for name, run in runs]
     for name, found in others:
         if remedy := _mismatch(expected, found):
             cause = f"the total of {first} is {expected}, and that of {name} is {found}."
-            raise Error(printable(f"cannot compare: {cause} {remedy}"))
+            raise Error(printable(f"{opening}: {cause} {remedy}"))
     return str(expected)
 
 
-def caveats(runs: Sequence[tuple[str, Run]]) -> Iterator[str]:
+def caveats(runs: Sequence[Named]) -> Iterator[str]:
     """What does not rule a comparison out, but may explain a change."""
     routes = {_backends(run): name for name, run in runs}
     if len(routes) > 1:
@@ -62,7 +78,7 @@ def caveats(runs: Sequence[tuple[str, Run]]) -> Iterator[str]:
     if lacking := [name for name, run in runs if _lost_share(run)]:
         worst = max(_lost_share(run) for _, run in runs)
         yield f"gaps cost {some_of(lacking, quote='')} up to {worst:.2%} of the energy."
-    if shared := [name for name, run in runs if any("was shared" in w for w in run.warnings)]:
+    if shared := [name for name, run in runs if run.nodes["shared"].any()]:
         yield f"other programs' energy is in {some_of(shared, quote='')}, as nodes were shared."
 
 
@@ -83,13 +99,16 @@ def _fault(run: Run) -> str:
 
 
 def _mismatch(one: _Coverage, other: _Coverage) -> str:
-    if one.share(_ESTIMATE) != other.share(_ESTIMATE):
+    if one.share(*one.estimates) != other.share(*other.estimates):
         return (
             "An estimate cannot be set against a measurement. Repeat the estimated runs where "
             "`moneq sensors` finds a power sensor."
         )
     if one.estimates != other.estimates:
-        return "They assume different watts. Repeat the runs with one MONEQ_ESTIMATE_WATTS."
+        return (
+            "They assume different watts. Repeat the runs with one MONEQ_ESTIMATE_WATTS or "
+            "MONEQ_MODEL."
+        )
     if one.extent != other.extent:
         return (
             "They cover different parts. Repeat the runs with the same sensors, which "
@@ -112,16 +131,24 @@ def _lost_share(run: Run) -> float:
 
 def _coverage(run: Run) -> _Coverage:
     counted = run.node_sensors[run.node_sensors["counted"]]
-    covers = [_covered_by(sensor) for sensor in run.sensors]
-    by_node: list[set[str]] = [set() for _ in range(len(run.nodes))]
+    covers = [[_measure(sensor), _estimate(sensor)] for sensor in run.sensors]
+    is_estimated = run.nodes["estimated"].tolist()
+    by_node: list[set[_Cover]] = [set() for _ in range(len(run.nodes))]
     for node, sensor in counted[["node", "sensor"]].tolist():
-        by_node[node].add(covers[sensor])
-    return _Coverage(Counter(" + ".join(sorted(own)) or _NOTHING for own in by_node), run.missing)
+        by_node[node].add(covers[sensor][is_estimated[node]])
+    return _Coverage(Counter(map(frozenset, by_node)), run.missing)
 
 
-def _covered_by(sensor: np.void) -> str:
-    if sensor["backend"] == "estimate":  # Its step is the energy of one CPU nanosecond.
-        return f"{_ESTIMATE} at {sensor['resolution'] * 1e9:.6g} W per hardware thread"
+def _measure(sensor: np.void) -> _Cover:
     if sensor["device"].startswith("module-"):
-        return "modules"
-    return _WHOLE if sensor["kind"] == "node" else str(sensor["kind"])
+        return _Cover("modules")
+    return _WHOLE if sensor["kind"] == "node" else _Cover(sensor["kind"])
+
+
+def _estimate(sensor: np.void) -> _Cover:
+    if (sensor["backend"], sensor["name"]) == ("estimate", "job-cpu-estimate"):
+        watts = sensor["resolution"] * 1e9  # Its step is the energy of one CPU nanosecond.
+        return _Cover(f"an estimate at {watts:.6g} W per hardware thread", True)
+    # The limits name the model and its error, or the watts that an exported run assumed.
+    what = "an estimate by a model" if sensor["backend"] == "estimate" else "an imported estimate"
+    return _Cover(what, True, sensor["limits"])

@@ -8,7 +8,7 @@ import numpy as np
 from moneq._errors import Error
 from moneq._model import KINDS
 from moneq.analysis import model_names
-from moneq.analysis.coverage import caveats, shared_coverage
+from moneq.analysis.coverage import Named, caveats, shared_coverage
 from moneq.analysis.model_data import (
     Floats,
     Observations,
@@ -24,8 +24,6 @@ from moneq.analysis.model_predict import Trials, clock
 from moneq.analysis.model_spans import BACKEND, spans
 from moneq.store.run import Run
 from moneq.store.wording import plural, printable, some_of
-
-Named = tuple[str, Run]  # With its path as the user gave it.
 
 GROUPS = ("run", "command", "setting", "frequency", "ranks")
 MOST_RUNS = 2000
@@ -104,10 +102,7 @@ def _checked(
     warnings = [f"left out {plural(repeats, 'file')}, as the same run was given before."]
     warnings *= bool(repeats)
     if needs_energy:
-        try:
-            shared_coverage(runs)
-        except Error as error:
-            raise Error(str(error).replace("cannot compare", opening, 1)) from None
+        shared_coverage(runs, opening)
         warnings += caveats(runs)
         if missing := runs[0][1].missing:
             warnings.append(f"the runs' totals lack {' and '.join(missing)} power.")

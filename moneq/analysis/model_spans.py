@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moneq._model import PART_KINDS
+from moneq._hardware import PART_KINDS
 from moneq.analysis import totals
 from moneq.analysis.model_data import Floats, Places, refusal
 from moneq.store.run import Run
@@ -54,9 +54,10 @@ def _meters(series: list[Series], kind: str) -> list[tuple[Series, int]]:
     if kind == "other":  # What the parts leave unexplained.
         parts = [(one, -1) for part in PART_KINDS for one, _ in _meters(series, part)]
         return [(one, 1) for one in counted] + parts
-    facts = ("backend", "name", "kind", "unit", "device", "part_of", "limits")
     sensors = [
-        totals.Sensor._make([n, *map(one.sensor.get, facts), one.counted, np.any(one.energy_j > 0)])
+        totals.Sensor._make(
+            [n, *map(one.sensor.get, totals.DECLARED), one.counted, np.any(one.energy_j > 0)]
+        )
         for n, one in enumerate(series)
         if one.sensor["unit"] in ("J", "W")
     ]

@@ -8,6 +8,7 @@ import numpy as np
 
 from moneq.analysis.envelope import Envelope, Floats, Pool, envelope, occupancy
 from moneq.analysis.lines import Line, lines_by_unit
+from moneq.store.calls import call_slabs
 from moneq.store.run import Run
 from moneq.store.samples import Samples, samples
 from moneq.store.wording import by_energy
@@ -140,7 +141,7 @@ def _bridged(level: Floats) -> Floats:
 def _regions(run: Run, edges_s: Floats) -> tuple[dict[int, Floats], int]:
     inside = {region: np.zeros(len(edges_s) - 1) for region in by_energy(run)[:_MARKED_REGIONS]}
     ranks, logged = set(), 0
-    while len(calls := run._calls(logged, logged + _SLAB_CALLS)):
+    for calls in call_slabs(run, _SLAB_CALLS):
         logged += len(calls)
         ranks.update(np.unique(calls["rank"]).tolist())
         for region, sums in inside.items():

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
+from moneq._hardware import NODE
 from moneq.analysis import totals
-from moneq.analysis.totals import NODE, Sensor, Sensors, Total
+from moneq.analysis.totals import Sensor, Sensors, Total
 from moneq.store.wording import plural, some_of
 
 NODE_TO_PARTS = "node and parts"

@@ -83,6 +83,7 @@ def roofline(sources: Iterable[Source], choice: Choice, is_drawn: bool = False) 
     for source in sources:
         is_logged, lacking = np.zeros(len(FIELDS), bool), set[str]()
         roofs: dict[str, Roof] = {}
+        earlier = len(workloads.numbers)
         for batch in source.batches:
             if batch.model not in roofs:
                 roofs[batch.model] = _roof(source.path, batch.model, choice)
@@ -97,8 +98,7 @@ def roofline(sources: Iterable[Source], choice: Choice, is_drawn: bool = False) 
             is_logged |= batch.is_logged
             if judged.is_valid.any():
                 lacking.update(np.array(FIELDS)[~batch.is_logged].tolist())
-        pairs = zip(workloads.numbers, workloads.totals(), strict=True)
-        own = [totals for key, totals in pairs if key.file == source.path]
+        own = list(workloads.totals(earlier))
         sums = {name: sum(totals[name] for totals in own) for name in (own[0] if own else ())}
         roofline_doubts.check(source.path, is_logged, sums)
         doubts = roofline_doubts.doubts(sums, lacking, roofs.values())

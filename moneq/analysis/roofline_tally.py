@@ -82,9 +82,9 @@ class Tally(Generic[Key]):
         kept = None if weight is None else weight[is_valid].astype(np.float32)
         self._pieces.append(_Piece(judged.valid, places, group[starts], counts[0].copy(), kept))
 
-    def totals(self) -> Iterator[dict[str, float]]:
-        """For each group, by `COUNTS` and `SUMS`."""
-        for row in self._totals[: len(self.numbers)]:
+    def totals(self, first: int = 0) -> Iterator[dict[str, float]]:
+        """For each group from number `first`, by `COUNTS` and `SUMS`."""
+        for row in self._totals[first : len(self.numbers)]:
             yield dict(zip((*COUNTS, *SUMS), row.tolist(), strict=True))
 
     def quartiles(self, measure: str) -> Floats:

@@ -5,11 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
+from moneq._hardware import NODE, PART_KINDS
+
 IN_BAND, CRAY = "in-band", "Cray's"
-NODE, MODULE = "node", "module"
-_KINDS = ("cpu", "memory", "gpu", MODULE)
+MODULE = "module"
+_KINDS = (*PART_KINDS, MODULE)
 # The names that back ends agree on. Any other back end has its own for the same hardware.
 _COMMON_NAME = re.compile(r"gpu-\w+:\w\w:\w\w\.\w|(package-|dram-|grace-|module-|mic)\d")
+# The columns of `Run.sensors` that a `Sensor` has, in its order.
+DECLARED = ["backend", "name", "kind", "unit", "device", "part_of", "includes"]
 
 
 class Sensor(NamedTuple):
@@ -22,7 +26,7 @@ class Sensor(NamedTuple):
     unit: str
     device: str
     part_of: str
-    limits: str
+    includes: str
     is_counted: bool
     is_alive: bool  # It read more than zero.
 
@@ -32,8 +36,8 @@ class Sensor(NamedTuple):
 
     @property
     def is_apu(self) -> bool:
-        """Its GPU holds the CPU and the memory too. The file says so nowhere else."""
-        return "whole APU" in self.limits
+        """Its GPU holds the CPU and the memory too."""
+        return self.kind == "gpu" and "cpu" in self.includes.split(",")
 
 
 Sensors = tuple[Sensor, ...]
@@ -63,7 +67,7 @@ def parts_of(devices: dict[str, list[Sensor]]) -> Parts:
     def kind_of(sensor: Sensor) -> str:
         return MODULE if sensor.device.startswith("module-") else sensor.kind
 
-    holders = {device for device, own in devices.items() if kind_of(own[0]) in _KINDS[:-1]}
+    holders = {device for device, own in devices.items() if kind_of(own[0]) in PART_KINDS}
     parts: Parts = {kind: {} for kind in _KINDS}
     for best, *_ in sorted(devices.values(), key=lambda own: _family(own[0]) != IN_BAND):
         # Cores and integrated GPUs stand for nothing, even where their package is unread.

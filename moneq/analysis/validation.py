@@ -3,24 +3,20 @@
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moneq._errors import from_nodes
-from moneq.analysis.pair_curves import Curve, Floats, curve_of
-from moneq.analysis.pair_fit import Estimate, Fit, fit
-from moneq.analysis.pairing import Layout, Pair
-from moneq.analysis.totals import Sensor, Sensors, Total, backends
-from moneq.store.run import Run, Table
-from moneq.store.samples import samples
+from moneq.analysis.node_fits import fit_nodes
+from moneq.analysis.node_groups import Group, groups_of
+from moneq.analysis.pair_curves import Floats
+from moneq.analysis.pair_fit import Estimate, Fit
+from moneq.analysis.pairing import Pair
+from moneq.analysis.totals import Total, backends
+from moneq.store.run import Run
 
-# A fit reads and searches whole timelines, so a large job has it on only some of its nodes.
-_FEWEST_FITTED, _MOST_FITTED, _FITTED_ROWS = 3, 16, 2**18
 _BEARABLE_LOSS = 0.001  # Of the run. With more, two sums are not of the same time.
 _COARSE_STEP = 0.02  # Of the run, whose two ends can each be off by a step.
-_DECLARED = ["backend", "name", "kind", "unit", "device", "part_of", "limits"]
 
 
 @dataclass
@@ -67,36 +63,17 @@ class Validation:
     warnings: list[str]
 
 
-class _Group(NamedTuple):
-    """Nodes with the same sensors."""
-
-    layout: Layout
-    nodes: NDArray[np.intp]
-    columns: dict[int, int]  # By sensor.
-    sums: Table  # Rows of `Run.node_sensors`, as nodes x sensors.
-
-    def of(self, sensors: Sensors, field: str) -> Floats:
-        return self.sums[field][:, [self.columns[sensor.number] for sensor in sensors]]
-
-
 def validate(run: Run, track: Callable[[list[int]], Iterable[int]] = iter) -> Validation:
-    groups = list(_groups(run))
-    pairs: dict[object, list[tuple[_Group, Pair]]] = {}
-    totals: dict[object, list[tuple[_Group, Total]]] = {}
+    groups = list(groups_of(run))
+    pairs: dict[object, list[tuple[Group, Pair]]] = {}
+    totals: dict[object, list[tuple[Group, Total]]] = {}
     for group in groups:
         for pair in group.layout.pairs:
             pairs.setdefault(pair.key, []).append((group, pair))
         for total in group.layout.totals:
             totals.setdefault((total.name, *_sources(total).items()), []).append((group, total))
 
-    chosen = {key: _chosen(run, [group for group, _ in own]) for key, own in pairs.items()}
-    group_of = {node: group for group in groups for node in group.nodes.tolist()}
-    fits: dict[object, dict[int, Fit]] = {key: {} for key in pairs}
-    for node in track(sorted(set().union(*chosen.values()))):
-        curves = _curves(run, node)
-        for pair in group_of[node].layout.pairs:
-            if node in chosen[pair.key]:
-                fits[pair.key][node] = _fit(pair, curves)
+    fits = fit_nodes(run, {key: [group for group, _ in own] for key, own in pairs.items()}, track)
     return Validation(
         [_agreement(run, own, fits[key]) for key, own in pairs.items()],
         [_possible_total(run, own) for own in totals.values()],
@@ -104,7 +81,7 @@ def validate(run: Run, track: Callable[[list[int]], Iterable[int]] = iter) -> Va
     )
 
 
-def _warnings(run: Run, groups: list[_Group]) -> Iterator[str]:
+def _warnings(run: Run, groups: list[Group]) -> Iterator[str]:
     warned: dict[str, list[int]] = {}
     for group in groups:
         for text in group.layout.warnings:
@@ -120,57 +97,7 @@ def _warnings(run: Run, groups: list[_Group]) -> Iterator[str]:
         )
 
 
-def _groups(run: Run) -> Iterator[_Group]:
-    sums = run.node_sensors[~np.isnan(run.node_sensors["energy_j"])]
-    sums = sums[np.argsort(sums["node"], kind="stable")]
-    states = np.column_stack([sums["sensor"], sums["counted"], sums["energy_j"] > 0])
-    nodes, firsts, counts = np.unique(sums["node"], return_index=True, return_counts=True)
-    alike: dict[bytes, list[int]] = {}
-    for place, (first, count) in enumerate(zip(firsts.tolist(), counts.tolist(), strict=True)):
-        alike.setdefault(states[first : first + count].tobytes(), []).append(place)
-    declared = run.sensors[_DECLARED].tolist()
-    for places in alike.values():
-        rows = firsts[places][:, None] + np.arange(counts[places[0]])
-        sensors = [
-            Sensor._make((number, *declared[number], bool(is_counted), bool(is_alive)))
-            for number, is_counted, is_alive in states[rows[0]].tolist()
-        ]
-        columns = {sensor.number: column for column, sensor in enumerate(sensors)}
-        yield _Group(Layout(sensors), nodes[places], columns, sums[rows])
-
-
-def _chosen(run: Run, groups: list[_Group]) -> set[int]:
-    """Evenly over the job."""
-    nodes = np.sort(np.concatenate([group.nodes for group in groups]))
-    rows = max(int(run.streams["rows"].max()), 1)
-    count = min(max(_FITTED_ROWS // rows, _FEWEST_FITTED), _MOST_FITTED)
-    return set(nodes[np.linspace(0, len(nodes) - 1, count).round().astype(int)].tolist())
-
-
-def _curves(run: Run, node: int) -> dict[int, Curve]:
-    """By sensor."""
-    sums = run.node_sensors[run.node_sensors["node"] == node]
-    resets = dict(sums[["sensor", "resets"]][~np.isnan(sums["energy_j"])].tolist())
-    streams = {s["timeline"]: s for s in run.streams[run.streams["node"] == node]}
-    curves = {}
-    for own in samples(run, [node]):
-        for column, number in enumerate(own.sensors.tolist()):
-            if number in resets:
-                stream = streams[run.sensors["timeline"][number]]
-                merged = int(stream["samples_per_row"])
-                period_s = np.fmax(stream["interval_s"] * merged, run.sensors["refresh_s"][number])
-                if curve := curve_of(own.timeline(column), merged, period_s, resets[number] > 0):
-                    curves[number] = curve
-    return curves
-
-
-def _fit(pair: Pair, curves: dict[int, Curve]) -> Fit:
-    if any(sensor.number not in curves for sensor in pair.sensor + pair.reference):
-        return Fit()
-    return fit(*([curves[s.number] for s in side] for side in (pair.sensor, pair.reference)))
-
-
-def _agreement(run: Run, own: list[tuple[_Group, Pair]], fits: dict[int, Fit]) -> Agreement:
+def _agreement(run: Run, own: list[tuple[Group, Pair]], fits: dict[int, Fit]) -> Agreement:
     means = np.full((len(run.nodes), 2), np.nan)
     for group, pair in own:
         lost_s = group.of(pair.sensor + pair.reference, "lost_s").max(axis=1)
@@ -225,7 +152,7 @@ def _sources(total: Total) -> dict[str, str]:
     }
 
 
-def _possible_total(run: Run, own: list[tuple[_Group, Total]]) -> PossibleTotal:
+def _possible_total(run: Run, own: list[tuple[Group, Total]]) -> PossibleTotal:
     nodes = run.nodes[np.concatenate([group.nodes for group, _ in own])]
     energy_j = float(sum(group.of(total.summed, "energy_j").sum() for group, total in own))
     return PossibleTotal(

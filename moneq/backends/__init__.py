@@ -8,3 +8,4 @@ NAMES = (
     "hwmon",
     *("proc", "counters", "estimate"),
 )
+ALL_BACKENDS = "*"  # As a key of the intervals that a user has set.

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from moneq._hardware import MI300A, MI300A_LIMITS, PART_KINDS, device_name, pci_address
 from moneq.backends import amd_sysfs, gpus
-from moneq.backends.amd_sysfs import JOULES_PER_COUNT, MI300A, Agent
-from moneq.backends.contract import PART_KINDS, Allotment, Backend, Limit, Sensor, Unavailable
+from moneq.backends.amd_sysfs import JOULES_PER_COUNT, Agent
+from moneq.backends.contract import Allotment, Backend, Limit, Sensor, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Call, Field, Rate
 
@@ -27,7 +28,6 @@ _LIMITS = {
     "power-instant": "The energy counter's steps, over the time between them.",
     "power-average": "The firmware's own figure, which is smoothed and lags.",
 }
-_APU = "On MI300A it is the whole APU, with its CPU cores and memory."
 _CARD = "It covers both dies of the card."
 
 
@@ -69,7 +69,7 @@ class AmdRoute(Backend):
                 if is_first_die:
                     yield _explained(sensor, device.model == MI300A, is_pair)
                 elif sensor.unit not in ("J", "W"):
-                    card = gpus.device_name(cards[device.address])
+                    card = device_name(cards[device.address])
                     yield sensor._replace(part_of=card, limits="The second die of a card.")
 
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
@@ -88,9 +88,9 @@ def allot_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> dict[str
     return _allotments(devices, amd_sysfs.agents(machine), variables) if devices else {}
 
 
-def pci_address(number: int) -> str:
+def address_of(number: int) -> str:
     """From a library's PCI id, less the bits that number a partition."""
-    return gpus.pci_address(number >> 32, number >> 8 & 0xFF, number >> 3 & 0x1F)
+    return pci_address(number >> 32, number >> 8 & 0xFF, number >> 3 & 0x1F)
 
 
 def counter_sensors(address: str, call: Call, microjoules: float) -> list[Sensor]:
@@ -111,7 +111,7 @@ def library_limit(
     def by_hand(microwatts: int) -> str:
         return f"echo {microwatts} | sudo tee /sys/bus/pci/devices/{address}/hwmon/*/power1_cap"
 
-    device = gpus.device_name(address)
+    device = device_name(address)
     return Limit(address, "gpu", device, 1e-6, lowest, highest or None, read, write, by_hand)
 
 
@@ -185,7 +185,7 @@ def _explained(sensor: Sensor, is_apu: bool, is_pair: bool) -> Sensor:
         return sensor
     sensor = sensor._replace(
         includes=PART_KINDS if is_apu else (),
-        limits=" ".join([_LIMITS[quantity], *[_APU] * is_apu, *[_CARD] * is_pair]),
+        limits=" ".join([_LIMITS[quantity], *[MI300A_LIMITS] * is_apu, *[_CARD] * is_pair]),
         is_draw=quantity != "power-instant",  # Its joules are the counter's.
     )
     if quantity != "energy":
@@ -202,7 +202,7 @@ def _allotments(
     for card in dict.fromkeys(cards.values()):
         dies = [device for device in devices if cards[device.address] == card]
         seen = sum(cards.get(agent.address) == card for agent in agents)
-        allotments[gpus.device_name(card)] = Allotment(
+        allotments[device_name(card)] = Allotment(
             tuple(agent.name for agent in chosen if cards.get(agent.address) == card),
             max(sum(die.partitions for die in dies), seen),
             "dies" if len(dies) > 1 else "partitions",

@@ -46,7 +46,7 @@ def _valid(field: Field) -> Probe:
 def _device(library: Library, handle: c_void_p, index: int) -> Device:
     pci, model, count, resolution = c_uint64(), c_uint16(), c_uint64(), c_float()
     is_placed = library.succeeds("amdsmi_get_gpu_bdf_id", handle, byref(pci))
-    address = amd_gpus.pci_address(pci.value) if is_placed else str(index)
+    address = amd_gpus.address_of(pci.value) if is_placed else str(index)
     library.succeeds("amdsmi_get_gpu_id", handle, byref(model))
     word = handle.value or 0
 

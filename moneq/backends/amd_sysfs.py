@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from moneq._hardware import MI300A, device_name, pci_address
 from moneq.backends import gpus, limit_files
 from moneq.backends.contract import Limit, Sensor
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import MarkedLine, Rate, TableWord, TextNumber
 
 JOULES_PER_COUNT = 2**-16
-MI300A = 0x74A0
 
 
 class _Layout(NamedTuple):
@@ -121,7 +121,7 @@ def agents(machine: Machine) -> list[Agent]:
         facts = {name: int(value) for name, value in pairs}
         minor, place = facts.get("drm_render_minor"), facts.get("location_id", 0)
         if minor and gpus.may_render(dev, [f"renderD{minor}"]):
-            address = gpus.pci_address(facts.get("domain", 0), place >> 8, place >> 3 & 31)
+            address = pci_address(facts.get("domain", 0), place >> 8, place >> 3 & 31)
             found.append(Agent(f"node-{node}", address, f"GPU-{facts.get('unique_id', 0):016x}"))
     return found
 
@@ -170,4 +170,4 @@ def power_limit(die: Die) -> Limit | None:
     if not read_integer(path):
         return None
     bounds = read_integer(f"{path}_min"), read_integer(f"{path}_max") or None
-    return limit_files.in_file(die.address, "gpu", gpus.device_name(die.address), path, *bounds)
+    return limit_files.in_file(die.address, "gpu", device_name(die.address), path, *bounds)

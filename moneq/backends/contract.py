@@ -1,16 +1,19 @@
-"""What a back end declares. Reading, unwrapping, counting and storing belong to the agent."""
+"""What a back end declares. Reading, unwrapping, counting and storing belong to the agent.
+
+None of it is public. Plug-ins get the part that is in third_party.py.
+"""
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping
+from importlib import import_module
 from typing import NamedTuple
 
-from moneq.backends.machine import Machine
+from moneq._hardware import KINDS, NODE, PART_KINDS
+from moneq.backends import ALL_BACKENDS
+from moneq.backends.machine import Choices, Machine
 from moneq.backends.probes import Probe
 
-PART_KINDS = ("cpu", "memory", "gpu")
-KINDS = ("node", *PART_KINDS, "other")
 UNITS = ("J", "W", "V", "A", "degC", "Hz", "B", "rpm", "1")
-NODE = "node"  # The device that a whole-node meter measures.
 WHOLE = "*"
 DRIVER_REMEDY = "Check the driver's messages with dmesg."
 EXTRAPOLATION = "model-extrapolating"  # The name of the sensor that a modelled estimate comes with.
@@ -125,6 +128,10 @@ class Backend:
     # For the table in the docs.
     reads = needs = checked_against = ""
 
+    @property
+    def route(self) -> str:
+        return self.route_to or self.name
+
     def discover(self, machine: Machine) -> Iterable[Sensor]:
         """Yield the sensors that exist, readable or not, or raise `Unavailable`."""
         raise NotImplementedError
@@ -138,14 +145,21 @@ class Backend:
         return ()
 
 
-def route_of(backend: Backend) -> str:
-    return backend.route_to or backend.name
+def load_backend(name: str) -> Backend:
+    """One of moneq's own."""
+    backend: Backend = import_module(f"moneq.backends.{name}").BACKEND
+    return backend
+
+
+def chosen_interval_s(choices: Choices, backend: str, default_s: float, is_energy: bool) -> float:
+    """An interval for all back ends hurries only energy. Elsewhere it would sharpen no joule."""
+    intervals = choices.interval or {}
+    common_s = intervals.get(ALL_BACKENDS, default_s)
+    return intervals.get(backend, common_s if is_energy else max(common_s, default_s))
 
 
 def completed(sensor: Sensor, backend: Backend) -> Sensor:
     """With its defaults filled in. Raises ValueError if it breaks the contract."""
-    if not isinstance(sensor, Sensor):
-        raise ValueError(f"discover gave {sensor!r}, which is no Sensor")
     sensor = sensor._replace(
         refresh_s=sensor.refresh_s or getattr(backend, "refresh_s", 0),
         is_counter=sensor.is_counter or sensor.unit == "J",
@@ -159,9 +173,6 @@ def completed(sensor: Sensor, backend: Backend) -> Sensor:
         "it needs a name": bool(sensor.name),
         f"its kind must be one of {', '.join(KINDS)}": sensor.kind in KINDS,
         f"its unit must be one of {', '.join(UNITS)}": sensor.unit in UNITS,
-        "its probe must be a TextNumber or a function": (
-            callable(sensor.probe) or hasattr(sensor.probe, "_fields")
-        ),
         "its scale must be above 0": _is_positive(sensor.scale),
         "its resolution must be above 0": _is_positive(sensor.resolution or 1),
         "refresh_s must be from 1e-6 to 86400": (

@@ -37,7 +37,8 @@ class Counters(Backend):
             sensor = Sensor(name, "cpu", "Hz", events.probe(name), is_counter=True, device="job")
             yield sensor._replace(limits=_CLOCK * name.endswith("-clock"))
         probe = events.frequency(machine)
-        if any(os.path.exists(probe.file(cpu)) for cpu in machine.places):
+        cpus = (entry.removeprefix("cpu") for entry in list_folder(probe.path))
+        if any(os.path.exists(probe.file(int(cpu))) for cpu in cpus if cpu.isdecimal()):
             yield Sensor(events.FREQUENCY, "cpu", "Hz", probe, 1e3, device="job", limits=_MEAN)
 
 

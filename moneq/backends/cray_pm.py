@@ -4,7 +4,8 @@ import errno
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import NODE, PART_KINDS, Backend, Sensor, Unavailable
+from moneq._hardware import MI300A_LIMITS, NODE, PART_KINDS
+from moneq.backends.contract import Backend, Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer
 from moneq.backends.probes import ScanFile
 
@@ -14,7 +15,6 @@ _UNITS = {"energy": "J", "power": "W", "power_cap": "W", "temp": "degC"}
 _FILE = r"(?:(cpu|memory|accel)(\d*)_)?(energy|power|power_cap|temp)"
 _STEPS = "It has steps of 1 J and 1 W, so rounding dominates a short region."
 _ACCELERATOR = "Its number need not be that of CUDA or HIP. On MI250X it is a card, or two GPUs."
-_APU = "On MI300A it is the whole APU, with its CPU cores and memory."
 
 
 class CrayPm(Backend):
@@ -45,7 +45,9 @@ class CrayPm(Backend):
         for file in sorted(files, key=order):
             domain, number, quantity = file.groups("")
             kind, is_apu = _KINDS[domain], has_apus and domain == "accel"
-            limits = {"node": _STEPS, "gpu": _APU if is_apu else _ACCELERATOR}.get(kind, "")
+            limits = {"node": _STEPS, "gpu": MI300A_LIMITS if is_apu else _ACCELERATOR}.get(
+                kind, ""
+            )
             yield Sensor(
                 file[0],
                 kind,

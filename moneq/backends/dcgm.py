@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_double, c_int, c_longlong, c_size_t, c_uint, c_ushort
 from ctypes import create_string_buffer as buffer
 
-from moneq._settings import ALL_BACKENDS
+from moneq._hardware import NODE
 from moneq.backends import gpm, gpus, nvidia_gpus
-from moneq.backends.contract import NODE, Allotment, Backend, Sensor, Unavailable
+from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable, chosen_interval_s
 from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.nvidia_gpus import PIPES, SHORTEST_ACTIVITY_S, Gpu
@@ -105,9 +105,8 @@ def _sensors(machine: Machine, metered: list[Gpu], profiled: list[Gpu]) -> Itera
 
 def _activity_watch_s(machine: Machine) -> float:
     """The interval that the agent will choose, so that each row is one of DCGM's means."""
-    intervals = machine.settings.interval or {}
-    common_s = max(intervals.get(ALL_BACKENDS, 0), _ACTIVITY_WATCH_S)
-    return max(intervals.get(Dcgm.name, common_s), SHORTEST_ACTIVITY_S)
+    chosen_s = chosen_interval_s(machine.settings, Dcgm.name, _ACTIVITY_WATCH_S, is_energy=False)
+    return max(chosen_s, SHORTEST_ACTIVITY_S)
 
 
 class _Engine:

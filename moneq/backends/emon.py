@@ -3,23 +3,14 @@
 import os
 from collections.abc import Iterator
 
-from moneq.backends.contract import NODE, Backend, Sensor
+from moneq._hardware import DOMAINS, NODE
+from moneq.backends.contract import Backend, Sensor
 from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out
 
 SHIM_SOURCE = os.path.join(os.path.dirname(__file__), "emon_shim.c")
 
-# In the order of EMON's arrays, which is not that of its ids: 1, 2, 3, 4, 6, 8, 7.
-DOMAINS = {
-    "chip-core": "cpu",
-    "dram": "memory",
-    "optics": "other",
-    "pci-express": "other",
-    "hss-network": "other",
-    "link-chip-core": "other",
-    "sram": "cpu",
-}
 # Where each array of doubles starts in the shim's struct reading.
 _WATTS, _VOLTS, _AMPS, _END = 1, 8, 22, 36
 

@@ -56,7 +56,6 @@ class Estimate(Backend):
     name = "estimate"
     refresh_s = 0.01  # The kernel adds up CPU time at least this often.
     is_estimate = True
-    is_asked_for = True
     access_remedy = failure_remedy = (
         "Fit a model to counters that this node has, as `MONEQ_COUNTERS=1 moneq sensors` lists "
         f"them.{INSTEAD}the job's CPU time is used."
@@ -80,7 +79,6 @@ class Estimate(Backend):
             "J",
             JobCpuTime(),
             watts * 1e-9,
-            is_counter=True,
             device="job",
             refresh_s=refresh_s,
             limits=f"Estimated as the job's CPU time at {watts:.4g} W per hardware thread "

@@ -1,24 +1,16 @@
-"""What the GPU back ends share: the names of devices, and the lists that jobs choose them by."""
+"""What the GPU back ends share: how sensors are declared, and the lists that choose GPUs."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from moneq.backends.contract import NODE, Sensor
+from moneq._hardware import NODE, device_name
+from moneq.backends.contract import Sensor
 from moneq.backends.machine import list_folder
 from moneq.backends.probes import Probe
 
 STATUS_REFRESH_S = 1.0
 _MOST_LISTED = 1024
-
-
-def pci_address(domain: int, bus: int, device: int, function: int = 0) -> str:
-    """As sysfs has it."""
-    return f"{domain:04x}:{bus:02x}:{device:02x}.{function:x}"
-
-
-def device_name(address: str) -> str:
-    return f"gpu-{address}"
 
 
 def draw(address: str, name: str, unit: str, probe: Probe, scale: float) -> Sensor:

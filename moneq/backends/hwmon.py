@@ -5,11 +5,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cache
 
+from moneq._hardware import device_name
 from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
-from moneq.backends.machine import Machine, list_folder, read_integer, read_text
+from moneq.backends.machine import Machine, list_folder, read_text
 from moneq.backends.probes import TextNumber
 
+_FOLDER = "/sys/class/hwmon"
 _QUANTITIES = {
     "energy": ("J", 1e-6),
     "power": ("W", 1e-6),
@@ -35,49 +38,64 @@ class Hwmon(Backend):
     checked_against = "Planted chips, and trees from the tests of node_exporter and CEEMS"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
-        root = machine.path("/sys/class/hwmon")
-        folders = [f"{root}/{entry}" for entry in list_folder(root)]
-        if not folders:
+        found = _chips(machine)
+        if not found:
             raise Unavailable(
-                f"no chip in {root}",
+                f"no chip in {machine.path(_FOLDER)}",
                 "Load the machine's sensor driver, such as acpi_power_meter. Most virtual "
                 "machines have none.",
             )
         from moneq.backends.hwmon_chips import Chip, explain
 
-        # A chip's number is only the order of probing, so its device comes first.
-        found = sorted(((_driver(f), _device(f), f) for f in folders), key=_natural)
         totals, seen = Counter(driver for driver, _, _ in found), Counter[str]()
         sensors: list[Sensor] = []
         for driver, device, folder in found:
             title = f"{driver}-{seen[driver]}" if totals[driver] > 1 else driver
             chip = Chip(driver, title, seen[driver], device, _files(folder))
             seen[driver] += 1
-            period_ms = read_integer(chip.files.get("update_interval", "")) or 0
             for quantity, index, path in _channels(chip.files):
                 channel = f"{quantity}{index}"
                 label = chip.text(f"{channel}_label") or chip.text(f"{channel}_oem_info")
                 unit, scale = _QUANTITIES[quantity]
                 sensor = Sensor(chip.name(channel, label), "other", unit, TextNumber(path), scale)
                 if sensor.is_energy:  # No slow thermometer holds up a power meter.
-                    sensor = sensor._replace(group="power", refresh_s=min(period_ms / 1e3, 86400))
+                    sensor = sensor._replace(group="power", refresh_s=chip.refresh_s)
                 sensors += explain(chip, channel, label, sensor)
         # Of two meters of the whole node, the first chip's is counted.
         yield from sorted(sensors, key=lambda sensor: not sensor.is_energy)
 
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
-        from moneq.backends import amd_gpus, gpus, intel_gpus
+        allotments = _intel_allotments(machine, variables)
+        if any(driver == "amdgpu" for driver, _, _ in _chips(machine)):
+            from moneq.backends import amd_gpus  # Most nodes have no such chip, and need not pay.
 
-        root, tiles, closed = machine.path("/sys/class/hwmon"), Counter[str](), {}
-        for folder in (f"{root}/{entry}" for entry in list_folder(root)):
-            driver, address = _driver(folder), _device(folder)
-            if address and re.fullmatch(r"(i915|xe)(_gt\d+)?", driver):
-                if gpus.may_render(machine.path("/dev"), list_folder(f"{folder}/device/drm")):
-                    tiles[address] += "_gt" in driver
-                else:
-                    closed[gpus.device_name(address)] = Allotment(())
-        intel = closed | intel_gpus.allotments(tiles, variables)
-        return intel | amd_gpus.allot_from_sysfs(machine, variables)
+            allotments |= amd_gpus.allot_from_sysfs(machine, variables)
+        return allotments
+
+
+@cache
+def _chips(machine: Machine) -> list[tuple[str, str, str]]:
+    """Each one's driver, device and folder. The folder's number is only the order of probing."""
+    root = machine.path(_FOLDER)
+    folders = (f"{root}/{entry}" for entry in list_folder(root))
+    return sorted(((_driver(f), _device(f), f) for f in folders), key=_natural)
+
+
+def _intel_allotments(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    chips = [chip for chip in _chips(machine) if re.fullmatch(r"(i915|xe)(_gt\d+)?", chip[0])]
+    if not chips:
+        return {}
+    from moneq.backends import gpus, intel_gpus
+
+    tiles, closed = Counter[str](), {}
+    for driver, address, folder in chips:
+        if not address:
+            continue
+        if gpus.may_render(machine.path("/dev"), list_folder(f"{folder}/device/drm")):
+            tiles[address] += "_gt" in driver
+        else:
+            closed[device_name(address)] = Allotment(())
+    return closed | intel_gpus.allotments(tiles, variables)
 
 
 def _driver(folder: str) -> str:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from moneq.backends.contract import NODE, PART_KINDS, Sensor
+from moneq._hardware import MI300A, MI300A_LIMITS, NODE, PART_KINDS, device_name
+from moneq.backends.contract import Sensor
 from moneq.backends.machine import read_integer, read_text
 from moneq.backends.probes import Product, TextNumber
 
 _UNKNOWN = "What it covers is not known, so it is not counted."
 _UNDOCUMENTED_REFRESH_S = 0.1
-_MI300A_DEVICE_ID = "0x74a0"
 
 
 class Chip(NamedTuple):
@@ -23,13 +23,18 @@ class Chip(NamedTuple):
     def text(self, file: str) -> str:
         return read_text(self.files.get(file, ""))
 
+    @property
+    def refresh_s(self) -> float:
+        """0 if the driver does not say."""
+        return min((read_integer(self.files.get("update_interval", "")) or 0) / 1e3, 86400)
+
     def name(self, channel: str, label: str) -> str:
         """Labels are optional and not unique, so the channel is always there."""
         return f"{self.title}/{channel}{f' ({label})' if label else ''}"
 
     @property
     def gpu(self) -> str:
-        return f"gpu-{self.device or self.title}"
+        return device_name(self.device or self.title)
 
 
 def explain(chip: Chip, channel: str, label: str, sensor: Sensor) -> list[Sensor]:
@@ -123,9 +128,8 @@ def _amdgpu(chip: Chip, label: str, sensor: Sensor) -> Sensor | None:
         return None
     if chip.text("in1_label") == "vddnb":  # Only the APUs of desktops and laptops have that rail.
         return _part(sensor, "cpu", "package-0")._replace(limits="On an APU it is the package.")
-    if read_text(f"{chip.files.get('device')}/device") == _MI300A_DEVICE_ID:
-        limits = "On MI300A it is the whole APU, with its CPU cores and memory."
-        return _part(sensor, "gpu", chip.gpu, *PART_KINDS)._replace(limits=limits)
+    if "device" in chip.files and read_text(f"{chip.files['device']}/device") == hex(MI300A):
+        return _part(sensor, "gpu", chip.gpu, *PART_KINDS)._replace(limits=MI300A_LIMITS)
     limits = "On MI250X one die reports for the card. Some kernels wake a sleeping GPU to read it."
     return _part(sensor, "gpu", chip.gpu)._replace(limits=limits)
 
@@ -171,7 +175,6 @@ def _ina3221(chip: Chip, channel: str, label: str, sensor: Sensor) -> list[Senso
     current = chip.files.get(f"curr{rail}_input")
     if rail not in ("1", "2", "3") or not current or not isinstance(sensor.probe, TextNumber):
         return [sensor]
-    period_ms = read_integer(chip.files.get("update_interval", "")) or 0
     power = Sensor(
         chip.name(f"power{rail}", label),
         "other",
@@ -179,7 +182,7 @@ def _ina3221(chip: Chip, channel: str, label: str, sensor: Sensor) -> list[Senso
         Product(sensor.probe, TextNumber(current)),
         1e-6,
         group=chip.driver,
-        refresh_s=min(period_ms / 1000, 86400) or _UNDOCUMENTED_REFRESH_S,
+        refresh_s=chip.refresh_s or _UNDOCUMENTED_REFRESH_S,
     )
     kind = _JETSON_RAILS.get(label)
     if kind == "node":

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from moneq._hardware import device_name
 from moneq.backends import gpus
 from moneq.backends.contract import WHOLE, Allotment
 
@@ -28,7 +29,7 @@ def allotments(tiles: Mapping[str, int], variables: Mapping[str, str]) -> dict[s
             if not match[2] or int(match[2]) < max(tiles[address], 1):
                 chosen.append((address, str(int(match[2])) if match[2] else piece))
     return {
-        gpus.device_name(address): Allotment(
+        device_name(address): Allotment(
             tuple(piece for at, piece in chosen if at == address), max(tiles[address], 1), "tiles"
         )
         for address in addresses

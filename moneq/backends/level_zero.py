@@ -8,6 +8,7 @@ from ctypes import Array, addressof, c_char, c_void_p, create_string_buffer
 from functools import cache
 from typing import NamedTuple
 
+from moneq._hardware import device_name, pci_address
 from moneq.backends import gpus, intel_gpus
 from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
 from moneq.backends.library import Library
@@ -81,7 +82,7 @@ def _open(machine: Machine) -> tuple[Library, list[_Gpu]]:
     found: dict[str, _Gpu] = {}
     for index, handle in enumerate(handles):
         pci = _ask(library, "zesDevicePciGetProperties", handle, _PCI)
-        address = gpus.pci_address(*struct.unpack_from("IIII", pci, 16)) if pci else str(index)
+        address = pci_address(*struct.unpack_from("IIII", pci, 16)) if pci else str(index)
         if domains := _domains(library, handle):
             found.setdefault(address, _Gpu(address, handle, domains))
     if not found:
@@ -119,7 +120,7 @@ def _domains(library: Library, device: c_void_p) -> list[_Domain]:
 
 
 def _draws(library: Library, gpu: _Gpu, domain: _Domain) -> Iterator[Sensor]:
-    whole = gpus.device_name(gpu.address)
+    whole = device_name(gpu.address)
     has_card = any(other.type == _CARD and other.tile is None for other in gpu.domains)
     prefix, device = "", whole
     if domain.tile is not None:

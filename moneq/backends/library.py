@@ -87,7 +87,10 @@ class Library:
 
 
 def _exists(name: str) -> bool:
-    """Has the loader look for it, and run none of it."""
+    """Has the loader look for it, and run none of it.
+
+    The sampler's `is_loadable` does the same without ctypes, but back ends may not import that.
+    """
     if os.path.isabs(name):
         return os.path.exists(name)
     try:

@@ -4,9 +4,26 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from moneq._settings import Settings
+
+class Choices(Protocol):
+    """The settings that bear on back ends. moneq/_settings.py says what each means."""
+
+    @property
+    def sysroot(self) -> str: ...
+    @property
+    def backends(self) -> list[str] | None: ...
+    @property
+    def interval(self) -> dict[str, float] | None: ...
+    @property
+    def counters(self) -> list[str] | bool | None: ...
+    @property
+    def gpu_activity(self) -> bool | None: ...
+    @property
+    def estimate_watts(self) -> float | None: ...
+    @property
+    def model(self) -> str | None: ...
 
 
 class NeedsOwnProcess(Exception):
@@ -64,7 +81,7 @@ def _integer(text: str) -> int | None:
 
 
 class Machine:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Choices) -> None:
         self.settings, self.sysroot = settings, settings.sysroot
         self.may_load_libraries = False  # Not in a process that has to outlive their crashes.
 

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import byref, c_int, c_void_p
 
-from moneq.backends.contract import NODE, Backend, Sensor, Unavailable
+from moneq._hardware import NODE
+from moneq.backends.contract import Backend, Sensor, Unavailable
 from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Call, Checked, Field, Out, Probe, TableCell

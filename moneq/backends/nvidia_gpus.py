@@ -7,9 +7,10 @@ from ctypes import byref, c_uint, c_void_p, create_string_buffer
 from functools import cache
 from typing import NamedTuple
 
+from moneq._hardware import NODE, device_name, pci_address
 from moneq._view import open_devices
 from moneq.backends import gpus
-from moneq.backends.contract import NODE, WHOLE, Allotment, Sensor, Unavailable
+from moneq.backends.contract import WHOLE, Allotment, Sensor, Unavailable
 from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
@@ -106,7 +107,7 @@ def allotments(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allo
         own = (entry for at, entry in chosen if at == position)
         usable = tuple(entry if entry.startswith("MIG-") else WHOLE for entry in own)
         allotment = Allotment(usable, _MOST_MIG_SLICES, "MIG slices", doubt)
-        allotted[gpus.device_name(gpu.address)] = allotment
+        allotted[device_name(gpu.address)] = allotment
         if gpu.module:
             allotted[gpu.module] = allotment
     return allotted
@@ -155,7 +156,7 @@ def _identify(library: Library, handle: c_void_p, index: int) -> Gpu:
     uuid, model = (_text(library, f"nvmlDeviceGet{what}", handle) for what in ("UUID", "Name"))
     address, pci = uuid or str(index), create_string_buffer(68)
     if any(library.succeeds(f"nvmlDeviceGetPciInfo_v{n}", handle, pci) for n in (3, 2)):
-        address = gpus.pci_address(*struct.unpack_from("III", pci, 16))
+        address = pci_address(*struct.unpack_from("III", pci, 16))
     wanted = [(field, scope) for scope in (GPU, MODULE) for field in (INSTANT, AVERAGE)]
     powers = fields(library, handle.value or 0, [*wanted, (AVERAGE, MEMORY)])
     return Gpu(handle.value or 0, address, uuid, model, powers)

@@ -5,8 +5,9 @@ import struct
 from collections.abc import Iterator, Mapping
 from ctypes import byref, c_uint, c_void_p
 
+from moneq._hardware import NODE, PART_KINDS, device_name
 from moneq.backends import gpm, gpus, nvidia_gpus
-from moneq.backends.contract import NODE, PART_KINDS, Allotment, Backend, Limit, Sensor
+from moneq.backends.contract import Allotment, Backend, Limit, Sensor
 from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.nvidia_gpus import (
@@ -35,7 +36,6 @@ class Nvml(Backend):
     is_gpu_vendor = True
     passing_errors = tuple(-code for code in _PASSING)
     absent_errors = (errno.ENOSYS, *(-code for code in _UNSUPPORTED))
-    access_remedy = "Run it as root."
     reads = "`libnvidia-ml.so.1`"
     needs = "NVIDIA's driver"
     checked_against = "A stand-in library, compiled against NVIDIA's headers 13.5 and 11.8"
@@ -130,7 +130,7 @@ def _limit(library: Library, gpu: Gpu) -> Limit | None:
     def by_hand(milliwatts: int) -> str:
         return f"sudo nvidia-smi -i {gpu.uuid or gpu.address} -pl {milliwatts / 1000:.10g}"
 
-    device = gpus.device_name(gpu.address)
+    device = device_name(gpu.address)
     return Limit(
         gpu.address, "gpu", device, 1e-3, lowest.value, highest.value or None, read, write, by_hand
     )

@@ -24,7 +24,8 @@ class Powercap(RaplRoute):
     )
     access_remedy = (
         "Most kernels since late 2020 let only root read this counter. Ask your administrator "
-        "for read access to /sys/class/powercap/intel-rapl*/energy_uj."
+        "for read access to /sys/class/powercap/intel-rapl*/energy_uj. On a machine of your "
+        "own, run: sudo chown $USER /sys/class/powercap/intel-rapl*/energy_uj"
     )
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:

@@ -26,10 +26,8 @@ class RocmSmi(AmdRoute):
     )
 
     def library_devices(self, machine: Machine) -> list[Device]:
-        library, count = (
-            Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES),
-            c_uint32(),
-        )
+        library = Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES)
+        count = c_uint32()
         library.require("rsmi_init", c_uint64(_THREAD_ONLY_MUTEX))
         library.require("rsmi_num_monitor_devices", byref(count))
         tables = {die.address: die.table for die in amd_sysfs.dies(machine)}
@@ -39,7 +37,7 @@ class RocmSmi(AmdRoute):
 def _device(library: Library, index: int, tables: dict[str, bytes]) -> Device:
     pci, model, count, resolution = c_uint64(), c_uint16(), c_uint64(), c_float()
     is_placed = library.succeeds("rsmi_dev_pci_id_get", index, byref(pci))
-    address = amd_gpus.pci_address(pci.value) if is_placed else str(index)
+    address = amd_gpus.address_of(pci.value) if is_placed else str(index)
     library.succeeds("rsmi_dev_id_get", index, byref(model))
     is_rocm_6 = bool(library.address("rsmi_dev_power_get"))  # No version number tells.
 

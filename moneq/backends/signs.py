@@ -8,8 +8,7 @@ import os
 import re
 from collections.abc import Callable
 
-from moneq._settings import Settings
-from moneq.backends.machine import Machine, list_folder, read_text
+from moneq.backends.machine import Choices, Machine, list_folder, read_text
 
 _SONAMES = {
     "emon": ["libmoneq_emon.so"],
@@ -40,7 +39,7 @@ def library_names(backend: str) -> list[str]:
     return _SONAMES[backend] + [f"{folder}/{soname}" for soname in _SONAMES[backend] if folder]
 
 
-def switched_on(settings: Settings) -> list[str]:
+def switched_on(settings: Choices) -> list[str]:
     """The back ends that their own settings add, whatever MONEQ_BACKENDS says."""
     return [backend for backend, setting in _OPT_IN.items() if getattr(settings, setting)]
 

@@ -5,11 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 from moneq._errors import cause
+from moneq._patience import within
 from moneq._settings import Settings
 from moneq._view import own_view
-from moneq.agent.loading import load_backend
-from moneq.agent.patience import within
-from moneq.backends.contract import WHOLE, Allotment, Backend, Limit, Unavailable, route_of
+from moneq.backends.contract import WHOLE, Allotment, Backend, Limit, Unavailable, load_backend
 from moneq.backends.machine import Machine
 
 _BACKENDS = ("powercap", "nvml", "rocm_smi", "amd_smi")
@@ -42,16 +41,17 @@ def search(settings: Settings) -> Search:
     routes = set()
     for name in _BACKENDS:
         backend = load_backend(name)
-        if route_of(backend) in routes or name not in (settings.backends or _BACKENDS):
+        if backend.route in routes or name not in (settings.backends or _BACKENDS):
             continue
         try:
             result.found.extend(within(_TIMEOUT_S, partial(_limits, backend, machine, variables)))
-            routes.add(route_of(backend))
+            routes.add(backend.route)
         except Unavailable as error:
             result.unavailable[name] = error
         except OSError as error:
-            remedy = "Check the driver's messages with dmesg."
-            result.unavailable[name] = Unavailable(cause(error), remedy, is_fault=True)
+            result.unavailable[name] = Unavailable(
+                cause(error), backend.failure_remedy, is_fault=True
+            )
     return result
 
 

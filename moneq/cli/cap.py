@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from moneq import _settings
 from moneq._child import CannotRun, Child, shell_status
-from moneq._errors import INSTEAD, Error
+from moneq._errors import Error, refusal
 from moneq.client.messages import say
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.refuse("give a limit and a command, as in: moneq cap --gpu 250 -- ./solver")
     settings, problems, _ = _settings.resolve({}, os.environ)
     if problems:  # A mistyped MONEQ_SYSROOT or MONEQ_BACKENDS would aim at other hardware.
-        raise Error("\n".join(problem.partition(INSTEAD)[0] for problem in problems))
+        raise refusal(problems)
     if command:
         return _run_capped(command, watts, settings)
     listing = _listing(_search(settings))

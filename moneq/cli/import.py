@@ -9,10 +9,9 @@ from datetime import timedelta, timezone, tzinfo
 
 from moneq._errors import Error
 from moneq.cli.progress import track
-from moneq.exchange.units import ENERGY_UNITS, UNITS, unit_named
+from moneq.exchange.units import DECIMAL_MARKS, ENERGY_UNITS, UNITS, unit_named
 
 _SHORTEST_S, _LONGEST_S = 1e-6, 1e10
-_MARKS = {"point": ".", "comma": ","}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--column", metavar="NAME", help="the column of power or energy, or its number from 1")
     add("--unit", type=_unit, help="of that column, such as W, kW, J or kWh")
     add("--dates", choices=("dmy", "mdy", "ymd"), help="the order of day, month and year")
-    add("--decimal", choices=list(_MARKS), help="the decimal mark")
+    add("--decimal", choices=list(DECIMAL_MARKS), help="the decimal mark")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -44,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise Error(f"{output} is to be read, and is never changed. Give -o another name.")
     options = Options(
         *(arguments.interval, arguments.column, arguments.unit, arguments.timezone),
-        *(arguments.dates, _MARKS.get(arguments.decimal)),
+        *(arguments.dates, DECIMAL_MARKS.get(arguments.decimal)),
     )
     into = None if arguments.into is None else Run(arguments.into)
     log = open_log(path, options)

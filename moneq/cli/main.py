@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sys
+from typing import Any
 
 from moneq._errors import Error
 from moneq._version import VERSION
@@ -16,25 +17,33 @@ _COMMANDS = (
 )
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="moneq", description="A power and energy profiler for MPI programs."
-    )
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, since a later option could make one that scripts use ambiguous."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
+def command_line(words: list[str]) -> argparse.ArgumentParser:
+    """Only the command that `words` name is imported, since `moneq run` starts for every rank."""
+    parser = _Parser(prog="moneq", description="A power and energy profiler for MPI programs.")
     parser.add_argument("--version", action="version", version=f"moneq {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    # Only the chosen one is imported, since `moneq run` starts once for every rank.
-    names = [name for name in _COMMANDS if [name] == sys.argv[1:2]] or _COMMANDS
-    modules = {name: importlib.import_module(f"moneq.cli.{name}") for name in names}
-    for name, module in modules.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
-    arguments = parser.parse_args()
+    for name in [name for name in _COMMANDS if [name] == words[:1]] or _COMMANDS:
+        module = importlib.import_module(f"moneq.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    return parser
+
+
+def main() -> int:
+    arguments = command_line(sys.argv[1:]).parse_args()
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # A region's name may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int | None = modules[arguments.command].run(arguments)
+        status: int | None = arguments.run(arguments)
         if sys.stdout:
             sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`. Python would complain again at exit.

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from moneq import _model
 from moneq._errors import Error
 from moneq.cli.progress import track
+from moneq.exchange.units import DECIMAL_MARKS
 
 if TYPE_CHECKING:
-    from moneq.analysis.model_runs import Named
+    from moneq.analysis.coverage import Named
 
-_MARKS = {"point": ".", "comma": ","}
 _HERTZ = {"hz": 1.0, "khz": 1e3, "mhz": 1e6, "ghz": 1e9}
 
 
@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for action in (fit, predict):
         add = action.add_argument
         add("files", metavar="FILE", nargs="+", help="runs, folders of runs, or one table")
-        add("--decimal", choices=list(_MARKS), help="a table's decimal mark, if that is in doubt")
+        add(
+            "--decimal",
+            choices=list(DECIMAL_MARKS),
+            help="a table's decimal mark, if that is in doubt",
+        )
         add("--json", action="store_true", help="print JSON instead of tables")
         action.set_defaults(refuse=action.error)
 
@@ -76,7 +80,9 @@ def _fit(arguments: argparse.Namespace) -> None:
     else:
         from moneq.exchange import model_table
 
-        data = model_table.observations(arguments.files[0], request, _MARKS.get(arguments.decimal))
+        data = model_table.observations(
+            arguments.files[0], request, DECIMAL_MARKS.get(arguments.decimal)
+        )
     fitted = fit(data, request, lambda folds: track(folds, "holding out", "folds", len(folds)))
     if arguments.output is not None:
         with replacing(arguments.output) as draft:
@@ -96,7 +102,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     else:
         from moneq.exchange import model_table
 
-        trials = model_table.trials(arguments.files[0], _MARKS.get(arguments.decimal))
+        trials = model_table.trials(arguments.files[0], DECIMAL_MARKS.get(arguments.decimal))
     found = predict(trials, arguments.frequency, arguments.ranks)
     print(json.dumps(asdict(found), indent=2) if arguments.json else prediction_text(found))
 

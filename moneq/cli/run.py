@@ -27,6 +27,7 @@ _OPTIONS = {
     "model": ("FILE", "a fitted model of power, where no sensor can be read"),
     "counters": ("LIST", "perf events to record, such as cycles,instructions, or 1"),
     "gpu_activity": ("1|0", "record GPU pipe activity, through DCGM if need be"),
+    "agent_cpus": ("LIST", "the CPUs that the sampler runs on, such as 63 or 62-63,126-127"),
     "strict": ("", "make no sensor, or any failure, an error"),
     "quiet": ("", "print no summary"),
 }

@@ -5,16 +5,15 @@ import json
 import math
 import os
 import sys
-import time
 from typing import Any
 
 from moneq import _plugins, _settings
-from moneq._errors import INSTEAD, Error
-from moneq.agent.exploring import Source, timed_read
+from moneq._errors import Error, refusal
+from moneq.agent import present
+from moneq.agent.exploring import Source
 from moneq.agent.survey import Survey
 from moneq.agent.surveyor import survey
-
-_RATE_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 1.0
+from moneq.client.messages import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,16 +30,16 @@ def run(arguments: argparse.Namespace) -> None:
 
     settings, problems, _ = _settings.resolve({}, os.environ)
     if problems and settings.strict:
-        raise Error("\n".join(problem.partition(INSTEAD)[0] for problem in problems))
+        raise refusal(problems)
     for problem in problems:
-        print(f"moneq: {problem}", file=sys.stderr)
+        say(problem)
 
     # Plug-ins print, and that must not end up inside the JSON.
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
         os.dup2(2, 1)
         found = survey(settings, [os.getpid()], _plugins.installed())
         listing = {
-            "sensors": list(map(_describe, found.sources, _present_values(found.sources))),
+            "sensors": list(map(_describe, found.sources, present.readings(found.sources))),
             "unavailable": [
                 {"backend": obstacle.backend, "reason": obstacle.reason, "remedy": obstacle.remedy}
                 for obstacle in found.obstacles
@@ -69,24 +68,7 @@ def _coverage(found: Survey) -> str:
     return f"A run's energy is measured, and covers {covered}."
 
 
-def _present_values(sources: list[Source]) -> list[float]:
-    """A counter that is not in joules means something only as a rate, and a rate takes time."""
-    values = [source.first_value for source in sources]
-    rates = [i for i, s in enumerate(sources) if s.sensor.is_counter and s.sensor.unit != "J"]
-    means = [i for i, s in enumerate(sources) if s.sensor.is_activity]
-    derived = [i for i, s in enumerate(sources) if s.sensor.unit == "W" and not s.sensor.is_draw]
-    derived += means
-    begun, before = time.monotonic(), [timed_read(sources[i])[0] for i in rates]
-    windows_s = [min(sources[i].sensor.refresh_s, _LONGEST_WINDOW_S) for i in means]
-    time.sleep(max([_RATE_WINDOW_S * bool(rates or derived), *windows_s]))
-    for i, first in zip(rates, before, strict=True):
-        values[i] = (timed_read(sources[i])[0] - first) / (time.monotonic() - begun)
-    for i in derived:
-        values[i] = timed_read(sources[i])[0]
-    return values
-
-
-def _describe(source: Source, value: float) -> dict[str, Any]:
+def _describe(source: Source, reading: present.Reading) -> dict[str, Any]:
     sensor = source.sensor
     return {
         "backend": source.backend.name,
@@ -94,11 +76,11 @@ def _describe(source: Source, value: float) -> dict[str, Any]:
         "kind": sensor.kind,
         "unit": sensor.unit,
         "counted": source.counted,
-        "value": _known(value),
+        "value": _known(reading.value),
         "scope": sensor.scope,
         "resolution": sensor.resolution,
         "refresh_s": sensor.refresh_s,
-        "read_cost_s": _known(timed_read(source)[1]),
+        "read_cost_s": _known(reading.cost_s),
         "limits": sensor.limits,
     }
 
@@ -114,6 +96,10 @@ def _check(found: Survey, settings: _settings.Settings) -> dict[str, Any]:
         v for v in verdicts if v.meter.sensor.is_countable and not v.meter.backend.is_estimate
     ]
     summary = f"{len(tested) - len(failed)} of {len(tested)} power sensors passed."
+    summary = summary if tested else "There is no power sensor to test."
+    lacking = {loss.backend for loss in found.losses} - {s.backend.name for s in found.sources}
+    if silent := [name for name in settings.backends or () if name in lacking]:
+        summary += f" MONEQ_BACKENDS names {', '.join(silent)}, which gave no sensor."
     machine, system = Machine(settings), os.uname()
     # No host name and no serial number, since this is for sending to others.
     facts = (
@@ -123,8 +109,8 @@ def _check(found: Survey, settings: _settings.Settings) -> dict[str, Any]:
         read_text(machine.path("/sys/class/dmi/id/product_name")),
     )
     return {
-        "passed": not failed and bool(tested or not settings.strict),
-        "summary": summary if tested else "There is no power sensor to test.",
+        "passed": not failed and not silent and bool(tested or not settings.strict),
+        "summary": summary,
         "machine": ", ".join(filter(None, facts)),
         "sensors": [
             {

@@ -1,7 +1,5 @@
 """The calls that open and close a run. The core does the work, as it does for C and Fortran."""
 
-from __future__ import annotations
-
 import atexit
 import sys
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,15 +24,17 @@ class Reading(NamedTuple):
     estimated: bool
 
 
-def initialize(comm: Comm | None = None, **settings: object) -> None:
+def initialize(comm: "Comm | None" = None, **settings: object) -> None:
     """Start measuring. Every rank of `comm` must call it.
 
     `comm` defaults to COMM_WORLD if the program has imported mpi4py.MPI. The settings are
     output, interval, backends, memory, tag_limit, timeline_limit, checkpoint, spool, sysroot,
-    strict, quiet, estimate_watts, model, counters and gpu_activity. A variable such as
-    MONEQ_OUTPUT overrides its keyword.
+    strict, quiet, estimate_watts, model, counters, gpu_activity and agent_cpus. A variable such
+    as MONEQ_OUTPUT overrides its keyword.
     """
     communicator, fields, refusal = _communicator(comm), facts.of_program(), None
+    if communicator and communicator.is_part_of_world:
+        fields.append(("may_be_part", "1"))
     try:
         fields += facts.of_keywords(settings)
     except (TypeError, ValueError) as error:  # The other ranks must hear of it first.
@@ -66,7 +66,7 @@ def raise_strict_error() -> None:
         raise Error(error)
 
 
-def _communicator(comm: Comm | None) -> Communicator | None:
+def _communicator(comm: "Comm | None") -> "Communicator | None":
     mpi = sys.modules.get("mpi4py.MPI")
     if comm is not None and (mpi is None or not isinstance(comm, mpi.Intracomm) or not comm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {comm!r}.")

@@ -20,6 +20,7 @@ class Communicator:
         self._request = MPI.REQUEST_NULL
         self._keyval = MPI.KEYVAL_INVALID
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self.is_part_of_world = self.size < MPI.COMM_WORLD.Get_size()
 
     def open(self) -> tuple[Communicator, Communicator]:
         node = Communicator(self._comm.Split_type(MPI.COMM_TYPE_SHARED))

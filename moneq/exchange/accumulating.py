@@ -44,6 +44,7 @@ class Account:
 
     def __init__(self, sensors: Sequence[Sensor]) -> None:
         self._is_counter = np.array([sensor.unit == "J" for sensor in sensors])
+        self._has_counters = bool(self._is_counter.any())
         self._is_energy = np.array([sensor.is_energy for sensor in sensors])
         unread, zeros = np.full(len(sensors), np.nan), np.zeros(len(sensors))
         self._latest = np.stack([unread, unread, zeros])  # A good reading, its time and its step.
@@ -53,33 +54,35 @@ class Account:
 
     def add(self, time_s: Floats, values: Floats) -> Advance:
         # Meters log a failure as -1 or less, and a counter's as 0. Noise can dip just under 0 W.
-        has_counted = np.fmax.accumulate(np.vstack([self._latest[0], values]))[:-1] > 0
-        is_false = self._is_energy & (values <= -1) | self._is_counter & (values == 0) & has_counted
+        is_false = self._is_energy & (values <= -1)
+        if self._has_counters:
+            has_counted = np.fmax.accumulate(np.vstack([self._latest[0], values]))[:-1] > 0
+            is_false |= self._is_counter & (values == 0) & has_counted
         values = np.where(is_false, np.nan, values)
         is_good = ~np.isnan(values)
-
-        places = (
-            np.vstack([np.zeros_like(is_good[0]), is_good]) * np.arange(len(values) + 1)[:, None]
-        )
-        places = np.maximum.accumulate(places)
+        places = None if is_good.all() else _latest_good(is_good)
 
         def before(kind: int, now: Floats) -> Floats:
             """At each row's previous good reading."""
-            rows = np.vstack([self._latest[kind], np.broadcast_to(now, values.shape)])
-            filled = np.take_along_axis(rows, places, 0)
+            rows = np.empty((len(values) + 1, values.shape[1]))
+            rows[0], rows[1:] = self._latest[kind], now
+            filled = rows if places is None else np.take_along_axis(rows, places, 0)
             self._latest[kind] = filled[-1]
             return filled[:-1]
 
         previous = before(0, values)
         span_s, step = time_s[:, None] - before(1, time_s[:, None]), values - previous
-        # If it leaps back to where it was, the step down was a false reading.
-        fall = np.fmin(before(2, step), 0)
-        step = np.where(step + fall >= 0, step + fall, step)
-        is_reset = self._is_counter & ((step < 0) | (step > _MOST_WATTS * np.fmax(span_s, 1)))
-        is_known = ~np.isnan(step) & ~is_reset
-        amount = np.where(self._is_counter, step, (values + previous) / 2 * span_s)
+        amount, level = (values + previous) / 2 * span_s, values
+        is_reset, is_known = np.zeros_like(is_good), ~np.isnan(step)
+        if self._has_counters:
+            # If it leaps back to where it was, the step down was a false reading.
+            fall = np.fmin(before(2, step), 0)
+            step = np.where(step + fall >= 0, step + fall, step)
+            is_reset = self._is_counter & ((step < 0) | (step > _MOST_WATTS * np.fmax(span_s, 1)))
+            is_known &= ~is_reset
+            amount = np.where(self._is_counter, step, amount)
+            level = np.where(self._is_counter, np.where(is_known, step / span_s, np.nan), values)
         joules = self._joules + np.cumsum(np.where(is_known, amount, 0), axis=0)
-        level = np.where(self._is_counter, np.where(is_known, step / span_s, np.nan), values)
 
         known_s = np.where(is_known, span_s, 0)
         self.covered_s = self.covered_s + known_s.sum(0)
@@ -111,3 +114,9 @@ class Account:
             resets=self._resets,
             lost_s=np.where(lost_s > 1e-9 * duration_s, lost_s, 0),
         )
+
+
+def _latest_good(is_good: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """For a row 0 that stands for all earlier ones, and then for each row: its latest good one."""
+    places = np.vstack([np.zeros_like(is_good[0]), is_good]) * np.arange(len(is_good) + 1)[:, None]
+    return np.asarray(np.maximum.accumulate(places))

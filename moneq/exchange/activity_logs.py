@@ -82,7 +82,7 @@ def _batches(
     slices: Sequence[int],
     has_entities: bool,
 ) -> Iterator[Batch]:
-    numerals, is_logged = Numerals(None, "", has_options=False), np.zeros(len(FIELDS), bool)
+    numerals, is_logged = Numerals(None, "", options=()), np.zeros(len(FIELDS), bool)
     for rows in pieces:
         numerals.settle(rows, [column.position for column in columns.values()])
         values = np.full((len(FIELDS) + 1, len(rows.numbers)), np.nan)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from moneq._errors import ESTIMATED, PARTLY_METERED, TOO_SHORT
 from moneq._settings import Settings
 from moneq._version import VERSION
 from moneq.exchange import aligning, counting, metering
@@ -20,10 +21,8 @@ from moneq.exchange.metering import Importer, Metered
 from moneq.store.draft import Draft, table
 from moneq.store.run import Run, Table
 from moneq.store.tally import Warnings
+from moneq.store.wording import partly_metered
 
-# The run's warnings that are said again if they still hold.
-_RENEWED = ("too short for the sensors:", "have a whole-node meter in use")
-_OF_ESTIMATES = "no power was measured."
 _SKEW_STEPS = 1.5  # Within a log, streams start and end about an interval apart.
 
 
@@ -186,6 +185,8 @@ class Composer:
         charger, ledger, node = metered.charger, self._ledger, metered.number
         ledger.keep(kept["region"][np.isin(kept["sensor"], counted)])
         parts, regions = [kept], charger.regions
+        if not len(kept) and not metered.charges:
+            return 0.0
         for sensor, charge in metered.charges.items():
             energies = {"energy_j": charge.energy, "self_j": charge.own}
             parts.append(
@@ -214,13 +215,10 @@ class Composer:
 
     def _warnings(self) -> list[str]:
         nodes = self._frame.nodes
-        stale = (*_RENEWED, *[_OF_ESTIMATES] * (not nodes["estimated"].any()))
+        # The first two are said again if they still hold.
+        stale = (TOO_SHORT, PARTLY_METERED, *[ESTIMATED] * (not nodes["estimated"].any()))
         earlier = [*(self._run.warnings if self._run else ()), *self._gathered.log.warnings]
         warnings = [text for text in dict.fromkeys(earlier) if not any(s in text for s in stale)]
         warnings += self._doubts.worded(len(nodes))
-        if 0 < self._metered_nodes < len(nodes):
-            warnings.append(
-                f"only {self._metered_nodes} of {len(nodes)} nodes have a whole-node meter in use, "
-                "so their totals cover more than the others' do."
-            )
+        warnings += partly_metered(self._metered_nodes, len(nodes))
         return [*warnings, *self._ledger.warnings()]

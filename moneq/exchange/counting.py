@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from moneq.backends.contract import NODE, PART_KINDS
+from moneq._hardware import NODE, PART_KINDS
 from moneq.exchange.log import Sensor
 
 _BEARABLE_SHARE = 0.01  # Of the run, that a meter may lack and still replace a measurement.

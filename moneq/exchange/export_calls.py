@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moneq.store.calls import call_slabs, read_calls
 from moneq.store.run import Run
 from moneq.store.samples import samples
 
@@ -44,7 +45,7 @@ class Trace:
     """A run's calls by node, on an axis of nanoseconds that has no negative times."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._slab_start, self._slab = run, 0, run._calls(0, 0)
+        self._run, self._slab_start, self._slab = run, 0, read_calls(run, 0, 0)
         placed = run.rank_nodes[np.argsort(run.rank_nodes["rank"], kind="stable")]
         self._ranks, self._rank_nodes = placed["rank"], placed["node"]
         self._spans: dict[int, tuple[int, int]] = {}
@@ -52,7 +53,7 @@ class Trace:
         for stream in samples(run):
             edges_s += [*stream.time_s[:1], *stream.time_s[-1:]]
         logged = 0
-        while len(calls := run._calls(logged, logged + _SLAB_CALLS)):
+        for calls in call_slabs(run, _SLAB_CALLS):
             edges_s += [calls["start_s"].min(), calls["end_s"].max()]
             nodes = self._nodes_of(calls)
             found, firsts = np.unique(nodes, return_index=True)
@@ -76,7 +77,7 @@ class Trace:
         first, end = self._spans.get(node, (self._slab_start,) * 2)
         if not self._slab_start <= first <= end <= self._slab_start + len(self._slab):
             self._slab_start = first
-            self._slab = self._run._calls(first, max(end, first + _SLAB_CALLS))
+            self._slab = read_calls(self._run, first, max(end, first + _SLAB_CALLS))
         calls = self._slab[first - self._slab_start : end - self._slab_start]
         # Calls are logged as they end, so of two that span the same time the later is the outer.
         calls = calls[self._nodes_of(calls) == node][::-1]

@@ -44,13 +44,13 @@ class _Spill:
         self._file.flush()
 
     def pieces(self, key: int) -> Iterator[NDArray[Any]]:
-        data = bytearray()
+        data, size = bytearray(), CHUNK_ROWS * self._like.nbytes
         for present, offsets in self._batches:
             place = present.searchsorted(key)
             if place < len(present) and present[place] == key:
-                start, end = offsets[place : place + 2]
+                start, end = offsets[place : place + 2].tolist()
                 data += os.pread(self._file.fileno(), end - start, start)
-            while len(data) >= (size := CHUNK_ROWS * self._like.nbytes):
+            while len(data) >= size:
                 yield self._rows(data[:size])
                 del data[:size]
         if data:

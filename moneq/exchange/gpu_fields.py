@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moneq.backends import gpus
-from moneq.backends.contract import NODE
+from moneq._hardware import NODE, device_name, pci_address
 from moneq.exchange.log import Floats, Sensor
 from moneq.exchange.units import UNITS, Unit
 
@@ -97,7 +96,7 @@ def sensors(fields: Sequence[Field], label: str, bus_id: str = "") -> tuple[Sens
     """`label` is such as `gpu-0`, or `gpu-i-3` for a MIG slice, whose power is its whole GPU's."""
     device = label
     if match := re.fullmatch(r"(?i)([\da-f]+):([\da-f]+):([\da-f]+)\.([\da-f])", bus_id):
-        device = gpus.device_name(gpus.pci_address(*(int(part, 16) for part in match.groups())))
+        device = device_name(pci_address(*(int(part, 16) for part in match.groups())))
 
     def sensor(field: Field) -> Sensor:
         name, unit, limits = f"{label}/{field.name}", field.unit.base, _LIMITS.get(field.name, "")

@@ -8,7 +8,7 @@ from moneq.exchange.charging import Charge
 from moneq.exchange.log import Integers, Log
 from moneq.store.draft import table
 from moneq.store.run import Run, Table
-from moneq.store.wording import some_of
+from moneq.store.wording import some_of, too_short
 
 _BOTH_SIDES, _ONE_SIDE = 1.96, 1.645  # Standard deviations that hold 95%.
 _FITTED = ["fitted_power_w", "fitted_low_w", "fitted_high_w"]
@@ -80,8 +80,4 @@ class Ledger:
             yield f"the run's own calls stand for the log's of {some_of(self._doubled)}."
         if unclosed := names[self._rows["left_open"] & is_new].tolist():
             yield f"still open at the log's end, and closed there: {some_of(unclosed)}."
-        if short := names[self.regions()["too_short"]].tolist():
-            yield (
-                f"too short for the sensors: {some_of(short)}. Calls under two samples long get "
-                "their neighbours' power. Sample more often, or tag a longer part."
-            )
+        yield from too_short(names[self.regions()["too_short"]].tolist(), "Sample more often")

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow.compute as pc
 
-from moneq.backends.contract import NODE
-from moneq.backends.emon import DOMAINS
+from moneq._hardware import DOMAINS, NODE
 from moneq.exchange.lines import Lines, Rows, matching, quoted
 from moneq.exchange.log import Calls, Floats, Integers, Log, Samples, Sensor, Stream
 from moneq.exchange.numerals import Numerals

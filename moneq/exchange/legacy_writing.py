@@ -9,8 +9,7 @@ from heapq import merge
 import numpy as np
 
 from moneq._errors import Error
-from moneq.backends.contract import NODE
-from moneq.backends.emon import DOMAINS
+from moneq._hardware import DOMAINS, NODE
 from moneq.exchange.export_calls import Trace, Track
 from moneq.store.run import Run
 from moneq.store.samples import samples

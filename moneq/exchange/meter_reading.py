@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from moneq._errors import Error
-from moneq.backends.contract import NODE
+from moneq._hardware import NODE
 from moneq.exchange.lines import quoted
 from moneq.exchange.log import Log, Options, Samples, Sensor, Stream
 from moneq.exchange.numerals import unit_in

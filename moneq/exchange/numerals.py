@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -46,9 +46,11 @@ def unit_in(texts: Texts) -> str:
 class Numerals:
     """One log has one decimal mark. `doubted` are the marks that might group thousands instead."""
 
-    def __init__(self, decimal: str | None, doubted: str, has_options: bool = True) -> None:
-        """`has_options` says whether the command has --decimal and --column to advise."""
-        self._decimal, self._doubted, self._has_options = decimal, doubted, has_options
+    def __init__(
+        self, decimal: str | None, doubted: str, options: Sequence[str] = ("--column", "--decimal")
+    ) -> None:
+        """`options` are those of the command that a message may advise."""
+        self._decimal, self._doubted, self._options = decimal, doubted, options
 
     def settle(self, rows: Rows, positions: Iterable[int]) -> None:
         if self._decimal:
@@ -59,7 +61,7 @@ class Numerals:
                 self._decimal = mark
                 return
         remedy = "Give --decimal point or --decimal comma"
-        remedy = remedy if self._has_options else "Save the log with four decimals"
+        remedy = remedy if "--decimal" in self._options else "Save the log with four decimals"
         for mark in _PROOFS:
             for texts in columns:
                 if mark not in self._doubted and not matching(texts, _HUNDREDS).any():
@@ -80,11 +82,12 @@ class Numerals:
             numbers = [self._one(cell, unit) for cell in cells]
             if None in numbers:
                 wrong = numbers.index(None)
+                what = "a number" if unit.base == "1" else f"a number in {unit.base}"
+                advice = f", or give {' or '.join(self._options)}" * bool(self._options)
                 raise rows.fault(
                     np.argmax(places == wrong),
-                    f"{quoted(cells[wrong])} in column {position + 1} is not a number in "
-                    f"{unit.base} with a decimal {_NAMES[self._decimal or '.']}. Mend the line"
-                    f"{', or give --column or --decimal' * self._has_options}.",
+                    f"{quoted(cells[wrong])} in column {position + 1} is not {what} with a "
+                    f"decimal {_NAMES[self._decimal or '.']}. Mend the line{advice}.",
                 )
             values = np.array(numbers, float)[places]
         return np.where(np.isfinite(values), values, np.nan)

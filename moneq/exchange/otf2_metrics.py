@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from moneq._errors import Error
-from moneq.backends.contract import NODE
+from moneq._hardware import NODE
 from moneq.exchange.log import Options, Sensor
 from moneq.exchange.otf2_library import api
 from moneq.exchange.units import ENERGY_UNITS, Unit, unit_named

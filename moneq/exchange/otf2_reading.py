@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from moneq._errors import Error, cause
-from moneq.backends.contract import KINDS
+from moneq._hardware import KINDS
 from moneq.exchange import otf2_metrics
 from moneq.exchange.log import CHUNK_ROWS, Calls, Floats, Log, Options, Samples
 from moneq.exchange.otf2_events import Events

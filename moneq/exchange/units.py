@@ -9,6 +9,7 @@ class Unit(NamedTuple):
     scale: float = 1.0
 
 
+DECIMAL_MARKS = {"point": ".", "comma": ","}
 _PREFIXES = {"": 1.0, "n": 1e-9, "u": 1e-6, "m": 1e-3, "k": 1e3, "M": 1e6}
 
 

@@ -15,6 +15,8 @@ from moneq.store.schema import ALL_TABLES, TABLES, TEXT
 
 _SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**12, 2**20
 _SUM_COLUMNS = 512
+_TEXT = h5py.string_dtype()
+_TEXT_TYPE = h5py.h5t.py_create(_TEXT, logical=True)
 
 
 def to_utf8(text: str) -> bytes:
@@ -81,27 +83,38 @@ class GrowingArray:
 
     def grow(self, rows: int, is_last: bool) -> h5py.h5d.DatasetID | None:
         """By rows of zeros, which take no room. Returns the dataset if it has new rows."""
+        dataset = None
         if not self._chunk_rows and (rows or is_last):
-            self._create(rows if is_last else max(rows, _SMALLEST_CHUNK_BYTES // self.row_bytes))
+            dataset = self._create(
+                rows if is_last else max(rows, _SMALLEST_CHUNK_BYTES // self.row_bytes)
+            )
         if not rows:
             return None
         self._rows += rows
-        dataset = h5py.h5d.open(self._file.id, self._name.encode())
+        dataset = dataset or h5py.h5d.open(self._file.id, self._name.encode())
         dataset.set_extent((self._rows, *self._row_shape))
         return dataset
 
-    def _create(self, rows: int) -> None:
+    def _create(self, rows: int) -> h5py.h5d.DatasetID:
+        """Through h5py's low level, as its high level would be a third of a small Finalize."""
         self._chunk_rows = max(min(rows, _LARGEST_CHUNK_BYTES // self.row_bytes), 1)
-        dataset = self._file.create_dataset(
-            self._name,
-            (0, *self._row_shape),
-            self.dtype,
-            maxshape=(None, *self._row_shape),
-            chunks=(self._chunk_rows, *self._row_shape),
-            fletcher32=True,
-            compression=1 if self._is_sparse else None,
+        layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        layout.set_chunk((self._chunk_rows, *self._row_shape))
+        layout.set_obj_track_times(False)
+        if self._is_sparse:
+            layout.set_deflate(1)
+        layout.set_fletcher32()
+        dataset = h5py.h5d.create(
+            self._file.id,
+            self._name.encode(),
+            h5py.h5t.py_create(self.dtype, logical=True),
+            h5py.h5s.create_simple((0, *self._row_shape), (h5py.h5s.UNLIMITED, *self._row_shape)),
+            layout,
         )
-        dataset.attrs["units"] = list(self._units)
+        space = h5py.h5s.create_simple((len(self._units),))
+        units = h5py.h5a.create(dataset, b"units", _TEXT_TYPE, space)
+        units.write(np.array(self._units, _TEXT))
+        return dataset
 
     def _write_in_chunk(self, dataset: h5py.h5d.DatasetID, start: int, data: memoryview) -> None:
         place = (start, *[0] * len(self._row_shape))

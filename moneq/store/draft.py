@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import h5py
@@ -15,7 +16,7 @@ from moneq import _output
 from moneq._errors import Error, cause
 from moneq.store import datasets, schema
 from moneq.store.datasets import GrowingArray, to_attribute
-from moneq.store.run import Run, Table
+from moneq.store.run import Run, Table, reopened
 from moneq.store.sink import Sink
 
 _BATCH_BYTES = 2**22
@@ -23,12 +24,17 @@ _BATCH_BYTES = 2**22
 
 def table(name: str, count: int, /, **values: Any) -> Table:
     """Rows as `Run` has them. A column that is not given is NaN, zero or empty."""
-    columns = schema.TABLES[name]
-    rows = np.zeros(count, [(c.name, "O" if c.type == schema.TEXT else c.type) for c in columns])
-    for column in columns:
-        blank = {schema.TEXT: "", "<f8": math.nan}.get(column.type, 0)
-        rows[column.name] = values.get(column.name, blank)
+    rows = _blank_row(name).repeat(count)
+    for column in values.keys() & (rows.dtype.names or ()):
+        rows[column] = values[column]
     return rows
+
+
+@cache
+def _blank_row(name: str) -> Table:
+    columns = schema.TABLES[name]
+    blanks = tuple({schema.TEXT: "", "<f8": math.nan}.get(c.type, 0) for c in columns)
+    return np.array([blanks], [(c.name, "O" if c.type == schema.TEXT else c.type) for c in columns])
 
 
 class Draft:
@@ -52,7 +58,7 @@ class Draft:
         if not base:
             file.create_group("timelines")
             return
-        with base._opened() as source:
+        with reopened(base) as source:
             source.copy("timelines", file)
         self.add("sensors", base.sensors)
         self.add("streams", base.streams)

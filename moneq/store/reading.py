@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import h5py
@@ -25,8 +25,8 @@ _UNWRITTEN = (
 def opened(path: str) -> Iterator[h5py.File]:
     _check_signature(path)
     try:
-        # Parallel file systems often refuse locks, and a published file never changes.
-        with h5py.File(path, "r", locking=False) as file:
+        with ExitStack() as stack:
+            file = stack.enter_context(_open(path, stack))
             _check_format(path, file)
             yield file
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, MemoryError) as error:
@@ -52,6 +52,15 @@ def read_table(file: h5py.File, name: str) -> NDArray[np.void]:
             raise ValueError(f"{name} refers to a row that {column.row_of} lacks")
         table[column.name] = values
     return table
+
+
+def _open(path: str, stack: ExitStack) -> h5py.File:
+    try:
+        # Parallel file systems often refuse locks, and a published file never changes.
+        return h5py.File(path, "r", locking=False)
+    except OSError:
+        # HDF5 refuses that if this process has the file open with a lock, as a notebook may.
+        return h5py.File(stack.enter_context(open(path, "rb")), "r")
 
 
 def _check_signature(path: str) -> None:

@@ -4,8 +4,9 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 Table = NDArray[np.void]
 
 
-class Timeline(NamedTuple):
+@dataclass(frozen=True, eq=False)  # No tuple, since unpacking would fix the number of its fields.
+class Timeline:
     """One sensor on one node. Each row covers the time since the row before."""
 
     unit: str
@@ -97,7 +99,9 @@ class Run:
         own = (streams["node"] == node) & (streams["timeline"] == described["timeline"])
         (stream,) = streams[own]
         rows = slice(stream["first_row"], stream["first_row"] + stream["rows"])
-        time_s, value, peak, gaps = self._rows(described["timeline"], rows, described["column"])
+        time_s, value, peak, gaps = read_rows(
+            self, described["timeline"], rows, described["column"]
+        )
         unit = described["unit"]
         return Timeline(unit, time_s, value, power_of(unit, time_s, value, peak), peak, gaps)
 
@@ -109,20 +113,6 @@ class Run:
         from moneq.store import frames
 
         return pandas.DataFrame(frames.whole(self, table))
-
-    def _rows(self, timeline: int, rows: slice, columns: int | slice) -> list[NDArray[Any]]:
-        with self._opened() as file:
-            group = file[f"timelines/{timeline}"]
-            cells = [group[name][rows, columns] for name in ("value", "peak", "gaps")]
-            return [group["time_s"][rows], *cells]
-
-    def _calls(self, start: int, end: int) -> Table:
-        """Some rows of `calls`, which in a large job would not fit in memory."""
-        with self._opened() as file:
-            calls: Table = file["calls"][start:end]
-            if np.any((calls["region"] < 0) | (calls["region"] >= len(self.regions))):
-                raise ValueError("calls refers to a row that regions lacks")
-            return calls
 
     def _sensor(self, name: str, node: int) -> np.void:
         if not 0 <= node < len(self.nodes):
@@ -136,17 +126,24 @@ class Run:
         return sensor
 
     def _table(self, name: str) -> Table:
-        with self._opened() as file:
+        with reopened(self) as file:
             return read_table(file, name)
 
-    @contextmanager
-    def _opened(self) -> Iterator[h5py.File]:
-        with opened(self.path) as file:
-            if file.attrs["run_id"] != self.run_id:
-                raise Error(
-                    f"{self.path} now holds another run. Load this one from its numbered name."
-                )
-            yield file
+
+@contextmanager
+def reopened(run: Run) -> Iterator[h5py.File]:
+    with opened(run.path) as file:
+        if file.attrs["run_id"] != run.run_id:
+            raise Error(f"{run.path} now holds another run. Load this one from its numbered name.")
+        yield file
+
+
+def read_rows(run: Run, timeline: int, rows: slice, columns: int | slice) -> list[NDArray[Any]]:
+    """Their `time_s`, `value`, `peak` and `gaps`."""
+    with reopened(run) as file:
+        group = file[f"timelines/{timeline}"]
+        cells = [group[name][rows, columns] for name in ("value", "peak", "gaps")]
+        return [group["time_s"][rows], *cells]
 
 
 def power_of(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moneq.store.run import Run, Timeline, power_of
+from moneq.store.run import Run, Timeline, power_of, read_rows
 
 _SLAB_CELLS = 2**20
 
@@ -41,7 +41,7 @@ def samples(run: Run, nodes: Collection[int] | None = None) -> Iterator[Samples]
         slab_rows = _SLAB_CELLS // max(len(sensors), 1)
         for slab in np.split(own, np.flatnonzero(np.diff(own["first_row"] // slab_rows)) + 1):
             start, end = slab["first_row"].min(), (slab["first_row"] + slab["rows"]).max()
-            arrays = run._rows(timeline, slice(start, end), slice(None))
+            arrays = read_rows(run, timeline, slice(start, end), slice(None))
             for node, first, rows in slab[["node", "first_row", "rows"]].tolist():
                 own_rows = slice(first - start, first - start + rows)
                 yield Samples(node, sensors, units, *(array[own_rows] for array in arrays))

@@ -78,6 +78,7 @@ TABLES: dict[str, tuple[Column, ...]] = {
         _seconds("cpu_time_s"),
         _seconds("clock_offset_s"),
         _seconds("clock_error_s"),
+        _flag("shared"),
     ),
     "sensors": (
         *map(_text, ("backend", "name", "kind", "unit", "device", "part_of", "limits")),
@@ -87,6 +88,7 @@ TABLES: dict[str, tuple[Column, ...]] = {
         _TIMELINE,
         Column("column", "<i4"),
         _text("model"),
+        _text("includes"),
     ),
     "rank_nodes": (_RANK, _NODE),
     "node_sensors": (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from moneq._bundle import Document
 from moneq._errors import from_nodes
-from moneq.store.wording import some_of
+from moneq.store.wording import partly_metered, some_of, too_short
 
 _MOST_CALLS = 2**63 - 1
 _NAMED_NODES = 16
@@ -131,17 +131,9 @@ class Tally:
         if len(self.lost) > 1:  # A single one is named above.
             names = some_of(self.lost, quote="", most=_NAMED_NODES)
             news.insert(0, f"the file lacks {len(self.lost)} of {self.nodes} nodes: {names}.")
-        if 0 < self.metered_nodes < self.nodes:
-            news.append(
-                f"only {self.metered_nodes} of {self.nodes} nodes have a whole-node meter in use, "
-                "so their totals cover more than the others' do."
-            )
+        news += partly_metered(self.metered_nodes, self.nodes)
         if unclosed := [region.name for region in self.regions.values() if region.left_open]:
             news.append(f"still open at the end, and closed there: {some_of(unclosed)}.")
-        if short := [region.name for region in self.regions.values() if region.too_short]:
-            news.append(
-                f"too short for the sensors: {some_of(short)}. Calls under two samples long get "
-                "their neighbours' power. Go by the fitted power if the report has one. Otherwise "
-                "lower MONEQ_INTERVAL, or tag a longer part."
-            )
-        return news
+        short = [region.name for region in self.regions.values() if region.too_short]
+        remedy = "Go by the fitted power if the report has one. Otherwise lower MONEQ_INTERVAL"
+        return news + too_short(short, remedy)

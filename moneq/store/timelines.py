@@ -11,7 +11,7 @@ from moneq._wire import Bytes
 from moneq.store.checking import sensors_by_stream
 from moneq.store.datasets import GrowingArray, Table, little_endian, to_attribute
 
-_IDENTITY = ("backend", "name", "kind", "unit", "device", "part_of", "limits", "model")
+_IDENTITY = ("backend", "name", "kind", "unit", "device", "part_of", "includes", "limits", "model")
 # By their repr, since a sensor that never wraps has NaN there, which equals nothing.
 _FIGURES = ("resolution", "wraps_at")
 

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from moneq._errors import PARTLY_METERED, TOO_SHORT
+
 if TYPE_CHECKING:
     from moneq.store.run import Run
 
@@ -53,6 +55,20 @@ def some_of(names: Sequence[str], quote: str = '"', most: int = _NAMES_IN_A_WARN
     return ", ".join(f"{quote}{name}{quote}" for name in names[:most]) + (
         f" and {rest} more" if rest > 0 else ""
     )
+
+
+def partly_metered(metered: int, nodes: int) -> list[str]:
+    return [
+        f"only {metered} of {nodes} nodes {PARTLY_METERED}, so their totals cover more than the "
+        "others' do."
+    ] * (0 < metered < nodes)
+
+
+def too_short(names: Sequence[str], remedy: str) -> list[str]:
+    return [
+        f"{TOO_SHORT} {some_of(names)}. Calls under two samples long get their neighbours' "
+        f"power. {remedy}, or tag a longer part."
+    ] * bool(names)
 
 
 def _coverage(run: Run) -> str:

@@ -26,6 +26,7 @@ _LOST_NODE = {
     **{column.name: math.nan for column in schema.TABLES["nodes"]},
     "complete": False,
     "estimated": False,
+    "shared": False,
     "tagging_ranks": 0,
 }
 
