@@ -1,35 +1,27 @@
-"""Prints the seconds that moneq adds to a program, import included. Run by overhead.py.
-
-life_cycle.py SECONDS [mpi]
-"""
+"""What Initialize and Finalize add to a Python program, beside one import of h5py."""
 
 import sys
-import time
+from collections.abc import Iterator
+
+from rows import Row, mpi_tool, printed_number
+from stage import HERE
+
+_IMPORT = "import time; t = time.perf_counter(); import h5py; print(time.perf_counter() - t)"
 
 
-def main() -> None:
-    comm = None
-    if "mpi" in sys.argv:
-        from mpi4py import MPI
-
-        comm = MPI.COMM_WORLD
-        comm.Barrier()
-
-    begun = time.perf_counter()
-    import moneq
-
-    moneq.Initialize()
-    added_s = time.perf_counter() - begun
-    time.sleep(float(sys.argv[1]))
-    begun = time.perf_counter()
-    moneq.Finalize()
-    added_s += time.perf_counter() - begun
-
-    if comm is None:
-        print(added_s)
-    elif times := comm.gather(added_s):
-        print(max(times))
-
-
-if __name__ == "__main__":
-    main()
+def life_cycle_rows(rounds: int) -> Iterator[Row]:
+    script = [sys.executable, str(HERE / "life_cycle_rank.py")]
+    jobs: dict[str, tuple[list[str], list[str]]] = {"": (script, [])}
+    if mpiexec := mpi_tool("mpiexec"):
+        jobs[", 2 ranks"] = [mpiexec, "-n", "2", *script], ["mpi"]
+    for pause, seconds in {"1 s apart": 1, "at once": 0}.items():
+        for ranks, (before, after) in jobs.items():
+            pairs = [
+                (
+                    printed_number(*before, seconds, *after),
+                    printed_number(sys.executable, "-c", _IMPORT),
+                )
+                for _ in range(rounds)
+            ]
+            measure = f"Initialize + Finalize, {pause}{ranks}"
+            yield Row(measure, "s", "import h5py", pairs, most=0.3, most_ratio=seconds or None)

@@ -1,11 +1,13 @@
-/* A rank that tags in a hot loop. bench/native.py runs it.
+/* A rank that tags in a hot loop. Several benchmarks run it.
  *
  *     native_rank tags      prints the CPU seconds of a tag pair, and of two clock reads
  *     native_rank memory    prints the most bytes that any rank had resident
  *     native_rank finalize  prints the seconds of Finalize, and of a barrier
+ *     native_rank life S    sleeps for S seconds, and prints the seconds of Initialize and Finalize
  */
 #include <moneq.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -73,6 +75,27 @@ static int time_finalize(int rank)
         printf("%g %g\n", MPI_Wtime() - between_s, between_s - begun_s);
     return MPI_Finalize() || failed;
 }
+
+static int time_life(int rank, double run_s)
+{
+    double own_s[2], most_s[2];
+    MPI_Barrier(MPI_COMM_WORLD);
+    double begun_s = MPI_Wtime();
+    int failed = MonEQ_Initialize() | MonEQ_StartPowerTag("solve");
+    own_s[0] = MPI_Wtime() - begun_s;
+    if (rank == 0 && puts("begun") >= 0)
+        fflush(stdout);
+    sleep((unsigned)run_s);
+    usleep((useconds_t)(1e6 * (run_s - (unsigned)run_s)));
+    MPI_Barrier(MPI_COMM_WORLD);
+    begun_s = MPI_Wtime();
+    failed |= MonEQ_EndPowerTag("solve") | MonEQ_Finalize();
+    own_s[1] = MPI_Wtime() - begun_s;
+    MPI_Reduce(own_s, most_s, 2, MPI_DOUBLE, MPI_MAX, 0, MPI_COMM_WORLD);
+    if (rank == 0)
+        printf("%g %g\n", most_s[0], most_s[1]);
+    return MPI_Finalize() || failed;
+}
 #endif
 
 int main(int argc, char **argv)
@@ -86,6 +109,8 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     if (argc > 1 && strcmp(argv[1], "finalize") == 0)
         return time_finalize(rank);
+    if (argc > 2 && strcmp(argv[1], "life") == 0)
+        return time_life(rank, atof(argv[2]));
     /* As any real program does. MPI connects the ranks, and pages in its collectives. */
     MPI_Allreduce(&bytes, &most, 1, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
 #endif

@@ -4,163 +4,99 @@ Exits with 1 if a target is missed.
 """
 
 import argparse
-import ctypes
+import json
 import os
-import subprocess
+import platform
 import sys
-import tempfile
-import time
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import numpy as np
 from back_ends import absent_rows, stuck_rows
-from rows import Row, mpi_tool, printed_number
+from crowd import crowd_rows
+from life_cycle import life_cycle_rows
+from memory import memory_rows
+from original import original_sheets
+from peers import accuracy_sheets, cost_sheets
+from reads import read_sheets
+from rows import Row, Sheet
+from sampling import sample_rows, share_rows, tick_rows
+from slowdown import slowdown_sheets
+from stage import HERE, ZONES, staged
+from tagging import tag_rows
 
 import moneq
-from moneq.report.layout import table
-from native import native_rows
+from moneq._settings import Settings
+from moneq.backends.machine import Machine
+from moneq.report.layout import page, table
 
-HERE = Path(__file__).resolve().parent
-ZONES = {"0": "package-0", "0:0": "dram", "1": "package-1", "1:0": "dram"}
-# The agent loads numpy and h5py at the start of a run, which is no cost of a sample.
-SETTLE_S = 0.7
-WINDOW_S = 1.5
-TAG_PAIRS = 300_000
-
-
-def plant_zones(sysroot: Path) -> None:
-    for number, name in ZONES.items():
-        zone = sysroot / f"sys/class/powercap/intel-rapl:{number}"
-        zone.mkdir(parents=True)
-        (zone / "name").write_text(f"{name}\n")
-        (zone / "max_energy_range_uj").write_text("262143328850\n")
-        (zone / "energy_uj").write_text("81723456789\n")
-
-
-def agent_clock() -> int:
-    """The CPU clock of the whole agent, which is the other process with our spool mapped."""
-    for maps in Path("/proc").glob("[0-9]*/maps"):
-        pid, clock = int(maps.parent.name), ctypes.c_int()
-        try:
-            is_agent = pid != os.getpid() and os.environ["MONEQ_SPOOL"] in maps.read_text()
-        except OSError:
-            continue
-        if is_agent and ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
-            return clock.value
-    raise RuntimeError("the agent is not running")
-
-
-def cpu_per_sample(interval_s: float, backends: str) -> float:
-    """With two regions open, so that every sample charges them."""
-    moneq.Initialize(interval=interval_s, backends=backends)
-    clock = agent_clock()
-    with moneq.tag("outer"):
-        time.sleep(SETTLE_S)
-        with moneq.tag("window"):
-            begun = time.clock_gettime(clock)
-            time.sleep(WINDOW_S)
-            cpu_s = time.clock_gettime(clock) - begun
-    run = moneq.load(str(moneq.Finalize()))
-    window, time_s = run.calls[0], run.timeline("package-0").time_s
-    return cpu_s / int(np.sum((time_s > window["start_s"]) & (time_s <= window["end_s"])))
-
-
-def sampling_rows(rounds: int) -> Iterator[Row]:
-    counters = sorted(Path().glob("sys/class/powercap/*/energy_uj"))
-    compiler = os.environ.get("CC", "cc").split()
-    subprocess.run([*compiler, "-O2", str(HERE / "bare_loop.c"), "-o", "bare_loop"], check=True)
-    for interval_s, backends in [(0.001, "powercap"), (0.01, "powercap"), (0.01, "powercap,proc")]:
-        bare = ["./bare_loop", round(interval_s * 1e9), round(WINDOW_S / interval_s), *counters]
-        pairs = [
-            (cpu_per_sample(interval_s, backends), printed_number(*bare) * 1e-9)
-            for _ in range(rounds)
-        ]
-        # With proc the agent makes reads that the loop does not, so that row has no target.
-        same_reads = backends == "powercap"
-        measure = f"CPU per sample at {interval_s * 1000:g} ms{'' if same_reads else ', with proc'}"
-        yield Row(measure, "µs", "bare C loop", pairs, most_ratio=1.5 if same_reads else None)
-
-
-def tag_rows(rounds: int) -> Iterator[Row]:
-    def seconds(statement: str) -> float:
-        modules = {"moneq": moneq, "time": time}
-        timer = timeit.Timer(statement, timer=time.process_time, globals=modules)
-        return timer.timeit(TAG_PAIRS) / TAG_PAIRS
-
-    statements = {
-        "start_tag and end_tag": 'moneq.start_tag("solve"); moneq.end_tag("solve")',
-        "with tag": 'with moneq.tag("solve"): pass',
-    }
-    moneq.Initialize(interval="1ms")
-    time.sleep(SETTLE_S)
-    for name, statement in statements.items():
-        pairs = [
-            (seconds(statement), seconds("time.monotonic(); time.monotonic()"))
-            for _ in range(rounds)
-        ]
-        yield Row(f"Tag pair: {name}", "µs", "two clock reads", pairs, most=0.3)
-    calls = moneq.load(str(moneq.Finalize())).regions["calls"].sum()
-    if calls != len(statements) * rounds * TAG_PAIRS:
-        raise RuntimeError("the tags that were timed were not all recorded")
-
-
-def life_cycle_rows(rounds: int) -> Iterator[Row]:
-    def timed(*command: object) -> Callable[[], float]:
-        return lambda: printed_number(*command)
-
-    script = [sys.executable, HERE / "life_cycle.py"]
-    cases = {"at once": timed(*script, 0), "1 s apart": timed(*script, 1)}
-    if mpiexec := mpi_tool("mpiexec"):
-        cases["at once, 2 ranks"] = timed(mpiexec, "-n", 2, *script, 0, "mpi")
-        cases["1 s apart, 2 ranks"] = timed(mpiexec, "-n", 2, *script, 1, "mpi")
-    reference = timed(
-        sys.executable,
-        "-c",
-        "import time; t = time.perf_counter(); import h5py; print(time.perf_counter() - t)",
-    )
-    for name, case in cases.items():
-        pairs = [(case(), reference()) for _ in range(rounds)]
-        yield Row(f"Initialize + Finalize, {name}", "s", "import h5py", pairs, most=0.3)
-
-
-PARTS = {
-    "sampling": sampling_rows,
+PARTS: dict[str, Callable[[int], Iterable[Row | Sheet]]] = {
+    "sampling": sample_rows,
+    "share": share_rows,
+    "ticks": tick_rows,
+    "crowd": crowd_rows,
     "tags": tag_rows,
-    "native": native_rows,
     "life-cycle": life_cycle_rows,
+    "memory": memory_rows,
     "absent": absent_rows,
     "stuck": stuck_rows,
+    "reads": read_sheets,
+    "slowdown": slowdown_sheets,
+    "original": original_sheets,
+    "peers": cost_sheets,
+    "accuracy": accuracy_sheets,
 }
+
+
+def sheet_of(rows: list[Row], rounds: int) -> Sheet:
+    return Sheet(
+        "Costs beside a reference",
+        ("Measure", ">moneq", "Reference", ">Ratio (range)", "Target"),
+        [row.cells() for row in rows],
+        [row._asdict() | {"is_met": row.is_met} for row in rows],
+        f"Medians of {rounds} rounds, on {len(ZONES)} planted RAPL files.",
+        all(row.is_met for row in rows),
+    )
+
+
+def machine() -> dict[str, object]:
+    return {
+        "processor": Machine(Settings()).processor.name or platform.machine(),
+        "cpus": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "moneq": moneq.__version__,
+    }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="pairs measured for each figure")
+    parser.add_argument("--rounds", type=int, default=11, help="pairs measured for each figure")
+    parser.add_argument(
+        "--json", type=Path, default=HERE.parent / "out/bench.json", help="where to save each round"
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     arguments = parser.parse_args()
-    rounds = max(arguments.rounds, 1)
     if not set(arguments.parts) <= set(PARTS):
         parser.error(f"a PART is one of {', '.join(PARTS)}")
+    rounds, saved = max(arguments.rounds, 2), arguments.json.resolve()
+    saved.parent.mkdir(parents=True, exist_ok=True)
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        tempfile.TemporaryDirectory(dir="/dev/shm") as spool,
-    ):
-        os.chdir(folder)
-        for name in [name for name in os.environ if name.startswith("MONEQ_")]:
-            del os.environ[name]
-        os.environ.update(
-            MONEQ_SYSROOT=folder, MONEQ_SPOOL=spool, MONEQ_QUIET="1", MONEQ_STRICT="1"
-        )
-        plant_zones(Path(folder))
-        rows = [row for part in arguments.parts or PARTS for row in PARTS[part](rounds)]
-
-    headers = ("Measure", ">moneq", "Reference", ">Ratio (range)", "Target")
-    print(table(headers, (row.cells() for row in rows)))
-    print(f"\nMedians of {rounds} rounds, on {len(ZONES)} planted RAPL files.")
-    return 0 if all(row.is_met for row in rows) else 1
+    results: list[Row | Sheet] = []
+    sheets: list[Sheet] = []
+    try:
+        for part in arguments.parts or PARTS:
+            print(f"Measuring {part}", file=sys.stderr)
+            with staged():
+                results += PARTS[part](rounds)
+    finally:  # A part that fails does not take the earlier ones' results along.
+        rows = [result for result in results if isinstance(result, Row)]
+        sheets += [sheet_of(rows, rounds)] if rows else []
+        sheets += [result for result in results if isinstance(result, Sheet)]
+        for sheet in sheets:
+            print(page([sheet.title, table(sheet.headers, sheet.cells), sheet.note]), end="\n\n")
+        document = machine() | {"rounds": rounds, "tables": [s._asdict() for s in sheets]}
+        saved.write_text(json.dumps(document, indent=1) + "\n")
+        print(f"Every round is in {saved}.")
+    return 0 if all(sheet.is_met for sheet in sheets) else 1
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import made_up
-from rows import Row
+from rows import Row, verdict
 from scale import SAMPLES
 
 from moneq import _output, _parts
@@ -69,8 +69,8 @@ def main() -> int:
     print(f"{NODES} made-up nodes, with {made_up.SENSORS} sensors and {SAMPLES} samples each\n")
     headers = ("Measure", ">moneq", ">Reference", ">Ratio", "Target")
     print(table(headers, [row.cells() for row in rows]), end="\n\n")
-    verdict = "met" if page_mb < MOST_MB else "MISSED"
-    print(f"The page has {page_mb:.1f} MB, and the run {run_mb:.0f} MB. {MOST_MB:g} MB: {verdict}")
+    outcome = verdict(page_mb < MOST_MB)
+    print(f"The page has {page_mb:.1f} MB, and the run {run_mb:.0f} MB. {MOST_MB:g} MB: {outcome}")
     return 0 if page_mb < MOST_MB and all(row.is_met for row in rows) else 1
 
 

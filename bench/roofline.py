@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from rows import verdict
 from tabulate import tabulate
 
 _MOST_SECONDS, _MOST_MIB = 60, 1024
@@ -99,7 +100,7 @@ def main() -> int:
         is_met = median(walls) <= _MOST_SECONDS and max(sizes) <= _MOST_MIB
         figures = f"{median(walls):.1f} s", f"{median(cpus):.1f} s", f"{max(sizes):.0f} MiB"
         size = f"{os.path.getsize(path) / 1e9:.2f} GB"
-        rows.append((name, size, *figures, "met" if is_met else "MISSED"))
+        rows.append((name, size, *figures, verdict(is_met)))
 
     with tempfile.TemporaryDirectory() as folder:
         log, run = os.path.join(folder, "log"), os.path.join(folder, "run.h5")

@@ -7,17 +7,18 @@ import sys
 from statistics import median
 from typing import NamedTuple
 
-UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "s": 1.0, "MiB": 2**-20}
+UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "s": 1.0, "MiB": 2**-20, "%": 100.0}
 
 
 class Row(NamedTuple):
     measure: str
     unit: str
     reference: str
-    rounds: list[tuple[float, float]]  # Our seconds or bytes, and the reference's.
+    rounds: list[tuple[float, float]]  # Our seconds, bytes or fraction, and the reference's.
     most: float | None = None
     most_ratio: float | None = None
     most_added: float | None = None
+    least_added: float | None = None
 
     @property
     def ours(self) -> float:
@@ -32,27 +33,49 @@ class Row(NamedTuple):
         return sorted(ours / theirs for ours, theirs in self.rounds)
 
     @property
-    def is_met(self) -> bool:
+    def verdicts(self) -> dict[str, bool]:
+        """By target."""
+        found = {}
         if self.most_ratio:
-            return median(self.ratios) <= self.most_ratio
+            found[f"{self.most_ratio}x"] = median(self.ratios) <= self.most_ratio
+        if self.most:
+            found[f"{self.most} {self.unit}"] = self.ours <= self.most
         if self.most_added:
-            return self.added <= self.most_added
-        return self.most is None or self.ours <= self.most
+            target = f"{self.added:+.1f} of {self.most_added:+} {self.unit}"
+            found[target] = self.added <= self.most_added
+        if self.least_added:
+            target = f"{self.added:+.1f} of {self.least_added:+} {self.unit}"
+            found[target] = self.added >= self.least_added
+        return found
+
+    @property
+    def is_met(self) -> bool:
+        return all(self.verdicts.values())
 
     def cells(self) -> tuple[str, ...]:
         theirs = median(theirs for _, theirs in self.rounds) * UNITS[self.unit]
-        target = ""
-        if self.most_added:
-            target = f"{self.added:+.1f} of +{self.most_added} {self.unit}"
-        elif self.most or self.most_ratio:
-            target = f"{self.most} {self.unit}" if self.most else f"{self.most_ratio}x"
         return (
             self.measure,
             f"{self.ours:.3g} {self.unit}",
             f"{self.reference}: {theirs:.3g} {self.unit}",
             f"{median(self.ratios):.2f} ({self.ratios[0]:.2f}-{self.ratios[-1]:.2f})",
-            target and f"{target}: {'met' if self.is_met else 'MISSED'}",
+            ", ".join(f"{target}: {verdict(met)}" for target, met in self.verdicts.items()),
         )
+
+
+class Sheet(NamedTuple):
+    """A result that is a table of its own."""
+
+    title: str
+    headers: tuple[str, ...]  # As moneq.report.layout.table takes them.
+    cells: list[tuple[str, ...]]
+    figures: object  # What was measured, in SI units and with every round, for the JSON.
+    note: str = ""
+    is_met: bool = True
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
 
 
 def mpi_tool(name: str) -> str | None:

@@ -18,8 +18,8 @@ from statistics import median
 from typing import NamedTuple
 
 import made_up
-from overhead import plant_zones
-from rows import mpich_tools
+from rows import mpich_tools, verdict
+from stage import staged
 
 import moneq
 from moneq import _output, _parts
@@ -154,12 +154,7 @@ def main() -> int:
     arguments = parser.parse_args()
     rounds, sizes = max(arguments.rounds, 1), MADE_UP_NODES[: 1 if arguments.quick else None]
 
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for name in [name for name in os.environ if name.startswith("MONEQ_")]:
-            del os.environ[name]
-        os.environ.update(MONEQ_SYSROOT=folder, MONEQ_QUIET="1", MONEQ_STRICT="1")
-        plant_zones(Path(folder))
+    with staged():
         real = [] if arguments.quick else list(real_rows(rounds))
         results = {nodes: measure(nodes, SAMPLES, rounds) for nodes in sizes}
         longer = measure(sizes[0], 20 * SAMPLES, 1)
@@ -174,7 +169,7 @@ def main() -> int:
     print(table((*headers, ">Removal", ">Memory", ">Report"), rows), end="\n\n")
     found = verdicts(results, longer)
     for target, is_met in found.items():
-        print(f"{target}: {'met' if is_met else 'MISSED'}")
+        print(f"{target}: {verdict(is_met)}")
     return 0 if all(found.values()) else 1
 
 

@@ -1,0 +1,35 @@
+"""How far each tool's report is from the energy that was planted."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from rows import Sheet
+
+from peers.comparison import Measure, compare
+from peers.inside.job import Job
+
+NOTE = """\
+Each cell is the error in percent of the planted energy: the median, and half the range.
+Of 4 ranks, all start moneq and perun. The others know nothing of ranks, so only one starts them.
+perun's region is its mean power times its time. For jpwr, our reader undoes the wraps.\
+"""
+
+
+def _percent(errors: list[float]) -> str:
+    # Adding zero drops the sign of a negative zero.
+    number = f"{round(100 * median(errors), 2) + 0:+,.2f}"
+    return number if len(errors) == 1 else f"{number} ±{50 * (max(errors) - min(errors)):,.2f}"
+
+
+WHOLE = Job("whole", has_dram=False)
+MEASURES = (
+    Measure("Whole run", WHOLE, "error", _percent),
+    Measure("50 ms regions", WHOLE._replace(task="regions"), "error", _percent),
+    Measure("Counters wrap", WHOLE._replace(wraps=True), "error", _percent),
+    Measure("4 ranks on a node", WHOLE._replace(ranks=4), "error", _percent),
+)
+
+
+def accuracy_sheets(rounds: int) -> Iterator[Sheet]:
+    """Makes as many of the rounds as fit in the budget, and one at least."""
+    yield compare("Error beside the peers", MEASURES, NOTE, rounds, budget_s=180)

@@ -1,0 +1,276 @@
+# mypy: disable-error-code="import-not-found"
+"""One adapter for each tool. Each imports its tool only when asked, since that is timed."""
+
+import os
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from .jpwr_rapl import RaplMethod
+
+Work = Callable[[], None]
+REGION = "hot"
+
+
+class Tool(ABC):
+    shortest_interval_s: ClassVar[float | None] = None  # None: it takes no samples.
+    knows_ranks: ClassVar[bool] = False
+    timed_pairs: ClassVar[int] = 1000
+
+    @abstractmethod
+    def measure(self, program: Work, interval_s: float) -> None:
+        """Imports the tool, starts it, runs the program and stops it."""
+
+    @abstractmethod
+    def tagged(self, work: Work) -> Work:
+        """The work, inside a region. Called from the program."""
+
+    @abstractmethod
+    def total_j(self) -> float: ...
+
+    @abstractmethod
+    def region_j(self) -> float:
+        """Summed over the region's calls."""
+
+    def sample_times(self) -> list[float]:
+        """On the clock of time.time."""
+        return []
+
+
+def _without(extra: str) -> None:
+    """As if an optional package, which is only here for another tool, were not installed."""
+    sys.modules.setdefault(extra, None)  # type: ignore[arg-type]
+
+
+class Moneq(Tool):
+    shortest_interval_s = 0.001
+    knows_ranks = True
+    timed_pairs = 300_000
+
+    def measure(self, program: Work, interval_s: float) -> None:
+        import moneq
+
+        moneq.Initialize(
+            backends="powercap",
+            interval=interval_s or None,
+            spool=os.path.abspath("spool"),
+            quiet=True,
+            strict=True,
+        )
+        program()
+        self._path = str(moneq.Finalize())
+
+    def _run(self) -> Any:
+        import moneq
+
+        return moneq.load(self._path)
+
+    def tagged(self, work: Work) -> Work:
+        from moneq import end_tag, start_tag
+
+        def call() -> None:
+            start_tag(REGION)
+            work()
+            end_tag(REGION)
+
+        return call
+
+    def total_j(self) -> float:
+        return float(self._run().energy_j)
+
+    def region_j(self) -> float:
+        return float(self._run().regions["energy_j"].sum())
+
+    def sample_times(self) -> list[float]:
+        run = self._run()
+        return [run.start_unix_s + time_s for time_s in run.timeline("package-0").time_s]
+
+
+class Perun(Tool):
+    shortest_interval_s = 0.1  # It replaces anything shorter with 1 s.
+    knows_ranks = True
+
+    def measure(self, program: Work, interval_s: float) -> None:
+        _without("mpi4py")
+        import perun
+
+        def keep(runs: Any) -> None:
+            (self._run,) = runs.nodes.values()
+
+        def application() -> None:
+            self._begun = time.time()
+            perun.register_callback(keep)
+            program()
+
+        period_s = interval_s or self.shortest_interval_s
+        perun.perun(sampling_period=period_s, include_backends="powercap_rapl")(application)()
+
+    def tagged(self, work: Work) -> Work:
+        import perun
+
+        call: Work = perun.monitor(REGION)(work)
+        return call
+
+    def total_j(self) -> float:
+        from perun.data_model.data import MetricType
+
+        return float(self._run.metrics[MetricType.ENERGY].value)
+
+    def region_j(self) -> float:
+        from perun.data_model.data import MetricType
+
+        metrics = self._run.regions[REGION].metrics
+        return float(metrics[MetricType.POWER].mean * metrics[MetricType.RUNTIME].sum)
+
+    def sample_times(self) -> list[float]:
+        node = self._run
+        while node.nodes:
+            node = next(iter(node.nodes.values()))
+        return [self._begun + float(time_s) for time_s in node.raw_data.timesteps]
+
+
+class Zeus(Tool):
+    def measure(self, program: Work, interval_s: float) -> None:
+        from zeus.monitor import ZeusMonitor
+
+        self._monitor = ZeusMonitor(gpu_indices=[])
+        self._calls: list[Any] = []
+        self._monitor.begin_window("run", sync_execution=False)
+        program()
+        self._whole = self._monitor.end_window("run", sync_execution=False)
+
+    def tagged(self, work: Work) -> Work:
+        def call() -> None:
+            self._monitor.begin_window(REGION, sync_execution=False)
+            work()
+            self._calls.append(self._monitor.end_window(REGION, sync_execution=False))
+
+        return call
+
+    def total_j(self) -> float:
+        return float(sum(self._whole.cpu_energy.values()))
+
+    def region_j(self) -> float:
+        return float(sum(sum(call.cpu_energy.values()) for call in self._calls))
+
+
+class CodeCarbon(Tool):
+    """Its total adds an estimate for RAM, so only `cpu_energy` is compared."""
+
+    shortest_interval_s = 0.001
+    timed_pairs = 200
+    J_PER_KWH = 3.6e6
+
+    def measure(self, program: Work, interval_s: float) -> None:
+        from codecarbon import OfflineEmissionsTracker
+
+        self._calls: list[Any] = []
+        self._times: list[float] = []
+        note_time = self._times.append
+
+        class Tracker(OfflineEmissionsTracker):  # type: ignore[misc]
+            def _do_measurements(self) -> None:
+                note_time(time.time())  # It keeps no record of its samples.
+                super()._do_measurements()
+
+        interval = {"measure_power_secs": interval_s} if interval_s else {}
+        self._tracker = Tracker(
+            country_iso_code="USA", log_level="error", api_call_interval=-1, **interval
+        )
+        self._tracker.start()
+        program()
+        self._tracker.stop()
+
+    def tagged(self, work: Work) -> Work:
+        def call() -> None:
+            self._tracker.start_task(REGION)
+            work()
+            self._calls.append(self._tracker.stop_task())
+
+        return call
+
+    def total_j(self) -> float:
+        return float(self._tracker.final_emissions_data.cpu_energy * self.J_PER_KWH)
+
+    def region_j(self) -> float:
+        return float(sum(call.cpu_energy for call in self._calls) * self.J_PER_KWH)
+
+    def sample_times(self) -> list[float]:
+        return self._times
+
+
+class PyJoules(Tool):
+    def measure(self, program: Work, interval_s: float) -> None:
+        _without("pynvml")
+        from pyJoules.device import DeviceFactory
+        from pyJoules.energy_meter import EnergyMeter
+
+        devices = DeviceFactory.create_devices()
+        meter, self._region_meter = EnergyMeter(devices), EnergyMeter(devices)
+        meter.start()
+        program()
+        meter.stop()
+        self._whole = meter.get_trace()
+
+    def tagged(self, work: Work) -> Work:
+        def call() -> None:
+            self._region_meter.resume(REGION)
+            work()
+            self._region_meter.stop()
+
+        return call
+
+    def total_j(self) -> float:
+        return self._joules(self._whole)
+
+    def region_j(self) -> float:
+        return self._joules(self._region_meter.get_trace())
+
+    @staticmethod
+    def _joules(trace: Any) -> float:
+        return float(sum(sum(sample.energy.values()) for sample in trace) / 1e6)
+
+
+class Jpwr(Tool):
+    shortest_interval_s = 0.001
+    timed_pairs = 20
+    J_PER_WH = 3600
+    REGION_INTERVAL_MS = 1  # It takes no sample at the end, so a short one serves it best.
+
+    def measure(self, program: Work, interval_s: float) -> None:
+        from jpwr.ctxmgr import get_power
+
+        self._calls: list[Any] = []
+        with get_power([RaplMethod()], 1000 * interval_s or 100) as self._whole:
+            program()
+
+    def tagged(self, work: Work) -> Work:
+        from jpwr.ctxmgr import get_power
+
+        def call() -> None:
+            with get_power([RaplMethod()], self.REGION_INTERVAL_MS) as scope:
+                work()
+            self._calls.append(scope)
+
+        return call
+
+    def total_j(self) -> float:
+        return float(self._whole.energy()[0].sum() * self.J_PER_WH)
+
+    def region_j(self) -> float:
+        return float(sum(call.energy()[0].sum() for call in self._calls) * self.J_PER_WH)
+
+    def sample_times(self) -> list[float]:
+        return list(self._whole.df["timestamps"])
+
+
+TOOLS: dict[str, type[Tool]] = {
+    "moneq": Moneq,
+    "perun": Perun,
+    "Zeus": Zeus,
+    "CodeCarbon": CodeCarbon,
+    "pyJoules": PyJoules,
+    "jpwr": Jpwr,
+}

@@ -1,0 +1,89 @@
+"""Runs one tool in private mount, network and process namespaces."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from rows import mpi_tool
+
+from peers.inside.job import RESULT, Job
+from peers.packages import MPI, PEERS, Failure, install, last_line
+
+# In a process namespace, /proc lists just the tool's processes, and none outlives the run.
+NAMESPACES = ("--mount", "--net", "--uts", "--pid", "--mount-proc", "--kill-child")
+TIMEOUT_S = 120
+
+
+@cache
+def unshare() -> tuple[str, ...]:
+    """The command that makes the namespaces for this user."""
+    program = shutil.which("unshare")
+    if not program:
+        raise Failure("`unshare` is not on the PATH. Install util-linux.")
+    for user in ((), ("--map-root-user",)):
+        command = program, *user, *NAMESPACES
+        done = subprocess.run([*command, "true"], capture_output=True, text=True)
+        if done.returncode == 0:
+            return command
+    raise Failure(
+        f"cannot make private namespaces ({last_line(done.stderr)}). Run as root, or ask your "
+        "administrator to allow user namespaces. A container needs the SYS_ADMIN capability."
+    )
+
+
+def run(job: Job) -> dict[str, float]:
+    """Returns what the program in `inside` measured."""
+    command = [*unshare(), sys.executable, "-m", "inside.machine", json.dumps(job)]
+    command += [*launcher(job), "-m", "inside.program", json.dumps(job)]
+    with tempfile.TemporaryDirectory() as folder:
+        # A package of its own there, so that the program loads nothing else of the benchmarks.
+        Path(folder, "inside").symlink_to(Path(__file__).resolve().with_name("inside"))
+        try:
+            done = subprocess.run(
+                command,
+                cwd=folder,
+                env=_environment(folder),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=TIMEOUT_S,
+            )
+        except subprocess.TimeoutExpired:
+            raise Failure(f"no result within {TIMEOUT_S} s") from None
+        if done.returncode or not Path(folder, RESULT).exists():
+            raise Failure(f"exit status {done.returncode}: {last_line(done.stderr)}")
+        result: dict[str, float] = json.loads(Path(folder, RESULT).read_text())
+        return result
+
+
+def launcher(job: Job) -> list[str]:
+    """The job's Python, under mpiexec if it has ranks. Installs what is missing."""
+    if job.tool in PEERS:
+        programs = install(PEERS[job.tool], *(MPI if job.ranks > 1 else ()))
+        python, mpiexec = str(programs / "python"), shutil.which(programs / "mpiexec")
+    else:
+        python, mpiexec = sys.executable, mpi_tool("mpiexec")
+    if job.ranks == 1:
+        return [python]
+    if not mpiexec:
+        raise Failure("no mpiexec. Run `make` with MPI=mpich.")
+    return [str(mpiexec), "-n", str(job.ranks), python]
+
+
+def _environment(home: str) -> dict[str, str]:
+    """Without the user's variables and home, whose settings a tool would follow."""
+    kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+    return kept | {
+        "HOME": home,
+        "TMPDIR": home,
+        "OPENBLAS_NUM_THREADS": "1",  # Idle BLAS threads spin, which is no cost of a tool.
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }

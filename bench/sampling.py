@@ -1,0 +1,108 @@
+"""What the agent costs while it samples, beside a bare C loop with the same reads."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from rows import Row
+from stage import PLAIN_COUNT, SETTLE_S, await_agents, compile_c, cpu_s
+
+import moneq
+
+WINDOW_S = 1.5
+FEWEST_SAMPLES = 30
+DEFAULT_INTERVAL_S = 0.01
+
+
+def _counters() -> list[Path]:
+    return sorted(Path().glob("sys/class/powercap/*/energy_uj"))
+
+
+def _bare_loop(interval_s: float, window_s: float) -> tuple[float, float]:
+    """Its CPU seconds for each sample, and the share of its ticks that it took."""
+    words = ["./bare_loop", round(interval_s * 1e9), round(window_s / interval_s), *_counters()]
+    cost_ns, delivered = map(float, subprocess.check_output(list(map(str, words))).split())
+    return cost_ns * 1e-9, delivered
+
+
+def _window(wait: Callable[[], object], **settings: object) -> tuple[float, int, float]:
+    """The agent's CPU seconds, its samples and the seconds, with two regions open to charge."""
+    moneq.Initialize(None, **settings)
+    (agent,) = await_agents(1)
+    with moneq.tag("outer"):
+        time.sleep(SETTLE_S)
+        with moneq.tag("window"):
+            begun_s = cpu_s(agent)
+            wait()
+            used_s = cpu_s(agent) - begun_s
+    run = moneq.load(str(moneq.Finalize()))
+    start_s, end_s = run.calls[["start_s", "end_s"]][0]
+    time_s = run.timeline("package-0").time_s
+    return used_s, int(np.sum((time_s > start_s) & (time_s <= end_s))), end_s - start_s
+
+
+@contextmanager
+def _busy(cores: int) -> Iterator[None]:
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(cores)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
+def _sample_pair(interval_s: float) -> tuple[float, float]:
+    window_s = max(WINDOW_S, FEWEST_SAMPLES * interval_s)
+    used_s, samples, _ = _window(
+        lambda: time.sleep(window_s), interval=interval_s, backends="powercap"
+    )
+    return used_s / samples, _bare_loop(interval_s, window_s)[0]
+
+
+def sample_rows(rounds: int) -> Iterator[Row]:
+    compile_c("bare_loop.c")
+    for interval_s in (0.001, 0.01, 0.1):
+        pairs = [_sample_pair(interval_s) for _ in range(rounds)]
+        measure = f"CPU per sample at {interval_s * 1000:g} ms"
+        yield Row(measure, "µs", "bare C loop", pairs, most_ratio=1.25)
+    # Outside sysfs, a value that stands still has moneq check that its file is still there.
+    for counter in _counters():
+        counter.unlink()
+        counter.write_text(PLAIN_COUNT)
+    pairs = [_sample_pair(DEFAULT_INTERVAL_S) for _ in range(rounds)]
+    yield Row("The same at 10 ms, from plain files", "µs", "bare C loop", pairs, most_ratio=1.5)
+
+
+def share_rows(rounds: int) -> Iterator[Row]:
+    def pair() -> tuple[float, float]:
+        used_s, _, seconds = _window(lambda: time.sleep(WINDOW_S))
+        return used_s / seconds, _bare_loop(DEFAULT_INTERVAL_S, WINDOW_S)[0] / DEFAULT_INTERVAL_S
+
+    compile_c("bare_loop.c")
+    for name, cores in {"busy": len(os.sched_getaffinity(0)), "idle": 0}.items():
+        with _busy(cores):
+            pairs = [pair() for _ in range(rounds)]
+        yield Row(f"Agent's share of a core, {name} node", "%", "bare C loop", pairs, most=0.7)
+
+
+def tick_rows(rounds: int) -> Iterator[Row]:
+    def pair() -> tuple[float, float]:
+        _, samples, seconds = _window(hold_gil, interval="1ms", backends="powercap")
+        with _busy(1):
+            return samples * 0.001 / seconds, _bare_loop(0.001, WINDOW_S)[1]
+
+    def hold_gil() -> None:
+        sum(range(count))  # One call, in which no other Python thread can run.
+
+    compile_c("bare_loop.c")
+    begun_s = time.thread_time()
+    sum(range(10**7))
+    count = round(10**7 * WINDOW_S / (time.thread_time() - begun_s))
+    pairs = [pair() for _ in range(rounds)]
+    yield Row("Ticks delivered at 1 kHz, GIL held", "%", "bare C loop", pairs, least_added=-2)

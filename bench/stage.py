@@ -1,0 +1,90 @@
+"""Where benchmarks run: a temporary folder with planted sensors, and a view of the agents."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ZONES = {"0": "package-0", "0:0": "dram", "1": "package-1", "1:0": "dram"}
+# The planted counters lead to this one, so that a read takes the kernel's way to a driver.
+SYSFS_COUNTER = Path("/sys/kernel/uevent_seqnum")
+PLAIN_COUNT = "81723456789\n"
+# The writer's agent loads numpy and h5py at the start of a run, which is no cost of a sample.
+SETTLE_S = 0.7
+
+
+def plant_zones(sysroot: Path) -> None:
+    for number, name in ZONES.items():
+        zone = sysroot / f"sys/class/powercap/intel-rapl:{number}"
+        zone.mkdir(parents=True)
+        (zone / "name").write_text(f"{name}\n")
+        (zone / "max_energy_range_uj").write_text("262143328850\n")
+        if SYSFS_COUNTER.exists():
+            (zone / "energy_uj").symlink_to(SYSFS_COUNTER)
+        else:
+            (zone / "energy_uj").write_text(PLAIN_COUNT)
+
+
+@contextmanager
+def staged() -> Iterator[None]:
+    """Makes a new folder the current one, and the root of the planted machine."""
+    before = os.getcwd()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as spool,
+    ):
+        os.chdir(folder)
+        for name in [name for name in os.environ if name.startswith("MONEQ_")]:
+            del os.environ[name]
+        os.environ.update(
+            MONEQ_SYSROOT=folder, MONEQ_SPOOL=spool, MONEQ_QUIET="1", MONEQ_STRICT="1"
+        )
+        plant_zones(Path(folder))
+        try:
+            yield
+        finally:
+            os.chdir(before)
+
+
+def compile_c(source: str, compiler: str | None = None) -> str:
+    """A program that does not use moneq."""
+    words, name = (compiler or os.environ.get("CC", "cc")).split(), Path(source).stem
+    subprocess.run([*words, "-O2", str(HERE / source), "-o", name], check=True)
+    return f"./{name}"
+
+
+def agents() -> list[int]:
+    """Those that have a spool of this stage mapped."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            is_agent = b"moneq.agent" in (folder / "cmdline").read_bytes()
+            if is_agent and os.environ["MONEQ_SPOOL"] in (folder / "maps").read_text():
+                found.append(int(folder.name))
+    return found
+
+
+def await_agents(count: int, timeout_s: float = 60) -> list[int]:
+    deadline = time.monotonic() + timeout_s
+    while len(found := agents()) != count:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{len(found)} agents are running, and not {count}")
+        time.sleep(0.05)
+    return found
+
+
+def cpu_s(pid: int) -> float:
+    """Of all its threads."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
+
+
+def first_thread_cpu_s(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) * 1e-9
