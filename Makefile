@@ -9,6 +9,8 @@ COMMA := ,
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
 COMPILED := setup.py pyproject.toml $(wildcard include/* native/*.[ch] native/shipped/* moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi)
+CHECK_C := -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only
+MPI_ONLY := bench/kills_rank.c bench/kernels.c
 # Open MPI refuses more ranks than cores, and root, as in a container.
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -38,11 +40,13 @@ lint: $(VENV)/.tools
 	$(RUN) ruff format --check
 	$(RUN) cython-lint moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi
 	$(RUN) mypy
+	$(RUN) lint-imports --no-logo
 	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
-	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -DMONEQ_SERIAL -fsyntax-only native/*.c $(filter-out bench/kills_rank.c,$(wildcard bench/*.c))
+	$(CC) $(CHECK_C) -DMONEQ_SERIAL native/*.c $(filter-out $(MPI_ONLY),$(wildcard bench/*.c))
+	export $(RUN); ! command -v mpicc || mpicc $(CHECK_C) $(MPI_ONLY) bench/native_rank.c
 
 # An installed package has its bytecode, so the benchmark should too.
-bench: $(VENV)/.installed
+bench: $(VENV)/.tools
 	$(RUN) python -m compileall -q moneq
 	$(RUN) $(OPEN_MPI) python bench/overhead.py $(ARGS)
 
