@@ -26,10 +26,11 @@ _INHERITED = (
     *("CUDA_", "ROC", "HIP_", "GPU_", "ZE"),
 )
 
-# A shell has a background job ignore these, and the programs that tests start would inherit that.
+# A background job or nohup ignores these, and the programs that tests start would inherit that.
 for _number, _handler in (
     (signal.SIGINT, signal.default_int_handler),
     (signal.SIGQUIT, signal.SIG_DFL),
+    (signal.SIGHUP, lambda *_: None),  # pytest itself must still outlive a hang-up.
 ):
     if signal.getsignal(_number) == signal.SIG_IGN:
         signal.signal(_number, _handler)
