@@ -1,6 +1,7 @@
 import functools
 import os
 import shlex
+import shutil
 import signal
 import sys
 import tarfile
@@ -49,7 +50,7 @@ def blinds(built, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch, blinds):
+def own_folder(tmp_path, monkeypatch, blinds, request):
     """Each test has its own folder, spool and hardware, and must leave no agent behind."""
     for name in [name for name in os.environ if name.startswith(_INHERITED)]:
         monkeypatch.delenv(name)
@@ -61,8 +62,13 @@ def own_folder(tmp_path, monkeypatch, blinds):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("MONEQ_SPOOL", str(tmp_path / "spool"))
     monkeypatch.setenv("MONEQ_SYSROOT", str(tmp_path / "sysroot"))
+    failures = request.session.testsfailed
     yield
     wait_until(lambda: not agents())
+    if request.session.testsfailed == failures:
+        # The suite's spools come to gigabytes. The name stays, or pytest would hand it out again.
+        shutil.rmtree(tmp_path, ignore_errors=True)
+        tmp_path.mkdir(exist_ok=True)
 
 
 @pytest.fixture
