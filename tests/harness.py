@@ -96,6 +96,15 @@ def sensors(summary, node=0):
     return {sensor["name"]: sensor for sensor in summary["nodes"][node]["sensors"]}
 
 
+def sampled_s(sensor, path="run.h5"):
+    """From its first row to its last. Beside a counter, those are dated when they were read."""
+    run = moneq.load(path)
+    first_s, last_s = run.timeline(sensor).time_s[[0, -1]]
+    assert first_s >= 0
+    assert last_s >= run.duration_s - 1e-9
+    return last_s - first_s
+
+
 def counted(listed):
     listed = listed.values() if isinstance(listed, dict) else listed
     return sorted(sensor["name"] for sensor in listed if sensor["counted"])

@@ -18,6 +18,7 @@ from harness import (
     measuring,
     private_mounts,
     report,
+    sampled_s,
     sensors,
 )
 from planted import count_reads, overwrite, set_text, write
@@ -233,9 +234,10 @@ def test_a_librarys_partitions_of_an_apu_count_once_and_hold_the_cpu(rig, librar
 def test_a_counter_that_repeats_its_first_value_gives_way_to_power(rig, install):
     install("rocm_smi 6")
     amd_in_library(rig, watts=200)
-    with measuring() as run:
+    with measuring(output="run.h5") as run:
         time.sleep(2.2)
-    assert run["energy_j"] == pytest.approx(200 * run["duration_s"], rel=0.01)
+    (power,) = counted(sensors(run))
+    assert run["energy_j"] == joules(200 * sampled_s(power))
     assert "frozen" in rig.warnings(run)[0]
 
 

@@ -152,7 +152,7 @@ def test_dcgm_integrates_power_where_its_counter_is_blank_or_wider_than_the_gpu(
     plant(rig)
     with measuring(backends="dcgm", gpu_activity=False) as run:
         rig.run(0.3)
-    assert run["energy_j"] == pytest.approx(280 * run["duration_s"], rel=0.01)
+    assert run["energy_j"] == joules(280 * run["duration_s"])
 
 
 @pytest.mark.parametrize(

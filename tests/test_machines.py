@@ -1,7 +1,9 @@
 """One program, unchanged, on each kind of machine: every joule is counted once."""
 
+import statistics
+
 import pytest
-from harness import available, counted, measuring, sensors
+from harness import available, counted, joules, measuring, sampled_s, sensors
 from machines import MACHINES, W, power9_chip
 from planted import set_text
 from rigs import Cray
@@ -13,7 +15,7 @@ def test_the_total_is_the_planted_energy_split_by_kind(title, rig, install):
     machine.plant(rig)
     for library in machine.libraries:
         install(library)
-    with measuring() as run:
+    with measuring(output="run.h5") as run:
         rig.run(0.5)
     in_total = [sensor for sensor in run["nodes"][0]["sensors"] if sensor["counted"]]
     assert (run["estimated"], run["missing"], rig.warnings(run)) == (False, machine.missing, [])
@@ -27,9 +29,10 @@ def test_the_total_is_the_planted_energy_split_by_kind(title, rig, install):
         expected = {kind: watts * rig.joules for kind, watts in machine.watts.items()}
         assert run["by_kind_j"] == pytest.approx(expected, rel=1e-4)
     elif units == {"J"}:  # A module's counter, split by its parts' power. The rest is `other`.
+        gpu_s = statistics.mean(sampled_s(sensor["name"]) for sensor in in_total)
         for kind in set(machine.watts) - {"other"}:
-            expected_j = machine.watts[kind] * run["duration_s"]
-            assert run["by_kind_j"][kind] == pytest.approx(expected_j, rel=0.01)
+            seconds = gpu_s if kind == "gpu" else run["duration_s"]
+            assert run["by_kind_j"][kind] == joules(machine.watts[kind] * seconds)
     else:
         seconds = {"J": rig.joules, "W": run["duration_s"]}
         watts = sum(sensor["energy_j"] / seconds[sensor["unit"]] for sensor in in_total)

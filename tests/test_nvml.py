@@ -5,7 +5,7 @@ import time
 
 import pytest
 from gpu_rigs import gh200, nvidia, uuid
-from harness import available, command, counted, joules, measuring, regions, sensors
+from harness import available, command, counted, joules, measuring, regions, sampled_s, sensors
 from machines import grace_socket
 from planted import count_reads, set_text, wait_until, write
 
@@ -107,20 +107,31 @@ def test_a_gpu_with_no_power_reading_at_all_is_missing(rig, nvml, capfd):
 
 def test_a_frozen_counter_gives_way_to_power(rig, nvml):
     nvidia(rig, watts=200)
-    with measuring() as run:
+    with measuring(output="run.h5") as run:
         time.sleep(2.3)
-    assert run["energy_j"] == pytest.approx(200 * run["duration_s"], rel=0.01)
+    assert run["energy_j"] == joules(200 * sampled_s(f"{FIRST}/energy"))
     assert "energy was frozen" in run["warnings"][0]
 
 
 def test_a_counter_and_power_that_disagree_are_both_kept(rig, nvml):
     nvidia(rig, watts=327, counts=187)
-    with measuring() as run:
+    with measuring(output="run.h5") as run:
         rig.run(1)
     assert run["energy_j"] == joules(187 * rig.joules)
     power_j = sensors(run)[f"{FIRST}/power-instant"]["energy_j"]
-    assert power_j == pytest.approx(327 * run["duration_s"], rel=0.01)
+    assert power_j == joules(327 * sampled_s(f"{FIRST}/energy"))
     assert "The counter is counted" in run["warnings"][0]
+
+
+def test_power_beside_a_counter_spans_the_program_and_no_time_outside_the_calls(rig, nvml):
+    nvidia(rig, watts=200)
+    before = time.monotonic()
+    with measuring() as run:
+        begun = time.monotonic()
+        rig.run(0.2)
+        ended = time.monotonic()
+    seconds = sensors(run)[f"{FIRST}/power-instant"]["energy_j"] / 200
+    assert ended - begun < seconds < time.monotonic() - before
 
 
 def test_a_driver_reload_is_a_gap_and_not_negative(rig, nvml):

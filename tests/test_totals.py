@@ -16,6 +16,7 @@ from harness import (
     program,
     regions,
     report,
+    sampled_s,
     sensors,
 )
 from machines import W, amdgpu_dies, grace_socket
@@ -31,10 +32,10 @@ from moneq.backends.contract import Backend, Sensor, completed
 
 def test_a_frozen_counter_gives_way_to_power_with_a_warning(rig):
     Cray(rig, {"": 200}).counters[""].is_frozen = True
-    with measuring() as run, moneq.tag("all"):
+    with measuring(output="run.h5") as run, moneq.tag("all"):
         rig.run(3.3)
         wait_until(lambda: moneq.read().power_w == 200)
-    assert run["energy_j"] == pytest.approx(200 * run["duration_s"], rel=0.01)
+    assert run["energy_j"] == joules(200 * sampled_s("energy"))
     assert regions(run)["all"] == pytest.approx(run["energy_j"], rel=0.02)
     assert counted(sensors(run)) == ["power"]
     (warning,) = run["warnings"]
@@ -58,7 +59,7 @@ def test_a_counter_that_disagrees_with_power_is_counted_and_both_are_kept(rig):
     with measuring(output="run.h5") as run:
         rig.run(1)
     assert run["energy_j"] == int(187 * rig.joules)
-    assert sensors(run)["power"]["energy_j"] == pytest.approx(327 * run["duration_s"], rel=0.01)
+    assert sensors(run)["power"]["energy_j"] == joules(327 * sampled_s("energy"))
     assert "The counter is counted" in " ".join(command("report", "run.h5").stdout.split())
 
 
