@@ -6,7 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 
 import pytest
@@ -24,6 +24,9 @@ from harness import (
 from planted import Node, wait_until
 
 import moneq
+from moneq import _parts, _roll
+from moneq._wire import Record
+from moneq.agent import enrolling, rescue
 from moneq.agent.door import local_size
 
 # Each node's first process plants 10 J, or 20 J on node 1, while all are in the region.
@@ -93,7 +96,7 @@ def bare_ranks(rank, node, local, sizes):
 
 def slurm_list(sizes):
     runs = [(size, len(list(same))) for size, same in groupby(sizes)]
-    return ",".join(f"{size}(x{count})" if count > 1 else str(size) for size, count in runs)
+    return ",".join(f"{size}(x{nodes})" if nodes > 1 else str(size) for size, nodes in runs)
 
 
 class Job:
@@ -182,6 +185,28 @@ def test_a_node_that_ends_before_another_begins_still_shares_its_file():
     """
     Job(source, sizes=(1, 1)).finish()
     assert (report("out/run.h5")["energy_j"], os.listdir("out")) == (joules(10), ["run.h5"])
+
+
+@pytest.mark.parametrize("looks", range(4))
+def test_no_node_merges_an_open_run_whenever_the_other_saves(looks, monkeypatch):
+    monkeypatch.setattr(enrolling, "_SHORTEST_OPEN_S", 0.3)
+    own = {"id": "0123456789ab", "output": os.path.abspath("run.h5"), "ranks": 0}
+    for node in (0, 1):
+        run = enrolling.enrol(own, Record([]), node, _roll.Signature(1, f"machine{node}"))
+    parts, saved_nodes, turns = _parts.of(run), _parts.saved_nodes, count()
+    _parts.save(parts, 0, _parts.BUNDLE, b"")
+
+    def look(folder):
+        if next(turns) == looks:
+            _parts.save(parts, 1, _parts.BUNDLE, b"")
+        return saved_nodes(folder)
+
+    monkeypatch.setattr(_parts, "saved_nodes", look)
+    if not rescue._is_last(parts, run, 0):
+        _parts.save(parts, 1, _parts.BUNDLE, b"")
+        assert rescue._is_last(parts, run, 1)
+    assert not enrolling.may_grow(run)
+    assert not os.path.exists(os.path.dirname(run["notice"]))
 
 
 @pytest.mark.parametrize("sizes", [(3,), (2, 1)])

@@ -103,8 +103,9 @@ def _is_last(parts: str, run: Json, node: int) -> bool:
 
     if os.path.exists(os.path.join(parts, _REMADE)) and _roll.signed_ranks(parts) < run["ranks"]:
         return False
-    while have_all_saved() and enrolling.may_grow(run):
+    while have_all_saved():
+        if not enrolling.may_grow(run):
+            enrolling.close(run)
+            return have_all_saved()  # A node may have joined just before.
         time.sleep(0.05)
-    if have_all_saved():
-        enrolling.close(run)
-    return have_all_saved()
+    return False  # The node that has yet to save will ask again.
