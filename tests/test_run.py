@@ -187,7 +187,15 @@ def test_the_program_has_the_terminal():
         os.setsid()
         os.close(os.open(os.ttyname(theirs), os.O_RDWR))
 
-    source = "open('ready', 'w')\nassert input() == 'typed'\nopen('read', 'w')\ntime.sleep(60)"
+    # Python's own handler misses a Ctrl-C that comes just before a sleep.
+    source = """
+        import signal
+        assert signal.signal(signal.SIGINT, signal.SIG_DFL) is signal.default_int_handler
+        open("ready", "w")
+        assert input() == "typed"
+        open("read", "w")
+        time.sleep(60)
+    """
     with running(source, stdin=theirs, preexec_fn=take_terminal) as process:
         os.write(ours, b"typed\n")
         wait_until(Path("read").exists)
