@@ -59,11 +59,12 @@ def compile_c(source: str, compiler: str | None = None) -> str:
 
 
 def agents() -> list[int]:
-    """Those that have a spool of this stage mapped."""
+    """Those that have a spool of this stage mapped. A child of one can look the same."""
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             is_agent = b"moneq.agent" in (folder / "cmdline").read_bytes()
+            is_agent = is_agent and os.getsid(int(folder.name)) == int(folder.name)
             if is_agent and os.environ["MONEQ_SPOOL"] in (folder / "maps").read_text():
                 found.append(int(folder.name))
     return found

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -153,12 +154,23 @@ def processes():
 
 
 def agents(deputies=True):
-    return [
-        pid
-        for pid in processes()
-        if b"moneq.agent" in _about(pid, "cmdline")
-        if deputies or not _about(pid, "comm").startswith(b"moneq-")
-    ]
+    """Importing h5py runs `uname`, and until its exec that child has the agent's command line."""
+    alike = [pid for pid in processes() if b"moneq.agent" in _about(pid, "cmdline")]
+    found = []
+    for pid in alike:
+        if state := re.match(rb"\d+ \((.*)\) \S (\d+)", _about(pid, "stat"), re.S):
+            name, parent = state.groups()
+            if deputies if name.startswith(b"moneq-") else int(parent) not in alike:
+                found.append(pid)
+    return found
+
+
+def open_files(pid):
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It has just been closed.
+            found.append(os.readlink(link))
+    return found
 
 
 def cpu_sets(pids):

@@ -4,7 +4,18 @@ import os
 from pathlib import Path
 
 import pytest
-from harness import agents, cpu_sets, joules, measuring, messages, program, regions, report, sensors
+from harness import (
+    agents,
+    cpu_sets,
+    joules,
+    measuring,
+    messages,
+    open_files,
+    program,
+    regions,
+    report,
+    sensors,
+)
 
 import moneq
 
@@ -196,13 +207,14 @@ def test_the_agent_stands_apart_from_the_rank(monkeypatch):
             with measuring():
                 (agent,) = agents()
                 environment = Path(f"/proc/{agent}/environ").read_text().split("\0")
-                files = [os.path.realpath(fd) for fd in Path(f"/proc/{agent}/fd").iterdir()]
+                files = open_files(agent)
                 assert os.getsid(agent) == agent
                 assert os.sched_getaffinity(agent) >= os.sched_getaffinity(os.getppid())
         finally:
             os.sched_setaffinity(0, cpus)
     assert "KEPT=yes" in environment
     assert not any(variable.startswith("LD_PRELOAD") for variable in environment)
+    assert any(file.startswith("socket:") for file in files)
     assert os.path.realpath("inherited") not in files
 
 
