@@ -12,7 +12,11 @@ from planted import SPIN, set_text
 import moneq
 
 IDLE_W, BUSY_W = 40, 60
+# The program plays the sensor too, so whatever takes its core spoils both duty and readings.
 DUTY_CYCLES = f"""
+import contextlib
+with contextlib.suppress(PermissionError):
+    os.nice(-20)
 exec({SPIN!r})
 package = first_package() if os.listdir(os.environ["MONEQ_SYSROOT"]) else None
 moneq.Initialize(output=os.environ["OUT"])

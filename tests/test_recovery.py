@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -219,29 +221,34 @@ def test_a_job_that_is_still_running_is_left_alone(job):
     assert (report(OUTPUT)["complete"], os.listdir("out")) == (True, ["run.h5"])
 
 
+def waiting_recovery(for_s):
+    """A `moneq recover` that has said that it is waiting, and has done so for that long."""
+    with open("said", "w") as said:
+        words = [sys.executable, "-m", "moneq", "recover", OUTPUT]
+        recovering = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=said)
+    wait_until(lambda: "waiting" in Path("said").read_text(), 60)
+    time.sleep(for_s)
+    assert recovering.poll() is None
+    return recovering
+
+
 def test_it_waits_for_the_agent_of_this_node(job):
     job.begin()
     folder = job.spool(0)
     job.kill_all()
-    with open(folder / "lock") as lock, ThreadPoolExecutor() as pool:
+    with open(folder / "lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        recovering = pool.submit(job.recover)
-        time.sleep(2.5)
-        assert not recovering.done()
-        fcntl.flock(lock, fcntl.LOCK_UN)
-    assert "waiting" in recovering.result().stderr
+        recovering = waiting_recovery(2.5)
+    assert recovering.wait(90) == 0, Path("said").read_text()
     assert energies() == joules([10, 20])
 
 
 def test_it_waits_for_a_merge_on_another_node_and_outlasts_a_dead_one(job):
     job.begin().kill_all()
-    with ThreadPoolExecutor() as pool:
-        with _parts.merging(str(parts()), list):
-            recovering = pool.submit(job.recover)
-            time.sleep(4.5)
-            assert not recovering.done()
-            Path(_parts.draft_name(str(parts()))).write_text("of a writer that was killed")
-        assert "waiting" in recovering.result().stderr
+    with _parts.merging(str(parts()), list):
+        recovering = waiting_recovery(4.5)
+        Path(_parts.draft_name(str(parts()))).write_text("of a writer that was killed")
+    assert recovering.wait(90) == 0, Path("said").read_text()
     assert (energies(), os.listdir("out")) == (joules([10, 20]), ["run.h5"])
 
 
