@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -221,14 +219,14 @@ def test_a_job_that_is_still_running_is_left_alone(job):
     assert (report(OUTPUT)["complete"], os.listdir("out")) == (True, ["run.h5"])
 
 
-def waiting_recovery(for_s):
+def waiting_recovery(job, for_s):
     """A `moneq recover` that has said that it is waiting, and has done so for that long."""
-    with open("said", "w") as said:
-        words = [sys.executable, "-m", "moneq", "recover", OUTPUT]
-        recovering = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=said)
+    Path("said").touch()
+    job.before = ["bash", "-c", 'exec "$@" 2> >(tee said >&2)', "bash"]
+    recovering = ThreadPoolExecutor(1).submit(job.recover)
     wait_until(lambda: "waiting" in Path("said").read_text(), 60)
     time.sleep(for_s)
-    assert recovering.poll() is None
+    assert not recovering.done()
     return recovering
 
 
@@ -238,17 +236,17 @@ def test_it_waits_for_the_agent_of_this_node(job):
     job.kill_all()
     with open(folder / "lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        recovering = waiting_recovery(2.5)
-    assert recovering.wait(90) == 0, Path("said").read_text()
+        recovering = waiting_recovery(job, 2.5)
+    assert "waiting" in recovering.result().stderr
     assert energies() == joules([10, 20])
 
 
 def test_it_waits_for_a_merge_on_another_node_and_outlasts_a_dead_one(job):
     job.begin().kill_all()
     with _parts.merging(str(parts()), list):
-        recovering = waiting_recovery(4.5)
+        recovering = waiting_recovery(job, 4.5)
         Path(_parts.draft_name(str(parts()))).write_text("of a writer that was killed")
-    assert recovering.wait(90) == 0, Path("said").read_text()
+    assert "waiting" in recovering.result().stderr
     assert (energies(), os.listdir("out")) == (joules([10, 20]), ["run.h5"])
 
 
