@@ -8,7 +8,9 @@ MPI ?= $(if $(filter-out $(abspath $(VENV))/%,$(shell command -v mpiexec)),site,
 COMMA := ,
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
-COMPILED := setup.py pyproject.toml $(wildcard include/* native/*.[ch] native/shipped/* moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi)
+CYTHON := $(wildcard moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi moneq/*/*/*.pxi)
+LIBRARY_C := $(filter-out native/shipped/%,$(wildcard native/*/*.c))
+COMPILED := setup.py pyproject.toml $(CYTHON) $(wildcard include/* native/*/*)
 CHECK_C := -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only
 MPI_ONLY := bench/kills_rank.c bench/kernels.c
 # Open MPI refuses more ranks than cores, and root, as in a container.
@@ -38,11 +40,11 @@ test-slurm: $(VENV)/.tools
 lint: $(VENV)/.tools
 	$(RUN) ruff check
 	$(RUN) ruff format --check
-	$(RUN) cython-lint moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi
+	$(RUN) cython-lint $(CYTHON)
 	$(RUN) mypy
 	$(RUN) lint-imports --no-logo
 	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
-	$(CC) $(CHECK_C) -DMONEQ_SERIAL native/*.c $(filter-out $(MPI_ONLY),$(wildcard bench/*.c))
+	$(CC) $(CHECK_C) -DMONEQ_SERIAL $(LIBRARY_C) $(filter-out $(MPI_ONLY),$(wildcard bench/*.c))
 	export $(RUN); ! command -v mpicc || mpicc $(CHECK_C) $(MPI_ONLY) bench/native_rank.c
 
 # An installed package has its bytecode, so the benchmark should too.
@@ -55,7 +57,7 @@ bench-scale bench-kills bench-page bench-imports bench-roofline: bench-%: $(VENV
 	$(RUN) python bench/$*.py $(ARGS)
 
 docs: $(VENV)/.tools
-	$(RUN) python tests/sensor_table.py docs/sensor-table.md
+	$(RUN) PYTHONPATH=tests/support python tools/sensor_table.py docs/sensor-table.md
 
 clean:
 	rm -rf $(VENV) build *.egg-info moneq/lib moneq/*.so moneq/*/*.so

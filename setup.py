@@ -10,7 +10,9 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-HEADERS = sorted(glob("include/*.h") + glob("native/*.h") + glob("native/shipped/*.h"))
+HEADERS = sorted(glob("include/*.h") + glob("native/*/*.h"))
+# What is in native/shipped is compiled by users, with their own MPI.
+SOURCES = sorted(set(glob("native/*/*.c")) - set(glob("native/shipped/*")))
 INCLUDES = ["include", "native"]
 SYSTEM_LIBRARIES = ["rt", "pthread", "dl", "m"]
 # CFLAGS replaces Python's own flags in newer setuptools, and with them -O.
@@ -29,7 +31,7 @@ class BuildWithLibrary(build_ext):
     def build_extensions(self) -> None:
         folder = self.build_lib / LIBRARY_FOLDER
         objects = self.compiler.compile(
-            sorted(glob("native/*.c")),
+            SOURCES,
             output_dir=self.build_temp,
             include_dirs=INCLUDES,
             extra_postargs=[*FLAGS, "-fvisibility=hidden"],
@@ -50,7 +52,7 @@ class BuildWithLibrary(build_ext):
         super().build_extensions()
 
     def copy_extensions_to_source(self) -> None:
-        """For an editable install. native/interpreter.c reads the note."""
+        """For an editable install. native/ipc/interpreter.c reads the note."""
         super().copy_extensions_to_source()
         shutil.rmtree(LIBRARY_FOLDER, ignore_errors=True)
         shutil.copytree(self.build_lib / LIBRARY_FOLDER, LIBRARY_FOLDER)
@@ -62,7 +64,7 @@ def extension(name: str, parts: str, libraries: list[str], link_flags: list[str]
         name,
         [f"{name.replace('.', '/')}.pyx"],
         include_dirs=INCLUDES,
-        depends=HEADERS + sorted(glob(parts)),
+        depends=HEADERS + sorted(glob(parts, recursive=True)),
         libraries=libraries,
         extra_compile_args=FLAGS,
         extra_link_args=link_flags,
@@ -73,7 +75,7 @@ setup(
     cmdclass={"build_ext": BuildWithLibrary},
     ext_modules=cythonize(
         [
-            extension("moneq._sampler", "moneq/_sampler_parts/*.pxi", SYSTEM_LIBRARIES, []),
+            extension("moneq._sampler", "moneq/_sampler_parts/**/*.pxi", SYSTEM_LIBRARIES, []),
             extension(
                 "moneq.client._core", "moneq/client/*.pxi", ["moneq"], ["-Wl,-rpath,$ORIGIN/../lib"]
             ),

@@ -22,9 +22,9 @@ from typing import NamedTuple
 from rows import mpich_tools
 
 import moneq
-from moneq._output import remove
 from moneq.cli.progress import track
-from moneq.report.layout import table
+from moneq.common.files import remove
+from moneq.report.text.layout import table
 from moneq.store.schema import TABLES
 from native import build
 

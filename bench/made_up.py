@@ -7,17 +7,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from moneq import _bundle, _sampler
-from moneq._settings import Settings
+from moneq import _sampler
 from moneq._version import VERSION
-from moneq.agent.bundling import Bundler
-from moneq.agent.exploring import Source
-from moneq.agent.planning import plans
-from moneq.agent.spool import Sizes, Spool
-from moneq.agent.survey import Caveats
+from moneq.agent.discovery.inventory import Caveats
+from moneq.agent.discovery.trial import Source
+from moneq.agent.sampling.schedule import plans
+from moneq.agent.sampling.spool import Sizes, Spool
+from moneq.agent.saving.bundle_builder import Bundler
 from moneq.backends.contract import Backend, Sensor, completed
 from moneq.client import _core
-from moneq.store import schema
+from moneq.settings import Settings
+from moneq.store import bundle, schema
 
 SENSORS = 9
 RANKS_PER_NODE = 16
@@ -78,16 +78,16 @@ def bundles(folder: str, run_id: str, output: str, nodes: int, samples: int) -> 
         "offset_s": 0.0,
         "error_s": math.nan,
     }
-    identity = _bundle.node_identity(run, 0, list(range(RANKS_PER_NODE)))
+    identity = bundle.node_identity(run, 0, list(range(RANKS_PER_NODE)))
     identity |= {"clock": clock, "shown": []}
-    model = _bundle.decode(Bundler(identity, Caveats("", [], {}), spool).bundle({}))
+    model = bundle.decode(Bundler(identity, Caveats("", [], {}), spool).bundle({}))
     for node in range(nodes):
         arrays = list(model.arrays)
-        for place, table in enumerate(_bundle.TABLES):
+        for place, table in enumerate(bundle.TABLES):
             columns = [(c.name, c.type.lstrip("<")) for c in schema.ALL_TABLES[table]]
             if "rank" in dict(columns):
                 rows = np.frombuffer(bytearray(arrays[place]), columns)
                 rows["rank"] += node * RANKS_PER_NODE
                 arrays[place] = rows.tobytes()
         document = model.document | {"name": f"{os.uname().nodename}-{node:05}"}
-        yield _bundle.encode(model._replace(document=document, arrays=arrays))
+        yield bundle.encode(model._replace(document=document, arrays=arrays))

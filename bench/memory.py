@@ -12,7 +12,7 @@ from pathlib import Path
 from rows import Row, mpi_tool, mpich_tools, printed_number
 from stage import await_agents
 
-from moneq._settings import Settings
+from moneq.settings import Settings
 from native import FAST, build
 
 # Only MPICH heeds it.

@@ -14,7 +14,7 @@ from rows import Sheet, mpich_tools, verdict
 from stage import agents, cpu_s, first_thread_cpu_s
 
 import moneq
-from moneq.agent.publishing import Publisher, import_writer
+from moneq.agent.saving.via_mpi import Publisher, import_writer
 from native import build
 
 RUN_S, INTERVAL_S = 202.7, 0.56

@@ -25,9 +25,9 @@ from stage import HERE, ZONES, staged
 from tagging import tag_rows
 
 import moneq
-from moneq._settings import Settings
 from moneq.backends.machine import Machine
-from moneq.report.layout import page, table
+from moneq.report.text.layout import page, table
+from moneq.settings import Settings
 
 PARTS: dict[str, Callable[[int], Iterable[Row | Sheet]]] = {
     "sampling": sample_rows,

@@ -15,16 +15,17 @@ import made_up
 from rows import Row, verdict
 from scale import SAMPLES
 
-from moneq import _output, _parts
 from moneq.cli.progress import track
-from moneq.report.layout import table
-from moneq.store.merge import merge
+from moneq.common import files
+from moneq.report.text.layout import table
+from moneq.store import staging
+from moneq.store.write.merge import merge
 
 NODES, MOST_S, MOST_MB = 9856, 10.0, 10.0
 
 _READ = """
 import sys, moneq
-from moneq.store.samples import samples
+from moneq.store.read.samples import samples
 for _ in samples(moneq.load(sys.argv[1])):
     pass
 """
@@ -32,10 +33,10 @@ for _ in samples(moneq.load(sys.argv[1])):
 
 def make_run(folder: str, nodes: int) -> str:
     output, run_id = f"{folder}/run.h5", os.urandom(6).hex()
-    os.mkdir(parts := _output.parts_folder(output, run_id))
+    os.mkdir(parts := files.parts_folder(output, run_id))
     bundles = made_up.bundles(folder, run_id, output, nodes, SAMPLES)
     for node, bundle in enumerate(track(bundles, "making up", "bundles", nodes)):
-        Path(_parts.path_of(parts, node, _parts.BUNDLE)).write_bytes(bundle)
+        Path(staging.path_of(parts, node, staging.BUNDLE)).write_bytes(bundle)
     merge(parts, output)
     return output
 

@@ -13,8 +13,8 @@ import pytest
 from rows import Sheet
 from stage import HERE
 
-# The back end, its machine in tests/machines.py, and the milliseconds on real hardware in Wallace
-# et al., "Comparison of Vendor Supplied Environmental Data Collection Mechanisms".
+# The back end, its machine in tests/support/machines.py, and the milliseconds on real hardware in
+# Wallace et al., "Comparison of Vendor Supplied Environmental Data Collection Mechanisms".
 _CASES = (
     ("powercap", "Intel server", None),
     ("msr", "Intel server with msr_safe", 0.03),
@@ -40,9 +40,9 @@ only moneq's share of a read, and nothing of the driver's or the device's."""
 
 def _plant(backend: str, title: str, root: Path) -> str:
     """Returns the loader's path for its libraries."""
-    sys.path.append(str(HERE.parent / "tests"))
+    sys.path.append(str(HERE.parent / "tests/support"))
     machines, planted, rigs, stand_ins = map(
-        import_module, ("machines", "planted", "rigs", "stand_ins")
+        import_module, ("machines", "planted", "fake_meters", "stub_libraries")
     )
     sys.path.pop()
     root.mkdir()

@@ -67,7 +67,7 @@ class Sheet(NamedTuple):
     """A result that is a table of its own."""
 
     title: str
-    headers: tuple[str, ...]  # As moneq.report.layout.table takes them.
+    headers: tuple[str, ...]  # As moneq.report.text.layout.table takes them.
     cells: list[tuple[str, ...]]
     figures: object  # What was measured, in SI units and with every round, for the JSON.
     note: str = ""

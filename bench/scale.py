@@ -22,9 +22,10 @@ from rows import mpich_tools, verdict
 from stage import staged
 
 import moneq
-from moneq import _output, _parts
 from moneq.cli.progress import track
-from moneq.report.layout import table
+from moneq.common import files
+from moneq.report.text.layout import table
+from moneq.store import staging
 from native import build
 
 REAL_NODES = (2, 4, 8, 16, 32)
@@ -40,7 +41,7 @@ MOST_GROWTH = 1.25
 # The file's change time is when it got its name. The bundles are removed after that.
 _MERGE = """
 import json, os, re, sys, time
-from moneq.store.merge import merge
+from moneq.store.write.merge import merge
 begun = time.time()
 merge(*sys.argv[1:])
 published = os.stat(sys.argv[2]).st_ctime
@@ -78,10 +79,10 @@ def real_rows(rounds: int) -> Iterator[tuple[object, ...]]:
 def merge_once(nodes: int, samples: int) -> Merged:
     folder = tempfile.mkdtemp(dir=".")
     output, run_id = os.path.abspath(f"{folder}/run.h5"), os.urandom(6).hex()
-    os.mkdir(parts := _output.parts_folder(output, run_id))
+    os.mkdir(parts := files.parts_folder(output, run_id))
     bundles = made_up.bundles(folder, run_id, output, nodes, samples)
     for node, bundle in enumerate(track(bundles, "making up", "bundles", nodes)):
-        Path(_parts.path_of(parts, node, _parts.BUNDLE)).write_bytes(bundle)
+        Path(staging.path_of(parts, node, staging.BUNDLE)).write_bytes(bundle)
     os.sync()  # As the agents would have.
     merged = json.loads(subprocess.check_output([sys.executable, "-c", _MERGE, parts, output]))
 

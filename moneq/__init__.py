@@ -10,13 +10,13 @@ run = moneq.load(path)
 import os
 from typing import TYPE_CHECKING
 
-from moneq._errors import Error
 from moneq._version import VERSION
 from moneq.client._core import end_tag, start_tag, tag
 from moneq.client.api import finalize, initialize, read
+from moneq.common.errors import Error
 
 if TYPE_CHECKING:
-    from moneq.store.run import Run
+    from moneq.store.read.run import Run
 
 __version__ = VERSION
 __all__ = [
@@ -38,6 +38,6 @@ Finalize = finalize
 
 def load(path: str | os.PathLike[str]) -> "Run":
     """Open a run's file. Raises `Error` if it is missing, damaged or not moneq's."""
-    from moneq.store.run import Run  # Ranks must not pay for numpy and h5py.
+    from moneq.store.read.run import Run  # Ranks must not pay for numpy and h5py.
 
     return Run(path)

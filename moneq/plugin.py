@@ -1,5 +1,5 @@
 """What a third-party back end imports. See docs/plugins.md."""
 
-from moneq.backends.third_party import Backend, Machine, Sensor, TextNumber, Unavailable
+from moneq.backends.plugin_api import Backend, Machine, Sensor, TextNumber, Unavailable
 
 __all__ = ["Backend", "Machine", "Sensor", "TextNumber", "Unavailable"]

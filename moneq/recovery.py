@@ -7,14 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from moneq import _parts, _private
-from moneq._errors import Error, cause
-from moneq._output import PARTS_SUFFIX, parts_folder, remove_folder
-from moneq.agent import salvage, spool
+from moneq.agent.sampling import spool
+from moneq.agent.saving import orphans
 from moneq.backends.machine import list_folder
-from moneq.store.merge import Tracker, merge
-from moneq.store.run import Run
-from moneq.store.writer import Published
+from moneq.common import private_files
+from moneq.common.errors import Error, cause
+from moneq.common.files import PARTS_SUFFIX, parts_folder, remove_folder
+from moneq.store import staging
+from moneq.store.read.run import Run
+from moneq.store.write.bundle_writer import Published
+from moneq.store.write.merge import Tracker, merge
 
 _PARTS = re.compile(rf"(.+)\.([0-9a-f]{{12}}){re.escape(PARTS_SUFFIX)}", re.DOTALL)
 # A launcher can end a moment before its ranks have.
@@ -31,7 +33,7 @@ class Remains:
 
     output: str
     run_id: str
-    strays: list[salvage.Stray] = field(default_factory=list)
+    strays: list[orphans.Stray] = field(default_factory=list)
 
     @property
     def parts(self) -> str:
@@ -49,7 +51,7 @@ class Remains:
         if to:
             self._move(os.path.join(to, os.path.basename(self.output)) if os.path.isdir(to) else to)
         for stray in strays:
-            with salvage.claim(stray.folder) as is_free:
+            with orphans.claim(stray.folder) as is_free:
                 try:
                     if is_free and stray.exists():
                         stray.move_to(self.parts)
@@ -59,11 +61,11 @@ class Remains:
             raise Error(f"nothing of {self.output} can be recovered on this node.")
         return merge(self.parts, self.output, track, on_wait)
 
-    def _await_agent(self, stray: salvage.Stray, on_wait: Callable[[], object]) -> None:
+    def _await_agent(self, stray: orphans.Stray, on_wait: Callable[[], object]) -> None:
         begun = time.monotonic()
         while stray.exists():
             has_ranks, waited_s = stray.has_ranks(), time.monotonic() - begun
-            with salvage.claim(stray.folder) as is_free:
+            with orphans.claim(stray.folder) as is_free:
                 if is_free and not has_ranks:
                     return
             if has_ranks and waited_s > _RANKS_TIMEOUT_S:
@@ -80,8 +82,8 @@ class Remains:
     def _has_parts(self) -> bool:
         """Not if a job was killed while it tidied up."""
         try:
-            _private.check_folder(self.parts)
-            if _parts.pieces(self.parts):
+            private_files.check_folder(self.parts)
+            if staging.pieces(self.parts):
                 return True
         except FileNotFoundError:
             return False
@@ -94,11 +96,11 @@ class Remains:
     def _move(self, output: str) -> None:
         source, self.output = self.parts, os.path.realpath(output)
         try:
-            _private.check_folder(source)
+            private_files.check_folder(source)
         except OSError:  # It is absent, or not ours.
             return
         if source != self.parts:
-            _parts.move(source, self.parts)
+            staging.move(source, self.parts)
 
 
 def find(given: str, warn: Warner) -> list[Remains]:
@@ -128,11 +130,11 @@ def find(given: str, warn: Warner) -> list[Remains]:
 
     note_parts()
     places = spool.places(os.environ.get("MONEQ_SPOOL"))
-    places += filter(os.path.isabs, (_parts.note(parts, _parts.SPOOL_PLACE) for parts in found))
+    places += filter(os.path.isabs, (staging.note(parts, staging.SPOOL_PLACE) for parts in found))
     unusable = {}
-    for spooled in salvage.own_spools(places):
+    for spooled in orphans.own_spools(places):
         try:
-            stray = salvage.Stray(spooled)
+            stray = orphans.Stray(spooled)
         except (Error, OSError) as error:
             if not isinstance(error, FileNotFoundError):
                 unusable[spooled] = cause(error)

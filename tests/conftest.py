@@ -6,22 +6,22 @@ import signal
 import sys
 import tarfile
 import textwrap
-from pathlib import Path
 
 import pytest
 from browser import chromium
+from fake_meters import Rig
+from field import FIELD
 from harness import agents
 from planted import Node, wait_until, write
-from rigs import Rig
-from stand_ins import build
+from stub_libraries import build
 from toolchains import Builds
 
 from moneq import _sampler
-from moneq._settings import Settings
-from moneq.backends import events, signs
+from moneq.backends import detection
 from moneq.backends.machine import Machine
+from moneq.backends.support.perf_events import canonical, probe
+from moneq.settings import Settings
 
-FIELD = os.environ.get("FIELD_DATA") and Path(os.environ["FIELD_DATA"]).resolve()
 _INHERITED = (
     *("MONEQ_", "_MONEQ_", "MonEQ_", "MPICC", "SLURM_", "PBS_", "LSB_", "PMI_", "PALS_", "RANK"),
     *("CUDA_", "ROC", "HIP_", "GPU_", "ZE"),
@@ -38,26 +38,26 @@ for _number, _handler in (
 
 
 @pytest.fixture(scope="session")
-def blinds(built, tmp_path_factory):
+def library_masks(built, tmp_path_factory):
     """Empty libraries to put before this machine's own, which ignore MONEQ_SYSROOT."""
-    folder = tmp_path_factory.mktemp("blinds")
+    folder = tmp_path_factory.mktemp("library_masks")
     for backend in ("mic", "nvml", "rocm_smi", "amd_smi", "level_zero"):
-        if signs.is_promising(backend, Machine(Settings()), _sampler.is_loadable):
-            (folder / signs.library_names(backend)[0]).symlink_to(built("empty"))
-    if any(map(_sampler.is_loadable, signs.library_names("dcgm"))):
-        (folder / signs.library_names("dcgm")[0]).symlink_to(built("empty"))
+        if detection.is_promising(backend, Machine(Settings()), _sampler.is_loadable):
+            (folder / detection.library_names(backend)[0]).symlink_to(built("empty"))
+    if any(map(_sampler.is_loadable, detection.library_names("dcgm"))):
+        (folder / detection.library_names("dcgm")[0]).symlink_to(built("empty"))
     return folder
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch, blinds, request):
+def own_folder(tmp_path, monkeypatch, library_masks, request):
     """Each test has its own folder, spool and hardware, and must leave no agent behind."""
     for name in [name for name in os.environ if name.startswith(_INHERITED)]:
         monkeypatch.delenv(name)
     for folder in ("work", "spool", "sysroot"):
         (tmp_path / folder).mkdir()
     monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(blinds), prepend=":")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(library_masks), prepend=":")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     monkeypatch.setenv("MONEQ_SPOOL", str(tmp_path / "spool"))
@@ -158,7 +158,7 @@ def driver(preload):
 @pytest.fixture
 def perf_events():
     try:
-        _sampler.JobEventReader([os.getpid()], *events.probe("task-clock")[:3])
+        _sampler.JobEventReader([os.getpid()], *probe("task-clock")[:3])
     except OSError as error:
         pytest.skip(f"perf events are closed here: {error}")
 
@@ -170,7 +170,7 @@ def pmu(preload, rig):
 
     def plant(share, **rates):
         write(rig.root / "sys/bus/event_source/devices/cpu/type", 4)
-        probes = {events.probe(events.canonical(name)): rate for name, rate in rates.items()}
+        probes = {probe(canonical(name)): rate for name, rate in rates.items()}
         rig.device(share=share, **{f"event-{p.pmu}-{p.config:x}": r for p, r in probes.items()})
 
     return plant

@@ -21,7 +21,7 @@ cdef extern from "<fcntl.h>" nogil:
     int posix_fallocate(int fd, off_t offset, off_t length)
 
 
-cdef extern from "clocks.h" nogil:
+cdef extern from "regions/timers.h" nogil:
     uint32_t load_u32 "MONEQ_LOAD"(uint32_t field)
     uint64_t load_u64 "MONEQ_LOAD"(uint64_t field)
     void store_u32 "MONEQ_STORE"(uint32_t field, uint32_t value)

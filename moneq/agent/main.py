@@ -9,11 +9,11 @@ import signal
 import socket
 from contextlib import suppress
 
-from moneq._wire import AGENT_FD
-from moneq.agent import job
-from moneq.agent.checkpoints import JOB_SIGNALS
-from moneq.agent.deputy_process import close_all_but
-from moneq.agent.service import Service
+from moneq.agent import processes
+from moneq.agent.sampling.worker_main import close_all_but
+from moneq.agent.saving.checkpoints import JOB_SIGNALS
+from moneq.agent.server.mpi import Service
+from moneq.common.protocol import AGENT_FD
 
 
 def main() -> None:
@@ -28,14 +28,14 @@ def main() -> None:
 
     channel = socket.socket(fileno=AGENT_FD)
     channel.setblocking(True)
-    job.wake_on_traffic(channel)
+    processes.wake_on_traffic(channel)
     if channel.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-        from moneq.agent.hosting import Host
+        from moneq.agent.server.standalone import Host
 
         Host(channel).run()
     else:
         Service(channel).run()
-    from moneq.agent.salvage import await_sweep
+    from moneq.agent.saving.orphans import await_sweep
 
     await_sweep()
     os._exit(0)  # A sensor's read may be blocked, and nothing is left to flush.

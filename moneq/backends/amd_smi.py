@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64, c_void_p
 
-from moneq.backends import amd_gpus, gpus
-from moneq.backends.amd_gpus import AmdRoute, Device
 from moneq.backends.contract import Limit, Sensor
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
+from moneq.backends.support import amd_gpus, gpus
+from moneq.backends.support.amd_gpus import AmdRoute, Device
+from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 10: "no permission", 34: "no driver"}
 _AMD_GPUS = 2

@@ -8,10 +8,10 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from importlib import import_module
 from typing import NamedTuple
 
-from moneq._hardware import KINDS, NODE, PART_KINDS
 from moneq.backends import ALL_BACKENDS
 from moneq.backends.machine import Choices, Machine
 from moneq.backends.probes import Probe
+from moneq.common.hardware import KINDS, NODE, PART_KINDS
 
 UNITS = ("J", "W", "V", "A", "degC", "Hz", "B", "rpm", "1")
 WHOLE = "*"

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from moneq.backends import events
 from moneq.backends.contract import Backend, Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder
+from moneq.backends.support import perf_events
 
 _HARDWARE_DEFAULTS = ("cycles", "instructions", "cache-misses", "task-clock")
 _SOFTWARE_DEFAULTS = ("task-clock", "page-faults")
@@ -34,12 +34,14 @@ class Counters(Backend):
         if wanted is False or not (wanted or self.name in (machine.settings.backends or ())):
             raise Unavailable("it is off", "Set MONEQ_COUNTERS=1, or to a list of perf events.")
         for name in wanted if isinstance(wanted, list) else _defaults(machine):
-            sensor = Sensor(name, "cpu", "Hz", events.probe(name), is_counter=True, device="job")
+            sensor = Sensor(
+                name, "cpu", "Hz", perf_events.probe(name), is_counter=True, device="job"
+            )
             yield sensor._replace(limits=_CLOCK * name.endswith("-clock"))
-        probe = events.frequency(machine)
+        probe = perf_events.frequency(machine)
         cpus = (entry.removeprefix("cpu") for entry in list_folder(probe.path))
         if any(os.path.exists(probe.file(int(cpu))) for cpu in cpus if cpu.isdecimal()):
-            yield Sensor(events.FREQUENCY, "cpu", "Hz", probe, 1e3, device="job", limits=_MEAN)
+            yield Sensor(perf_events.FREQUENCY, "cpu", "Hz", probe, 1e3, device="job", limits=_MEAN)
 
 
 def _defaults(machine: Machine) -> tuple[str, ...]:

@@ -4,10 +4,10 @@ import errno
 import re
 from collections.abc import Iterator
 
-from moneq._hardware import MI300A_LIMITS, NODE, PART_KINDS
 from moneq.backends.contract import Backend, Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer
 from moneq.backends.probes import ScanFile
+from moneq.common.hardware import MI300A_LIMITS, NODE, PART_KINDS
 
 _KINDS = {"": "node", "cpu": "cpu", "memory": "memory", "accel": "gpu"}
 _UNITS = {"energy": "J", "power": "W", "power_cap": "W", "temp": "degC"}

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_double, c_int, c_longlong, c_size_t, c_uint, c_ushort
 from ctypes import create_string_buffer as buffer
 
-from moneq._hardware import NODE
-from moneq.backends import gpm, gpus, nvidia_gpus
 from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable, chosen_interval_s
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
-from moneq.backends.nvidia_gpus import PIPES, SHORTEST_ACTIVITY_S, Gpu
 from moneq.backends.probes import Checked, Field, Fresh, Out
+from moneq.backends.support import gpm, gpus, nvidia_gpus
+from moneq.backends.support.library import Library
+from moneq.backends.support.nvidia_gpus import PIPES, SHORTEST_ACTIVITY_S, Gpu
+from moneq.common.hardware import NODE
 
 _REMEDY = "Install NVIDIA's datacenter-gpu-manager, or load its module."
 _WATCH_REMEDY = (

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from moneq._hardware import DOMAINS, NODE
 from moneq.backends.contract import Backend, Sensor
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out
+from moneq.backends.support.library import Library
+from moneq.common.hardware import DOMAINS, NODE
 
 SHIM_SOURCE = os.path.join(os.path.dirname(__file__), "emon_shim.c")
 

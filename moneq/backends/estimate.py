@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from moneq._errors import INSTEAD
 from moneq.backends.contract import Backend, Sensor
 from moneq.backends.machine import Machine
 from moneq.backends.powercap import package_ratings_w
 from moneq.backends.probes import JobCpuTime
+from moneq.common.errors import INSTEAD
 
 _UNKNOWN_PROCESSOR_WATTS = 3.5
 _MODEL_REFRESH_S = 0.1  # As for any counters.
@@ -67,10 +67,10 @@ class Estimate(Backend):
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         refresh_s = self.refresh_s
         if machine.settings.model:
-            from moneq.backends import modelled
+            from moneq.backends.support import model_estimate
 
             refresh_s = _MODEL_REFRESH_S
-            for sensor in modelled.sensors(machine, machine.settings.model):
+            for sensor in model_estimate.sensors(machine, machine.settings.model):
                 yield sensor._replace(refresh_s=refresh_s)
         watts, source = _watts_per_thread(machine)
         yield Sensor(

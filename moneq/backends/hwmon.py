@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from moneq._hardware import device_name
 from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_text
 from moneq.backends.probes import TextNumber
+from moneq.common.hardware import device_name
 
 _FOLDER = "/sys/class/hwmon"
 _QUANTITIES = {
@@ -45,7 +45,7 @@ class Hwmon(Backend):
                 "Load the machine's sensor driver, such as acpi_power_meter. Most virtual "
                 "machines have none.",
             )
-        from moneq.backends.hwmon_chips import Chip, explain
+        from moneq.backends.support.hwmon_chips import Chip, explain
 
         totals, seen = Counter(driver for driver, _, _ in found), Counter[str]()
         sensors: list[Sensor] = []
@@ -67,7 +67,9 @@ class Hwmon(Backend):
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
         allotments = _intel_allotments(machine, variables)
         if any(driver == "amdgpu" for driver, _, _ in _chips(machine)):
-            from moneq.backends import amd_gpus  # Most nodes have no such chip, and need not pay.
+            from moneq.backends.support import (
+                amd_gpus,  # Most nodes have no such chip, and need not pay.
+            )
 
             allotments |= amd_gpus.allot_from_sysfs(machine, variables)
         return allotments
@@ -85,7 +87,7 @@ def _intel_allotments(machine: Machine, variables: Mapping[str, str]) -> dict[st
     chips = [chip for chip in _chips(machine) if re.fullmatch(r"(i915|xe)(_gt\d+)?", chip[0])]
     if not chips:
         return {}
-    from moneq.backends import gpus, intel_gpus
+    from moneq.backends.support import gpus, intel_gpus
 
     tiles, closed = Counter[str](), {}
     for driver, address, folder in chips:

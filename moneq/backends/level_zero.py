@@ -8,12 +8,12 @@ from ctypes import Array, addressof, c_char, c_void_p, create_string_buffer
 from functools import cache
 from typing import NamedTuple
 
-from moneq._hardware import device_name, pci_address
-from moneq.backends import gpus, intel_gpus
 from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out
+from moneq.backends.support import gpus, intel_gpus
+from moneq.backends.support.library import Library
+from moneq.common.hardware import device_name, pci_address
 
 _REMEDY = "Only a node with Intel GPUs needs it. There, load oneAPI's module."
 _LOST, _NOT_AVAILABLE, _UNSUPPORTED = 0x70000001, 0x70010001, 0x78000003

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 
 class Choices(Protocol):
-    """The settings that bear on back ends. moneq/_settings.py says what each means."""
+    """The settings that bear on back ends. moneq/settings.py says what each means."""
 
     @property
     def sysroot(self) -> str: ...

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import byref, c_int, c_void_p
 
-from moneq._hardware import NODE
 from moneq.backends.contract import Backend, Sensor, Unavailable
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Call, Checked, Field, Out, Probe, TableCell
+from moneq.backends.support.library import Library
+from moneq.common.hardware import NODE
 
 # In the order of the driver's lines, which is not the one that PAPI gives them.
 _POWERS = ("tot0", "tot1", "inst", "imax", "pcie", "c2x3", "c2x4")

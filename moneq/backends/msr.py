@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moneq.backends.contract import Sensor, Unavailable
 from moneq.backends.machine import Machine, Processor, list_folder
 from moneq.backends.probes import FileBits
-from moneq.backends.rapl import RaplRoute, counter_sites, domain_sensor
+from moneq.backends.support.rapl import RaplRoute, counter_sites, domain_sensor
 
 
 class _Registers(NamedTuple):

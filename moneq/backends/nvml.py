@@ -5,12 +5,12 @@ import struct
 from collections.abc import Iterator, Mapping
 from ctypes import byref, c_uint, c_void_p
 
-from moneq._hardware import NODE, PART_KINDS, device_name
-from moneq.backends import gpm, gpus, nvidia_gpus
 from moneq.backends.contract import Allotment, Backend, Limit, Sensor
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
-from moneq.backends.nvidia_gpus import (
+from moneq.backends.probes import Field, Out, Probe
+from moneq.backends.support import gpm, gpus, nvidia_gpus
+from moneq.backends.support.library import Library
+from moneq.backends.support.nvidia_gpus import (
     AVERAGE,
     GPU,
     INSTANT,
@@ -19,7 +19,7 @@ from moneq.backends.nvidia_gpus import (
     MODULE,
     Gpu,
 )
-from moneq.backends.probes import Field, Out, Probe
+from moneq.common.hardware import NODE, PART_KINDS, device_name
 
 _UNSUPPORTED, _PASSING = (2, 3, 13, 25), (10, 21, 27, 999)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from moneq.backends.contract import Sensor, Unavailable
 from moneq.backends.machine import Machine, parse_cpu_list, read_integer, read_text
 from moneq.backends.probes import PerfCounter
-from moneq.backends.rapl import RaplRoute, counter_sites, domain_sensor
+from moneq.backends.support.rapl import RaplRoute, counter_sites, domain_sensor
 
 _EVENTS = {
     "energy-pkg": "package",

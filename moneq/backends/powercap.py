@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from moneq.backends.contract import Limit, Sensor, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import TextNumber, origin
-from moneq.backends.rapl import RaplRoute, domain_sensor
+from moneq.backends.support.rapl import RaplRoute, domain_sensor
 
 _FOLDER = "/sys/class/powercap"
 _ZONE = re.compile(r"intel-rapl(-mmio)?((?::[0-9a-f]+)+)")
@@ -50,7 +50,7 @@ class Powercap(RaplRoute):
                 yield _sensor(name or zone, site, path, machine)
 
     def power_limits(self, machine: Machine) -> Iterator[Limit]:
-        from moneq.backends.limit_files import in_file
+        from moneq.backends.support.limit_files import in_file
 
         seen = set()
         for sensor in self.discover(machine):

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64
 
-from moneq.backends import amd_gpus, amd_sysfs, gpus
-from moneq.backends.amd_gpus import AmdRoute, Device
 from moneq.backends.contract import Limit, Sensor
-from moneq.backends.library import Library
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Element, Field, Out
+from moneq.backends.support import amd_gpus, amd_sysfs, gpus
+from moneq.backends.support.amd_gpus import AmdRoute, Device
+from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 4: "no permission", 8: "no driver"}
 _THREAD_ONLY_MUTEX = 0x400000000000000

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from moneq._errors import Error, cause
 from moneq.backends.contract import Limit
-from moneq.capping.finding import Found
+from moneq.capping.limits import Found
+from moneq.common.errors import Error, cause
 
 # Hardware rounds a limit, to a whole watt at worst.
 _ROUNDING_W = 1.0

@@ -7,13 +7,13 @@ import re
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
-from moneq import _settings
-from moneq._child import CannotRun, Child, shell_status
-from moneq._errors import Error, refusal
+from moneq.cli.child_process import CannotRun, Child, shell_status
 from moneq.client.messages import say
+from moneq.common.errors import Error, refusal
+from moneq.settings import Settings, resolve
 
 if TYPE_CHECKING:
-    from moneq.capping.finding import Found, Search
+    from moneq.capping.limits import Found, Search
 
 _KINDS = {"cpu": "processor package", "memory": "DRAM domain", "gpu": "GPU that the job may use"}
 _MOST_WATTS = 10_000
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     command = arguments.words[arguments.words[:1] == ["--"] :]
     if bool(watts) != bool(command) or (command and arguments.json):
         arguments.refuse("give a limit and a command, as in: moneq cap --gpu 250 -- ./solver")
-    settings, problems, _ = _settings.resolve({}, os.environ)
+    settings, problems, _ = resolve({}, os.environ)
     if problems:  # A mistyped MONEQ_SYSROOT or MONEQ_BACKENDS would aim at other hardware.
         raise refusal(problems)
     if command:
@@ -54,10 +54,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _search(settings: _settings.Settings) -> "Search":
+def _search(settings: Settings) -> "Search":
     import ctypes
 
-    from moneq.capping.finding import search
+    from moneq.capping.limits import search
 
     # Vendors' libraries print, even about hardware that is just absent.
     kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
@@ -73,7 +73,7 @@ def _search(settings: _settings.Settings) -> "Search":
             os.close(copy)
 
 
-def _run_capped(command: list[str], watts: dict[str, float], settings: _settings.Settings) -> int:
+def _run_capped(command: list[str], watts: dict[str, float], settings: Settings) -> int:
     from moneq.capping import changes
 
     try:
@@ -138,7 +138,7 @@ def _listing(search: "Search") -> dict[str, Any]:
 
 
 def _text(listing: dict[str, Any]) -> str:
-    from moneq.report.layout import bullets, page, table
+    from moneq.report.text.layout import bullets, page, table
 
     rows = [
         (

@@ -27,9 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     import json
     from dataclasses import asdict
 
-    from moneq.analysis.comparison import compare
-    from moneq.report.comparison import outcome, text
-    from moneq.store.run import Run
+    from moneq.analysis.compare.comparison import compare
+    from moneq.report.text.comparison import outcome, text
+    from moneq.store.read.run import Run
 
     paths, split = [*arguments.baseline, *arguments.to], len(arguments.baseline)
     runs = [(path, Run(path)) for path in track(paths, "reading", "files", len(paths))]

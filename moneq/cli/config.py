@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from moneq._errors import Error, cause
 from moneq.client.messages import say
+from moneq.common.errors import Error, cause
 
 _LIBRARY = Path(__file__).resolve().parents[1] / "lib"
 _INCLUDE = _LIBRARY / "include"

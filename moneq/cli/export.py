@@ -28,10 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.exchange.exporting import export_table, export_trace
-    from moneq.store.run import Run
-    from moneq.store.series import by_node
-    from moneq.store.wording import headline, printable
+    from moneq.common.text import printable
+    from moneq.exchange.exporters.export import export_table, export_trace
+    from moneq.store.read.run import Run
+    from moneq.store.read.series import by_node
+    from moneq.store.summary import headline
 
     path, table = arguments.output, arguments.table
     suffix = os.path.splitext(path)[1]

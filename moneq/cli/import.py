@@ -7,9 +7,9 @@ import shlex
 import sys
 from datetime import timedelta, timezone, tzinfo
 
-from moneq._errors import Error
 from moneq.cli.progress import track
-from moneq.exchange.units import DECIMAL_MARKS, ENERGY_UNITS, UNITS, unit_named
+from moneq.common.errors import Error
+from moneq.exchange.importers.text.units import DECIMAL_MARKS, ENERGY_UNITS, UNITS, unit_named
 
 _SHORTEST_S, _LONGEST_S = 1e-6, 1e10
 
@@ -32,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.exchange.importing import Placing, write
-    from moneq.exchange.log import Options
-    from moneq.exchange.recognising import open_log
-    from moneq.store.run import Run
+    from moneq.exchange.importers.build.import_log import Placing, write
+    from moneq.exchange.importers.detection import open_log
+    from moneq.exchange.importers.log import Options
+    from moneq.store.read.run import Run
 
     path, output = arguments.log, arguments.output
     for source in filter(None, (path, arguments.into)):

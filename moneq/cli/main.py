@@ -8,8 +8,8 @@ import signal
 import sys
 from typing import Any
 
-from moneq._errors import Error
 from moneq._version import VERSION
+from moneq.common.errors import Error
 
 _COMMANDS = (
     *("sensors", "run", "report", "compare", "validate", "export", "import"),

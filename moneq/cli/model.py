@@ -7,13 +7,13 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from moneq import _model
-from moneq._errors import Error
 from moneq.cli.progress import track
-from moneq.exchange.units import DECIMAL_MARKS
+from moneq.common import model_file
+from moneq.common.errors import Error
+from moneq.exchange.importers.text.units import DECIMAL_MARKS
 
 if TYPE_CHECKING:
-    from moneq.analysis.coverage import Named
+    from moneq.analysis.compare.coverage import Named
 
 _HERTZ = {"hz": 1.0, "khz": 1e3, "mhz": 1e6, "ghz": 1e9}
 
@@ -23,8 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "Fit a model of power or run time, and test it on rows that it has not seen."
     fit = actions.add_parser("fit", help=about, description=about)
     add = fit.add_argument
-    add("--target", choices=_model.TARGETS, default="power", help="what to fit (default: power)")
-    kinds = ", ".join(_model.KINDS)
+    add(
+        "--target", choices=model_file.TARGETS, default="power", help="what to fit (default: power)"
+    )
+    kinds = ", ".join(model_file.KINDS)
     add("--power", metavar="COL", help=f"a table's column of watts, or for runs one of {kinds}")
     add("--counters", metavar="A,B", type=_names, help="those to choose from (default: all)")
     add("--frequency", metavar="COL", help="a table's column of clock rates")
@@ -59,11 +61,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _fit(arguments: argparse.Namespace) -> None:
-    from moneq.analysis import model_runs
-    from moneq.analysis.model_data import Request
-    from moneq.analysis.model_fit import fit
-    from moneq.report.model import fit_document, fit_text
-    from moneq.store.saving import replacing
+    from moneq.analysis.model import from_runs
+    from moneq.analysis.model.dataset import Request
+    from moneq.analysis.model.fit import fit
+    from moneq.common.publish import replacing
+    from moneq.report.text.model import fit_document, fit_text
 
     if arguments.target == "time" and arguments.power:
         arguments.refuse("--power has no meaning with --target time. Drop one of them.")
@@ -74,11 +76,11 @@ def _fit(arguments: argparse.Namespace) -> None:
         *(arguments.frequency, arguments.group, arguments.linear),
     )
     if runs := _runs(arguments.files):
-        data = model_runs.observations(
+        data = from_runs.observations(
             runs, request, lambda own: track(own, "reading samples", "runs", len(own))
         )
     else:
-        from moneq.exchange import model_table
+        from moneq.exchange.importers import model_table
 
         data = model_table.observations(
             arguments.files[0], request, DECIMAL_MARKS.get(arguments.decimal)
@@ -86,21 +88,20 @@ def _fit(arguments: argparse.Namespace) -> None:
     fitted = fit(data, request, lambda folds: track(folds, "holding out", "folds", len(folds)))
     if arguments.output is not None:
         with replacing(arguments.output) as draft:
-            _model.save(fitted.model, draft)
+            model_file.save(fitted.model, draft)
     print(json.dumps(fit_document(fitted), indent=2) if arguments.json else fit_text(fitted))
 
 
 def _predict(arguments: argparse.Namespace) -> None:
     from dataclasses import asdict
 
-    from moneq.analysis import model_runs
-    from moneq.analysis.model_predict import predict
-    from moneq.report.model import prediction_text
+    from moneq.analysis.model.prediction import predict
+    from moneq.report.text.model import prediction_text
 
     if runs := _runs(arguments.files):
-        trials = model_runs.trials(runs)
+        trials = from_runs.trials(runs)
     else:
-        from moneq.exchange import model_table
+        from moneq.exchange.importers import model_table
 
         trials = model_table.trials(arguments.files[0], DECIMAL_MARKS.get(arguments.decimal))
     found = predict(trials, arguments.frequency, arguments.ranks)
@@ -111,7 +112,7 @@ def _check_output(path: str) -> None:
     """Only a model is replaced, and so never an input. `mktemp` leaves an empty file."""
     if os.path.isfile(path) and os.path.getsize(path):
         try:
-            _model.load(path)
+            model_file.load(path)
         except Error:
             raise Error(
                 f"{path} is not an earlier model, so it is kept. Give another name."
@@ -122,8 +123,8 @@ def _runs(given: list[str]) -> list["Named"]:
     """Empty if a table was given."""
     import h5py
 
-    from moneq.analysis.model_runs import MOST_RUNS
-    from moneq.store.run import Run
+    from moneq.analysis.model.from_runs import MOST_RUNS
+    from moneq.store.read.run import Run
 
     paths = []
     for path in given:
@@ -148,7 +149,7 @@ def _names(text: str) -> list[str]:
 
 
 def _frequencies(text: str) -> list[float]:
-    from moneq.analysis.model_names import hertz
+    from moneq.analysis.model.names import hertz
 
     found = []
     for word in text.split(","):

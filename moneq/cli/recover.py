@@ -5,9 +5,9 @@ import os
 from functools import cache
 from typing import TYPE_CHECKING
 
-from moneq._errors import Error, cause
 from moneq.cli.progress import track
 from moneq.client.messages import say
+from moneq.common.errors import Error, cause
 
 if TYPE_CHECKING:
     from moneq.recovery import Remains
@@ -71,6 +71,6 @@ def _nothing_left(output: str) -> str:
 
 
 def _tell(text: str) -> None:
-    from moneq.store.wording import printable
+    from moneq.common.text import printable
 
     print(f"moneq: {printable(text)}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from moneq.cli.progress import track
 
 if TYPE_CHECKING:
-    from moneq.store.run import Run
+    from moneq.store.read.run import Run
 
 _FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.report.document import json_lines
-    from moneq.report.text import text
-    from moneq.store.live import latest
+    from moneq.report.json.run import json_lines
+    from moneq.report.text.run import text
+    from moneq.store.write.live import latest
 
     with latest(
         arguments.file, lambda nodes: track(nodes, "merging", "nodes", len(nodes))
@@ -47,10 +47,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _draw(shown: Run, html: str | None, figure: str | None) -> None:
+    from moneq.common.publish import replacing
+    from moneq.common.text import printable
     from moneq.report.figure import save_figure
-    from moneq.report.page import page
-    from moneq.store.saving import replacing
-    from moneq.store.wording import printable
+    from moneq.report.html.page import page
 
     reading = partial(track, doing="reading", unit="timelines", total=len(shown.streams))
     if html:

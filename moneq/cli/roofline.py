@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moneq._errors import Error
-from moneq._extras import needed_for
-from moneq.analysis.roofline_gpus import GPUS, PEAKS, TENSOR_PRECISIONS, Choice, gpu_named
+from moneq.analysis.roofline.peaks import GPUS, PEAKS, TENSOR_PRECISIONS, Choice, gpu_named
 from moneq.cli.progress import track
+from moneq.common.errors import Error
+from moneq.common.extras import needed_for
 
 if TYPE_CHECKING:
-    from moneq.analysis.roofline_samples import Source
+    from moneq.analysis.roofline.samples import Source
 
 _EXAMPLE = "fp64=9.7,dram=1.555"
 _LEAST, _MOST_TB_S, _MOST_TFLOP_S = 1e-4, 100, 1e5  # Beyond these, the unit was mistaken.
@@ -33,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.analysis.roofline import roofline
-    from moneq.report.frame import Frame
-    from moneq.report.roofline import text
-    from moneq.report.roofline_document import json_lines
-    from moneq.report.roofline_page import page
-    from moneq.store.saving import replacing
-    from moneq.store.wording import printable
+    from moneq.analysis.roofline.roofline import roofline
+    from moneq.common.publish import replacing
+    from moneq.common.text import printable
+    from moneq.report.html.roofline import page
+    from moneq.report.html.shell import Frame
+    from moneq.report.json.roofline import json_lines
+    from moneq.report.text.roofline import text
 
     # A file that is named twice would count twice in the total.
     paths, html = {os.path.realpath(path): path for path in arguments.files}, arguments.html
@@ -64,8 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _sources(paths: Iterable[str]) -> Iterator[Source]:
     import h5py
 
-    from moneq.exchange import activity_runs
-    from moneq.store.live import latest
+    from moneq.analysis.roofline import from_run
+    from moneq.store.write.live import latest
 
     def tracked(source: Source) -> Source:
         source.batches = track(source.batches, "reading", "blocks", 0)
@@ -74,12 +74,12 @@ def _sources(paths: Iterable[str]) -> Iterator[Source]:
     for path in paths:
         if path.endswith(".h5") or (os.access(path, os.R_OK) and h5py.is_hdf5(path)):
             with latest(path) as recorded:
-                yield tracked(activity_runs.read(recorded, path))
+                yield tracked(from_run.read(recorded, path))
         else:
             with needed_for("reading a log"):
-                from moneq.exchange import activity_logs
+                from moneq.exchange.importers import roofline_log
 
-            yield tracked(activity_logs.read(path))
+            yield tracked(roofline_log.read(path))
 
 
 def _gpu(text: str) -> str:

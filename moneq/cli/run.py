@@ -7,11 +7,11 @@ import signal
 from contextlib import suppress
 from functools import partial
 
-from moneq import _settings
-from moneq._child import CannotRun, Child
-from moneq._errors import Error
-from moneq.client import _core, api, facts
+from moneq import settings
+from moneq.cli.child_process import CannotRun, Child
+from moneq.client import _core, api, process_info
 from moneq.client.messages import say
+from moneq.common.errors import Error
 
 _OPTIONS = {
     "output": ("FILE", "the HDF5 file, or an existing folder for it"),
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name in _OPTIONS:
         if (text := getattr(arguments, name)) is not None:
             try:
-                _settings.parse(name, text, f"--{name.replace('_', '-')}")
+                settings.parse(name, text, f"--{name.replace('_', '-')}")
             except ValueError as error:
                 arguments.refuse(str(error))
             os.environ[f"MONEQ_{name.upper()}"] = text  # The program does not get these.
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _open(command: list[str]) -> None:
-    fields = [*facts.of_command(command, _program_in(command)), ("is_wrapper", "1")]
+    fields = [*process_info.of_command(command, _program_in(command)), ("is_wrapper", "1")]
     launcher = os.path.basename(command[0])
     if launcher.partition(".")[0] in _LAUNCHERS:
         warning = (
@@ -105,7 +105,7 @@ def _open(command: list[str]) -> None:
         )
         say(warning)
         fields.append(("shown", warning))
-    _core.open_run(None, facts.record(fields), None)
+    _core.open_run(None, process_info.record(fields), None)
     api.raise_strict_error()
 
 
@@ -116,7 +116,7 @@ def _program_in(command: list[str]) -> str:
 
 
 def _run_to_the_end(child: Child, inherited: list[int]) -> int:
-    # native/wrapper.c reads these.
+    # native/regions/wrapper.c reads these.
     variables = {f"_MONEQ_{key.upper()}": _core.result(key) or "" for key in ("clocks", "output")}
     try:
         child.start(variables, partial(_core.die_with_parent, os.getpid()))

@@ -7,13 +7,14 @@ import os
 import sys
 from typing import Any
 
-from moneq import _plugins, _settings
-from moneq._errors import Error, refusal
-from moneq.agent import present
-from moneq.agent.exploring import Source
-from moneq.agent.survey import Survey
-from moneq.agent.surveyor import survey
+from moneq.agent.discovery import readout
+from moneq.agent.discovery.inventory import Survey
+from moneq.agent.discovery.scan import survey
+from moneq.agent.discovery.trial import Source
+from moneq.backends import entry_points
 from moneq.client.messages import say
+from moneq.common.errors import Error, refusal
+from moneq.settings import Settings, resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.report import sensors as pages
+    from moneq.report.text import sensors as pages
 
-    settings, problems, _ = _settings.resolve({}, os.environ)
+    settings, problems, _ = resolve({}, os.environ)
     if problems and settings.strict:
         raise refusal(problems)
     for problem in problems:
@@ -37,9 +38,9 @@ def run(arguments: argparse.Namespace) -> None:
     # Plug-ins print, and that must not end up inside the JSON.
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
         os.dup2(2, 1)
-        found = survey(settings, [os.getpid()], _plugins.installed())
+        found = survey(settings, [os.getpid()], entry_points.installed())
         listing = {
-            "sensors": list(map(_describe, found.sources, present.readings(found.sources))),
+            "sensors": list(map(_describe, found.sources, readout.readings(found.sources))),
             "unavailable": [
                 {"backend": obstacle.backend, "reason": obstacle.reason, "remedy": obstacle.remedy}
                 for obstacle in found.obstacles
@@ -68,7 +69,7 @@ def _coverage(found: Survey) -> str:
     return f"A run's energy is measured, and covers {covered}."
 
 
-def _describe(source: Source, reading: present.Reading) -> dict[str, Any]:
+def _describe(source: Source, reading: readout.Reading) -> dict[str, Any]:
     sensor = source.sensor
     return {
         "backend": source.backend.name,
@@ -85,9 +86,9 @@ def _describe(source: Source, reading: present.Reading) -> dict[str, Any]:
     }
 
 
-def _check(found: Survey, settings: _settings.Settings) -> dict[str, Any]:
+def _check(found: Survey, settings: Settings) -> dict[str, Any]:
     from moneq._version import VERSION
-    from moneq.agent.checkup import examine
+    from moneq.agent.discovery.self_test import examine
     from moneq.backends.machine import Machine, read_text
 
     verdicts = examine(found.sources, settings)

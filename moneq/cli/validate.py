@@ -14,9 +14,9 @@ def run(arguments: argparse.Namespace) -> None:
     import json
     from dataclasses import asdict
 
-    from moneq.analysis.validation import validate
-    from moneq.report.validation import text
-    from moneq.store.run import Run
+    from moneq.analysis.validate.validation import validate
+    from moneq.report.text.validation import text
+    from moneq.store.read.run import Run
 
     shown = Run(arguments.file)
     validation = validate(shown, lambda nodes: track(nodes, "fitting", "nodes", len(nodes)))

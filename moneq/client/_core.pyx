@@ -8,7 +8,7 @@ from posix.unistd cimport getppid
 
 import os
 
-include "_life.pxi"
+include "_session.pxi"
 
 
 cdef extern from "Python.h":
@@ -16,7 +16,7 @@ cdef extern from "Python.h":
     void PyErr_Clear()
 
 
-cdef extern from "clocks.h":
+cdef extern from "regions/timers.h":
     enum:
         MONEQ_MAX_REGIONS
 
@@ -26,7 +26,7 @@ cdef extern from "<sys/prctl.h>":
     int prctl(int option, unsigned long argument)
 
 
-cdef extern from "binding.h" nogil:
+cdef extern from "api/binding.h" nogil:
     ctypedef struct MonEQ_Reading:
         double power_w, energy_j
         bint estimated
@@ -82,7 +82,7 @@ def tag(name, *, sync=None):
     if not isinstance(name, str):
         refuse_name(name)
     if sync is not None and sync is not False:
-        from moneq.client.synced import SyncedRegion
+        from moneq.client.gpu_sync import SyncedRegion
         return SyncedRegion(name, sync)
     region = regions.get(name)
     if region is None:

@@ -4,9 +4,9 @@ import atexit
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
-from moneq._errors import Error
-from moneq.client import _core, facts
+from moneq.client import _core, process_info
 from moneq.client.messages import say
+from moneq.common.errors import Error
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
@@ -32,15 +32,15 @@ def initialize(comm: "Comm | None" = None, **settings: object) -> None:
     strict, quiet, estimate_watts, model, counters, gpu_activity and agent_cpus. A variable such
     as MONEQ_OUTPUT overrides its keyword.
     """
-    communicator, fields, refusal = _communicator(comm), facts.of_program(), None
+    communicator, fields, refusal = _communicator(comm), process_info.of_program(), None
     if communicator and communicator.is_part_of_world:
         fields.append(("may_be_part", "1"))
     try:
-        fields += facts.of_keywords(settings)
+        fields += process_info.of_keywords(settings)
     except (TypeError, ValueError) as error:  # The other ranks must hear of it first.
         refusal = error
     text = str(refusal).encode(errors="backslashreplace") if refusal else None
-    if not _core.open_run(communicator, facts.record(fields), text) or refusal:
+    if not _core.open_run(communicator, process_info.record(fields), text) or refusal:
         raise refusal or ValueError(_core.result("error"))
     raise_strict_error()
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
-from moneq._errors import Error
-from moneq._extras import needed_for
+from moneq.common.errors import Error
+from moneq.common.extras import needed_for
 
 with needed_for("OTF2"):
     import otf2  # isort: skip  # First, so that the message names the package.

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from moneq._extras import needed_for
-from moneq.analysis.envelope import Floats
-from moneq.analysis.overview import Overview, Tracker, overview
-from moneq.analysis.spread import Spread, spread
+from moneq.analysis.overview.envelope import Floats
+from moneq.analysis.overview.outliers import Spread, spread
+from moneq.analysis.overview.overview import Overview, Tracker, overview
+from moneq.common.extras import needed_for
 from moneq.report.plots import (
     ALARM,
     FAINT,
@@ -29,8 +29,8 @@ from moneq.report.plots import (
     plots,
     scale,
 )
-from moneq.store.run import Run
-from moneq.store.wording import by_energy, headline
+from moneq.store.read.run import Run
+from moneq.store.summary import by_energy, headline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moneq.analysis.envelope import Envelope, Floats
-from moneq.analysis.lines import QUANTITIES
-from moneq.analysis.overview import Overview
-from moneq.store.run import Run
-from moneq.store.wording import plural, printable
+from moneq.analysis.overview.envelope import Envelope, Floats
+from moneq.analysis.overview.overview import Overview
+from moneq.analysis.overview.plot_lines import QUANTITIES
+from moneq.common.text import plural, printable
+from moneq.store.read.run import Run
 
 INK, FAINT, ALARM = "#1f2933", "#9aa5b1", "#c81e1e"
 _KIND_COLOURS = {

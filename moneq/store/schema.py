@@ -114,7 +114,7 @@ TABLES: dict[str, tuple[Column, ...]] = {
     ),
 }
 
-# Nodes send these too. The file keeps only what store/uncertainty.py makes of them.
+# Nodes send these too. The file keeps only what store/write/uncertainty.py makes of them.
 ALL_TABLES = TABLES | {
     "errors": (
         _REGION,

@@ -9,8 +9,8 @@ int64_t planted_ns;
     (*(now) = (struct timespec){planted_ns / 1000000000, planted_ns % 1000000000})
 #define __builtin_ia32_rdtsc() UINT64_C(0)
 
-#include "attaching.c"
-#include "tags.c"
+#include "regions/attach.c"
+#include "regions/tags.c"
 
 /* As if it had made so many calls, which would take minutes. */
 void plant_calls(uint64_t calls)

@@ -1,4 +1,4 @@
-/* Plants energy from C, C++ and Fortran, as tests/planted.py does from Python. */
+/* Plants energy from C, C++ and Fortran, as tests/support/planted.py does from Python. */
 #ifdef __cplusplus
 extern "C"
 #endif

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "tag_clock.h"
+#include "regions/tag_clock.h"
 
 int main(void)
 {

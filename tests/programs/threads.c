@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <stddef.h>
 
-#include "binding.h"
+#include "api/binding.h"
 
 enum { THREADS = 4, CALLS = 200000 };
 

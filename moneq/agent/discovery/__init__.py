@@ -1,0 +1,1 @@
+"""Finds the node's sensors, and tries each one."""

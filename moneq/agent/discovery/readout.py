@@ -1,0 +1,73 @@
+"""What each sensor reads now, and what a read costs, for `moneq sensors`."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from moneq.agent.discovery.trial import READ_TIMEOUT_S, Source
+from moneq.agent.sampling import readers
+from moneq.backends.contract import Sensor
+from moneq.common.timeout import within
+
+_RATE_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 1.0
+_TIMED_READS, _TIMING_BUDGET_S = 9, 0.005
+
+
+class Reading(NamedTuple):
+    """Either is NaN if it is not to be had."""
+
+    value: float
+    cost_s: float
+
+
+def readings(sources: Sequence[Source]) -> list[Reading]:
+    # Each has its own times, since the reads of the others lie between.
+    starts = {
+        position: (timed_read(source).value, time.monotonic())
+        for position, source in enumerate(sources)
+        if _is_rate(source.sensor)
+    }
+    time.sleep(max((_window_s(source.sensor) for source in sources), default=0.0))
+    found = []
+    for position, source in enumerate(sources):
+        value, cost_s = timed_read(source)
+        if position in starts:
+            first, begun = starts[position]
+            value = (value - first) / (time.monotonic() - begun)
+        found.append(Reading(value if _window_s(source.sensor) else source.first_value, cost_s))
+    return found
+
+
+def timed_read(source: Source) -> Reading:
+    """The cost is a median. A read that serves several sensors is charged to each of them whole."""
+    if source.deputy:
+        return Reading(*source.deputy.timed_read(source.sensor))
+
+    def read_often() -> Reading:
+        times_s: list[float] = []
+        while len(times_s) < _TIMED_READS and sum(times_s) < _TIMING_BUDGET_S:
+            begun = time.perf_counter()
+            raw = source.reader.read()
+            times_s.append(time.perf_counter() - begun)
+        is_valid = readers.channel(source.sensor, source.reader).accepts(raw)
+        median_s = sorted(times_s)[len(times_s) // 2]
+        return Reading(raw * source.sensor.scale if is_valid else math.nan, median_s)
+
+    with suppress(OSError):
+        return within(READ_TIMEOUT_S, read_often)
+    return Reading(math.nan, math.nan)
+
+
+def _is_rate(sensor: Sensor) -> bool:
+    """A counter that is not in joules means something only as a rate."""
+    return sensor.is_counter and sensor.unit != "J"
+
+
+def _window_s(sensor: Sensor) -> float:
+    """How long after its first read it has a value to show."""
+    if sensor.is_activity:
+        return max(min(sensor.refresh_s, _LONGEST_WINDOW_S), _RATE_WINDOW_S)
+    may_be_derived = sensor.unit == "W" and not sensor.is_draw  # From an energy counter's steps.
+    return _RATE_WINDOW_S if _is_rate(sensor) or may_be_derived else 0.0

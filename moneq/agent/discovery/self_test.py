@@ -1,0 +1,111 @@
+"""Samples the sensors at rest and under a short load, and judges what they read."""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from moneq.accounting import checks, health
+from moneq.accounting.health import Fault, Meter
+from moneq.accounting.totals import Total
+from moneq.agent.discovery.trial import Source
+from moneq.agent.sampling import recorder
+from moneq.common.files import remove_folder
+from moneq.settings import Settings
+
+REST_S = 0.6
+LOAD_S = health.FROZEN_S + 0.4
+# With all CPUs busy. Wide enough for any real device, and too narrow for a wrong prefix.
+_PLAUSIBLE_W = {
+    "node": (2.0, 10_000.0),
+    "cpu": (0.5, 3_000.0),
+    "memory": (0.05, 1_500.0),
+    "gpu": (0.0, 3_000.0),
+    "other": (0.0, 10_000.0),
+}
+_MOST_RATIO_BETWEEN_ROUTES = 2.0
+
+
+class Verdict(NamedTuple):
+    meter: Meter
+    rest_w: float
+    load_w: float
+    failures: list[str]
+
+
+def examine(sources: list[Source], settings: Settings) -> list[Verdict]:
+    """One verdict for each power or energy sensor."""
+    spool = recorder.prepare(
+        sources, settings._replace(interval=None), 1, f"moneq-check-{os.urandom(6).hex()}", []
+    )
+    try:
+        spool.start()
+        time.sleep(REST_S)
+        at_rest = spool.total().meters
+        _keep_cpus_busy(LOAD_S)
+    finally:
+        spool.stop()
+        remove_folder(spool.folder)
+    total = spool.total()
+    verdicts = []
+    for position, (rest, meter) in enumerate(zip(at_rest, total.meters, strict=True)):
+        if meter.sensor.is_energy:
+            load_s = meter.covered_s - rest.covered_s
+            load_w = (meter.integral - rest.integral) / load_s if load_s > 0 else math.nan
+            failures = list(_failures(position, total, load_w))
+            verdicts.append(Verdict(meter, rest.mean, load_w, failures))
+    return verdicts
+
+
+def _keep_cpus_busy(seconds: float) -> None:
+    deadline, block = time.monotonic() + seconds, bytes(2**20)
+
+    def spin(_: int) -> None:
+        while time.monotonic() < deadline:
+            hashlib.sha256(block)  # It lets go of the GIL.
+
+    cpus = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cpus) as pool:
+        list(pool.map(spin, range(cpus)))
+
+
+def _failures(position: int, total: Total, load_w: float) -> Iterator[str]:
+    meter, fault = total.meters[position], total.faults.get(position)
+    sensor = meter.sensor
+    # Sensors that are only shown may rightly stand still, as an idle integrated GPU does.
+    if not sensor.is_countable or meter.backend.is_estimate or fault == Fault.ABSENT:
+        return
+    if fault == Fault.UNREAD and sensor.zero_is_gap and sensor.part_of:
+        return  # Not every board measures its rails.
+    if fault:
+        yield f"It {checks.symptom(meter, fault)}."
+        return
+    lowest, highest = _PLAUSIBLE_W[sensor.kind]
+    if load_w < lowest or load_w > highest:
+        yield (
+            f"It reads {load_w:.4g} W under load, where a {sensor.kind} sensor should read "
+            f"{lowest:g} to {highest:g} W. Its unit may be wrong."
+        )
+    pairs = list(health.counter_and_power_pairs(total.meters))
+    for counter, power in pairs:
+        if counter is meter and not health.agree(counter, power):
+            yield _disagreement(counter, power)
+    for other in health.on_device(meter, total.meters[position:]):
+        is_stranger = other.backend is not meter.backend and not health.fault(other, total.meters)
+        if is_stranger and max(meter.mean, other.mean) > _MOST_RATIO_BETWEEN_ROUTES * min(
+            meter.mean, other.mean
+        ):
+            yield _disagreement(meter, other)
+    if total.wholes[:1] == [position] and (excess := checks.parts_over_whole(total)):
+        yield f"It {excess}"
+
+
+def _disagreement(meter: Meter, other: Meter) -> str:
+    ratio = f", a ratio of {meter.mean / other.mean:.4g}" if other.mean else ""
+    return (
+        f"It gives {meter.mean:.4g} W, but {other.backend.name}/{other.sensor.name} gives "
+        f"{other.mean:.4g} W{ratio}. They disagree, and a unit may be wrong."
+    )

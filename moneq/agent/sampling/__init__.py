@@ -1,0 +1,1 @@
+"""Runs the sampler, which fills the node's spool."""

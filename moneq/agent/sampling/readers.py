@@ -1,0 +1,163 @@
+"""Turns what a back end declares into what the sampler reads."""
+
+import errno
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from moneq import _sampler
+from moneq.agent import processes
+from moneq.backends import probes
+from moneq.backends.contract import Sensor
+
+_Shared = TypeVar("_Shared")
+
+# The sampler counts in integers, so a real number is read in millionths.
+_REAL_STEP = 1e-6
+# Drivers give huge or negative numbers to say that they have no value.
+_RANGES = {"W": (0.0, 10 * _sampler.MAX_PLAUSIBLE_WATTS), "degC": (-273.0, 1000.0)}
+_ACTIVITY_RANGE = (0.0, 1.5)  # Real ones can exceed 1 by a little.
+_MOST_FREQUENCY_FILES = 16  # On some kernels, a read interrupts that CPU.
+
+
+class Opener:
+    """Opens one back end's sensors. Those of a group share the reads that serve several."""
+
+    def __init__(self, job_pids: Sequence[int]) -> None:
+        self._job_pids = job_pids
+        self._snapshots: dict[tuple[object, ...], Any] = {}
+
+    def open(self, sensor: Sensor) -> tuple[Sensor, _sampler.Reader]:
+        """Returns the sensor with the scale of the reader's raw numbers, or raises OSError."""
+        multiplier = 1
+        if _is_real(sensor.probe) and sensor.unit not in ("B", "Hz"):
+            multiplier = max(round(sensor.scale / _REAL_STEP), 1)
+        scaled = sensor._replace(
+            scale=sensor.scale / multiplier,
+            wraps_at=sensor.wraps_at and min(sensor.wraps_at * multiplier, 2**64),
+            resolution=sensor.resolution or sensor.scale / multiplier,
+        )
+        return scaled, self._reader(sensor.probe, sensor.group, multiplier)
+
+    def _reader(self, probe: probes.Probe, group: str, multiplier: int = 1) -> _sampler.Reader:
+        match probe:
+            case probes.TextNumber():
+                return _sampler.TextReader(probe.path, probe.fields)
+            case probes.TableCell():
+                table = self._shared(group, _sampler.Table, probe.path)
+                return _sampler.CellReader(table, probe.line, probe.field)
+            case probes.TableWord():
+                table = self._shared(group, _sampler.Table, probe.path)
+                return _sampler.WordReader(table, probe.head, probe.offset, probe.size)
+            case probes.MarkedLine():
+                return _sampler.MarkedLineReader(self._shared(group, _sampler.Table, probe.path))
+            case probes.ScanFile():
+                scan = self._shared(group, _sampler.Scan, probe.counter_path, probe.startup_path)
+                return _sampler.ScanReader(scan, probe.path)
+            case probes.FileBits():
+                return _sampler.BitsReader(probe.path, probe.offset, probe.bits)
+            case probes.PerfCounter():
+                return _sampler.PerfReader(probe.pmu, probe.config, probe.cpu)
+            case probes.JobCpuTime():
+                return _sampler.JobCpuReader(self._job_pids)
+            case probes.JobMemory():
+                return _sampler.JobMemoryReader(self._job_pids)
+            case probes.JobEvent():
+                return _sampler.JobEventReader(self._job_pids, *probe[:3])
+            case probes.JobFrequency():
+                return _frequency(probe, processes.cpus_of(self._job_pids))
+            case probes.Modelled():
+                model = self._shared(group, self._model, probe.model)
+                return _sampler.ModelReader(model, probe.is_energy)
+            case probes.Fresh():
+                value = self._reader(probe.value, group, multiplier)
+                stamp = self._reader(probe.stamp, group)
+                return _sampler.FreshReader(value, stamp, round(probe.patience_s * 1e9))
+            case probes.Field():
+                return self._field(probe, group, multiplier)
+            case probes.Element():
+                call = self._shared(group, self._call, probe.call, group)
+                index, count = (
+                    self._field(f, group) for f in (probe.index_field, probe.count_field)
+                )
+                return _sampler.ElementReader(call, probe.offset, index, count)
+            case probes.Rate():
+                counter, clock = (
+                    self._reader(part, group) for part in (probe.counter, probe.clock)
+                )
+                return _sampler.RateReader(counter, clock, probe.tick_ns)
+            case probes.Elsewhere():
+                raise OSError(errno.ENOSYS, "another process reads it")
+            case probes.Product():
+                return _sampler.ProductReader(*(self._reader(part, group) for part in probe))
+            case probes.Checked():
+                value = self._reader(probe.value, group, multiplier)
+                status = self._reader(probe.status, group)
+                return _sampler.CheckedReader(value, status, probe.lowest, probe.highest)
+        return _sampler.CallableReader(probe, multiplier)
+
+    def _field(self, field: probes.Field, group: str, multiplier: int = 1) -> _sampler.FieldReader:
+        call = self._shared(group, self._call, field.call, group)
+        return _sampler.FieldReader(call, field.offset, field.code, multiplier)
+
+    def _shared(self, group: str, make: Callable[..., _Shared], *arguments: object) -> _Shared:
+        key = (group, make, *arguments)
+        if key not in self._snapshots:
+            self._snapshots[key] = make(*arguments)
+        snapshot: _Shared = self._snapshots[key]
+        return snapshot
+
+    def _call(self, call: probes.Call, group: str) -> _sampler.Call:
+        parent = call.parent and self._shared(group, self._call, call.parent, group)
+        if not call.address:
+            raise OSError(errno.ENOSYS, f"the library offers no {call.name} for it")
+        arguments = (0, *call.arguments) if parent else call.arguments
+        words = [word.offset if isinstance(word, probes.Out) else word for word in arguments]
+        pointers = [i for i, word in enumerate(arguments) if isinstance(word, probes.Out)]
+        made = (_sampler.WindowCall if call.window else _sampler.Call)(
+            call.address, words, pointers, call.memory, parent, call.free, call.final_codes
+        )
+        if call.window and isinstance(made, _sampler.WindowCall):
+            made.set_window(*call.window)
+        return made
+
+    def _model(self, model: probes.PowerModel) -> _sampler.PowerModel:
+        declared: list[tuple[probes.Probe, float, float]] = [*model.counters]
+        if model.frequency:
+            declared.append(model.frequency)
+        inputs = [(self._reader(probe, ""), lowest, highest) for probe, lowest, highest in declared]
+        return _sampler.PowerModel(inputs, model.terms, bool(model.frequency))
+
+
+def _frequency(probe: probes.JobFrequency, cpus: set[int]) -> _sampler.MeanReader:
+    files = [file for file in map(probe.file, sorted(cpus)) if os.path.exists(file)]
+    if not files:
+        raise OSError(errno.ENOENT, "the job's CPUs have no cpufreq")
+    stride = math.ceil(len(files) / _MOST_FREQUENCY_FILES)
+    return _sampler.MeanReader([_sampler.TextReader(file, [0]) for file in files[::stride]])
+
+
+def _is_real(probe: probes.Probe) -> bool:
+    if isinstance(probe, probes.Checked | probes.Fresh):
+        return _is_real(probe.value)
+    return probe.code in "fd" if isinstance(probe, probes.Field) else callable(probe)
+
+
+def channel(sensor: Sensor, reader: _sampler.Reader, counted: bool = False) -> _sampler.Channel:
+    lowest, highest = _RANGES.get(sensor.unit, (-math.inf, math.inf))
+    if sensor.is_activity:
+        lowest, highest = _ACTIVITY_RANGE
+    return _sampler.Channel(
+        reader,
+        scale=sensor.scale,
+        is_counter=sensor.is_counter,
+        is_energy=sensor.is_energy,
+        is_events=sensor.is_events,
+        is_mean=sensor.is_activity,
+        counted=counted,
+        wraps_at=sensor.wraps_at,
+        may_wrap_at=sensor.may_wrap_at,
+        lowest=sensor.scale / 2 if sensor.zero_is_gap else lowest,
+        highest=highest,
+    )

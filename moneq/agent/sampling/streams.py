@@ -1,0 +1,81 @@
+"""The streams that one process samples, and how long it waits for their first and last reads."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from moneq import _sampler
+from moneq.agent import processes
+
+# The most that Initialize or Finalize waits for a stream that is awake.
+EDGE_TIMEOUT_S = 2.0
+# A read is taken as blocked once it has slept this long, and twice as long as any before.
+_BLOCKED_S = 0.1
+# The first has none before it, and all GPUs' first reads queue for one driver.
+_FIRST_BLOCKED_S = 1.0
+_LOOK_S = 0.01
+
+
+class Shape(NamedTuple):
+    """A stream's file and pace. Two processes that share the stream must agree on it."""
+
+    path: str
+    interval_ns: int
+    timeline_bytes: int
+    samples_per_row: int
+    longest_rest: int
+    reusable_ns: int
+    slot: int
+    refresh_ns: int
+    resolution_j: float
+
+    def stream(
+        self, channels: Sequence[_sampler.Channel], clocks: _sampler.Clocks, exists: bool = False
+    ) -> _sampler.Stream:
+        return _sampler.Stream(channels=channels, clocks=clocks, exists=exists, **self._asdict())
+
+
+class Streams:
+    """`Deputy` has the same methods, for the streams of another process."""
+
+    def __init__(self, streams: Sequence[_sampler.Stream]) -> None:
+        self._streams = streams
+        self.cpu_s = 0.0  # The whole process's, from start to stop.
+
+    def start(self, now_ns: int) -> None:
+        self.cpu_s = -time.process_time()
+        for stream in self._streams:
+            stream.start(now_ns)
+
+    def stop(self, now_ns: int) -> None:
+        self.cpu_s += time.process_time()
+        for stream in self._streams:
+            stream.stop(now_ns)
+
+    def await_start(self) -> list[int]:
+        """Returns the positions of those that were given up."""
+        return self._await_edge(_sampler.Stream.await_start, _FIRST_BLOCKED_S)
+
+    def await_stop(self) -> list[int]:
+        return self._await_edge(_sampler.Stream.await_stop, _BLOCKED_S)
+
+    def _await_edge(
+        self, is_done: Callable[[_sampler.Stream, float], bool], blocked_s: float
+    ) -> list[int]:
+        deadline, late = time.monotonic() + EDGE_TIMEOUT_S, []
+        for position, stream in enumerate(self._streams):
+            wait_s = 0.0  # One that has long been blocked costs no wait at all.
+            while not is_done(stream, wait_s):
+                wait_s = _LOOK_S
+                if _is_blocked(stream, blocked_s) or time.monotonic() > deadline:
+                    late.append(position)
+                    break
+        return late
+
+
+def _is_blocked(stream: _sampler.Stream, blocked_s: float) -> bool:
+    """A thread that only waits for a core is not, however long that takes on a busy node."""
+    reading_s, usual_s = stream.reading_times()
+    if reading_s > EDGE_TIMEOUT_S:
+        return True
+    return reading_s > max(blocked_s, 2 * usual_s) and processes.is_asleep(stream.thread_id)

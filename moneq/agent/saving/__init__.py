@@ -1,0 +1,1 @@
+"""Turns the spool into a bundle, and gets that into the run's file."""

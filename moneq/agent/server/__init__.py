@@ -1,0 +1,1 @@
+"""Answers the ranks of a node, with or without MPI."""

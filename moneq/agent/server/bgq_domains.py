@@ -1,0 +1,31 @@
+"""The node's latest power in the terms of powermon_bgq.h: seven domains, with two supplies each."""
+
+import struct
+
+from moneq.agent.sampling.recorder import Recording
+from moneq.common.hardware import DOMAINS
+
+_SUPPLIES = (0, 1)
+# What stands for the first two domains on other machines.
+_KINDS = ("cpu", "memory")
+
+
+def reading(recording: Recording) -> bytes:
+    """As domain_reading, in native/api/legacy.c."""
+    total = recording.total()
+    levels = [stream.sums(column)["level"] for _, stream, column in recording.columns]
+    emon = {
+        meter.sensor.name: level
+        for meter, level in zip(total.meters, levels, strict=True)
+        if meter.backend.name == "emon"
+    }
+    volts, amps = (
+        [emon.get(f"{domain}-dca{n}-{quantity}", 0.0) for domain in DOMAINS for n in _SUPPLIES]
+        for quantity in ("voltage", "current")
+    )
+    watts = [voltage * current for voltage, current in zip(volts, amps, strict=True)]
+    for domain, kind in enumerate(() if emon else _KINDS):
+        parts = (i for i in (*total.counted, *total.parts) if total.meters[i].sensor.kind == kind)
+        watts[domain * len(_SUPPLIES)] = sum(levels[i] for i in parts)
+    values = (sum(levels[i] for i in total.counted), bool(emon), *watts, *volts, *amps)
+    return struct.pack(f"{len(values)}d", *values)

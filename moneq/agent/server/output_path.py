@@ -1,0 +1,71 @@
+"""Chooses the output before the run, while a mistake is still cheap."""
+
+import os
+import re
+import time
+from contextlib import suppress
+
+from moneq.common import files, private_files
+from moneq.common.errors import INSTEAD, cause
+
+
+def choose(wanted: str | None, program: str, run_id: str, problems: list[str]) -> str | None:
+    """The wanted path or the nearest that can be written, or None if there is none."""
+    failure = ""
+    for place in dict.fromkeys(filter(None, (wanted, ".", os.environ.get("TMPDIR"), "/tmp"))):
+        try:
+            private_files.refuse_planted(place, is_link_only=True)
+            is_folder = place != wanted or place.endswith("/") or os.path.isdir(place)
+            path = _default_name_in(place, program) if is_folder else _file(place)
+            # Only a real attempt tells of a read-only mount or a spent quota.
+            _write_and_remove(files.temporary_name(path, run_id))
+        except OSError as error:
+            shown = "the working folder" if place == "." else place
+            failure = failure or (
+                f"cannot write to {shown} ({cause(error)}). "
+                "Set MONEQ_OUTPUT to a file in a folder that you can write to."
+            )
+            continue
+        if failure:
+            problems.append(f"{failure}{INSTEAD}the output goes to {path}.")
+        return path
+    problems.append(f"{failure} Nothing is measured.")
+    return None
+
+
+def move_earlier_file(path: str | None) -> None:
+    with suppress(OSError):  # If it stays, this run takes the numbered name instead.
+        if path and os.path.lexists(path):
+            files.move_to_free_name(path, path)
+
+
+def _file(path: str) -> str:
+    path = os.path.realpath(path) if os.path.islink(path) else path
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OSError(0, "it is not a regular file")
+    return path
+
+
+def _job_and_step() -> str:
+    """Such as `1234.0`, or "" outside a batch job."""
+    for job, step in (("SLURM_JOB_ID", "SLURM_STEP_ID"), ("LSB_JOBID", ""), ("PBS_JOBID", "")):
+        if number := os.environ.get(job, "").partition(".")[0]:
+            return ".".join(filter(None, (number, os.environ.get(step))))
+    return ""
+
+
+def _default_name_in(folder: str, program: str) -> str:
+    program = os.path.basename(program).removesuffix(".py") or "program"
+    label = f"{program[:64]}-{_job_and_step()[:64] or time.strftime('%Y%m%d-%H%M%S')}"
+    name = "moneq-" + re.sub(r"[^\w.+-]", "_", label) + ".h5"
+    # A free name, so that the path that an earlier Finalize returned stays right.
+    names = files.numbered_names(os.path.join(os.path.abspath(folder), name))
+    return next(path for path in names if not os.path.lexists(path))
+
+
+def _write_and_remove(path: str) -> None:
+    with open(path, "xb", buffering=0) as file:
+        try:
+            file.write(b"\0")
+        finally:
+            os.unlink(path)

@@ -1,0 +1,141 @@
+"""How the agents of a job without MPI agree on one run.
+
+The first posts its description in a hidden folder beside the output, and the others take that.
+Each signs the run's roll. The notice comes down once the roll holds every rank.
+"""
+
+import json
+import os
+import time
+import zlib
+from contextlib import suppress
+
+from moneq.agent import processes
+from moneq.backends.machine import list_folder
+from moneq.common import files, private_files
+from moneq.common.errors import Error, cause
+from moneq.common.protocol import Json, Record
+from moneq.store import node_registry, staging
+from moneq.store.node_registry import Signature
+
+# A run whose roll is short stays open at least this long, and takes newcomers at most this long.
+_SHORTEST_OPEN_S = 5.0
+_LONGEST_OPEN_S = 600.0
+_TRIES = 8
+
+
+def signature(ranks: int, sysroot: str) -> Signature:
+    return Signature(ranks, _digest([*processes.machine(), os.path.realpath(sysroot)]))
+
+
+def enrol(own: Json, facts: Record, node: int, signed: Signature) -> Json:
+    """Returns the run that this node has joined, which is `own` if it was the first."""
+    board = os.path.join(os.path.dirname(own["output"]), f".moneq-{_job_key(facts)}")
+    try:
+        private_files.refuse_planted(board)
+        for _ in range(_TRIES):
+            numbers = sorted(int(name) for name in list_folder(board) if name.isdigit())
+            for number in numbers:
+                if run := _join(os.path.join(board, str(number)), node, signed):
+                    return run
+            notice = os.path.join(board, str(max(numbers, default=0) + 1))
+            if run := _post(own | {"nodes": 0, "notice": notice}, node, signed):
+                return run
+        raise OSError(0, "other agents keep changing it")
+    except OSError as error:
+        raise Error(
+            f"cannot meet the job's other nodes in {board} ({cause(error)}). Set MONEQ_OUTPUT to "
+            "a file in a folder that all nodes can write to"
+        ) from None
+
+
+def has_twin(run: Json, node: int, signed: Signature) -> bool:
+    with suppress(OSError):
+        others = node_registry.signatures(staging.of(run)).items()
+        return any(number != node and other.machine == signed.machine for number, other in others)
+    return False
+
+
+def withdraw(run: Json, node: int, signed: Signature) -> None:
+    """For a node that will save nothing, so that the others do not wait for it."""
+    with suppress(OSError):
+        node_registry.withdraw(staging.of(run), node, signed)
+        os.rmdir(staging.of(run))
+        close(run)
+
+
+def may_grow(run: Json) -> bool:
+    """A short run can end on one node before it has begun on another."""
+    return _age_s(run) < _SHORTEST_OPEN_S and not _is_full(run)
+
+
+def close(run: Json) -> None:
+    with suppress(OSError, ValueError):
+        if _read(run["notice"])["id"] == run["id"]:  # A later run may have the number by now.
+            os.unlink(run["notice"])
+    with suppress(OSError):
+        os.rmdir(os.path.dirname(run["notice"]))
+
+
+def _join(notice: str, node: int, signed: Signature) -> Json | None:
+    try:
+        run = _read(notice)
+    except (FileNotFoundError, ValueError):
+        return None
+    with suppress(FileNotFoundError):
+        if node in staging.saved_nodes(staging.of(run)):  # It is this node's previous run.
+            return None
+        if _age_s(run) < _LONGEST_OPEN_S and node not in node_registry.signatures(staging.of(run)):
+            node_registry.sign(staging.of(run), node, signed, os.uname().nodename)
+            if _is_full(run):
+                close(run)
+            return run
+    close(run)  # Its job is gone, or this node's agent in it was killed.
+    return None
+
+
+def _post(run: Json, node: int, signed: Signature) -> Json | None:
+    run["origin_unix_s"] = time.time()
+    draft = os.path.join(staging.of(run), "notice")
+    private_files.make_folder(staging.of(run))
+    try:
+        node_registry.sign(staging.of(run), node, signed, os.uname().nodename)
+        with open(draft, "x") as file:
+            json.dump(run, file)
+        with suppress(FileNotFoundError):  # Another agent has just removed the empty board.
+            os.makedirs(os.path.dirname(run["notice"]), 0o700, exist_ok=True)
+            if files.move_if_free(draft, run["notice"]):
+                return run
+    except OSError:
+        files.remove_folder(staging.of(run))
+        raise
+    files.remove_folder(staging.of(run))
+    return None
+
+
+def _read(notice: str) -> Json:
+    with open(notice, "rb") as file:
+        if os.fstat(file.fileno()).st_uid != os.geteuid():  # It says where this agent will write.
+            raise OSError(0, "it belongs to another user")
+        return dict(json.load(file))
+
+
+def _age_s(run: Json) -> float:
+    return abs(time.time() - float(run["origin_unix_s"]))
+
+
+def _is_full(run: Json) -> bool:
+    return 0 < int(run["ranks"]) <= node_registry.signed_ranks(staging.of(run))
+
+
+def _job_key(facts: Record) -> str:
+    # Hydra puts no id in the environment, but each of its proxies is told where mpiexec listens.
+    words = processes.command_of(facts.number("launcher")) if facts.text("launcher") else []
+    address = words[words.index("--control-port") + 1 :][:1] if "--control-port" in words else []
+    batch = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")]
+    return _digest([str(os.geteuid()), facts.text("size"), *facts.all("job"), *address, *batch])
+
+
+def _digest(texts: list[str]) -> str:
+    data = os.fsencode("\0".join(texts))
+    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"  # hashlib is slow to import.

@@ -1,0 +1,207 @@
+"""Two sets of repeated runs, side by side. The fields of these classes are the JSON's keys."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moneq.analysis.compare.coverage import Named, caveats, shared_coverage
+from moneq.common.extras import needed_for
+from moneq.common.text import plural, some_of
+from moneq.store.read.run import Run
+
+_ROUNDING = 1e-9  # A change this small comes from the arithmetic.
+
+
+@dataclass
+class Spread:
+    runs: int
+    mean: float
+    stdev: float | None
+
+
+@dataclass
+class Change:
+    baseline: Spread | None
+    new: Spread | None
+    change: float | None = None  # Like its margin, a fraction of the baseline's mean.
+    margin: float | None = None
+    stands_out: bool | None = None
+
+
+@dataclass
+class Changes:
+    energy_j: Change
+    time_s: Change
+    power_w: Change
+    edp_js: Change
+
+
+@dataclass
+class Region(Changes):
+    name: str
+    too_short: bool
+
+
+@dataclass
+class Side:
+    files: list[str]
+    nodes: list[int]  # Each size that occurs.
+    ranks: list[int]
+
+
+@dataclass
+class Comparison:
+    baseline: Side
+    new: Side
+    covers: str
+    estimated: bool
+    fail_over: float | None
+    failed: bool
+    total: Changes
+    untagged_j: Change
+    regions: list[Region]
+    warnings: list[str]
+
+
+class _Figure(NamedTuple):
+    """Of one run."""
+
+    value: float
+    bound: float = 0.0  # On its error from sampling.
+
+
+def compare(
+    baseline: Sequence[Named], new: Sequence[Named], fail_over: float | None = None
+) -> Comparison:
+    """Raises `Error` if the totals are not of the same thing."""
+    sides = [_distinct(baseline), _distinct(new)]
+    every = [*sides[0], *sides[1]]
+    covers = shared_coverage(every)
+    runs = [[run for _, run in side] for side in sides]
+    total = Changes(
+        *_changes([[_figures(run.energy_j, run.duration_s) for run in side] for side in runs])
+    )
+    rise = total.energy_j.change or 0.0
+    return Comparison(
+        _side(sides[0]),
+        _side(sides[1]),
+        covers,
+        runs[0][0].estimated,
+        fail_over,
+        fail_over is not None and rise > fail_over + _ROUNDING,
+        total,
+        _change(*([_Figure(run.untagged_j) for run in side] for side in runs)),
+        _regions(runs),
+        [*_slips(baseline, new), *caveats(every)],
+    )
+
+
+def _identity(run: Run) -> tuple[str, float]:
+    """A log that is imported into a run may give it another total."""
+    return run.run_id, run.energy_j
+
+
+def _distinct(side: Sequence[Named]) -> list[Named]:
+    """A run that counted twice would narrow the spread."""
+    firsts: dict[object, Named] = {}
+    for name, run in side:
+        firsts.setdefault(_identity(run), (name, run))
+    return list(firsts.values())
+
+
+def _slips(baseline: Sequence[Named], new: Sequence[Named]) -> Iterator[str]:
+    for title, side in (("baseline", baseline), ("new", new)):
+        if repeats := len(side) - len(_distinct(side)):
+            yield f"left out {plural(repeats, f'{title} file')}, as the same run was given before."
+        if len({(len(run.nodes), run.ranks) for _, run in side}) > 1:
+            yield f"the {title} runs differ in size, so their spread is not that of repeats."
+    known = {_identity(run) for _, run in baseline}
+    if both := [name for name, run in _distinct(new) if _identity(run) in known]:
+        yield f"on both sides, which hides a change: {some_of(both, quote='')}."
+
+
+def _side(side: Sequence[Named]) -> Side:
+    return Side(
+        [name for name, _ in side],
+        sorted({len(run.nodes) for _, run in side}),
+        sorted({run.ranks for _, run in side}),
+    )
+
+
+def _regions(sides: list[list[Run]]) -> list[Region]:
+    """Those whose joules changed most come first."""
+    figures: dict[str, list[list[list[_Figure]]]] = {}
+    short = set()
+    for number, side in enumerate(sides):
+        for run in side:
+            columns = ["name", "too_short", "energy_j", "time_s", "uncertainty_j"]
+            for name, is_short, *sums in run.regions[columns].tolist():
+                figures.setdefault(name, [[], []])[number].append(_figures(*sums))
+                short |= {name} if is_short else set()
+
+    def moved_j(region: Region) -> float:
+        before, after = region.energy_j.baseline, region.energy_j.new
+        return abs((after.mean if after else 0.0) - (before.mean if before else 0.0))
+
+    regions = [Region(*_changes(own), name, name in short) for name, own in figures.items()]
+    return sorted(regions, key=moved_j, reverse=True)
+
+
+def _figures(energy_j: float, time_s: float, bound_j: float = math.nan) -> list[_Figure]:
+    """In the order of `Changes`."""
+    bound_j = bound_j if math.isfinite(bound_j) else 0.0
+    return [
+        _Figure(energy_j, bound_j),
+        _Figure(time_s),
+        _Figure(energy_j / time_s, bound_j / time_s) if time_s else _Figure(math.nan),
+        _Figure(energy_j * time_s, bound_j * time_s),
+    ]
+
+
+def _changes(sides: list[list[list[_Figure]]]) -> tuple[Change, Change, Change, Change]:
+    def of(quantity: int) -> Change:
+        return _change(*([run[quantity] for run in side] for side in sides))
+
+    return of(0), of(1), of(2), of(3)
+
+
+def _change(baseline: list[_Figure], new: list[_Figure]) -> Change:
+    before, after = _spread(baseline), _spread(new)
+    if not before or not after or not before.mean:
+        return Change(before, after)
+    change = after.mean / before.mean - 1
+    # Sampling can err the same way in every run, so repeats do not narrow its bound.
+    bounds = [statistics.fmean(figure.bound for figure in side) for side in (baseline, new)]
+    floor = math.hypot(*bounds) / before.mean
+    margin = _margin(before, after)
+    if margin is None:
+        return Change(before, after, change, None, False if abs(change) < floor else None)
+    margin = max(margin / before.mean, floor)
+    return Change(before, after, change, margin, abs(change) > margin + _ROUNDING)
+
+
+def _spread(figures: list[_Figure]) -> Spread | None:
+    values = [figure.value for figure in figures if math.isfinite(figure.value)]
+    if not values:
+        return None
+    stdev = statistics.stdev(values) if len(values) > 1 else None
+    return Spread(len(values), statistics.fmean(values), stdev)
+
+
+def _margin(one: Spread, other: Spread) -> float | None:
+    """Half of Welch's 95% interval. A single run is taken to vary as the other side does."""
+    repeated = [(side.stdev, side.runs) for side in (one, other) if side.stdev is not None]
+    if not repeated:
+        return None
+    variances = [stdev**2 / runs for stdev, runs in repeated]
+    if not sum(variances):
+        return 0.0
+    with needed_for("comparing repeated runs"):
+        from scipy.special import stdtrit
+
+    shares = [variance / sum(variances) for variance in variances]
+    freedom = 1 / sum(s**2 / (runs - 1) for s, (_, runs) in zip(shares, repeated, strict=True))
+    single = repeated[0][0] ** 2 if len(repeated) == 1 else 0.0
+    return float(stdtrit(freedom, 0.975)) * math.sqrt(sum(variances) + single)

@@ -1,0 +1,1 @@
+"""Fits models of power and time, and predicts from them."""

@@ -1,0 +1,1 @@
+"""Reduces a run's timelines to what a plot can show."""

@@ -1,0 +1,151 @@
+"""All of a run's timelines on one axis of bins, from one pass over its samples."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from moneq.analysis.overview.envelope import Envelope, Floats, Pool, envelope, occupancy
+from moneq.analysis.overview.plot_lines import Line, lines_by_unit
+from moneq.store.read.calls import call_slabs
+from moneq.store.read.run import Run
+from moneq.store.read.samples import Samples, samples
+from moneq.store.summary import by_energy
+
+Tracker = Callable[[Iterator[Samples]], Iterable[Samples]]
+
+_BINS = (250, 500, 1000, 2000, 4000, 8000)  # Each divides the next.
+_MOST_POINTS = 180_000  # Of all lines. A page has 16 bytes for each.
+_CHEAP_CELLS = 2**22
+_FEW_NODES = 64
+_MARKED_REGIONS = 8
+_SLAB_CALLS = 2**20
+
+
+class Overview(NamedTuple):
+    edges_s: Floats
+    total_w: Envelope | None  # Of all counted sensors. Its extremes are the sums of theirs.
+    lines: dict[str, list[tuple[Line, Envelope]]]  # By unit. Each is pooled over the nodes.
+    node_w: Floats  # Nodes by wider bins.
+    regions: dict[int, Floats]  # For the costliest, the share of the tagging ranks inside.
+    logged_calls: int
+
+
+def overview(run: Run, track: Tracker = iter, most_bins: int = _BINS[-1]) -> Overview:
+    lines = lines_by_unit(run)
+    drawn = [line for own in lines.values() for line in own]
+    bins = _bin_count(run, min(most_bins, _MOST_POINTS // (len(drawn) + 1 + _MARKED_REGIONS)))
+    edges_s = np.linspace(*_span_s(run), bins + 1)
+    pools: dict[int, Pool] = {}
+    for line in drawn:
+        pools |= dict.fromkeys(line.sensors, Pool(bins))
+    total = _Total(run, edges_s)
+
+    for sensors, streams in groupby(track(samples(run)), lambda stream: stream.sensors.tolist()):
+        columns = [column for column, sensor in enumerate(sensors) if sensor in pools]
+        if not columns:
+            continue
+        group = Pool(len(columns), bins)
+        for stream in streams:
+            level, peak = _levels(stream, columns), stream.peak.T[columns]
+            group.add(binned := envelope(edges_s, stream.time_s, level, peak))
+            total.add(stream, columns, level, binned)
+        for row, column in enumerate(columns):
+            pools[sensors[column]].absorb(group, row)
+
+    plots = {
+        unit: [(line, pools[line.sensors[0]].envelope()) for line in own]
+        for unit, own in lines.items()
+    }
+    return Overview(
+        edges_s,
+        total.envelope(),
+        {unit: own for unit, own in plots.items() if not np.isnan([e.mean for _, e in own]).all()},
+        total.node_w,
+        *_regions(run, edges_s),
+    )
+
+
+class _Total:
+    """The sum of the counted sensors, for the job and for each node."""
+
+    def __init__(self, run: Run, edges_s: Floats) -> None:
+        self._edges_s, bins = edges_s, len(edges_s) - 1
+        counted = run.node_sensors[run.node_sensors["counted"]]
+        self._counted = set(counted[["node", "sensor"]].tolist())
+        self._job_w, self._is_known = np.zeros((3, bins)), np.zeros(bins, bool)
+        columns = min(bins, _BINS[1] if len(run.nodes) <= _FEW_NODES else _BINS[0])
+        self._starts = np.arange(0, bins, bins // columns)
+        self.node_w = np.full((len(run.nodes), columns), np.nan, np.float32)
+
+    def add(self, stream: Samples, columns: list[int], level: Floats, binned: Envelope) -> None:
+        sensors = stream.sensors[columns].tolist()
+        rows = [row for row, sensor in enumerate(sensors) if (stream.node, sensor) in self._counted]
+        if not rows:
+            return
+        if np.isnan(level[rows, 1:]).any():  # The sum would dip there, as if the read were 0.
+            binned = envelope(self._edges_s, stream.time_s, _bridged(level), stream.peak.T[columns])
+        own_w = np.array([part.take(rows, 0).sum(0) for part in binned])
+        if len(holes := np.isnan(own_w[1]).nonzero()[0]):
+            own_w[:, holes] = [np.nansum(part[:, holes][rows], 0) for part in binned]
+        is_known = ~np.isnan(binned.mean.take(rows, 0)).all(0)
+        self._job_w += own_w
+        self._is_known |= is_known
+
+        sums_w, counts = np.add.reduceat((own_w[1], is_known), self._starts, 1)
+        node_w, known = self.node_w[stream.node], counts > 0
+        node_w[known & np.isnan(node_w)] = 0
+        node_w[known] += sums_w[known] / counts[known]
+
+    def envelope(self) -> Envelope | None:
+        total_w = np.where(self._is_known, self._job_w, np.nan)
+        return Envelope(*total_w) if self._is_known.any() else None
+
+
+def _span_s(run: Run) -> tuple[float, float]:
+    starts_s = run.nodes["start_s"]
+    start_s = float(np.fmin.reduce(starts_s, initial=0.0))
+    end_s = float(np.fmax.reduce(starts_s + run.nodes["duration_s"], initial=start_s))
+    return start_s, end_s if end_s > start_s else start_s + 1
+
+
+def _bin_count(run: Run, most: int) -> int:
+    """One for each row at least. Finer ones place the regions better, where they cost little."""
+    wanted = max(run.streams["rows"].max(initial=0), _CHEAP_CELLS // max(len(run.node_sensors), 1))
+    allowed = [bins for bins in _BINS if bins <= most]
+    return next((bins for bins in allowed if bins >= wanted), allowed[-1])
+
+
+def _levels(stream: Samples, columns: list[int]) -> Floats:
+    """Sensors by rows, with a counter's joules as watts."""
+    level = stream.value.T[columns]
+    for row, column in enumerate(columns):
+        if stream.units[column] == "J":
+            with np.errstate(divide="ignore", invalid="ignore"):  # Two rows may share a time.
+                power_w = stream.timeline(column).power_w
+            level[row] = np.where(np.isfinite(power_w), power_w, np.nan)
+    return level
+
+
+def _bridged(level: Floats) -> Floats:
+    """A gap between two readings takes the later one, which for a counter covers it."""
+    bridged = level.copy()
+    for values in bridged:
+        if len(good := np.flatnonzero(~np.isnan(values))):
+            rows = np.arange(good[0], good[-1])
+            values[rows] = values[good[good.searchsorted(rows)]]
+    return bridged
+
+
+def _regions(run: Run, edges_s: Floats) -> tuple[dict[int, Floats], int]:
+    inside = {region: np.zeros(len(edges_s) - 1) for region in by_energy(run)[:_MARKED_REGIONS]}
+    ranks, logged = set(), 0
+    for calls in call_slabs(run, _SLAB_CALLS):
+        logged += len(calls)
+        ranks.update(np.unique(calls["rank"]).tolist())
+        for region, sums in inside.items():
+            own = calls[calls["region"] == region]
+            sums += occupancy(edges_s, own["start_s"], own["end_s"])
+    # Threads, or a region inside itself, can have a rank there twice.
+    return {r: (sums / len(ranks)).clip(0, 1) for r, sums in inside.items() if sums.any()}, logged

@@ -1,0 +1,1 @@
+"""Places the activity of GPUs under their rooflines."""

@@ -1,0 +1,135 @@
+"""The activity of GPUs' pipes in a run, with each GPU's power and the regions that were open."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from moneq.analysis.roofline.checks import check_fields
+from moneq.analysis.roofline.region_shares import Regions
+from moneq.analysis.roofline.samples import FIELDS, Batch, Flags, Source
+from moneq.common.text import plural
+from moneq.exchange.importers.log import CHUNK_ROWS, Floats
+from moneq.store.read.run import Run, Table
+from moneq.store.read.series import Node, Series, by_node
+
+# Their rows are means since the row before. Any other is an imported log, with a sample a row.
+_RECORDERS = ("dcgm", "nvml")
+_MIG_SLICES = ("gpu-i-", "gpu-ci-")
+
+
+class _Gpu(NamedTuple):
+    activities: dict[str, Series]  # By `FIELDS`.
+    draws: list[Series]
+    is_counted: bool
+
+    @property
+    def first(self) -> Series:
+        return next(iter(self.activities.values()))
+
+
+def read(run: Run, path: str) -> Source:
+    check_fields(path, _fields_of(run.sensors))
+    source = Source(path)
+    source.batches = _batches(run, source.warnings)
+    return source
+
+
+def _fields_of(sensors: Table) -> Flags:
+    names = {name.rpartition("/")[2] for name in sensors["name"]}
+    return np.array([name in names for name in FIELDS])
+
+
+def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
+    regions, sums = Regions(run), run.node_sensors
+    working = run.sensors[np.unique(sums["sensor"][~np.isnan(sums["mean"])])]
+    logged = {m: _fields_of(working[working["model"] == m]) for m in set(run.sensors["model"])}
+    streams = run.streams[["node", "timeline", "interval_s", "samples_per_row"]].tolist()
+    steps = {(node, timeline): step for node, timeline, *step in streams}
+    foreign, most_merged = 0, 1
+    for node in by_node(run):
+        gpus = _gpus(node)
+        # As in the run's total. Under a whole-node meter, nothing tells whose a GPU is.
+        if any(gpu.is_counted for gpu in gpus):
+            ours = [gpu for gpu in gpus if gpu.is_counted or not gpu.draws]
+            foreign, gpus = foreign + len(gpus) - len(ours), ours
+        stretches = regions.stretches(node.number) if gpus else None
+        for gpu in gpus:
+            sensor, time_s = gpu.first.sensor, gpu.first.timeline.time_s
+            interval_s, merged = steps[node.number, sensor["timeline"]]
+            most_merged, model = max(most_merged, merged), sensor["model"]
+            is_recorded = sensor["backend"] in _RECORDERS
+            edges_s, watts = np.append(time_s[:1], time_s), _watts(gpu, is_recorded)
+            # A recording's first row is of the time before the run.
+            for start in range(is_recorded, len(time_s), CHUNK_ROWS):
+                rows, own_s = slice(start, start + CHUNK_ROWS), edges_s[start:][: CHUNK_ROWS + 1]
+                activity = np.full((len(FIELDS), len(own_s) - 1), np.nan)
+                for name, series in gpu.activities.items():
+                    activity[FIELDS.index(name)] = series.timeline.value[rows]
+                yield Batch(
+                    activity,
+                    logged[model],
+                    watts[rows],
+                    np.full(len(own_s) - 1, sensor["name"].startswith(_MIG_SLICES)),
+                    model,
+                    np.diff(own_s) / interval_s if is_recorded else None,
+                    regions=stretches and regions.shares(stretches, own_s),
+                )
+    if not run.complete:
+        warnings.append("the run is incomplete, so this covers only part of it.")
+    if foreign:
+        warnings.append(f"left out {plural(foreign, 'GPU')} that the run's total does not count.")
+    if most_merged > 1:
+        warnings.append(
+            f"the timeline was halved, so a sample here is the mean of up to {most_merged} and "
+            "weighs by the time that it covers. Phases blend. Raise MONEQ_MEMORY or "
+            "MONEQ_TIMELINE_LIMIT, and run again."
+        )
+    warnings += regions.warnings()
+
+
+def _gpus(node: Node) -> list[_Gpu]:
+    def names(series: Series) -> set[str]:
+        """A superchip's counter has another device than its GPU, but the same address."""
+        return {series.sensor["device"], series.sensor["name"].rpartition("/")[0]} - {""}
+
+    streams: dict[tuple[int, str], dict[str, Series]] = defaultdict(dict)
+    for series in node.series:
+        label, _, field = series.sensor["name"].rpartition("/")
+        if field in FIELDS:
+            streams[series.sensor["timeline"], label][field] = series
+    energies = [series for series in node.series if not np.isnan(series.energy_j).all()]
+    gpus, seen = [], set[str]()
+    for activities in streams.values():
+        first = next(iter(activities.values()))
+        if not seen & (own := names(first)):  # A log may have been imported beside a recording.
+            seen |= own
+            related = [series for series in energies if names(series) & own]
+            draws = [series for series in related if _is_of_whole_gpu(series)]
+            gpus.append(_Gpu(activities, draws, any(series.counted for series in related)))
+    return gpus
+
+
+def _is_of_whole_gpu(series: Series) -> bool:
+    device = series.sensor["device"]
+    is_gpu = series.sensor["kind"] == "gpu" and device and not device.endswith("-memory")
+    return bool(is_gpu and np.nansum(series.energy_j) > 0)
+
+
+def _watts(gpu: _Gpu, is_recorded: bool) -> Floats:
+    """For each row of its activity."""
+    time_s, timeline = gpu.first.timeline.time_s, gpu.first.sensor["timeline"]
+    for series in gpu.draws * (not is_recorded):
+        if series.sensor["timeline"] == timeline and series.timeline.unit == "W":
+            return series.timeline.value
+    if not gpu.draws:
+        return np.full(len(time_s), np.nan)
+    series = min(gpu.draws, key=lambda draw: (not draw.counted, draw.timeline.unit != "J"))
+    rows, joules = series.joules_so_far()
+    known_s = series.timeline.time_s[rows]
+    # The two streams start and end a moment apart, so a row has the mean of the part that is known.
+    inside_s = time_s.clip(known_s[0], known_s[-1])
+    with np.errstate(invalid="ignore"):
+        watts = np.diff(np.interp(inside_s, known_s, joules)) / np.diff(inside_s)
+    return np.append(np.nan, watts)

@@ -1,0 +1,1 @@
+"""Checks a run's sensors against each other."""

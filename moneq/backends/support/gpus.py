@@ -1,0 +1,67 @@
+"""What the GPU back ends share: how sensors are declared, and the lists that choose GPUs."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from moneq.backends.contract import Sensor
+from moneq.backends.machine import list_folder
+from moneq.backends.probes import Probe
+from moneq.common.hardware import NODE, device_name
+
+STATUS_REFRESH_S = 1.0
+_MOST_LISTED = 1024
+
+
+def draw(address: str, name: str, unit: str, probe: Probe, scale: float) -> Sensor:
+    """Energy or power. Each GPU has its own thread, so one that hangs holds up no other."""
+    device = device_name(address)
+    return Sensor(
+        f"{address}/{name}", "gpu", unit, probe, scale, device=device, part_of=NODE, group=address
+    )
+
+
+def status(address: str, name: str, unit: str, probe: Probe, scale: float = 1.0) -> Sensor:
+    """A temperature, clock, limit or the like."""
+    return draw(address, name, unit, probe, scale)._replace(
+        is_draw=False, group="", refresh_s=STATUS_REFRESH_S
+    )
+
+
+def entries(text: str) -> list[str]:
+    """Of a variable such as CUDA_VISIBLE_DEVICES."""
+    words = text.split(",", _MOST_LISTED)[:_MOST_LISTED]
+    return [word.strip().strip("\"'") for word in words]
+
+
+def listed(
+    text: str | None, uuids: Sequence[str], other: Callable[[str], int | None] | None = None
+) -> list[tuple[int, str]]:
+    """The positions that a list names, each with its entry. No list names them all.
+
+    An entry is a position, the start of one UUID, or what `other` knows. Like the runtimes, this
+    stops at the first that is none of them.
+    """
+    if text is None:
+        return [(position, "") for position in range(len(uuids))]
+    chosen = []
+    for entry in entries(text):
+        matches = [i for i, uuid in enumerate(uuids) if uuid.lower().startswith(entry.lower())]
+        if re.fullmatch(r"\+?[0-9]{1,9}", entry):
+            position = int(entry) if int(entry) < len(uuids) else None
+        elif len(matches) == 1 and len(entry) > len("GPU-"):
+            position = matches[0]
+        else:
+            position = other(entry) if other else None
+        if position is None:
+            break
+        chosen.append((position, entry))
+    return chosen
+
+
+def may_render(dev_folder: str, nodes: Iterable[str]) -> bool:
+    """Whether this process may open one of these render nodes, as far as can be told."""
+    nodes = [node for node in nodes if node.startswith("renderD")]
+    if not nodes or not list_folder(f"{dev_folder}/dri"):
+        return True
+    return any(os.access(f"{dev_folder}/dri/{node}", os.R_OK | os.W_OK) for node in nodes)

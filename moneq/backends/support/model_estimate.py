@@ -1,0 +1,82 @@
+"""An estimate from a fitted model of power, which the sampler evaluates from the job's counters."""
+
+import os
+from collections.abc import Iterator
+
+from moneq.backends.contract import EXTRAPOLATION, Sensor
+from moneq.backends.machine import Machine
+from moneq.backends.probes import Modelled, PowerModel
+from moneq.backends.support import perf_events
+from moneq.common import model_file
+from moneq.common.errors import Error
+
+# Single samples scatter about the means that were fitted, by this share of an input's highest.
+_MARGIN = 0.1
+_OUTSIDE = "The share of time for which the model's inputs lay outside those that it was fitted to."
+
+
+def load(path: str) -> model_file.Model:
+    """Raises Error unless it is a model that a node can evaluate."""
+    model = model_file.load(path)
+    if model.target != "power":
+        raise Error(f"{path} models {model.target}. Give a model of power.")
+    for name in _inputs(model):
+        if not _is_readable(name, model):
+            raise Error(
+                f"{path} needs {name!r}, which moneq cannot read. Fit a model to runs, or to a "
+                "table whose columns are perf events per second and frequency in Hz, so named."
+            )
+    return model
+
+
+def sensors(machine: Machine, path: str) -> Iterator[Sensor]:
+    model = load(path)
+    counters = [name for name in _inputs(model) if name != model.frequency]
+    inputs = [
+        (perf_events.probe(perf_events.canonical(name) or ""), *_range(model, name))
+        for name in counters
+    ]
+    has_frequency = model.frequency in _inputs(model)
+    fitted = PowerModel(
+        tuple(inputs),
+        (perf_events.frequency(machine), *_range(model, model.frequency or ""))
+        if has_frequency
+        else (),
+        tuple(
+            (
+                term.coefficient,
+                next((i for i, name in enumerate(counters) if name in term.powers), -1),
+                term.powers.get(model.frequency or "", 0),
+            )
+            for term in model.terms
+        ),
+    )
+    kind, energy = "node" if model.kind == "total" else model.kind, Modelled(path, fitted, True)
+    yield Sensor("model-estimate", kind, "J", energy, 1e-6, device="job", limits=_says(model, path))
+    outside = energy._replace(is_energy=False)
+    yield Sensor(EXTRAPOLATION, "other", "1", outside, 1e-9, is_counter=True, limits=_OUTSIDE)
+
+
+def _is_readable(name: str, model: model_file.Model) -> bool:
+    if name == model.frequency:
+        return name.lower() == perf_events.FREQUENCY
+    return perf_events.canonical(name) is not None
+
+
+def _inputs(model: model_file.Model) -> list[str]:
+    return list(dict.fromkeys(name for term in model.terms for name in term.powers))
+
+
+def _range(model: model_file.Model, name: str) -> tuple[float, float]:
+    lowest, highest = model.ranges[name]
+    return lowest - _MARGIN * abs(highest), highest + _MARGIN * abs(highest)
+
+
+def _says(model: model_file.Model, path: str) -> str:
+    error = f"{model.error:.1%} on the data that it was fitted to, and more elsewhere"
+    if model.held_out_error is not None:
+        error = f"{model.held_out_error:.1%} on data that its fit did not see"
+    return (
+        f"Estimated by {os.path.basename(path)}, a model of {model.kind} power whose mean error "
+        f"is {error}."
+    )

@@ -1,0 +1,203 @@
+"""What the back ends for NVIDIA's GPUs share: finding them through NVML, and naming their pipes."""
+
+import os
+import struct
+from collections.abc import Mapping
+from ctypes import byref, c_uint, c_void_p, create_string_buffer
+from functools import cache
+from typing import NamedTuple
+
+from moneq.backends.contract import WHOLE, Allotment, Sensor, Unavailable
+from moneq.backends.machine import Machine
+from moneq.backends.probes import Checked, Field, Out, Probe
+from moneq.backends.support import gpus
+from moneq.backends.support.library import Library
+from moneq.common.gpu_visibility import open_devices
+from moneq.common.hardware import NODE, device_name, pci_address
+
+# Means over 100 ms or less are invalid, and ticks jitter.
+SHORTEST_ACTIVITY_S = 0.2
+
+_REMEDY = "It comes with NVIDIA's driver. Start a container with --nv or --gpus."
+_CODES = {
+    2: "the value is not allowed",
+    3: "the GPU does not support it",
+    4: "no permission",
+    9: "the driver is not loaded",
+    15: "the GPU is lost",
+    17: "the system denies access to the GPU",
+    18: "the library does not match the driver",
+}
+_LOST = (15, 16)
+
+_FIELD = struct.Struct("IIqqiiQ")  # nvmlFieldValue_t
+_FIELD_RESULT, _FIELD_VALUE = 28, 32
+_FIELD_CODES = "dIQQqiH"  # By its valueType.
+MEMORY_TEMPERATURE, AVERAGE, INSTANT = 82, 185, 186
+GPU, MODULE, MEMORY = 0, 1, 2  # Scopes.
+_MOST_MIG_SLICES = 7
+
+
+class Pipe(NamedTuple):
+    name: str
+    dcgm_field: int
+    gpm_metric: int
+
+
+PIPES = (
+    Pipe("fp16", 1008, 13),
+    Pipe("fp32", 1007, 12),
+    Pipe("fp64", 1006, 11),
+    Pipe("tensor", 1004, 5),
+    Pipe("dram", 1005, 10),
+    Pipe("sm", 1002, 2),
+)
+
+
+class Gpu(NamedTuple):
+    handle: int
+    address: str  # Its UUID, if it has no PCI address.
+    uuid: str
+    model: str
+    powers: dict[tuple[int, int], Probe]  # By field and scope.
+
+    @property
+    def module(self) -> str:
+        """The superchip that its energy counter covers, if there is one."""
+        has_scope = any(scope == MODULE for _, scope in self.powers)
+        # A Blackwell module holds two GPUs, so neither counter can stand for it.
+        if "GH200" not in self.model and (not has_scope or "GB" in self.model):
+            return ""
+        # The GPU of socket N is in the PCI domain 0xN9, and hwmon goes by that socket.
+        domain = self.address.partition(":")[0]
+        is_placed = len(domain) == 4 and domain.endswith("9")
+        return f"module-{int(domain[:3], 16)}" if is_placed else f"superchip-{self.address}"
+
+
+def activity(gpu: Gpu, pipe: Pipe, probe: Probe, scale: float) -> Sensor:
+    return gpus.status(gpu.address, f"{pipe.name}_active", "1", probe, scale)._replace(
+        part_of=gpu.module or NODE,
+        group=f"{gpu.address} activity",
+        refresh_s=SHORTEST_ACTIVITY_S,
+        is_activity=True,
+        model=gpu.model,
+    )
+
+
+def allotments(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    library, found = opened(machine)
+    chosen = gpus.listed(
+        variables.get("CUDA_VISIBLE_DEVICES"),
+        [gpu.uuid for gpu in found],
+        lambda entry: _mig_parent(library, found, entry),
+    )
+    doubt = ""
+    if (
+        len({gpu.model for gpu in found}) > 1
+        and len(chosen) < len(found)
+        and any(entry.isdigit() for _, entry in chosen)
+        and variables.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    ):
+        doubt = (
+            "the GPUs differ, so CUDA may number them in another order than moneq did. Set "
+            "CUDA_DEVICE_ORDER=PCI_BUS_ID, or list UUIDs in CUDA_VISIBLE_DEVICES."
+        )
+    allotted = {}
+    for position, gpu in enumerate(found):
+        own = (entry for at, entry in chosen if at == position)
+        usable = tuple(entry if entry.startswith("MIG-") else WHOLE for entry in own)
+        allotment = Allotment(usable, _MOST_MIG_SLICES, "MIG slices", doubt)
+        allotted[device_name(gpu.address)] = allotment
+        if gpu.module:
+            allotted[gpu.module] = allotment
+    return allotted
+
+
+@cache
+def opened(machine: Machine) -> tuple[Library, list[Gpu]]:
+    """The GPUs that this process may open, in the order of their PCI addresses."""
+    os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # With it, a handle is no physical GPU.
+    count = c_uint()
+    try:
+        library = Library(machine, "nvml", _REMEDY, codes=_CODES, final_codes=_LOST)
+        library.require("nvmlInit_v2")
+        library.require("nvmlDeviceGetCount_v2", byref(count))
+    except Unavailable as error:
+        error.is_fault = any("nvidia" in name for name in open_devices(machine.sysroot) or ())
+        raise
+    found: dict[str, Gpu] = {}
+    for index in range(count.value):
+        handle = c_void_p()
+        # A device cgroup hides some GPUs by refusing their handles.
+        if library.succeeds("nvmlDeviceGetHandleByIndex_v2", index, byref(handle)):
+            gpu = _identify(library, _parent(library, handle), index)
+            found.setdefault(gpu.uuid or gpu.address, gpu)
+    if not found:
+        raise Unavailable(
+            "NVML finds no GPU that this process may open", "Ask for GPUs in the job."
+        )
+    return library, sorted(found.values(), key=lambda gpu: (":" in gpu.address) * gpu.address)
+
+
+def _text(library: Library, function: str, handle: c_void_p) -> str:
+    text = create_string_buffer(96)
+    is_known = library.succeeds(function, handle, text, len(text))
+    return text.value.decode(errors="replace") if is_known else ""
+
+
+def _parent(library: Library, handle: c_void_p) -> c_void_p:
+    """A MIG slice has no power of its own. Any other handle is its own parent."""
+    parent = c_void_p()
+    function = "nvmlDeviceGetDeviceHandleFromMigDeviceHandle"
+    return parent if library.succeeds(function, handle, byref(parent)) and parent else handle
+
+
+def _identify(library: Library, handle: c_void_p, index: int) -> Gpu:
+    uuid, model = (_text(library, f"nvmlDeviceGet{what}", handle) for what in ("UUID", "Name"))
+    address, pci = uuid or str(index), create_string_buffer(68)
+    if any(library.succeeds(f"nvmlDeviceGetPciInfo_v{n}", handle, pci) for n in (3, 2)):
+        address = pci_address(*struct.unpack_from("III", pci, 16))
+    wanted = [(field, scope) for scope in (GPU, MODULE) for field in (INSTANT, AVERAGE)]
+    powers = fields(library, handle.value or 0, [*wanted, (AVERAGE, MEMORY)])
+    return Gpu(handle.value or 0, address, uuid, model, powers)
+
+
+def _mig_parent(library: Library, found: list[Gpu], entry: str) -> int | None:
+    uuid, handle = "", c_void_p()
+    if entry.startswith("MIG-GPU-"):  # Before driver 470: MIG-GPU-<uuid>/<instance>/<instance>
+        uuid = entry.removeprefix("MIG-").partition("/")[0]
+    elif entry.startswith("MIG-") and library.succeeds(
+        "nvmlDeviceGetHandleByUUID", os.fsencode(entry), byref(handle)
+    ):
+        uuid = _text(library, "nvmlDeviceGetUUID", _parent(library, handle))
+    return next((i for i, gpu in enumerate(found) if uuid and gpu.uuid.startswith(uuid)), None)
+
+
+def fields(
+    library: Library, handle: int, wanted: list[tuple[int, int]]
+) -> dict[tuple[int, int], Probe]:
+    """Those that this driver and GPU have. One call fetches them all."""
+
+    def request(keys: list[tuple[int, int]]) -> bytes:
+        return b"".join(_FIELD.pack(*key, 0, 0, 0, 999, 0) for key in keys)
+
+    answers = create_string_buffer(request(wanted), len(wanted) * _FIELD.size)
+    if not library.succeeds("nvmlDeviceGetFieldValues", c_void_p(handle), len(wanted), answers):
+        return {}
+    codes = {
+        key: _FIELD_CODES[kind]
+        for key, (*_, kind, result, value) in zip(wanted, _FIELD.iter_unpack(answers), strict=True)
+        # Some GPUs answer 0 for a scope that they lack.
+        if result == 0 and 0 <= kind < len(_FIELD_CODES) and (value or key[1] == GPU)
+    }
+    memory = request(list(codes))
+    call = library.call("nvmlDeviceGetFieldValues", handle, len(codes), Out(), memory=memory)
+    return {
+        key: Checked(
+            Field(call, code, place * _FIELD.size + _FIELD_VALUE),
+            Field(call, "i", place * _FIELD.size + _FIELD_RESULT),
+            0,
+            0,
+        )
+        for place, (key, code) in enumerate(codes.items())
+    }

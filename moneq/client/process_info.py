@@ -1,0 +1,50 @@
+"""What a Python process tells the core and the agent of itself, as the fields of a record."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+Fields = list[tuple[str, str]]
+
+
+def record(fields: Fields) -> bytes:
+    return b"".join(os.fsencode(f"{key}={value}") + b"\0" for key, value in fields)
+
+
+def of_program() -> Fields:
+    script = sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-", "-c", "-m") else "python"
+    return of_command(sys.orig_argv, script.removesuffix("/__main__.py"))
+
+
+def of_command(words: Sequence[str], program: str) -> Fields:
+    return [
+        ("python", sys.executable or "python3"),
+        *(("path", entry) for entry in _import_path()),
+        ("program", program),
+        *(("word", word) for word in words),
+    ]
+
+
+def of_keywords(settings: Mapping[str, object]) -> Fields:
+    """Raises TypeError for an unknown name, and ValueError for a bad value."""
+    if not settings:
+        return []
+    import json
+
+    from moneq.settings import parse_keywords
+
+    keywords = parse_keywords(settings)
+    fields = [("keywords", json.dumps(keywords, ensure_ascii=False))] if keywords else []
+    return fields + [("is_strict", "1")] * keywords.get("strict", False)
+
+
+def _import_path() -> list[str]:
+    """The rank's path, less the program's own folder, whose files could shadow a library."""
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    own = {"", os.path.dirname(os.path.realpath(script)) if script else ""}
+    with suppress(OSError):
+        own.add(os.getcwd())
+    entries = [entry for entry in sys.path if isinstance(entry, str)]
+    return [*(entry for entry in entries if entry == home or entry not in own), home]

@@ -1,0 +1,1 @@
+"""Small modules that every stage shares. They use the standard library alone."""

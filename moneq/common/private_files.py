@@ -1,0 +1,92 @@
+"""Folders and files on a machine that other users share."""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+from moneq.common.files import remove
+
+_MOST_LINKS = 40
+
+
+def refuse_planted(path: str, is_link_only: bool = False) -> None:
+    """Raises OSError if the way to `path` goes through what another user put in an open folder.
+
+    That is a link anywhere, or the last entry of any kind. The kernel has a like rule for links,
+    but only where it is turned on.
+    """
+    folder, rest, links = "/", os.path.abspath(path).split("/")[::-1], 0
+    while rest and links < _MOST_LINKS:
+        entry = os.path.normpath(os.path.join(folder, rest.pop()))
+        try:
+            found = os.lstat(entry)
+        except OSError:
+            return
+        is_link = stat.S_ISLNK(found.st_mode)
+        if (is_link or not (rest or is_link_only)) and _is_planted(found, os.stat(folder)):
+            raise OSError(errno.EACCES, f"another user made {entry}")
+        if is_link:
+            target, links = os.readlink(entry), links + 1
+            rest += target.split("/")[::-1]
+            folder = "/" if target.startswith("/") else folder
+        else:
+            folder = entry
+
+
+def _is_planted(entry: os.stat_result, folder: os.stat_result) -> bool:
+    if not folder.st_mode & stat.S_IWOTH or entry.st_uid in (os.geteuid(), 0, folder.st_uid):
+        return False
+    return entry.st_uid != os.stat("/proc").st_uid  # Root, as a user's container shows it.
+
+
+def make_folder(path: str) -> None:
+    """One that only this user can enter. It may be there already."""
+    refuse_planted(path)
+    with suppress(FileExistsError):
+        os.makedirs(path, 0o700)
+    check_folder(path)
+
+
+def check_folder(path: str) -> None:
+    refuse_planted(path)
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        raise OSError(errno.ENOTDIR, f"{path} is a link or a file")
+
+
+def write_whole(path: str, data: bytes, is_durable: bool = True) -> None:
+    """The file appears whole or not at all."""
+    draft = f"{path}.tmp"
+    remove(draft)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+            file.flush()
+            if is_durable:
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError:
+        remove(draft)
+        raise
+
+
+def open_plain(path: str) -> int:
+    """Follows no link, and does not wait at a pipe."""
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def read_whole(path: str) -> bytes:
+    return read_and_close(open_plain(path))
+
+
+def read_and_close(descriptor: int) -> bytes:
+    try:
+        found = os.fstat(descriptor)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        data = os.read(descriptor, found.st_size)
+        while len(data) < found.st_size and (more := os.read(descriptor, found.st_size)):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,104 @@
+"""Messages between ranks and their agent: a kind, a length and the bytes.
+
+native/ipc/agent_connection.c is the ranks' side. Their messages are records, as in
+native/ipc/record.h. An agent and its deputies send JSON in the same frames.
+"""
+
+import json
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+AGENT_FD = 3
+
+# A rank's requests, in their usual order. Each gets one REPLY or FAILURE.
+HELLO = b"H"  # Read the settings, and say what ranks should find out about their GPUs.
+DESCRIBE = b"R"  # To one agent of the job: choose the run's id and output.
+PREPARE = b"P"  # Find sensors and make the spool, or name the ranks that must first ASSIST.
+ASSIST = b"A"  # From such a rank, to an agent of its own: be a further agent of the first.
+CONCLUDE = b"C"  # The further agents are up. Finish what PREPARE began.
+START = b"S"  # Take the first sample.
+DOMAINS = b"M"  # The latest power in the original MonEQ's terms.
+STOP = b"T"  # Take the last sample, and reply with a file that holds the node's bundle.
+WRITE = b"W"  # On the writer: the next piece of the job's bundles.
+PUBLISH = b"U"  # On the writer: finish the file.
+INHERIT = b"I"  # To a new agent: take over the spool of one that has died.
+DISCARD = b"D"  # The file is out, or no run began. Remove the spool and end.
+LEAVE = b"L"  # There will be no gather. Save the run through files and end.
+
+REPLY = b"r"
+FAILURE = b"f"
+
+_HEAD = struct.Struct("<cQ")
+
+Bytes = bytes | bytearray | memoryview
+Json = dict[str, Any]
+
+
+class Record:
+    """Fields in order, of which any may repeat."""
+
+    def __init__(self, fields: list[tuple[str, str]]) -> None:
+        self._fields = fields
+
+    @classmethod
+    def decode(cls, data: Bytes) -> "Record":
+        texts = bytes(data).decode(errors="surrogateescape").split("\0")[:-1]
+        return cls([text.partition("=")[::2] for text in texts])
+
+    def all(self, key: str) -> list[str]:
+        return [value for name, value in self._fields if name == key]
+
+    def text(self, key: str) -> str:
+        return next(iter(self.all(key)), "")
+
+    def number(self, key: str) -> int:
+        return int(self.text(key) or 0)
+
+    def variables(self, key: str) -> dict[str, str]:
+        return dict(value.partition("=")[::2] for value in self.all(key))
+
+    def split(self, key: str) -> Iterator["Record"]:
+        """The fields before the first `key`, and then those from each `key` to the next."""
+        starts = [index for index, (name, _) in enumerate(self._fields) if name == key]
+        for start, end in zip([0, *starts], [*starts, None], strict=True):
+            yield Record(self._fields[start:end])
+
+
+def encode(fields: Mapping[str, object]) -> bytes:
+    """A list repeats its key. True is 1, and what is None or False is left out."""
+    return b"".join(
+        f"{key}={1 if value is True else value}".replace("\0", "?").encode(errors="surrogateescape")
+        + b"\0"
+        for key, values in fields.items()
+        for value in (values if isinstance(values, list | tuple) else [values])
+        if value is not None and value is not False
+    )
+
+
+def send(
+    channel: socket.socket, kind: bytes, payload: Bytes | Json, descriptor: int | None = None
+) -> None:
+    body = json.dumps(payload).encode() if isinstance(payload, dict) else payload
+    if descriptor is None:
+        channel.sendall(_HEAD.pack(kind, len(body)) + body)
+    else:
+        socket.send_fds(channel, [_HEAD.pack(kind, len(body)) + body], [descriptor])
+
+
+def receive(channel: socket.socket) -> tuple[bytes, bytearray]:
+    """Raises EOFError if the other side has gone."""
+    kind, size = _HEAD.unpack(_receive_exactly(channel, _HEAD.size))
+    return kind, _receive_exactly(channel, size)
+
+
+def _receive_exactly(channel: socket.socket, size: int) -> bytearray:
+    body = bytearray(size)
+    rest = memoryview(body)
+    while len(rest):
+        count = channel.recv_into(rest)
+        if not count:
+            raise EOFError
+        rest = rest[count:]
+    return body

@@ -1,0 +1,120 @@
+"""Single calls for trace viewers, which need those on one track to nest."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moneq.store.read.calls import call_slabs, read_calls
+from moneq.store.read.run import Run
+from moneq.store.read.samples import samples
+
+_SLAB_CALLS = 2**16
+
+
+class Call(NamedTuple):
+    region: int
+    start_ns: int
+    end_ns: int
+
+
+class Track(NamedTuple):
+    """Calls of one thread that nest, by start and outermost first."""
+
+    rank: int
+    thread: int
+    layer: int  # Above 0 for calls that overlap others of their thread without nesting.
+    calls: list[Call]
+
+    @property
+    def name(self) -> str:
+        return f"thread {self.thread}" + f", overlapping {self.layer}" * bool(self.layer)
+
+    def edges(self) -> Iterator[tuple[int, bool, int]]:
+        """Each start and end in time order: when, whether it is a start, and the region."""
+        inside: list[Call] = []
+        for call in self.calls:
+            yield from ((done.end_ns, False, done.region) for done in _leave(inside, call))
+            inside.append(call)
+            yield call.start_ns, True, call.region
+        yield from ((done.end_ns, False, done.region) for done in reversed(inside))
+
+
+class Trace:
+    """A run's calls by node, on an axis of nanoseconds that has no negative times."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._slab_start, self._slab = run, 0, read_calls(run, 0, 0)
+        placed = run.rank_nodes[np.argsort(run.rank_nodes["rank"], kind="stable")]
+        self._ranks, self._rank_nodes = placed["rank"], placed["node"]
+        self._spans: dict[int, tuple[int, int]] = {}
+        edges_s = [0.0]
+        for stream in samples(run):
+            edges_s += [*stream.time_s[:1], *stream.time_s[-1:]]
+        logged = 0
+        for calls in call_slabs(run, _SLAB_CALLS):
+            edges_s += [calls["start_s"].min(), calls["end_s"].max()]
+            nodes = self._nodes_of(calls)
+            found, firsts = np.unique(nodes, return_index=True)
+            ends = len(nodes) - np.unique(nodes[::-1], return_index=True)[1]
+            for node, first, end in zip(found.tolist(), firsts, ends, strict=True):
+                self._spans[node] = self._spans.get(node, (logged + first,))[0], logged + end
+            logged += len(calls)
+        self.origin_s = float(min(edges_s))
+        self.length_ns = int(self.ns(np.array(edges_s)).max())
+        made = sum(run.regions["calls"].tolist())
+        self.warnings = [
+            f"the trace has only {logged:,} of the run's {made:,} calls. Raise MONEQ_TAG_LIMIT "
+            "or MONEQ_TIMELINE_LIMIT to keep more."
+        ] * (logged < made)
+
+    def ns(self, time_s: NDArray[np.float64]) -> NDArray[np.int64]:
+        return np.rint((time_s - self.origin_s) * 1e9).astype(np.int64)
+
+    def tracks(self, node: int) -> Iterator[Track]:
+        """By rank and thread."""
+        first, end = self._spans.get(node, (self._slab_start,) * 2)
+        if not self._slab_start <= first <= end <= self._slab_start + len(self._slab):
+            self._slab_start = first
+            self._slab = read_calls(self._run, first, max(end, first + _SLAB_CALLS))
+        calls = self._slab[first - self._slab_start : end - self._slab_start]
+        # Calls are logged as they end, so of two that span the same time the later is the outer.
+        calls = calls[self._nodes_of(calls) == node][::-1]
+        calls = calls[
+            np.lexsort((-calls["end_s"], calls["start_s"], calls["thread"], calls["rank"]))
+        ]
+        edges = np.flatnonzero(np.diff(calls["rank"]) | np.diff(calls["thread"])) + 1
+        for own in np.split(calls, edges) if len(calls) else ():
+            start_ns = self.ns(own["start_s"])
+            end_ns = np.maximum(self.ns(own["end_s"]), start_ns)
+            ordered = map(Call, own["region"].tolist(), start_ns.tolist(), end_ns.tolist())
+            for layer, nested in enumerate(_layers(ordered)):
+                yield Track(int(own["rank"][0]), int(own["thread"][0]), layer, nested)
+
+    def _nodes_of(self, calls: NDArray[np.void]) -> NDArray[Any]:
+        places = np.searchsorted(self._ranks, calls["rank"])
+        return self._rank_nodes[np.minimum(places, len(self._ranks) - 1)]
+
+
+def _layers(calls: Iterator[Call]) -> list[list[Call]]:
+    """Puts each call in the first layer where it nests."""
+    layers: list[tuple[list[Call], list[Call]]] = []
+    for call in calls:
+        for members, inside in layers:  # noqa: B007
+            _leave(inside, call)
+            if not inside or call.end_ns <= inside[-1].end_ns:
+                break
+        else:
+            layers.append((members := [], inside := []))
+        members.append(call)
+        inside.append(call)
+    return [members for members, _ in layers]
+
+
+def _leave(inside: list[Call], following: Call) -> list[Call]:
+    """Takes those calls off the stack that are over when the following one starts."""
+    over = []
+    while inside and inside[-1].end_ns <= following.start_ns:
+        over.append(inside.pop())
+    return over

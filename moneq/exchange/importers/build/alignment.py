@@ -1,0 +1,200 @@
+"""Places a log on the nodes and the time axis of the file: a run's, or its own."""
+
+import math
+import re
+import time
+from collections import defaultdict
+from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
+
+import numpy as np
+
+from moneq.common.errors import Error
+from moneq.common.text import plural, printable, some_of
+from moneq.exchange.importers.build.sorted_log import Gathered
+from moneq.exchange.importers.log import Floats, Options, Sensor
+from moneq.store.read.run import Run, Table
+from moneq.store.write.run_file import table
+
+_UNNAMED = "unknown"
+_LOCAL = "the log's times have no zone, and are taken as this machine's. If not, give --timezone."
+_ON_NODE_CLOCKS = ("nvidia-smi", "ldms")
+_ZONE_STEPS_S, _WIDEST_ZONES_S = (3600, 1800, 900), 26 * 3600
+
+
+class Frame(NamedTuple):
+    start_unix_s: float
+    nodes: Table
+    rank_nodes: Table
+    shifts_s: Floats  # By node: from the log's times to the file's.
+    streams: dict[int, list[int]]  # The log's, by node.
+    ranks: dict[int, list[int]]  # The log's, by the file's rank.
+
+
+def alone(gathered: Gathered, offset_s: float, name: str | None) -> Frame:
+    log = gathered.log
+    spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for stream, span in gathered.spans.items():
+        spans[log.streams[stream].node].append(span)
+    for rank, span in gathered.rank_spans.items():
+        spans[log.rank_nodes[rank]].append(span)
+    _check_single(name, list(spans))
+    if log.is_in_local_time and time.localtime(log.origin_unix_s).tm_gmtoff:
+        log.warnings.append(_LOCAL)
+    numbers = {host: number for number, host in enumerate(sorted(spans))}
+    start_s, end_s = (
+        np.array([edge(spans[host]) for host in numbers]) for edge in (np.min, np.max)
+    )
+    nodes = table(
+        "nodes",
+        len(numbers),
+        name=[name or host or _UNNAMED for host in numbers],
+        complete=True,
+        start_s=start_s - start_s.min(),
+        duration_s=end_s - start_s,
+    )
+    ranks = {
+        rank: numbers[host] for rank, host in sorted(log.rank_nodes.items()) if host in numbers
+    }
+    return Frame(
+        log.origin_unix_s + start_s.min() + offset_s,
+        nodes,
+        table("rank_nodes", len(ranks), rank=list(ranks), node=list(ranks.values())),
+        np.full(len(nodes), -start_s.min()),
+        _streams(gathered, numbers),
+        {rank: [rank] for rank in gathered.rank_spans},
+    )
+
+
+def into(
+    run: Run, gathered: Gathered, offset_s: float | None, name: str | None, options: Options
+) -> Frame:
+    log, node_of_rank = gathered.log, dict(run.rank_nodes.tolist())
+    numbers = _nodes(run, gathered, name, node_of_rank)
+    lowest = {node: rank for rank, node in sorted(node_of_rank.items(), reverse=True)}
+    ranks = defaultdict(list)
+    for rank in gathered.rank_spans:
+        node = numbers.get(log.rank_nodes[rank])
+        if log.rank_nodes.keys() == node_of_rank.keys() or node_of_rank.get(rank, -1) == node:
+            ranks[rank].append(rank)
+        elif node is not None:
+            ranks[lowest[node]].append(rank)
+
+    streams = _streams(gathered, numbers)
+    spans = [gathered.spans[stream] for own in streams.values() for stream in own]
+    spans += [gathered.rank_spans[rank] for own in ranks.values() for rank in own]
+    first_s, last_s = float(np.min(spans)), float(np.max(spans))
+    if math.isnan(shift_s := log.origin_unix_s - run.start_unix_s):
+        if offset_s is None:
+            raise Error(
+                "the log and the run have no clock in common. Say how long after the run's start "
+                "the log starts, as in --offset 0 or --offset -2.5s."
+            )
+        shift_s = -first_s
+    shift_s += offset_s or 0.0
+    if first_s + shift_s >= run.duration_s or last_s + shift_s <= 0:
+        raise Error(_apart(run, first_s + shift_s, last_s + shift_s, offset_s or 0.0, options))
+    # In another zone, a shorter log would have missed the run.
+    if log.is_in_local_time and last_s - first_s + run.duration_s > _ZONE_STEPS_S[0]:
+        log.warnings.append(_LOCAL)
+    ahead_s = np.nan_to_num(run.nodes["clock_offset_s"]) * (log.backend in _ON_NODE_CLOCKS)
+    if streams and (absent := [n for i, n in enumerate(run.nodes["name"]) if i not in streams]):
+        log.warnings.append(
+            f"the log has no samples of {len(absent)} of the run's {plural(len(run.nodes), 'node')}"
+            f": {some_of(absent)}."
+        )
+    return Frame(
+        run.start_unix_s, run.nodes.copy(), run.rank_nodes, shift_s - ahead_s, streams, ranks
+    )
+
+
+def _streams(gathered: Gathered, numbers: dict[str, int]) -> dict[int, list[int]]:
+    streams = defaultdict(list)
+    for stream in sorted(gathered.spans, key=lambda s: gathered.log.streams[s].sensors[0].name):
+        host = gathered.log.streams[stream].node
+        if host in numbers and gathered.columns(stream):
+            streams[numbers[host]].append(stream)
+    if not streams and not gathered.rank_spans:
+        raise Error("every value in the log is blank. Check what its tool was asked to record.")
+    return dict(streams)
+
+
+def _check_single(name: str | None, hosts: list[str]) -> None:
+    if name and len(hosts) > 1:
+        raise Error(f"the log names {len(hosts)} nodes itself. Leave out --node.")
+
+
+def _short(host: str) -> str:
+    return host.lower() if re.fullmatch(r"[\d.]+", host) else host.lower().partition(".")[0]
+
+
+def _nodes(
+    run: Run, gathered: Gathered, name: str | None, node_of_rank: dict[int, int]
+) -> dict[str, int]:
+    """The run's node for each of the log's that it has."""
+    log, names = gathered.log, run.nodes["name"].tolist()
+    hosts = list(dict.fromkeys([*(s.node for s in log.streams), *log.rank_nodes.values()]))
+    _check_single(name, hosts)
+    by_name = defaultdict(list)
+    for number, host in enumerate(names):
+        by_name[_short(host)].append(number)
+    choices = f"{printable(some_of(names))}, or its number from 0"
+    if name:
+        found = by_name.get(_short(name)) or [n for n in range(len(names)) if str(n) == name]
+        if len(found) != 1:
+            raise Error(f"--node {printable(name)} is no one node of the run. Give {choices}.")
+        return {hosts[0]: found[0]}
+
+    numbers = {h: by_name[_short(h)][0] for h in hosts if len(by_name.get(_short(h), ())) == 1}
+    if log.rank_nodes.keys() == node_of_rank.keys():
+        by_rank = sorted(log.rank_nodes.items(), reverse=True)
+        numbers = {host: node_of_rank[rank] for rank, host in by_rank} | numbers
+    if not numbers and len(hosts) == len(names) == 1:
+        if hosts[0]:
+            log.warnings.append(f'the log is of "{hosts[0]}", and is taken for "{names[0]}".')
+        return {hosts[0]: 0}
+    if not numbers and len(hosts) == 1:
+        raise Error(
+            f"the log does not tell which of the run's nodes it is of. Give --node {choices}."
+        )
+    if not numbers:
+        raise Error(
+            f"the log is of {printable(some_of(hosts))}, and the run of "
+            f"{printable(some_of(names))}. Give the log of the run's nodes."
+        )
+    return numbers
+
+
+def _apart(run: Run, first_s: float, last_s: float, offset_s: float, options: Options) -> str:
+    where = f"ends {-last_s:.6g} s before the run starts"
+    if last_s > 0:
+        where = f"starts {first_s - run.duration_s:.6g} s after the run ends"
+    problem = f"the log does not overlap the run: it {where}."
+    for step_s in _ZONE_STEPS_S:
+        more_s = round((run.duration_s - first_s - last_s) / 2 / step_s) * step_s
+        if abs(more_s) <= _WIDEST_ZONES_S and -last_s < more_s < run.duration_s - first_s:
+            start = datetime.fromtimestamp(np.nan_to_num(run.start_unix_s), timezone.utc)
+            assumed = start.astimezone(options.timezone).utcoffset() or timedelta()
+            hours, seconds = divmod(abs(ahead_s := int(assumed.total_seconds()) - more_s), 3600)
+            zone = f"--timezone {'-' if ahead_s < 0 else '+'}{hours:02}:{seconds // 60:02} or "
+            return (
+                f"{problem} It would with {zone * (hours < 15)}--offset {offset_s + more_s:.12g}."
+            )
+    return (
+        f"{problem} Check --timezone, or give --offset {offset_s - first_s:.3f} if both started "
+        "together."
+    )
+
+
+def renamed(streams: list[tuple[Sensor, ...]], recorded: Table) -> list[tuple[Sensor, ...]]:
+    """Gives GPUs the run's names for them, if both have the same number of NVIDIA's.
+
+    NVIDIA's tools number GPUs by their PCI addresses, but only among those that they may open.
+    """
+    is_gpu = (recorded["backend"] == "nvml") & (recorded["kind"] == "gpu")
+    theirs = sorted({d for d in recorded["device"][is_gpu] if not d.endswith("-memory")})
+    ours = {s.device for sensors in streams for s in sensors if re.fullmatch(r"gpu-\d+", s.device)}
+    names = {f"gpu-{number}": device for number, device in enumerate(theirs)}
+    if ours != names.keys():
+        return streams
+    return [tuple(s._replace(device=names.get(s.device, s.device)) for s in own) for own in streams]

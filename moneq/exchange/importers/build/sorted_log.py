@@ -1,0 +1,118 @@
+"""Sorts a log's rows by stream and its calls by rank, on disk, so that memory stays small."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Floats, Integers, Log, Samples
+from moneq.store.read.run import Table
+from moneq.store.write.run_file import table
+
+_BATCH_BYTES = 2**23
+
+
+class _Spill:
+    """Rows of one shape by key. Those of one key stay in their order."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._held: list[tuple[Integers, NDArray[Any]]] = []
+        self._held_bytes = 0
+        self._batches: list[tuple[Integers, Integers]] = []  # Keys, and where their rows start.
+        self._like: NDArray[Any] = np.empty(0)
+
+    def add(self, keys: Integers, rows: NDArray[Any]) -> None:
+        self._held.append((keys, rows))
+        self._held_bytes += rows.nbytes
+        if self._held_bytes >= _BATCH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._held:
+            return
+        keys, rows = map(np.concatenate, zip(*self._held, strict=True))
+        self._held, self._held_bytes, self._like = [], 0, rows[:1].copy()
+        order = np.argsort(keys, kind="stable")
+        present, starts = np.unique(keys[order], return_index=True)
+        offsets = self._file.tell() + np.append(starts, len(keys)) * self._like.nbytes
+        self._batches.append((present, offsets))
+        self._file.write(rows[order].tobytes())
+        self._file.flush()
+
+    def pieces(self, key: int) -> Iterator[NDArray[Any]]:
+        data, size = bytearray(), CHUNK_ROWS * self._like.nbytes
+        for present, offsets in self._batches:
+            place = present.searchsorted(key)
+            if place < len(present) and present[place] == key:
+                start, end = offsets[place : place + 2].tolist()
+                data += os.pread(self._file.fileno(), end - start, start)
+            while len(data) >= size:
+                yield self._rows(data[:size])
+                del data[:size]
+        if data:
+            yield self._rows(data)
+
+    def _rows(self, data: bytearray) -> NDArray[Any]:
+        return np.frombuffer(data, self._like.dtype).reshape(-1, *self._like.shape[1:])
+
+
+class Gathered:
+    """A whole log. `spans` and `rank_spans` have the first and last time of streams and ranks."""
+
+    def __init__(self, log: Log, scratch: BinaryIO) -> None:
+        self.log = log
+        self.spans: dict[int, tuple[float, float]] = {}
+        self.rank_spans: dict[int, tuple[float, float]] = {}
+        self._scratch = scratch
+        self._samples: dict[int, _Spill] = {}  # By their number of sensors.
+        self._is_read: dict[int, NDArray[np.bool_]] = {}
+        self._calls = _Spill(scratch)
+        for chunk in log.chunks:
+            if len(chunk[0]) and isinstance(chunk, Samples):
+                self._add_samples(chunk)
+            elif len(chunk[0]) and isinstance(chunk, Calls):
+                self._calls.add(chunk.rank, table("calls", len(chunk.rank), **chunk._asdict()))
+                _widen(self.rank_spans, chunk.rank, chunk.start_s, chunk.end_s)
+        for spill in (self._calls, *self._samples.values()):
+            spill.flush()
+
+    def _add_samples(self, chunk: Samples) -> None:
+        width = chunk.values.shape[1]
+        spill = self._samples.setdefault(width, _Spill(self._scratch))
+        spill.add(chunk.stream, np.column_stack([chunk.time_s, chunk.values]))
+        _widen(self.spans, chunk.stream, chunk.time_s, chunk.time_s)
+        is_read = self._is_read.get(width, np.zeros((0, width), bool))
+        is_read = np.pad(is_read, ((0, len(self.log.streams) - len(is_read)), (0, 0)))
+        for column, values in enumerate(chunk.values.T):
+            is_read[chunk.stream[~np.isnan(values)], column] = True
+        self._is_read[width] = is_read
+
+    def columns(self, stream: int) -> list[int]:
+        """Those of its sensors that ever had a value."""
+        is_read = self._is_read[len(self.log.streams[stream].sensors)][stream]
+        return list(np.flatnonzero(is_read).tolist())
+
+    def samples(self, stream: int) -> Iterator[tuple[Floats, Floats]]:
+        """Its times, and the values in `columns`, a piece at a time."""
+        columns = np.add(self.columns(stream), 1)
+        for rows in self._samples[len(self.log.streams[stream].sensors)].pieces(stream):
+            yield rows[:, 0], rows[:, columns]
+
+    def calls(self, rank: int) -> Table:
+        return np.concatenate([table("calls", 0), *self._calls.pieces(rank)])
+
+
+def _widen(
+    spans: dict[int, tuple[float, float]], keys: Integers, start_s: Floats, end_s: Floats
+) -> None:
+    order = np.argsort(keys, kind="stable")
+    present, starts = np.unique(keys[order], return_index=True)
+    firsts = np.minimum.reduceat(start_s[order], starts).tolist()
+    lasts = np.maximum.reduceat(end_s[order], starts).tolist()
+    for key, first, last in zip(present.tolist(), firsts, lasts, strict=True):
+        earliest, latest = spans.get(key, (math.inf, -math.inf))
+        spans[key] = min(earliest, first), max(latest, last)

@@ -1,0 +1,1 @@
+"""Reads OTF2 traces."""

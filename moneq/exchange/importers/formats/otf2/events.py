@@ -1,0 +1,81 @@
+"""The events of one location of a trace, a batch at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from moneq.exchange.importers.log import CHUNK_ROWS
+from moneq.exchange.otf2_library import api
+
+_FIELDS = {api.TYPE_INT64.value: "signed_int", api.TYPE_UINT64.value: "unsigned_int"}
+
+
+class Batch(NamedTuple):
+    """Times are in ticks, and regions and metrics are the trace's ids."""
+
+    calls: list[tuple[int, int, int]]  # Region, start and end.
+    readings: dict[int, list[list[float]]]  # By metric: the time, and then each member's value.
+
+
+class Events:
+    """It uses the library's C interface. The Python one opens all locations' files at once."""
+
+    def __init__(
+        self,
+        reader: Any,
+        metrics: Container[int],
+        guard: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._reader, self._metrics, self._guard = reader, metrics, guard
+        self.left_open: set[int] = set()
+        self.unstarted: set[int] = set()
+        self.count = 0  # Of the latest location.
+        self._callbacks = api.EvtReaderCallbacks_New()
+        # The library turns the events of a trace with call stacks into these.
+        api.EvtReaderCallbacks_SetEnterCallback(self._callbacks, self._enter)
+        api.EvtReaderCallbacks_SetLeaveCallback(self._callbacks, self._leave)
+        if metrics:
+            api.EvtReaderCallbacks_SetMetricCallback(self._callbacks, self._metric)
+
+    def batches(self, location: int, has_definitions: bool) -> Iterator[Batch]:
+        reader = self._reader
+        self._starts: dict[int, list[int]] = defaultdict(list)
+        self._latest = self.count = 0
+        with self._guard():
+            events = api.Reader_GetEvtReader(reader, location)
+            # They map the location's ids to the trace's, and correct its clock.
+            if has_definitions:
+                definitions = api.Reader_GetDefReader(reader, location)
+                api.Reader_ReadAllLocalDefinitions(reader, definitions)
+                api.Reader_CloseDefReader(reader, definitions)
+            api.Reader_RegisterEvtCallbacks(reader, events, self._callbacks, None)
+        read = CHUNK_ROWS
+        while read == CHUNK_ROWS:
+            self._batch = Batch([], defaultdict(list))
+            with self._guard():
+                read = api.Reader_ReadLocalEvents(reader, events, CHUNK_ROWS)
+            self.count += read
+            yield self._batch
+        api.Reader_CloseEvtReader(reader, events)
+        still = [(r, start, self._latest) for r, starts in self._starts.items() for start in starts]
+        self.left_open.update(region for region, _, _ in still)
+        yield Batch(still, {})
+
+    def _enter(self, _location: int, time: int, *rest: Any) -> None:
+        self._starts[rest[-1]].append(time)
+        self._latest = time
+
+    def _leave(self, _location: int, time: int, *rest: Any) -> None:
+        region = rest[-1]
+        if starts := self._starts[region]:
+            self._batch.calls.append((region, starts.pop(), time))
+        else:
+            self.unstarted.add(region)
+        self._latest = time
+
+    def _metric(self, _location: int, time: int, *rest: Any) -> None:
+        metric, types, cells = rest[-3:]
+        if metric in self._metrics:
+            fields = [_FIELDS.get(kind.value, "floating_point") for kind in types]
+            self._batch.readings[metric].append([time, *map(getattr, cells, fields)])

@@ -1,0 +1,161 @@
+"""Which metrics of a trace are power or energy, and what hardware their names stand for."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from moneq.common.errors import Error
+from moneq.common.hardware import NODE
+from moneq.common.text import printable, some_of
+from moneq.exchange.importers.log import Options, Sensor
+from moneq.exchange.importers.text.units import ENERGY_UNITS, Unit, unit_named
+from moneq.exchange.otf2_library import api
+
+# Score-P gives every PAPI event the unit `#`.
+_PAPI_UNITS = {
+    r"rapl:::\w+_ENERGY:.*": Unit("J", 1e-9),
+    r"(perf::)?rapl::RAPL_ENERGY_.*": Unit("J", 2**-32),
+    r"powercap:::ENERGY_UJ:.*": Unit("J", 1e-6),
+    r"nvml:::.*:power": Unit("W", 1e-3),
+    r"nvml:::.*:total_energy_consumption": Unit("J", 1e-3),
+}
+_BLADE = "x86_energy/BLADE/E"
+_BLADE_LIMITS = "The plug-in adds an assumed constant to its packages and DRAM."
+_SETTING = "cap|limit|constraints?|max|maximum|min|minimum|peak|tdp|spec"
+# The first that a name has a word of: the kind, and the device if it can be counted.
+_HARDWARE = (
+    ("psys|platform|subzone", "other", ""),
+    ("cores?|uncore|pp|rapl.* gpu", "cpu", ""),
+    ("gpu|cuda|nvml|rocm|accel|^id \\d+", "gpu", "gpu"),
+    ("dram|ram|ddr|mem|memory", "memory", "dram"),
+    ("pckg|package|pkg|socket|cpu|powercap", "cpu", "package"),
+    ("^pm (energy|power)|node|blade|system|ipmi", NODE, NODE),
+)
+_NUMBERED = r"\b(?:pckg|package|pkg|socket|s|cpu|zone|dram|gpu|cuda|accel|device|id) (\d+)"
+_MOST_NAMES = 12
+
+
+class Metric(NamedTuple):
+    name: str
+    unit: Unit
+    timing: str = ""  # LAST or NEXT if a value is of the interval before or after it.
+    is_increment: bool = False
+    exported: Sensor | None = None  # As moneq's own export describes it.
+    was_counted: bool = False
+
+
+def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, Metric]:
+    """Those members of the trace's metrics that become sensors."""
+    if options.column is not None:
+        wanted = [member for member in members if member.name == options.column]
+        if not wanted:
+            names = _listed([member.name for member in members]) or "none"
+            raise Error(f'the trace has no metric "{options.column}" for --column. It has {names}.')
+        members = wanted
+    chosen = {}
+    for member in members:
+        if unit := _unit_of(member, options):
+            _, value, timing = str(member.metric_mode).replace(".", "_").split("_")
+            metric = Metric(member.name, unit, timing, value == "RELATIVE")
+            chosen[member] = _described(metric, member.description) if is_export else metric
+    if is_export and options.column is None:  # Its watts only repeat its joules.
+        return {member: metric for member, metric in chosen.items() if metric.unit.base == "J"}
+    return chosen
+
+
+def _described(metric: Metric, description: str) -> Metric:
+    try:
+        said = json.loads(description)
+        facts = {key: said[key] for key in ("kind", "device", "part_of", "limits")}
+        sensor = Sensor(metric.name, unit=metric.unit.base, is_estimate=said["estimated"], **facts)
+        return metric._replace(exported=sensor, was_counted=said["counted"])
+    except (ValueError, KeyError, TypeError):
+        raise Error(f"the trace's {_listed([metric.name])} is damaged. Export it again.") from None
+
+
+def _unit_of(member: Any, options: Options) -> Unit | None:
+    unit = unit_named(member.unit.strip()) if member.unit else None
+    unit = unit or next((u for p, u in _PAPI_UNITS.items() if re.fullmatch(p, member.name)), None)
+    is_asked = options.column is not None
+    if unit is None and options.unit and (is_asked or _has(member.name, "power|energy")):
+        unit = ENERGY_UNITS[options.unit]
+    if unit and unit.base in ("J", "W"):
+        base = 2.0 if member.base == api.BASE_BINARY else 10.0
+        return Unit(unit.base, unit.scale * base ** max(min(member.exponent, 100), -100))
+    if is_asked and unit:
+        raise Error(f"{_listed([member.name])} is in {member.unit}. Give --column a power metric.")
+    if is_asked:
+        raise Error(f"the trace gives {_listed([member.name])} no unit of power. Give --unit.")
+    return None
+
+
+def unexplained(members: list[Any], chosen: dict[Any, Metric]) -> list[str]:
+    """A warning of metrics that look like power, and lack a unit."""
+    names = [m.name for m in members if m not in chosen and _has(m.name, "power|energy")]
+    left_out = f"left out {_listed(names)}, of no known unit. Give --unit for power or energy."
+    return [left_out] * bool(names)
+
+
+def sensors_of(metrics: list[Metric], is_asked: bool) -> tuple[list[Sensor], list[str]]:
+    """Those of one node, and warnings. `is_asked` if the user has named the one to count."""
+    sensors = [_sensor(metric) for metric in metrics]
+    if any(metric.exported for metric in metrics):
+        return _as_exported(sensors, [is_asked or metric.was_counted for metric in metrics])
+    # A reading with no number may be the sum of those that have one.
+    numbered = {s.kind for s in sensors if re.fullmatch(r"\w+-\d+", s.device)}
+    sensors = [
+        s._replace(device="") if s.kind in numbered and "/" in s.device else s for s in sensors
+    ]
+    draws = [s for s in sensors if s.is_draw]
+    if any(s.device for s in draws):
+        return sensors, []
+    if len(draws) > 1:
+        names = _listed([s.name for s in draws])
+        raise Error(f"the trace does not say which of {names} overlap. Pick one with --column.")
+    if not draws:
+        return sensors, []
+    (only,) = draws
+    kind = NODE if only.kind == "other" else only.kind
+    counted = only._replace(kind=kind, device=kind)
+    guess = f"the trace does not say what {_listed([only.name])} measures. It is taken as a node's."
+    return [counted if s is only else s for s in sensors], [guess] * (kind == NODE)
+
+
+def _as_exported(sensors: list[Sensor], counted: list[bool]) -> tuple[list[Sensor], list[str]]:
+    """Only those that made the run's total, or its split by kind, keep their devices."""
+    pairs = list(zip(sensors, counted, strict=True))
+    is_metered = any(is_counted and sensor.kind == NODE for sensor, is_counted in pairs)
+    kept, warnings = [], []
+    for sensor, is_counted in pairs:
+        if is_counted and sensor.kind == "other":  # As on Grace Hopper. A log's is never counted.
+            sensor = sensor._replace(kind="gpu")
+            warnings.append(f"{_listed([sensor.name])} is counted as gpu, with all that it holds.")
+        is_kept = is_counted or (is_metered and sensor.kind != NODE)
+        kept.append(sensor._replace(device=(sensor.device or sensor.name * is_counted) * is_kept))
+    return kept, warnings
+
+
+def _sensor(metric: Metric) -> Sensor:
+    name, unit = metric.name, metric.unit.base
+    if metric.exported:
+        return metric.exported
+    if name.startswith(_BLADE):
+        return Sensor(name, "other", unit, limits=_BLADE_LIMITS)
+    kind, device = next((found for words, *found in _HARDWARE if _has(name, words)), ("other", ""))
+    if device and device != NODE:
+        numbers = re.findall(_NUMBERED, _words(name))
+        rest = re.sub(r"\b(average|count|energy|power|usage)\b ?", "", _words(name)).strip()
+        device += f"-{int(numbers[-1])}" if numbers else f"/{rest}"
+    return Sensor(name, kind, unit, device, is_draw=unit == "J" or not _has(name, _SETTING))
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[a-z]+|\d+", name.lower()))
+
+
+def _has(name: str, words: str) -> bool:
+    return bool(re.search(rf"\b({words})\b", _words(name)))
+
+
+def _listed(names: list[str]) -> str:
+    return printable(some_of(list(dict.fromkeys(names)), most=_MOST_NAMES))

@@ -1,0 +1,193 @@
+"""An OTF2 trace, such as Score-P's: its power metrics, and its regions and GPU kernels."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from moneq.common.errors import Error, cause
+from moneq.common.hardware import KINDS
+from moneq.common.text import printable, some_of
+from moneq.exchange.importers.formats.otf2 import metrics
+from moneq.exchange.importers.formats.otf2.events import Events
+from moneq.exchange.importers.formats.otf2.locations import Places, is_stream
+from moneq.exchange.importers.formats.otf2.series import Readings
+from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Floats, Log, Options, Samples
+from moneq.exchange.otf2_library import (
+    FLAGS_PROPERTY,
+    WARNING_PROPERTY,
+    api,
+    failing_as,
+    is_export,
+    otf2,
+)
+
+_COPY_AGAIN = "Copy the whole archive again: the .otf2 file, the .def file and their folder."
+_END_OF_FILE = b"\x02\x01"
+_UNIX_S = (1e9, 4e9)  # No other timer has been running for thirty years.
+
+
+def read(path: str, options: Options) -> Log:
+    trace = _Trace(path, options)
+    trace.log.chunks = _joined(trace.chunks())
+    return trace.log
+
+
+class _Trace:
+    def __init__(self, path: str, options: Options) -> None:
+        self._path, self._stem, self._options = path, os.path.splitext(path)[0], options
+        _tail(path)  # The library would not say why it cannot open the file.
+        with self._guard():
+            api.Reader_Close(api.Reader_Open(path))
+        _check_whole(f"{self._stem}.def")
+        with self._guard():
+            self._reader = reader = otf2.reader.Reader(path)
+            is_ours = is_export(reader.handle)
+            self._is_scorep = str(api.Reader_GetCreator(reader.handle)).startswith("Score-P")
+            names = api.Reader_GetPropertyNames(reader.handle)
+            said = {name: api.Reader_GetProperty(reader.handle, name) for name in names}
+        warnings = [text for name, text in said.items() if name.startswith(WARNING_PROPERTY)]
+        self._definitions = definitions = reader.definitions
+        self._clock = definitions.clock_properties
+        if not self._clock.timer_resolution:
+            raise Error(f"{path} has a clock with no rate. Record the trace again.")
+        self._places = Places(definitions)
+        members = list(definitions.metric_members)
+        self._chosen = metrics.choose(members, options, is_ours)
+        if not is_ours and options.column is None:
+            warnings += metrics.unexplained(members, self._chosen)
+        self._defined_regions = {region._ref: region for region in definitions.regions}
+        self._regions: dict[int, int] = {}  # Their positions in the log.
+        self._wide: dict[str, None] = {}  # Metrics of several nodes.
+        self.log = Log("otf2", origin_unix_s=_origin_unix_s(self._clock), warnings=warnings)
+        flags = set(said.get(FLAGS_PROPERTY, "").split(","))
+        self.log.is_complete, self.log.missing = "incomplete" not in flags, flags & set(KINDS)
+
+    def chunks(self) -> Iterator[Samples | Calls]:
+        definitions, handle = self._definitions, self._reader.handle
+        wanted = {m._ref for m in definitions.metrics if any(map(self._chosen.get, m.members))}
+        with closing(self._reader), tempfile.TemporaryFile() as scratch:
+            with self._guard():
+                for location in definitions.locations:
+                    api.Reader_SelectLocation(handle, location._ref)
+                api.Reader_OpenDefFiles(handle)
+                api.Reader_OpenEvtFiles(handle)
+            events, readings = Events(handle, wanted, self._guard), Readings(scratch)
+            for host, locations in self._places.locations.items():
+                for location in locations:
+                    yield from self._location(location, host, events, readings)
+            yield from readings.chunks(self.log, self._options.column is not None)
+        self.log.left_open |= {self._regions[r] for r in events.left_open if r in self._regions}
+        if unstarted := [self._region(region).name for region in sorted(events.unstarted)]:
+            names = some_of(unstarted)
+            self.log.warnings.append(f"the trace leaves regions that it never entered: {names}.")
+        if self._wide:
+            names = some_of(list(self._wide))
+            self.log.warnings.append(f"left out {names}, which the trace gives for no one node.")
+
+    def _location(
+        self, location: Any, host: Any, events: Events, readings: Readings
+    ) -> Iterator[Calls]:
+        stem, thread = os.path.join(self._stem, str(location._ref)), None
+        if not location.number_of_events and not os.path.exists(f"{stem}.evt"):
+            return
+        _check_whole(f"{stem}.evt")
+        # Score-P's events mean nothing without these, but not every writer makes them.
+        if has_definitions := os.path.exists(f"{stem}.def") or self._is_scorep:
+            _check_whole(f"{stem}.def")
+        for batch in events.batches(location._ref, has_definitions):
+            for metric, rows in batch.readings.items():
+                self._keep(self._definitions.metrics[metric], location, rows, readings)
+            # Score-P fills a stream's idle time with a made-up region.
+            idle = {
+                region
+                for region in {call[0] for call in batch.calls if is_stream(location)}
+                if self._region(region).region_role == api.REGION_ROLE_ARTIFICIAL
+            }
+            if calls := [call for call in batch.calls if call[0] not in idle]:
+                rank, number = thread = thread or self._places.thread(location)
+                self.log.rank_nodes[rank] = self._places.names[host]
+                if any(end < start for _, start, end in calls):
+                    raise Error(f"{stem}.evt goes back in time. {_COPY_AGAIN}")
+                ids, starts, ends = zip(*calls, strict=True)
+                regions = np.array(list(map(self._position, ids)))
+                ranks, threads = np.full(len(ids), rank), np.full(len(ids), number)
+                yield Calls(ranks, regions, threads, self._seconds(starts), self._seconds(ends))
+        if events.count < location.number_of_events:
+            raise Error(f"{stem}.evt is truncated. {_COPY_AGAIN}")
+
+    def _keep(self, metric: Any, location: Any, rows: list[Any], readings: Readings) -> None:
+        host, part = self._places.scope(metric, location)
+        if any(len(row) != 1 + len(metric.members) for row in rows):
+            raise Error(f"{self._path} has readings that do not fit their metric. {_COPY_AGAIN}")
+        ticks, *columns = zip(*rows, strict=True)
+        for member, values in zip(metric.members, columns, strict=True):
+            if not (chosen := self._chosen.get(member)):
+                continue
+            if host not in self._places.names:
+                self._wide[chosen.name] = None
+                continue
+            named = chosen._replace(name=f"{chosen.name} on {part}") if part else chosen
+            recorder, node = (location._ref, metric._ref), self._places.names[host]
+            readings.add(node, named, recorder, self._seconds(ticks), np.array(values, float))
+
+    def _position(self, region: int) -> int:
+        """Score-P defines every function of MPI, so only regions that have calls are listed."""
+        if region not in self._regions:
+            self._regions[region] = len(self.log.regions)
+            self.log.regions.append(self._region(region).name or "")
+        return self._regions[region]
+
+    def _region(self, region: int) -> Any:
+        if region not in self._defined_regions:
+            raise Error(f"{self._path} uses a region that it lacks. {_COPY_AGAIN}")
+        return self._defined_regions[region]
+
+    def _seconds(self, ticks: tuple[int, ...]) -> Floats:
+        # As integers first, since a float of nanoseconds since 1970 is too coarse.
+        since = np.array(ticks, np.uint64) - np.uint64(self._clock.global_offset)
+        return since.view(np.int64) / float(self._clock.timer_resolution)
+
+    def _guard(self) -> AbstractContextManager[None]:
+        return failing_as(f"cannot read {printable(self._path)} as OTF2", _COPY_AGAIN)
+
+
+def _joined(chunks: Iterator[Samples | Calls]) -> Iterator[Samples | Calls]:
+    """A large job has very many short ones, and each costs the import as much as a long one."""
+    for kind, alike in groupby(chunks, type):
+        held, rows = list[Samples | Calls](), 0
+        for chunk in alike:
+            if rows >= CHUNK_ROWS:
+                yield kind(*map(np.concatenate, zip(*held, strict=True)))
+                held, rows = [], 0
+            held.append(chunk)
+            rows += len(chunk[0])
+        yield kind(*map(np.concatenate, zip(*held, strict=True)))
+
+
+def _origin_unix_s(clock: Any) -> float:
+    ticks_s = clock.global_offset / clock.timer_resolution
+    if _UNIX_S[0] < ticks_s < _UNIX_S[1]:
+        return float(ticks_s)
+    is_dated = clock.realtime_timestamp != api.UNDEFINED_TIMESTAMP.value
+    return clock.realtime_timestamp / 1e9 if is_dated else math.nan
+
+
+def _check_whole(path: str) -> None:
+    """The library would read on past the end of a file that was cut."""
+    if _tail(path) != _END_OF_FILE:
+        raise Error(f"{path} is truncated. {_COPY_AGAIN}")
+
+
+def _tail(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(os.path.getsize(path) - len(_END_OF_FILE), 0))
+            return file.read()
+    except OSError as error:
+        raise Error(f"cannot read {path} ({cause(error)}). {_COPY_AGAIN}") from None

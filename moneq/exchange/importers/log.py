@@ -1,0 +1,102 @@
+"""What every reader of another tool's log gives. It knows nothing of moneq's own files.
+
+A reader is a function `read(path: str, options: Options) -> Log`. For a path that ends in
+`.otf2`, `moneq import` calls that of formats/otf2/reader.py. Bad input raises `moneq.Error`,
+there or from `Log.chunks`.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.integer[Any]]
+
+CHUNK_ROWS = 2**16  # About as many as a reader should hold.
+
+
+class Options(NamedTuple):
+    """What the user says of things that a log may leave open."""
+
+    interval_s: float | None = None  # Between the rows of a log that has no times.
+    column: str | None = None  # The one column, or metric, that holds the power or energy.
+    unit: str | None = None  # Of power or energy that has none: a key of `units.ENERGY_UNITS`.
+    timezone: tzinfo | None = None  # Of times that have none. None is this machine's.
+    dates: str | None = None  # dmy, mdy or ymd
+    decimal: str | None = None  # The mark itself.
+
+
+class Sensor(NamedTuple):
+    """One quantity. The fields mean what they do in `moneq.backends.contract.Sensor`.
+
+    Power and energy can be counted only with a `device`. A whole-node meter has the kind and the
+    device `node`. A GPU is `gpu-0000:07:00.0` if its PCI address is known, and otherwise `gpu-0`.
+    Of several on one device the first that works is counted, and a counter before a gauge.
+    """
+
+    name: str  # No other on its node has it.
+    kind: str  # node, cpu, memory, gpu or other
+    unit: str  # J for a counter, which may start anywhere. Any other is a gauge, in `UNITS`.
+    device: str = ""
+    part_of: str = ""
+    limits: str = ""
+    is_draw: bool = True  # False for watts that are a limit or a peak.
+    is_estimate: bool = False  # As in what moneq has exported of an estimated node.
+
+    @property
+    def is_energy(self) -> bool:
+        return self.unit in ("J", "W") and self.is_draw
+
+
+class Stream(NamedTuple):
+    """Sensors of one node that are read together."""
+
+    node: str  # The host's name, or empty if the log does not say.
+    sensors: tuple[Sensor, ...]
+
+
+class Samples(NamedTuple):
+    """Rows of one or more streams that have as many sensors. Each stream's come in time order."""
+
+    stream: Integers  # For each row, its position in `Log.streams`.
+    time_s: Floats
+    values: Floats  # Rows by sensors, in each sensor's unit. NaN is a failed read.
+
+
+class Calls(NamedTuple):
+    """Single calls of regions, in any order. They may nest and overlap.
+
+    A GPU kernel is a call by the rank that launched it, on a thread of its own.
+    """
+
+    rank: Integers  # A key of `Log.rank_nodes`. It is the MPI rank, if there is one.
+    region: Integers  # A position in `Log.regions`.
+    thread: Integers
+    start_s: Floats
+    end_s: Floats
+
+
+@dataclass
+class Log:
+    """`chunks` can be gone through once, and may fill in the other fields on the way.
+
+    Whatever a chunk refers to is there before that chunk is yielded, and lists only grow.
+    """
+
+    backend: str  # The format, such as `otf2`. The sensors are shown as this back end's.
+    chunks: Iterable[Samples | Calls] = ()
+    origin_unix_s: float = math.nan  # What all times count from. NaN if there is no wall clock.
+    is_in_local_time: bool = False  # Its times have no zone, and were taken as this machine's.
+    streams: list[Stream] = field(default_factory=list)
+    regions: list[str] = field(default_factory=list)  # Two with one name are one region.
+    rank_nodes: dict[int, str] = field(default_factory=dict)  # Names as in `Stream.node`.
+    left_open: set[int] = field(default_factory=set)  # Regions that the reader had to close.
+    # As in what moneq has exported of a run that said so.
+    is_complete: bool = True
+    missing: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)  # Each starts in lower case, ends in a stop.

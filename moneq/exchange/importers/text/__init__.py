@@ -1,0 +1,1 @@
+"""Turns the lines of a text log into samples."""

@@ -1,0 +1,107 @@
+"""One self-contained HTML page. It is built from elements, so no text can become markup."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from string import Template
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from moneq._version import VERSION
+from moneq.common.extras import needed_for
+from moneq.common.text import printable
+
+Content = Element | str | None
+
+
+class Frame:
+    """Make it before the content, so that a missing library is found before the long work."""
+
+    def __init__(self, *scripts: str) -> None:
+        """`scripts` names files of this package that the page needs beside `shell.js`."""
+        with needed_for("an HTML page"):
+            from plotly.offline import get_plotlyjs
+        self._scripts = [get_plotlyjs(), *map(_asset, ("shell.js", *scripts))]
+
+    def around(self, title: str, parts: Iterable[Content]) -> str:
+        # The page's policy lets a browser run only these, and fetch nothing.
+        digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()) for s in self._scripts)
+        return Template(_asset("shell.html")).substitute(
+            title=html.escape(printable(title)),
+            version=VERSION,
+            style=_asset("shell.css"),
+            body=tostring(tag("main", *parts), "unicode", "html"),
+            digests=" ".join(f"'sha256-{digest.decode()}'" for digest in digests),
+            scripts="\n".join(f"<script>{script}</script>" for script in self._scripts),
+        )
+
+
+def tag(name: str, *children: Content, **attributes: str) -> Element:
+    """`name` may end in classes, as in `p.note`. Children that are None are left out."""
+    name, *classes = name.split(".")
+    element = Element(name, attributes | ({"class": " ".join(classes)} if classes else {}))
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif child and len(element):
+            element[-1].tail = (element[-1].tail or "") + printable(child)
+        elif child:
+            element.text = (element.text or "") + printable(child)
+    return element
+
+
+def section(name: str, title: str, *children: Content) -> Element:
+    return tag("section", tag("h2", title), *children, id=name)
+
+
+def note(*sentences: str) -> Element | None:
+    """Of our own words, where `backticks` mark code. Empty sentences are left out."""
+    parts = " ".join(filter(None, sentences)).split("`")
+    marked = (tag("code", part) if place % 2 else part for place, part in enumerate(parts))
+    return tag("p.note", *marked) if any(parts) else None
+
+
+def tiles(figures: dict[str, str]) -> Element:
+    pairs = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
+    return tag("dl.tiles", *pairs)
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[Content]]) -> Element:
+    """A header that starts with `>` marks a column of numbers. An empty column is left out."""
+    shown = {
+        column: ".number" * header.startswith(">")
+        for column, header in enumerate(headers)
+        if any(row[column] not in (None, "") for row in rows)
+    }
+    head = tag("tr", *(tag(f"th{style}", headers[i].lstrip(">")) for i, style in shown.items()))
+    body = (tag("tr", *(tag(f"td{style}", row[i]) for i, style in shown.items())) for row in rows)
+    return tag("div.scroll", tag("table", tag("thead", head), tag("tbody", *body)), tabindex="0")
+
+
+def chart(figure: dict[str, Any], style: str = "chart") -> Element:
+    """`figure` has plotly's `data` and `layout`. Users' text in it must have been `quoted`."""
+    source = Element("script", type="application/json")
+    source.text = json.dumps(figure, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return tag(f"div.{style}", source, style=f"height:{figure['layout']['height']}px")
+
+
+def quoted(text: str) -> str:
+    """Plotly takes some tags in its labels as markup. Never put the result in a template."""
+    return html.escape(printable(text), quote=False)
+
+
+def packed(values: ArrayLike) -> dict[str, str]:
+    """As plotly's typed array, which is small and can hold NaN."""
+    array = np.ascontiguousarray(values, "<f4")
+    shape = ",".join(map(str, array.shape))
+    return {"dtype": "f4", "bdata": base64.b64encode(array.tobytes()).decode(), "shape": shape}
+
+
+def _asset(name: str) -> str:
+    return files("moneq.report.html").joinpath("assets", name).read_text("utf-8")

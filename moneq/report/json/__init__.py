@@ -1,0 +1,1 @@
+"""Reports as JSON, whose keys are public."""

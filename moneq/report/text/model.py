@@ -1,0 +1,76 @@
+"""A fitted model and a prediction, as text and as JSON."""
+
+from typing import Any
+
+from moneq.analysis.model.fit import Fit
+from moneq.analysis.model.prediction import Prediction, clock
+from moneq.common.text import plural, printable, quantity, some_of
+from moneq.report.text.layout import bullets, page, table
+
+_SHOWN_GROUPS = 12
+
+
+def fit_document(fit: Fit) -> dict[str, Any]:
+    model = fit.model
+    return {
+        "target": model.target,
+        "kind": model.kind,
+        "rows": fit.rows,
+        "counters": fit.counters,
+        "coefficients": {term.name: term.coefficient for term in model.terms},
+        "error": model.error,
+        "held_out_error": model.held_out_error,
+        "group": fit.group,
+        "groups": fit.group_errors,
+        "warnings": fit.warnings,
+    }
+
+
+def fit_text(fit: Fit) -> str:
+    model = fit.model
+    what = "Run time in seconds" if model.target == "time" else "Power in watts"
+    if model.target == "power" and model.is_from_runs:
+        what = f"{'Total' if model.kind == 'total' else model.kind} power in watts per node"
+    lines = [f"{what}, from {plural(fit.rows, 'row')}", f"Error:          {model.error:.2%}"]
+    if model.held_out_error is not None:
+        groups = len(fit.group_errors)
+        how = f"{groups} groups by {fit.group}" if fit.group else f"{groups} stretches of rows"
+        lines.append(f"Held-out error: {model.held_out_error:.2%}, over {how}")
+    if unused := [name for name in fit.offered if name not in fit.counters]:
+        lines.append(f"Not chosen:     {some_of(unused, quote='', most=6)}")
+    if fit.passed_over:
+        lines.append(f"Not counters:   {some_of(fit.passed_over, quote='', most=6)}")
+    terms = [(term.name, f"{term.coefficient:.6g}") for term in model.terms]
+    worst = sorted(fit.group_errors.items(), key=lambda item: -item[1])
+    rows = [(name, quantity(error, "1")) for name, error in worst[:_SHOWN_GROUPS]]
+    title = "Held out" if len(rows) == len(worst) else f"Held out (worst {len(rows)})"
+    return page(
+        [
+            "\n".join(map(printable, lines)),
+            table(["Term", ">Coefficient"], terms),
+            table([title, ">Error"], rows) if rows else "",
+            bullets("Warnings", fit.warnings),
+        ]
+    )
+
+
+def prediction_text(prediction: Prediction) -> str:
+    best, errors = prediction.best, prediction.held_out_error
+    lines = [
+        f"Least energy: {best}, with {quantity(best.energy_j, 'J')} in {quantity(best.time_s, 's')}"
+        + " (extrapolated)" * best.extrapolated
+    ]
+    if errors:
+        lines.append("Held-out error: " + ", ".join(f"{n} {e:.1%}" for n, e in errors.items()))
+    rows = [
+        (
+            clock(one.frequency_hz) if one.frequency_hz else "-",
+            *(one.ranks or "-", one.nodes or "-"),
+            *(quantity(one.power_w, "W"), quantity(one.time_s, "s"), quantity(one.energy_j, "J")),
+            one.runs,
+            ", ".join(["least energy"] * (one is best) + ["extrapolated"] * one.extrapolated),
+        )
+        for one in prediction.settings
+    ]
+    headers = [">Frequency", ">Ranks", ">Nodes", ">Power", ">Time", ">Energy", ">Runs", "Note"]
+    return page(["\n".join(lines), table(headers, rows), bullets("Warnings", prediction.warnings)])

@@ -1,0 +1,147 @@
+"""The text of `moneq validate`."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from moneq.analysis.validate.pairing import NODE_TO_PARTS
+from moneq.analysis.validate.validation import Agreement, Extreme, PossibleTotal, Validation
+from moneq.common.text import plural, quantity
+from moneq.report.text.layout import bullets, page, table
+from moneq.store.read.run import Run
+from moneq.store.summary import headline
+
+_NOTHING = (
+    "Nothing to validate: no two sensors of this run see the same device.\n"
+    "Record with MONEQ_BACKENDS unset, or add a meter's log with `moneq import LOG --into`."
+)
+_UNKNOWN = "cannot tell"
+_NUMBER = re.compile(r"\w{4}:\w\w:\w\w\.\w|\d+")  # Or a PCI address.
+
+
+def text(run: Run, validation: Validation) -> str:
+    # Two back ends can disagree more than one does with itself.
+    pairs = sorted(validation.pairs, key=lambda p: len(_by_backend(p.sensor + p.reference)) == 1)
+    return page(
+        [
+            headline(run),
+            _pairs(pairs) if pairs else _NOTHING,
+            _extremes([pair for pair in pairs if pair.nodes > 1]),
+            bullets("Notes", _notes(pairs)) if pairs else "",
+            _totals(validation.totals) if len(validation.totals) > 1 else "",
+            bullets("Warnings", validation.warnings + run.warnings),
+        ]
+    )
+
+
+def _by_backend(titles: list[str]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for backend, _, name in (title.partition("/") for title in titles):
+        names.setdefault(backend, []).append(name)
+    return names
+
+
+def _sum(titles: list[str]) -> str:
+    """Such as `powercap/package-* (2)`. The JSON names each."""
+    backends = _by_backend(titles)
+    if len(titles) == 1:
+        return titles[0]
+    patterns = {_NUMBER.sub("*", title) for title in titles}
+    return f"{patterns.pop() if len(patterns) == 1 else ' + '.join(backends)} ({len(titles)})"
+
+
+def _plain(value: float | None, unit: str = "") -> str:
+    return "-" if value is None else quantity(value, unit) if unit else f"{value:.3f}"
+
+
+def _within(value: float | None, margin: float | None, finest: int, unit: str = "") -> str:
+    """With no more decimals than its margin supports."""
+    if value is None or margin is None:
+        return _UNKNOWN
+    places = min(max(1 - math.floor(math.log10(margin or 1e-9)), 0), finest)
+    value, margin = round(value, places) + 0.0, max(margin, 10**-places)
+    sign = "+" if unit else ""
+    return f"{value:{sign}.{places}f} ± {margin:.{places}f} {unit}".rstrip()
+
+
+def _lag(pair: Agreement) -> str:
+    if pair.lag_s is None or pair.lag_margin_s is None:
+        return _UNKNOWN
+    return _within(pair.lag_s * 1e3, pair.lag_margin_s * 1e3, 0, "ms") + " *" * bool(
+        pair.load_period_s
+    )
+
+
+def _pairs(pairs: list[Agreement]) -> str:
+    rows = [
+        (
+            _sum(pair.sensor),
+            _sum(pair.reference),
+            _plain(pair.reference_w, "W"),
+            _plain(pair.ratio),
+            _within(pair.gain, pair.gain_margin, 3),
+            _within(pair.offset_w, pair.offset_margin_w, 1, "W"),
+            _lag(pair),
+        )
+        for pair in pairs
+    ]
+    return table(("Sensor", "Reference", ">Its mean", ">Ratio", ">Gain", ">Offset", ">Lag"), rows)
+
+
+def _extremes(pairs: list[Agreement]) -> str:
+    def cells(extreme: Extreme | None) -> tuple[str, str]:
+        return (_plain(extreme.ratio), extreme.node) if extreme else ("-", "")
+
+    rows = [
+        (_sum(p.sensor), _sum(p.reference), p.nodes, *cells(p.lowest), *cells(p.highest))
+        for p in pairs
+    ]
+    headers = ("Sensor", "Reference", ">Nodes", ">Lowest ratio", "On", ">Highest", "On")
+    return table(headers, rows) if rows else ""
+
+
+def _notes(pairs: list[Agreement]) -> Iterator[str]:
+    yield (
+        "Ratio is the sensor's energy over the reference's. The rest is a fit of "
+        "sensor = gain x reference + offset, and a positive lag means that the sensor is late."
+    )
+    for pair in pairs:
+        if pair.device == NODE_TO_PARTS:
+            yield (
+                f"{_sum(pair.sensor)} is set against the sum of the node's parts, so its gain and "
+                "offset include all else that it measures, such as fans and supplies."
+            )
+    if any(pair.gain is None or pair.lag_s is None for pair in pairs):
+        yield (
+            f'"{_UNKNOWN}": the load was too steady, short or regular, or the two do not move '
+            "together. Record a minute of uneven busy and idle phases, each some seconds long."
+        )
+    if periods_s := [p.load_period_s for p in pairs if p.load_period_s and p.lag_s is not None]:
+        yield (
+            f"*: the load repeats every {min(periods_s):.3g} s, so the lag is known only up to "
+            "multiples of that. The smallest is shown."
+        )
+    if (fitted := max(pair.fitted_nodes for pair in pairs)) > 1:
+        yield (
+            f"Gain, offset and lag are medians of fits on {plural(fitted, 'node')}, and their "
+            "margins reach all of those."
+        )
+
+
+def _totals(totals: list[PossibleTotal]) -> str:
+    kinds = list(dict.fromkeys(kind for total in totals for kind in total.sources))
+    kinds = sorted(set(kinds) - {"node"}, key=("cpu", "memory", "gpu", "module").index)
+    rows = [
+        (
+            f"{total.name} {total.sources.get('node', '')}",
+            *("" if "node" in total.sources else total.sources.get(kind, "-") for kind in kinds),
+            total.nodes,
+            quantity(total.energy_j, "J"),
+            _plain(total.mean_w, "W"),
+            _plain(total.ratio, "1"),
+            f"lacks {total.lost_s:.3g} s" if total.lost_s else "",
+        )
+        for total in totals
+    ]
+    headers = (">Nodes", ">Energy", ">Per node", ">Of counted", "Note")
+    return table(("Possible total", *kinds, *headers), rows)

@@ -1,0 +1,160 @@
+"""A finished run, as `moneq.load` gives it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from moneq.common.errors import Error
+from moneq.common.extras import needed_for
+from moneq.store import summary
+from moneq.store.read.hdf5 import opened, read_table
+
+if TYPE_CHECKING:
+    import pandas
+
+Table = NDArray[np.void]
+
+
+@dataclass(frozen=True, eq=False)  # No tuple, since unpacking would fix the number of its fields.
+class Timeline:
+    """One sensor on one node. Each row covers the time since the row before."""
+
+    unit: str
+    time_s: NDArray[np.float64]
+    value: NDArray[np.float64]  # Joules so far if `unit` is J, and otherwise the row's mean.
+    power_w: NDArray[np.float64]  # The row's mean. NaN unless `unit` is J or W.
+    peak: NDArray[np.float32]  # In watts if `unit` is J.
+    gaps: NDArray[np.uint32]
+
+
+class Run:
+    """Sums are read at once. The larger tables and the samples are read when first used."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        given = os.fsdecode(path)
+        self.path = os.path.abspath(given)
+        with opened(given) as file:
+            facts = file.attrs
+            self.run_id = str(facts["run_id"])
+            self.command = str(facts["command"])
+            self.settings: dict[str, Any] = json.loads(facts["settings"])
+            self.ranks = int(facts["ranks"])
+            self.complete = bool(facts["complete"])
+            self.estimated = bool(facts["estimated"])
+            self.missing = [kind for kind in str(facts["missing"]).split(",") if kind]
+            self.start_unix_s = float(facts["start_unix_s"])
+            self.duration_s = float(facts["duration_s"])
+            self.energy_j = float(facts["energy_j"])
+            self.untagged_j = float(facts["untagged_j"])
+            self.by_kind_j: dict[str, float] = dict(read_table(file, "kinds").tolist())
+            self.warnings: list[str] = read_table(file, "warnings")["text"].tolist()
+            self.regions = read_table(file, "regions")
+            self.nodes = read_table(file, "nodes")
+            self.sensors = read_table(file, "sensors")
+            self.node_sensors = read_table(file, "node_sensors")
+
+    def __repr__(self) -> str:
+        return f"<moneq.Run {self.path}: {summary.headline(self)}>"
+
+    @cached_property
+    def rank_nodes(self) -> Table:
+        return self._table("rank_nodes")
+
+    @cached_property
+    def node_regions(self) -> Table:
+        return self._table("node_regions")
+
+    @cached_property
+    def sensor_regions(self) -> Table:
+        return self._table("sensor_regions")
+
+    @cached_property
+    def counter_regions(self) -> Table:
+        return self._table("counter_regions")
+
+    @cached_property
+    def rank_regions(self) -> Table:
+        return self._table("rank_regions")
+
+    @cached_property
+    def calls(self) -> Table:
+        return self._table("calls")
+
+    @cached_property
+    def streams(self) -> Table:
+        return self._table("streams")
+
+    def timeline(self, sensor: str, node: int = 0) -> Timeline:
+        """The samples of a sensor, named as `package-0` or as `powercap/package-0`."""
+        described = self._sensor(sensor, node)
+        streams = self.streams
+        own = (streams["node"] == node) & (streams["timeline"] == described["timeline"])
+        (stream,) = streams[own]
+        rows = slice(stream["first_row"], stream["first_row"] + stream["rows"])
+        time_s, value, peak, gaps = read_rows(
+            self, described["timeline"], rows, described["column"]
+        )
+        unit = described["unit"]
+        return Timeline(unit, time_s, value, power_of(unit, time_s, value, peak), peak, gaps)
+
+    def to_pandas(self, table: str = "samples") -> "pandas.DataFrame":
+        """`samples`, `regions`, `nodes` or another table, with names in place of row numbers."""
+        with needed_for("Run.to_pandas"):
+            import pandas
+
+        from moneq.store.read import tables
+
+        return pandas.DataFrame(tables.whole(self, table))
+
+    def _sensor(self, name: str, node: int) -> np.void:
+        if not 0 <= node < len(self.nodes):
+            raise IndexError(f"there is no node {node}. Use 0 to {len(self.nodes) - 1}.")
+        sensors = self.sensors[self.node_sensors["sensor"][self.node_sensors["node"] == node]]
+        names = [f"{sensor['backend']}/{sensor['name']}" for sensor in sensors]
+        found = [s for s, full in zip(sensors, names, strict=True) if name in (full, s["name"])]
+        if len(found) != 1:
+            raise KeyError(f"{name!r} names no one sensor. Use one of {', '.join(names)}.")
+        sensor: np.void = found[0]
+        return sensor
+
+    def _table(self, name: str) -> Table:
+        with reopened(self) as file:
+            return read_table(file, name)
+
+
+@contextmanager
+def reopened(run: Run) -> Iterator[h5py.File]:
+    with opened(run.path) as file:
+        if file.attrs["run_id"] != run.run_id:
+            raise Error(f"{run.path} now holds another run. Load this one from its numbered name.")
+        yield file
+
+
+def read_rows(run: Run, timeline: int, rows: slice, columns: int | slice) -> list[NDArray[Any]]:
+    """Their `time_s`, `value`, `peak` and `gaps`."""
+    with reopened(run) as file:
+        group = file[f"timelines/{timeline}"]
+        cells = [group[name][rows, columns] for name in ("value", "peak", "gaps")]
+        return [group["time_s"][rows], *cells]
+
+
+def power_of(
+    unit: str, time_s: NDArray[np.float64], value: NDArray[np.float64], peak: NDArray[np.float32]
+) -> NDArray[np.float64]:
+    if unit == "W":
+        return value.copy()
+    power_w = np.full(len(value), np.nan)
+    if unit == "J":
+        # From one good row to the next, so that a bridged gap shows no spike.
+        good = np.flatnonzero(~np.isnan(value))
+        power_w[good[1:]] = np.diff(value[good]) / np.diff(time_s[good])
+        power_w[np.isnan(peak)] = np.nan  # A reset, which is no reading of zero.
+    return power_w

@@ -1,0 +1,149 @@
+"""A run's folder of parts, beside its output. It holds what the nodes have saved so far.
+
+node-N.bundle      all that the node recorded
+node-N.checkpoint  what it had at some moment
+node-N.*.signed    the roll of a job without MPI, as in moneq/store/node_registry.py
+names              the nodes' names in a job with MPI, a line each
+spool              the folder that has node 0's spool, if it is an unusual one
+rank-left          exists once some rank is certain never to join the gather
+merging            is touched by whoever merges, for as long as that takes
+*.tmp              what is being written
+"""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from moneq.common import private_files
+from moneq.common.files import parts_folder, remove, remove_folder
+
+BUNDLE, CHECKPOINT = "bundle", "checkpoint"
+NAMES, SPOOL_PLACE, DEPARTURE_MARKER = "names", "spool", "rank-left"
+
+_MERGING, _DRAFT = "merging", "file-"
+_PIECE = re.compile(r"node-(0|[1-9][0-9]{0,8})\.(?:bundle|checkpoint)(?:\.tmp)?")
+_HEARTBEAT_S = 0.2
+# Some file systems keep times in whole seconds.
+_ABANDONED_S = 3.0
+
+
+def of(run: dict[str, Any]) -> str:
+    return parts_folder(run["output"], run["id"])
+
+
+def path_of(folder: str, node: int, kind: str) -> str:
+    return os.path.join(folder, f"node-{node}.{kind}")
+
+
+def save(folder: str, node: int, kind: str, bundle: bytes) -> None:
+    private_files.make_folder(folder)
+    private_files.write_whole(path_of(folder, node, kind), bundle)
+
+
+def pieces(folder: str) -> dict[int, list[str]]:
+    """By node. A file whose writer was killed before it could rename it may be whole."""
+    found: dict[int, list[str]] = {}
+    for name in sorted(os.listdir(folder)):
+        if match := _PIECE.fullmatch(name):
+            found.setdefault(int(match[1]), []).append(f"{folder}/{name}")
+    return found
+
+
+def saved_nodes(folder: str) -> set[int]:
+    return {node for node, paths in pieces(folder).items() if paths[0].endswith(f".{BUNDLE}")}
+
+
+def save_note(folder: str, name: str, text: str) -> None:
+    """It only helps a recovery, so a failure is ignored."""
+    with suppress(OSError):
+        private_files.make_folder(folder)
+        private_files.write_whole(os.path.join(folder, name), os.fsencode(text), is_durable=False)
+
+
+def note(folder: str, name: str) -> str:
+    try:
+        private_files.check_folder(folder)
+        return os.fsdecode(private_files.read_whole(os.path.join(folder, name)))
+    except OSError:
+        return ""
+
+
+def tidy(folder: str, *paths: str) -> None:
+    """Removes these, and the folder if they were the last."""
+    remove(*paths)
+    with suppress(OSError):
+        os.rmdir(folder)
+
+
+def move(source: str, target: str) -> None:
+    """To another file system. Nothing goes until all has been copied."""
+    private_files.make_folder(target)
+    names = [n for n in os.listdir(source) if n in (NAMES, SPOOL_PLACE) or n.startswith("node-")]
+    for name in names:
+        data = private_files.read_whole(os.path.join(source, name))
+        if not os.path.lexists(copy := os.path.join(target, name)):
+            private_files.write_whole(copy, data)
+    remove_folder(source)
+
+
+def draft_name(folder: str) -> str:
+    """For the run's file, until it is published."""
+    return os.path.join(folder, f"{_DRAFT}{os.urandom(6).hex()}.tmp")
+
+
+@contextmanager
+def merging(folder: str, on_wait: Callable[[], object]) -> Iterator[None]:
+    """Waits until nobody is writing, on any node. Raises FileNotFoundError if the folder goes.
+
+    Parallel file systems often have no locks, and their clocks differ from ours. So a writer is
+    taken for dead once its file has not changed for a while.
+    """
+    lock = os.path.join(folder, _MERGING)
+    while True:
+        _await_writers(folder, on_wait)
+        with suppress(FileExistsError):
+            descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            break
+    is_done = threading.Event()
+
+    def beat() -> None:
+        while not is_done.wait(_HEARTBEAT_S):
+            with suppress(OSError):
+                os.utime(descriptor)
+
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        heart.join()
+        os.close(descriptor)
+        remove(lock)
+
+
+def _await_writers(folder: str, on_wait: Callable[[], object]) -> None:
+    state, since = _writing(folder), time.monotonic()
+    while state and time.monotonic() - since < _ABANDONED_S:
+        on_wait()
+        time.sleep(_HEARTBEAT_S)
+        before, state = state, _writing(folder)
+        since = since if state == before else time.monotonic()
+    remove(*(os.path.join(folder, name) for name in state if not name.startswith("node-")))
+
+
+def _writing(folder: str) -> dict[str, tuple[int, int]]:
+    state = {}
+    for name in os.listdir(folder):
+        if name == _MERGING or name.startswith(_DRAFT) or name.endswith(f".{BUNDLE}.tmp"):
+            with suppress(OSError):
+                # NFS asks its server anew for a file that is opened.
+                os.close(private_files.open_plain(os.path.join(folder, name)))
+            with suppress(OSError):
+                found = os.lstat(os.path.join(folder, name))
+                state[name] = found.st_mtime_ns, found.st_size
+    return state

@@ -1,0 +1,71 @@
+"""A run in a few lines: what Finalize prints, and how every report begins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from moneq.common.errors import PARTLY_METERED, TOO_SHORT
+from moneq.common.text import plural, printable, quantity, share, some_of
+
+if TYPE_CHECKING:
+    from moneq.store.read.run import Run
+
+_BRIEF_REGIONS = 5
+_BRIEF_WARNINGS = 5
+
+
+def partly_metered(metered: int, nodes: int) -> list[str]:
+    return [
+        f"only {metered} of {nodes} nodes {PARTLY_METERED}, so their totals cover more than the "
+        "others' do."
+    ] * (0 < metered < nodes)
+
+
+def too_short(names: Sequence[str], remedy: str) -> list[str]:
+    return [
+        f"{TOO_SHORT} {some_of(names)}. Calls under two samples long get their neighbours' "
+        f"power. {remedy}, or tag a longer part."
+    ] * bool(names)
+
+
+def _coverage(run: Run) -> str:
+    counted = run.sensors[run.node_sensors["sensor"][run.node_sensors["counted"]]]
+    return "whole node" if all(counted["kind"] == "node") else " + ".join(run.by_kind_j)
+
+
+def headline(run: Run) -> str:
+    size = f"on {plural(len(run.nodes), 'node')}, {plural(run.ranks, 'rank')}"
+    duration = quantity(run.duration_s, "s")
+    if math.isnan(run.energy_j):
+        line = f"no energy recorded in {duration} {size}"
+    else:
+        power = quantity(run.energy_j / run.duration_s if run.duration_s else math.nan, "W")
+        how = "estimated" if run.estimated else f"({_coverage(run)})"
+        line = f"{quantity(run.energy_j, 'J')} {how} in {duration}, mean {power}, {size}"
+    missing = f"; missing {', '.join(run.missing)}" if run.missing else ""
+    return printable(f"{line}{missing}{'' if run.complete else '; incomplete'}")
+
+
+def by_energy(run: Run) -> list[int]:
+    """The rows of `run.regions`, costliest first."""
+    keys = [
+        (0.0 if math.isnan(r["energy_j"]) else -r["energy_j"], -r["time_s"]) for r in run.regions
+    ]
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def brief(run: Run, warnings: Sequence[str], path: str) -> str:
+    lines = [headline(run)]
+    for region in run.regions[by_energy(run)[:_BRIEF_REGIONS]]:
+        energy_j = region["energy_j"]
+        lines.append(
+            f"{quantity(energy_j, 'J'):>11} {share(energy_j, run.energy_j):>6}  {region['name']}"
+        )
+    if len(run.regions) > _BRIEF_REGIONS:
+        lines.append(f"and {plural(len(run.regions) - _BRIEF_REGIONS, 'more region')}")
+    lines += warnings[:_BRIEF_WARNINGS]
+    if len(warnings) > _BRIEF_WARNINGS:
+        lines.append(f"and {plural(len(warnings) - _BRIEF_WARNINGS, 'more warning')}")
+    return "\nmoneq: ".join(map(printable, [*lines, f"wrote {path}"]))

@@ -1,0 +1,208 @@
+"""Datasets that are written a batch at a time, so that the writer holds little."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from moneq.common.errors import Error
+from moneq.common.protocol import Bytes
+from moneq.store import bundle
+from moneq.store.schema import ALL_TABLES, TABLES, TEXT
+
+_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**12, 2**20
+_SUM_COLUMNS = 512
+_TEXT = h5py.string_dtype()
+_TEXT_TYPE = h5py.h5t.py_create(_TEXT, logical=True)
+
+
+def to_utf8(text: str) -> bytes:
+    """A path or an argument that was not valid text keeps its bytes as escapes."""
+    return text.encode(errors="backslashreplace")
+
+
+def to_attribute(text: str) -> str:
+    return to_utf8(text).decode().replace("\0", "\\x00")
+
+
+def little_endian(data: Bytes, dtype: np.dtype[Any], byte_order: str) -> Bytes:
+    return data if byte_order == "<" else np.frombuffer(data, dtype).byteswap().tobytes()
+
+
+def fletcher32(data: Bytes) -> bytes:
+    """As HDF5's filter appends it. That one is slower."""
+    padding = -len(data) % (2 * _SUM_COLUMNS)
+    padded = b"".join((data, bytes(padding))) if padding else data
+    words = np.frombuffer(padded, "<u2").reshape(-1, _SUM_COLUMNS)
+    by_row, by_column = words.sum(1, "u4").astype("u8"), words.sum(0, "u4").astype("u8")
+    plain = int(by_row.sum())
+    weighted = plain * ((len(data) + 1) // 2)
+    weighted -= _SUM_COLUMNS * int(by_row @ np.arange(len(by_row), dtype="u8"))
+    weighted -= int(by_column @ np.arange(_SUM_COLUMNS, dtype="u8"))
+    # Its words are big-endian, which is a factor of 256. Only zeros sum to 0.
+    sums = [(256 * total - 1) % 65535 + 1 if plain else 0 for total in (plain, weighted)]
+    return struct.pack("<HH", *sums)
+
+
+class GrowingArray:
+    """It holds no HDF5 object between writes, since a job may have thousands of these."""
+
+    def __init__(
+        self,
+        file: h5py.File,
+        name: str,
+        dtype: DTypeLike,
+        units: Sequence[str],
+        width: int = 0,
+        is_sparse: bool = False,
+    ) -> None:
+        self._file, self._name, self._units, self._is_sparse = file, name, units, is_sparse
+        self.dtype = np.dtype(dtype)
+        self._row_shape = (width,) if width else ()
+        self.row_bytes = self.dtype.itemsize * (width or 1)
+        self._rows = self._chunk_rows = 0
+        self._held = b""
+
+    def write(self, blocks: Sequence[Bytes], is_last: bool) -> None:
+        data = memoryview(b"".join([self._held, *blocks]))
+        start, rows = self._rows, len(data) // self.row_bytes
+        # A chunk that is written in two halves is read back in between. An array that only one
+        # node uses holds nothing back, or memory would grow with the nodes.
+        if start and not (is_last or self._is_sparse):
+            rows = max(rows - (start + rows) % self._chunk_rows, 0)
+        self._held = bytes(data[rows * self.row_bytes :])
+        if dataset := self.grow(rows, is_last):
+            while start < self._rows:
+                count = min(self._chunk_rows - start % self._chunk_rows, self._rows - start)
+                size = count * self.row_bytes
+                self._write_in_chunk(dataset, start, data[:size])
+                start, data = start + count, data[size:]
+
+    def grow(self, rows: int, is_last: bool) -> h5py.h5d.DatasetID | None:
+        """By rows of zeros, which take no room. Returns the dataset if it has new rows."""
+        dataset = None
+        if not self._chunk_rows and (rows or is_last):
+            dataset = self._create(
+                rows if is_last else max(rows, _SMALLEST_CHUNK_BYTES // self.row_bytes)
+            )
+        if not rows:
+            return None
+        self._rows += rows
+        dataset = dataset or h5py.h5d.open(self._file.id, self._name.encode())
+        dataset.set_extent((self._rows, *self._row_shape))
+        return dataset
+
+    def _create(self, rows: int) -> h5py.h5d.DatasetID:
+        """Through h5py's low level, as its high level would be a third of a small Finalize."""
+        self._chunk_rows = max(min(rows, _LARGEST_CHUNK_BYTES // self.row_bytes), 1)
+        layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        layout.set_chunk((self._chunk_rows, *self._row_shape))
+        layout.set_obj_track_times(False)
+        if self._is_sparse:
+            layout.set_deflate(1)
+        layout.set_fletcher32()
+        dataset = h5py.h5d.create(
+            self._file.id,
+            self._name.encode(),
+            h5py.h5t.py_create(self.dtype, logical=True),
+            h5py.h5s.create_simple((0, *self._row_shape), (h5py.h5s.UNLIMITED, *self._row_shape)),
+            layout,
+        )
+        space = h5py.h5s.create_simple((len(self._units),))
+        units = h5py.h5a.create(dataset, b"units", _TEXT_TYPE, space)
+        units.write(np.array(self._units, _TEXT))
+        return dataset
+
+    def _write_in_chunk(self, dataset: h5py.h5d.DatasetID, start: int, data: memoryview) -> None:
+        place = (start, *[0] * len(self._row_shape))
+        if len(data) == self._chunk_rows * self.row_bytes and not self._is_sparse:
+            dataset.write_direct_chunk(place, b"".join((data, fletcher32(data))))
+            return
+        rows = np.frombuffer(data, self.dtype).reshape(-1, *self._row_shape)
+        space = dataset.get_space()
+        space.select_hyperslab(place, rows.shape)
+        dataset.write(h5py.h5s.create_simple(rows.shape), space, rows)
+
+
+def table_array(file: h5py.File, name: str, text_widths: Sequence[int] = ()) -> GrowingArray:
+    columns = TABLES[name]
+    dtype = [
+        (c.name, h5py.string_dtype("utf-8", text_widths[i]) if c.type == TEXT else c.type)
+        for i, c in enumerate(columns)
+    ]
+    return GrowingArray(file, name, dtype, [column.unit for column in columns])
+
+
+class Table:
+    """One of the schema's short tables. It is written at the end, when its widths are known."""
+
+    def __init__(self, file: h5py.File, name: str) -> None:
+        self._file, self._name = file, name
+        self._columns = [column.name for column in TABLES[name]]
+        self._rows: list[tuple[Any, ...]] = []
+
+    def add(self, values: dict[str, Any]) -> None:
+        """Takes a value for each column, and ignores others."""
+        self._rows.append(tuple(map(values.__getitem__, self._columns)))
+
+    def close(self) -> None:
+        texts = [i for i, column in enumerate(TABLES[self._name]) if column.type == TEXT]
+        columns = [[row[i] for row in self._rows] for i in range(len(self._columns))]
+        widths = [1] * len(columns)
+        for i in texts:
+            columns[i] = list(map(to_utf8, columns[i]))
+            widths[i] = max([1, *map(len, columns[i])])
+        array = table_array(self._file, self._name, widths)
+        rows = np.empty(len(self._rows), array.dtype)
+        for name, values in zip(self._columns, columns, strict=True):
+            rows[name] = values
+        array.write([rows.tobytes()], is_last=True)
+
+
+class Numbering:
+    """For a batch of nodes: the file's number for each of their own sensors, or regions."""
+
+    def __init__(self) -> None:
+        self._numbers: list[int] = []
+        self._counts: list[int] = []
+
+    def add(self, numbers: Sequence[int]) -> None:
+        self._numbers += numbers
+        self._counts.append(len(numbers))
+
+    def translate(self, own: NDArray[Any], places: NDArray[Any], first_node: int) -> NDArray[Any]:
+        """`places` has the place in the batch of each one's node."""
+        counts = np.array(self._counts, int)
+        if len(wrong := places[(own < 0) | (own >= counts[places])]):
+            raise Error(f"on node {first_node + wrong[0]}, {bundle.DAMAGED}")
+        translated: NDArray[Any] = np.array(self._numbers, int)[
+            (np.cumsum(counts) - counts)[places] + own
+        ]
+        return translated
+
+
+class PackedRows:
+    """A table's rows as the nodes have packed them. Many nodes' are renumbered at once."""
+
+    def __init__(self, name: str) -> None:
+        self._dtype = np.dtype([(column.name, column.type) for column in ALL_TABLES[name]])
+        self._batch: list[Bytes] = []
+
+    def add(self, rows: Bytes, byte_order: str) -> None:
+        """Once for each node."""
+        self._batch.append(little_endian(rows, self._dtype, byte_order))
+
+    def take(self, first_node: int, numberings: dict[str, Numbering]) -> NDArray[np.void]:
+        counts = np.array(list(map(len, self._batch)), int) // self._dtype.itemsize
+        places = np.repeat(np.arange(len(counts)), counts)
+        data, self._batch = bytearray().join(self._batch), []
+        rows = np.frombuffer(data, self._dtype)
+        for column in rows.dtype.names or ():
+            if column == "node":
+                rows[column] = first_node + places
+            elif column in numberings:
+                rows[column] = numberings[column].translate(rows[column], places, first_node)
+        return rows

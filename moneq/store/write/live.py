@@ -1,0 +1,53 @@
+"""A run that has no file yet, as its latest checkpoints show it."""
+
+import glob
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from moneq.common import private_files
+from moneq.common.errors import Error
+from moneq.common.files import parts_folder
+from moneq.store import staging
+from moneq.store.read.run import Run
+from moneq.store.write import merge
+
+_UNFINISHED = (
+    "this is the latest checkpoint of a run that has not written its file. If its job has ended, "
+    "run `moneq recover`."
+)
+
+
+@contextmanager
+def latest(path: str, track: merge.Tracker = iter) -> Iterator[Run]:
+    """The file, or else a private merge of the checkpoints. The job's own files are only read."""
+    output = os.path.realpath(path)
+    if os.path.exists(output) or not (folders := _newest_first(output)):
+        yield Run(path)
+        return
+    with tempfile.TemporaryDirectory(prefix="moneq-report-") as scratch:
+        yield Run(_merge(folders[0], output, scratch, track) or path)
+
+
+def _newest_first(output: str) -> list[str]:
+    changed = {}
+    for folder in glob.glob(parts_folder(glob.escape(output), "*")):
+        with suppress(OSError):
+            changed[folder] = os.lstat(folder).st_mtime
+    return sorted(changed, key=changed.__getitem__, reverse=True)
+
+
+def _merge(parts: str, output: str, scratch: str, track: merge.Tracker) -> str:
+    """Empty if there is nothing to merge, or if the job has published its file meanwhile."""
+    draft = os.path.join(scratch, os.path.basename(output))
+    try:
+        private_files.check_folder(parts)
+        if not staging.pieces(parts):
+            return ""
+        published, _ = merge.write(parts, draft, track, scratch, _UNFINISHED)
+    except (Error, OSError):
+        if not os.path.exists(output):
+            raise
+        return ""
+    return "" if os.path.exists(output) else published.path

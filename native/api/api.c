@@ -1,0 +1,215 @@
+/* The calls of moneq.h, and those that only the glue and the Fortran module make. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "regions/timers.h"
+#include "regions/faults.h"
+#include "session/session.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+#define SHORTEST_INTERVAL_US 1000
+#define LONGEST_INTERVAL_US INT64_C(86400000000)
+
+int moneq_last_status;
+
+static struct {
+    const moneq_mpi *mpi;
+    const char *(*misfit)(void);
+    int (*initialize_fortran)(int comm);
+} glue;
+
+static int64_t interval_us;
+static int wants_no_file;
+
+static inline int remembered(int status)
+{
+    /* Threads that tag at once would fight over a line that each call stores to. */
+    if (__atomic_load_n(&moneq_last_status, __ATOMIC_RELAXED) != status)
+        __atomic_store_n(&moneq_last_status, status, __ATOMIC_RELAXED);
+    return status;
+}
+
+/* For a mistake that a loop would repeat. */
+static int warned_once(int status, char *has_warned, const char *text)
+{
+    if (!__atomic_test_and_set(has_warned, __ATOMIC_RELAXED))
+        moneq_warn_job(text);
+    return remembered(status);
+}
+
+#define WARNED_ONCE(status, text)                                                                  \
+    ({                                                                                             \
+        static char has_warned;                                                                    \
+        warned_once(status, &has_warned, text);                                                    \
+    })
+
+void moneq_use_glue(const moneq_mpi *mpi, const char *(*misfit)(void),
+                    int (*initialize_fortran)(int comm))
+{
+    glue.mpi = mpi;
+    glue.misfit = misfit;
+    glue.initialize_fortran = initialize_fortran;
+}
+
+void moneq_disable_file(void)
+{
+    wants_no_file = 1;
+}
+
+static int initialize(void *comm, int has_comm)
+{
+    RECORD(facts);
+    const char *misfit = glue.mpi ? glue.misfit() : NULL;
+    int has_mpi = glue.mpi && !misfit && glue.mpi->is_running();
+    if (misfit) /* The way without MPI still gives the file. */
+        WARNED_ONCE(0, misfit);
+    else if (has_comm && !has_mpi)
+        WARNED_ONCE(0, "MPI is not running, so the communicator is ignored. Call Initialize after "
+                       "MPI_Init, and link with `moneq config --libs`.");
+    if (interval_us)
+        record_format(&facts, "keywords", "{\"interval\": {\"*\": %" PRId64 "e-6}}", interval_us);
+    if (has_comm)
+        record_add(&facts, "may_be_part", "1");
+    if (wants_no_file)
+        record_add(&facts, "wants_no_file", "1");
+    moneq_caller caller = {.mpi = has_mpi ? glue.mpi : NULL,
+                           .comm = comm,
+                           .facts = facts.bytes,
+                           .facts_bytes = facts.size};
+    return remembered(moneq_open(&caller));
+}
+
+int MonEQ_Initialize(void)
+{
+    return initialize(NULL, 0);
+}
+
+int moneq_initialize_on(void *comm)
+{
+    static char has_warned;
+    if (comm)
+        return initialize(comm, 1);
+    /* Rank 0 may well have a good one. */
+    if (!__atomic_test_and_set(&has_warned, __ATOMIC_RELAXED))
+        moneq_say_plainly("the communicator is null or an intercommunicator. Give Initialize an "
+                          "intracommunicator, on its ranks only.");
+    return remembered(MONEQ_BAD_ARGUMENT);
+}
+
+int MonEQ_Finalize(void)
+{
+    return remembered(moneq_close(MONEQ_FINALIZE_PATIENCE_MS));
+}
+
+static int while_idle(void)
+{
+    int status = moneq_idle_status();
+    if (status != MONEQ_OUT_OF_ORDER) /* Initialize has said what there is to say. */
+        return remembered(status);
+    if (moneq_wrapper_output()) /* This is another node, which `moneq run` has warned of. */
+        return remembered(MONEQ_OK);
+    return WARNED_ONCE(status, "a tag was ignored: no run is open. Call Initialize first, or "
+                               "start the program with `moneq run`.");
+}
+
+static inline int tagged(int status)
+{
+    return status == MONEQ_OUT_OF_ORDER ? while_idle() : remembered(status);
+}
+
+int MonEQ_StartPowerTag(const char *name)
+{
+    return tagged(moneq_start(name, MONEQ_UP_TO_NULL));
+}
+
+int MonEQ_EndPowerTag(const char *name)
+{
+    return tagged(moneq_end(name, MONEQ_UP_TO_NULL));
+}
+
+int MonEQ_SetCollectionInterval(int seconds, int microseconds)
+{
+    int64_t wanted_us = seconds * INT64_C(1000000) + microseconds;
+    if (moneq_is_open())
+        return WARNED_ONCE(MONEQ_OUT_OF_ORDER, "the interval was ignored: a run is open. Set it "
+                                               "before Initialize.");
+    if (seconds < 0 || microseconds < 0 || wanted_us < SHORTEST_INTERVAL_US ||
+        wanted_us > LONGEST_INTERVAL_US)
+        return WARNED_ONCE(MONEQ_BAD_ARGUMENT, "the interval was ignored. Use seconds and "
+                                               "microseconds that make 1 ms to 24 hours.");
+    interval_us = wanted_us;
+    return remembered(MONEQ_OK);
+}
+
+int MonEQ_Read(MonEQ_Reading *reading)
+{
+    int lacks_rate;
+    if (!reading)
+        return WARNED_ONCE(MONEQ_BAD_ARGUMENT, "MonEQ_Read was given a null pointer. Give it the "
+                                               "address of a MonEQ_Reading.");
+    return remembered(moneq_read(reading, &lacks_rate) ? MONEQ_OK : MONEQ_NO_READING);
+}
+
+const char *MonEQ_ErrorText(int status)
+{
+    switch (status) {
+    case MONEQ_OK:
+        return "success.";
+    case MONEQ_NO_READING:
+        return "no power is being measured for this rank. Read it between Initialize and "
+               "Finalize, and see `moneq sensors`.";
+    case MONEQ_NO_AGENT:
+        return "a node's agent is missing or has died, so some of that node's energy is not "
+               "measured. Standard error has the cause.";
+    case MONEQ_NO_FILE:
+        return "the output cannot be written. Standard error has the cause, and says how to get "
+               "any data back.";
+    case MONEQ_STRICT_FAILURE:
+        return "something is not measured as asked, and MONEQ_STRICT is set. Standard error has "
+               "the cause.";
+    case MONEQ_BAD_ARGUMENT:
+        return "an argument is null or out of range. moneq.h has the valid ones.";
+    case MONEQ_OUT_OF_ORDER:
+        return "a call is out of order. The order on every rank is MPI_Init, the interval, "
+               "Initialize, tags, Finalize, MPI_Finalize.";
+    case MONEQ_FAILED:
+        return "MPI failed, or memory ran out. Standard error has the cause.";
+    default:
+        return moneq_fault_text(status) ? moneq_fault_text(status) : "this is no status of moneq.";
+    }
+}
+
+EXPORTED int moneq_fortran_initialize(int comm)
+{
+    return glue.mpi ? glue.initialize_fortran(comm) : initialize(NULL, 1);
+}
+
+/* Names that were written for C end in a null, before their blanks. */
+static inline size_t trimmed(const char *name, size_t length)
+{
+    for (length = strnlen(name, length); length && name[length - 1] == ' ';)
+        length--;
+    return length;
+}
+
+EXPORTED int moneq_fortran_start(const char *name, size_t length)
+{
+    return tagged(moneq_start(name, trimmed(name, length)));
+}
+
+EXPORTED int moneq_fortran_end(const char *name, size_t length)
+{
+    return tagged(moneq_end(name, trimmed(name, length)));
+}
+
+EXPORTED int moneq_fortran_text(int status, char *text, int room)
+{
+    size_t length = strnlen(MonEQ_ErrorText(status), (size_t)room);
+    memcpy(text, MonEQ_ErrorText(status), length);
+    return (int)length;
+}
+
+EXPORTED int moneq_fortran_is_strict(void)
+{
+    return moneq_was_strict();
+}

@@ -1,0 +1,61 @@
+/* How a problem reaches the user: as one warning, or as strict mode's error. */
+#define _GNU_SOURCE
+#include <inttypes.h>
+#include <string.h>
+#include <sys/utsname.h>
+
+#include "session/session.h"
+
+/* Opens the sentence that names the fallback, which strict mode does not take. */
+#define INSTEAD " Instead, "
+
+const char *host_name(void)
+{
+    static struct utsname host;
+    uname(&host);
+    return host.nodename;
+}
+
+void refuse(session *run, int is_shared, const char *problem)
+{
+    const char *fallback = run->is_strict ? strstr(problem, INSTEAD) : NULL;
+    int length = (int)(fallback ? (size_t)(fallback - problem) : strlen(problem));
+    if (run->is_strict)
+        record_format(&run->result, "error", "%.*s", length, problem);
+    if ((run->is_speaker || !is_shared) && !(run->is_strict && run->raises))
+        moneq_say("%.*s", length, problem);
+}
+
+int settle(session *run, const record *problems)
+{
+    RECORD(collected);
+    team_collect(run->world, problems, "problem", host_name(), &collected);
+    const char *sender = record_get(&collected, "sender"), *count = record_get(&collected, "count");
+    RECORD_EACH (text, &collected, "text") {
+        RECORD(line);
+        int64_t senders = strtoimax(count, NULL, 10);
+        if (senders >= run->nodes)
+            record_add(&line, "text", text);
+        else if (senders > 1)
+            record_format(&line, "text", "on %s and %" PRId64 " more: %s", sender, senders - 1,
+                          text);
+        else
+            record_format(&line, "text", "on %s: %s", sender, text);
+        refuse(run, 1, record_text(&line, "text"));
+        sender = record_next(&collected, "sender", sender);
+        count = record_next(&collected, "count", count);
+    }
+    if (!collected.size)
+        return !moneq_trouble;
+    run->status = (int)team_lowest(run->world, run->status);
+    if (run->is_strict && !run->status)
+        run->status = MONEQ_STRICT_FAILURE;
+    return !moneq_trouble && !run->is_strict;
+}
+
+void lose_agent(session *run, record *problems)
+{
+    record_format(problems, "problem", "%s. The node is not measured.", run->agent.failure);
+    run->status = MONEQ_NO_AGENT;
+    link_dismiss(&run->agent);
+}

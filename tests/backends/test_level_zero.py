@@ -1,0 +1,94 @@
+"""Intel GPUs, through a stand-in that is compiled against Level Zero's header."""
+
+import time
+
+import pytest
+from fake_gpus import intel
+from harness import available, counted, joules, measuring, sensors
+from machines import aurora
+from planted import count_reads, set_text
+
+FIRST = "0000:18:00.0"
+
+
+def own(run, key):
+    return {name.partition("/")[2]: s[key] for name, s in sensors(run).items() if FIRST in name}
+
+
+@pytest.mark.parametrize(
+    ("library", "sysman"), [("level_zero", ""), ("level_zero", "1"), ("old level_zero", "")]
+)
+def test_either_start_counts_the_gpu_and_shows_its_tiles(
+    library, sysman, rig, install, monkeypatch
+):
+    install(library)
+    monkeypatch.setenv("ZES_ENABLE_SYSMAN", sysman)
+    intel(rig)
+    with measuring() as run:
+        rig.run(0.2)
+    watts = {name: energy / rig.joules for name, energy in own(run, "energy_j").items() if energy}
+    assert watts == joules({"energy": 512, "tile0-energy": 192, "tile1-energy": 256})
+    assert (counted(sensors(run)), run["warnings"]) == ([f"{FIRST}/energy"], [])
+    assert {name: mean for name, mean in own(run, "mean").items() if name not in watts} == joules(
+        {"temperature": 50.5, "memory-temperature": 40.5, "tile1-clock": 1600e6}
+        | {"memory-free": 100e9, "memory-total": 128e9}
+    )
+
+
+def test_a_card_holds_its_package_and_its_memory(rig, install):
+    install("level_zero")
+    intel(rig, watts=(100, 128, 20), type0=2, type1=1, type2=4)
+    with measuring() as run:
+        rig.run(0.2)
+    assert run["energy_j"] == joules(128 * rig.joules)
+    assert {"package-energy", "memory-energy"} < set(own(run, "mean"))
+
+
+def test_without_a_counter_power_is_integrated(rig, install):
+    install("level_zero")
+    intel(rig, watts=[None], watts0=300)
+    with measuring() as run:
+        time.sleep(0.2)
+    assert run["energy_j"] == pytest.approx(300 * run["duration_s"], rel=1e-4)
+
+
+def test_an_integrated_gpu_is_not_added_to_its_package(rig, install):
+    install("level_zero")
+    rig.rapl(16)
+    intel(rig, watts=[16], bus=-1)
+    assert counted(available()["sensors"]) == ["package-0"]
+
+
+def test_a_lost_gpu_is_not_asked_again(rig, install):
+    install("level_zero")
+    folder = intel(rig, watts=[512])
+    with measuring(interval="10ms") as run:
+        set_text(folder / "all.fault", "error 0x70000001")
+        reads = count_reads(folder / "zesPowerGetEnergyCounter")
+        time.sleep(0.3)
+    assert (reads() <= 1, "gpu" in run["missing"]) == (True, True)
+
+
+@pytest.mark.parametrize("backend", ["level_zero", "hwmon"])
+@pytest.mark.parametrize(
+    ("mask", "hierarchy", "expected", "shared"),
+    [
+        ("", "", 6, 0),
+        ("2,3", "FLAT", 1, 0),
+        ("2,3", "COMPOSITE", 2, 0),
+        ("1,2", "", 2, 2),
+        ("4.0, 4.1,5.1", "", 2, 1),
+        ("0,1,12,x", "", 1, 0),
+    ],
+)
+def test_the_mask_chooses_gpus_or_tiles(
+    mask, hierarchy, expected, shared, backend, rig, install, monkeypatch
+):
+    install("level_zero")
+    aurora(rig)
+    monkeypatch.setenv("ZE_AFFINITY_MASK", mask)
+    monkeypatch.setenv("ZE_FLAT_DEVICE_HIERARCHY", hierarchy)
+    with measuring(backends=backend) as run:
+        rig.run(0.1)
+    assert run["energy_j"] == joules(512 * expected * rig.joules)
+    assert ["some of its tiles" in text for text in run["warnings"]] == [True] * shared

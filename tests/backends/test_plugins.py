@@ -1,0 +1,150 @@
+"""Third-party back ends: how they are found, and that a bad one costs only itself."""
+
+import time
+from importlib.metadata import distributions
+
+import pytest
+from harness import available, command, counted, joules, measuring, program, report, sensors
+from planted import set_text, write
+
+from moneq.backends import entry_points
+
+METER = """
+    import time
+    from moneq.plugin import Backend, Sensor, TextNumber
+
+    class Meter(Backend):
+        refresh_s = 0.01
+
+        def discover(self, machine):
+            {}
+"""
+STEADY = METER.format('yield Sensor("board", "gpu", "W", lambda: 41.25, device="fpga")')
+
+
+def test_a_plug_in_is_found_on_every_node_and_counted_beside_ours(plugins, package, tmp_path):
+    plugins("fpga", STEADY)
+    source = f"""
+        sys.path.append("{tmp_path}/site")
+        moneq.Initialize(output="run.h5", backends="powercap,fpga", interval="fpga=5ms")
+        time.sleep(0.2)
+        moneq.Finalize()
+    """
+    program(source, ranks=2, nodes=2)
+    seconds = sum(node["duration_s"] for node in report()["nodes"])
+    assert report()["by_kind_j"] == joules({"cpu": 0, "gpu": 41.25 * seconds})
+    assert sensors(report(), 1)["board"]["backend"] == "fpga"
+
+
+def test_a_function_can_be_a_counter_with_more_digits_than_a_double(plugins, tmp_path):
+    """A double would round these counts to steps of 128."""
+    set_text(count := tmp_path / "microjoules", 10**18)
+    counter = f'lambda: int(pathlib.Path("{count}").read_text())'
+    body = f'import pathlib; yield Sensor("rack", "node", "J", {counter}, scale=1e-6)'
+    plugins("rack", METER.format(body))
+    with measuring() as run:
+        set_text(count, 10**18 + 15_000_001)
+        time.sleep(0.05)
+    assert sensors(run)["rack"]["energy_j"] == pytest.approx(15.000001, rel=0, abs=1e-9)
+
+
+def test_a_number_in_a_file_can_be_named_by_a_path_object(plugins, tmp_path):
+    write(tmp_path / "milliwatts", 12500)
+    probe = f'TextNumber(pathlib.Path("{tmp_path}/milliwatts"))'
+    body = f'import pathlib; yield Sensor("rack", "node", "W", {probe}, scale=1e-3)'
+    plugins("rack", METER.format(body))
+    with measuring() as run:
+        time.sleep(0.05)
+    assert sensors(run)["rack"]["mean"] == pytest.approx(12.5)
+
+
+def test_a_plug_ins_own_attributes_mean_nothing_to_moneq(plugins):
+    plugins("fpga", STEADY + "        is_estimate = allot = route = name = True")
+    with measuring() as run:
+        time.sleep(0.05)
+    assert (run["estimated"], sensors(run)["board"]["backend"]) == (False, "fpga")
+    assert sensors(run)["board"]["mean"] == pytest.approx(41.25)
+
+
+def test_a_second_route_to_a_device_counts_once_and_no_device_is_only_shown(plugins, package):
+    again = 'Sensor("again", "cpu", "W", lambda: 99, device="package-0")'
+    plugins("twin", METER.format(f'return [{again}, Sensor("vague", "cpu", "W", lambda: 7)]'))
+    assert counted(available()["sensors"]) == ["package-0"]
+
+
+@pytest.mark.parametrize("answer", ["1 / 0", "None", "'12'", "float('nan')", "1e30", "exit(3)"])
+def test_a_function_that_fails_or_gives_no_number_is_a_gap(plugins, answer):
+    flaky = f"lambda: 20 if next(turns) != 3 else {answer}"
+    body = f'turns = iter(range(10**6)); yield Sensor("flaky", "node", "W", {flaky})'
+    plugins("flaky", METER.format(body))
+    with measuring() as run:
+        time.sleep(0.15)
+    assert [sensors(run)["flaky"][key] for key in ("mean", "gaps")] == [pytest.approx(20), 1]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import no_such_module", "No module named 'no_such_module'"),
+        ("raise SystemExit(3)", "SystemExit: 3"),
+        ("Meter = 5", "is no moneq.plugin.Backend"),
+        (METER.format("yield 1 / 0"), "ZeroDivisionError"),
+        (METER.format("yield 5"), "no Sensor"),
+        (METER.format('yield Sensor("a", "fpga", "W", float)'), "kind must be one of node,"),
+        (METER.format('yield Sensor("a", "cpu", "mW", float)'), "unit must be one of J, W"),
+        (METER.format('yield Sensor("a", "cpu", "W", "/sys/a")'), "probe must be"),
+        (METER.format('yield Sensor("a", "cpu", "W", float, scale=0)'), "scale must be above 0"),
+        (METER.format('yield Sensor("a", "cpu", "W", float, 1e-6)'), "positional arguments"),
+        (METER.format('yield Sensor("a", "gpu", "W", float, is_foreign=1)'), "is_foreign"),
+        (METER.format('while True: yield Sensor("a", "cpu", "W", float)'), "2048 sensors"),
+    ],
+)
+def test_a_broken_plug_in_is_one_warning_that_names_the_cause(
+    plugins, package, capfd, source, cause
+):
+    plugins("broken", source)
+    with measuring(quiet=True) as run:
+        package.add(30)
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert warning.startswith("moneq: broken: ")
+    assert cause in warning
+    assert run["energy_j"] == joules(30)
+
+
+def test_a_plug_in_that_hangs_while_it_looks_costs_only_itself(plugins, package):
+    plugins("hangs", METER.format("yield time.sleep(1000)"))
+    with measuring() as run:
+        package.add(30)
+    assert run["energy_j"] == joules(30)
+    assert "hangs: it failed (no answer in" in run["warnings"][0]
+
+
+def test_what_a_plug_in_prints_does_not_reach_the_program(plugins, capfd):
+    plugins("chatty", METER.format('yield Sensor("a", "node", "W", lambda: print("x" * 999) or 5)'))
+    with measuring(quiet=True, interval="1ms") as run:
+        time.sleep(0.2)
+    assert (capfd.readouterr(), sensors(run)["a"]["gaps"]) == (("", ""), 0)
+    assert available()["sensors"][-1]["value"] == 5
+
+
+def test_a_misspelt_back_end_is_answered_with_the_plug_ins_too(plugins):
+    plugins("fpga", STEADY)
+    assert "estimate, fpga." in command("sensors", env={"MONEQ_BACKENDS": "fgpa"}).stderr
+
+
+def test_entry_points_are_read_as_the_standard_library_reads_them(tmp_path):
+    texts = [
+        "[console_scripts]\na = b:c\n\n[moneq.backends]\none = pkg.mod:Cls\ntwo=mod\n[gui]\nx = y",
+        "[moneq.backends]\r\n# old = gone:Gone\r\nthree = mod : outer.inner [extra]\r\n",
+        "[moneq.backends.other]\nno = not:ours\n",
+    ]
+    for number, text in enumerate(texts):
+        write(tmp_path / f"p{number}-1.dist-info/entry_points.txt", text)
+    expected = {
+        point.name: f"{point.module}:{point.attr or ''}"
+        for package in distributions(path=[str(tmp_path)])
+        for point in package.entry_points
+        if point.group == entry_points.GROUP
+    }
+    assert len(expected) == 3
+    assert entry_points.installed([str(tmp_path), "/nonexistent", None]) == expected

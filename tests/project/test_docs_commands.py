@@ -1,0 +1,122 @@
+"""Every command and program in the docs runs as it is written, in the order of its page."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from docs_inputs import STAND_INS, Stage
+from docs_pages import PAGES, program_of, snippets
+from harness import ROOT, TESTS, execute, launch, report
+from toolchains import find_mpi, needs, on_path
+
+# A program that is in neither of these is refused, so a page cannot reach the network unseen.
+RUN_HERE = {"moneq", "python", "mpiexec", "mpicc", "mpicxx", "mpifort", "cmake", "make"}
+RUN_HERE |= {"export", ".", "mkdir", "echo", *STAND_INS}
+ELSEWHERE = {
+    # It needs a package index.
+    "pip": "project/test_install.py::test_every_pip_command_in_the_docs",
+    # These need a cluster.
+    "srun": "system/slurm/test_slurm.py::test_every_srun_command_in_the_docs",
+    "#!/bin/bash": "system/slurm/test_slurm.py::test_the_batch_script_in_the_docs",
+    # PyTorch is too large to install for one line, so that test sets torchrun's variables.
+    "torchrun": "system/standalone/test_without_mpi.py::test_two_nodes_give_one_file",
+}
+OPEN_MPI = {"OMPI_MCA_rmaps_base_oversubscribe": 1, "OMPI_MCA_oob_tcp_if_include": "lo"}
+SOURCES = {"c": "app.c", "fortran": "app.f90"}  # The page's own commands build them.
+# Output is compared with the real one here. test_docs.py checks the other two.
+NOT_PROGRAMS = {"text", "mention", "toml"}
+
+
+def commands_of(page):
+    return [line for snippet in snippets(page) for line in snippet.commands]
+
+
+def needs_toolchain(page):
+    return any(re.search(r"mpifort|mpicxx|cmake| -x ", line) for line in commands_of(page))
+
+
+def table_heads(text):
+    return {tuple(head.split()) for head in re.findall(r"^(.*)\n-+  -[ -]+$", text, re.M)}
+
+
+class Reader:
+    """Follows a page, and keeps what was printed."""
+
+    def __init__(self, variables):
+        self.output, self._variables, self._session = "", variables, []
+
+    def follow(self, snippet):
+        if snippet.language == "python":
+            Path("solver.py").write_text(snippet.text)
+            self._run([sys.executable, "solver.py"])
+        elif snippet.language in SOURCES:
+            Path(SOURCES[snippet.language]).write_text(snippet.text)
+        elif snippet.language == "text" and self.output:
+            assert table_heads(snippet.text) <= table_heads(self.output), self.output
+        for line in snippet.commands:
+            self._type(line)
+
+    def _type(self, line):
+        program = program_of(line)
+        if program == "make":
+            # Only its plan: CI runs the demo and the tests, and a benchmark takes minutes.
+            assert not re.search(r"[;&|<>`$]", line)
+            execute(["make", "-n", "-C", ROOT, *shlex.split(line)[1:]], env={"MAKEFLAGS": ""})
+        elif program in ("export", "."):
+            self._session.append(line)
+        elif program in RUN_HERE:
+            assert not re.search(r"""[\s="'>](/(?!sys/)|~|\.\.)""", line), "it leaves the folder"
+            script = "\n".join([*self._session, line.replace(" /sys/", ' "$MONEQ_SYSROOT"/sys/')])
+            self._run(["bash", "-eo", "pipefail", "-c", script], " -x " in line)
+
+    def _run(self, words, is_open_mpi=False):
+        variables = self._variables
+        if is_open_mpi:
+            variables = variables | on_path(find_mpi("openmpi"), "openmpi") | OPEN_MPI
+        result = execute(words, env=variables, input="")
+        assert "Traceback" not in result.stderr, result.stderr
+        self.output += result.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_nothing_on_a_page_is_left_unchecked(page):
+    for snippet in snippets(page):
+        assert snippet.language in {"sh", "python", *SOURCES, *NOT_PROGRAMS}, snippet
+        assert {*map(program_of, snippet.commands)} <= {*RUN_HERE, *ELSEWHERE}, snippet
+        if source := SOURCES.get(snippet.language):
+            assert any(source in line.split() for line in commands_of(page)), snippet
+        assert snippet.language != "toml" or page.name == "plugins.md", snippet
+
+
+def test_the_tests_that_take_the_other_commands_exist():
+    for file, name in (test.split("::") for test in ELSEWHERE.values()):
+        assert f"def {name}(" in (TESTS / file).read_text()
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(p, marks=[pytest.mark.toolchains] * needs_toolchain(p), id=p.name)
+        for p in PAGES
+    ],
+)
+def test_a_reader_can_follow_the_page(page, rig, request):
+    launch(1)
+    stage = Stage(rig, request)
+    stage.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    if any("mpifort" in line for line in commands_of(page)):
+        needs("cmake", "cmake")
+        needs("pkg-config", "pkgconf")
+        stage.variables |= on_path(find_mpi(language="fortran"))
+    stage.variables["PATH"] = f"{Path.cwd()}/stand-ins:{stage.variables['PATH']}"
+    with stage.set_for(page):
+        given, reader = set(Path().rglob("*.h5")), Reader(stage.variables)
+        for snippet in snippets(page):
+            reader.follow(snippet)
+    for path in set(Path().rglob("*.h5")) - given:
+        summary = report(path)
+        assert (summary["complete"], summary["estimated"]) == (True, False), path
+        assert summary["energy_j"] is not None, path

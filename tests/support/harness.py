@@ -1,0 +1,191 @@
+"""Runs programs and commands as users do, and reads what they leave."""
+
+import ctypes
+import functools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+import moneq
+from moneq.report.json.run import document
+
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
+ROOT = TESTS.parent
+MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+PRELUDE = "import os, sys, time\nimport moneq\nfrom planted import *\n"
+MPI_PRELUDE = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
+MONEQ_RUN = [sys.executable, "-m", "moneq", "run"]
+SHARED = "the node was shared"
+
+
+def joules(expected):
+    """To 0.01%, and to the microjoules by which tests learn that a sample was taken."""
+    return pytest.approx(expected, rel=1e-4, abs=2e-5)
+
+
+@functools.cache
+def _is_mpich():
+    return "HYDRA" in subprocess.run([MPIEXEC, "--version"], capture_output=True, text=True).stdout
+
+
+def launch(ranks, nodes=1):
+    """The words and variables that start `ranks` ranks, in blocks, on emulated nodes."""
+    if not MPIEXEC:
+        pytest.skip("needs mpiexec: run `make clean test MPI=mpich`")
+    if nodes > 1 and not _is_mpich():
+        pytest.skip("only MPICH can emulate nodes: run `make clean test MPI=mpich`")
+    split = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
+    return [MPIEXEC, "-n", str(ranks)], split if nodes > 1 else {}
+
+
+def execute(command, status=0, env=None, timeout=90, **options):
+    result = subprocess.run(
+        command,
+        env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def program(source, ranks=0, nodes=1, env=None, mpi=True, **options):
+    """Runs `source` as program.py, under mpiexec if it has `ranks`."""
+    launcher, split = launch(ranks, nodes) if ranks else ([], {})
+    prelude = PRELUDE + (MPI_PRELUDE if ranks and mpi else "")
+    Path(options.get("cwd", "."), "program.py").write_text(prelude + textwrap.dedent(source))
+    # Freed memory is then overwritten, which shows up a buffer that MPI is still using.
+    env = {"PYTHONPATH": SUPPORT, "PYTHONMALLOC": "debug", **split, **(env or {})}
+    return execute([*launcher, sys.executable, "program.py"], env=env, **options)
+
+
+def command(*words, before=(), **options):
+    result = execute([*before, sys.executable, "-m", "moneq", *map(str, words)], **options)
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def report(path="run.h5"):
+    """The JSON report, whose sums must always add up."""
+    summary = json.loads(json.dumps(document(moneq.load(path)), allow_nan=False))
+    # Whatever else this machine runs would otherwise show up among any test's warnings.
+    summary["was_shared"] = any(SHARED in text for text in summary["warnings"])
+    summary["warnings"] = [text for text in summary["warnings"] if SHARED not in text]
+    if summary["energy_j"] is not None:
+        own = sum(region["self_j"] for region in summary["regions"])
+        assert own + summary["untagged_j"] == pytest.approx(summary["energy_j"], rel=1e-9)
+        assert sum(summary["by_kind_j"].values()) == pytest.approx(summary["energy_j"], rel=1e-9)
+    return summary
+
+
+def regions(summary, key="energy_j"):
+    return {region["name"]: region[key] for region in summary["regions"]}
+
+
+def sensors(summary, node=0):
+    return {sensor["name"]: sensor for sensor in summary["nodes"][node]["sensors"]}
+
+
+def sampled_s(sensor, path="run.h5"):
+    """From its first row to its last. Beside a counter, those are dated when they were read."""
+    run = moneq.load(path)
+    first_s, last_s = run.timeline(sensor).time_s[[0, -1]]
+    assert first_s >= 0
+    assert last_s >= run.duration_s - 1e-9
+    return last_s - first_s
+
+
+def counted(listed):
+    listed = listed.values() if isinstance(listed, dict) else listed
+    return sorted(sensor["name"] for sensor in listed if sensor["counted"])
+
+
+def available(**options):
+    return json.loads(command("sensors", "--json", **options).stdout)
+
+
+@contextmanager
+def measuring(**settings):
+    """A run in this process. The dict that it yields holds the report afterwards."""
+    summary = {}
+    moneq.Initialize(**settings)
+    try:
+        yield summary
+    finally:
+        path = moneq.Finalize()
+    summary.update(report(path))
+
+
+def as_ordinary_user():
+    """For `preexec_fn`: makes root obey the modes of files."""
+    drop_capability, dac_override, dac_read_search = 24, 1, 2
+    for capability in (dac_override, dac_read_search):
+        ctypes.CDLL(None).prctl(drop_capability, capability, 0, 0, 0)
+
+
+def private_mounts(as_root=False):
+    """The words that run a command in a mount namespace of its own."""
+    words = ["unshare", "-m" if os.geteuid() == 0 or as_root else "-Urm"]
+    if not shutil.which("unshare") or execute([*words, "true"], status=None).returncode:
+        pytest.skip("needs root, for a mount namespace")
+    return words
+
+
+def messages(result):
+    """What moneq printed, a line each."""
+    return [line for line in result.stderr.splitlines() if line.startswith("moneq: ")]
+
+
+def processes():
+    """The living ones that this test has started, which inherit its folder in a variable."""
+    mark = f"TEST_FOLDER={os.environ['TEST_FOLDER']}\0".encode()
+    return [int(name) for name in os.listdir("/proc") if mark in _about(name, "environ")]
+
+
+def agents(deputies=True):
+    """Importing h5py runs `uname`, and until its exec that child has the agent's command line."""
+    alike = [pid for pid in processes() if b"moneq.agent" in _about(pid, "cmdline")]
+    found = []
+    for pid in alike:
+        if state := re.match(rb"\d+ \((.*)\) \S (\d+)", _about(pid, "stat"), re.S):
+            name, parent = state.groups()
+            if deputies if name.startswith(b"moneq-") else int(parent) not in alike:
+                found.append(pid)
+    return found
+
+
+def open_files(pid):
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It has just been closed.
+            found.append(os.readlink(link))
+    return found
+
+
+def cpu_sets(pids):
+    """Those of all their threads."""
+    threads = [thread for pid in pids for thread in os.listdir(f"/proc/{pid}/task")]
+    found = set()
+    for thread in threads:
+        with suppress(ProcessLookupError):
+            found.add(tuple(sorted(os.sched_getaffinity(int(thread)))))
+    return found
+
+
+def _about(pid, file):
+    try:
+        return Path(f"/proc/{pid}/{file}").read_bytes() if str(pid).isdigit() else b""
+    except OSError:
+        return b""

@@ -1,0 +1,94 @@
+"""A node on a clock that the test keeps: the real tags, sampler, bundles and writer."""
+
+import ctypes
+import os
+import shutil
+import tempfile
+
+import moneq
+from moneq import _sampler
+from moneq.agent.discovery.inventory import Caveats
+from moneq.agent.discovery.trial import Source
+from moneq.agent.sampling.schedule import plans
+from moneq.agent.sampling.spool import Sizes, Spool
+from moneq.agent.saving.bundle_builder import Bundler
+from moneq.backends.contract import Backend, Sensor, completed
+from moneq.common import files
+from moneq.settings import Settings
+from moneq.store import staging
+from moneq.store.bundle import node_identity
+from moneq.store.write.merge import merge
+
+MS = 10**6
+START_NS = 1000 * MS
+RUN_ID = "0123456789ab"
+WRAPS_AT = 262143328911
+
+
+class Meter(Backend):
+    name, refresh_s = "meter", 0.01
+
+
+def counter(read, name="package", **more):
+    """`read` gives microjoules, or None for a read that fails."""
+    return Sensor(name, "cpu", "J", read, 1e-6, wraps_at=WRAPS_AT, device=name, **more)
+
+
+def described(nodes=1, ranks=1, **settings):
+    return {
+        "id": RUN_ID,
+        "output": "run.h5",
+        "command": "./simulated",
+        "settings": Settings(**settings)._asdict(),
+        "version": "0",
+        "ranks": ranks,
+        "nodes": nodes,
+    }
+
+
+class Node:
+    def __init__(self, built, sensors, ranks=1, memory=2**24):
+        folder, backend = tempfile.mkdtemp(dir="."), Meter()
+        sources = [
+            Source(backend, completed(sensor, backend), _sampler.CallableReader(sensor.probe, 1), 1)
+            for sensor in sensors
+        ]
+        self.spool = Spool(folder, plans(sources, Settings()), Sizes(ranks, 0, 10_000, memory))
+        self.spool.start_ns = START_NS
+        self._ranks = []
+        for index in range(ranks):
+            library = shutil.copy(built("kept time"), f"{folder}/rank{index}.so")
+            self._ranks.append(rank := ctypes.CDLL(os.path.abspath(library), os.RTLD_LAZY))
+            assert rank.moneq_attach(self.spool.clocks_path.encode(), index) == 0
+
+    def tag(self, index, name, is_start, now_ns):
+        rank = self._ranks[index]
+        ctypes.c_int64.in_dll(rank, "planted_ns").value = now_ns
+        call = rank.moneq_start if is_start else rank.moneq_end
+        assert call(name.encode(), ctypes.c_size_t(len(name))) == 0
+
+    def skip_calls(self, index, calls):
+        self._ranks[index].plant_calls(ctypes.c_uint64(calls))
+
+    def sample(self, now_ns, is_asked=False):
+        for stream in self.spool.streams:
+            stream.step(now_ns, is_asked)
+
+    def bundle(self, run=None, node=0):
+        ranks = [node * len(self._ranks) + index for index in range(len(self._ranks))]
+        clock = {"origin_ns": START_NS, "origin_unix_s": 0.0, "offset_s": 0.0, "error_s": 0.0}
+        identity = node_identity(run or described(), node, ranks)
+        identity |= {"name": f"n{node}", "clock": clock, "shown": []}
+        return Bundler(identity, Caveats("", [], {}), self.spool).bundle({})
+
+
+def write(bundles):
+    """Through `moneq recover`'s merge."""
+    parts = files.parts_folder("run.h5", RUN_ID)
+    files.remove("run.h5")
+    files.remove_folder(parts)
+    os.mkdir(parts)
+    for node, bundle in enumerate(bundles):
+        with open(staging.path_of(parts, node, staging.BUNDLE), "wb") as file:
+            file.write(bundle)
+    return moneq.load(merge(parts, "run.h5").path)

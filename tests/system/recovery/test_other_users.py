@@ -1,0 +1,166 @@
+"""A machine with other users and other jobs."""
+
+import os
+import shutil
+import stat
+import threading
+from pathlib import Path
+
+import pytest
+from harness import MONEQ_RUN, agents, command, execute, joules, measuring, program, report
+from planted import Node, burn, wait_until
+
+import moneq
+from moneq.agent.redaction import redact, redact_command
+
+pytestmark = pytest.mark.usefixtures("package")
+
+STRANGER = 4242
+
+
+@pytest.fixture
+def public():
+    """A folder like /tmp."""
+    if os.geteuid():
+        pytest.skip("needs root, to make another user's files")
+    os.mkdir("public")
+    os.chmod("public", 0o1777)
+    os.mkdir("victim")
+    Path("victim/thesis").write_text("years of work")
+    yield Path("public").resolve()
+    assert [(path.name, path.read_text()) for path in Path("victim").iterdir()] == [
+        ("thesis", "years of work")
+    ]
+
+
+def plant_link(path, target):
+    os.symlink(os.path.abspath(target), path)
+    os.lchown(path, STRANGER, STRANGER)
+
+
+def test_what_a_run_keeps_meanwhile_is_private_whatever_the_umask(spool):
+    before = os.umask(0)
+    try:
+        with measuring(output="run.h5", checkpoint="100ms"):
+            wait_until(lambda: list(Path().glob("*.parts/*.checkpoint")))
+            folders = [*spool.iterdir(), *Path().glob("*.parts")]
+            assert [stat.S_IMODE(folder.stat().st_mode) for folder in folders] == [0o700] * 2
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE(os.stat("run.h5").st_mode) == 0o666
+
+
+@pytest.mark.parametrize("kind", ["link", "link on the way", "folder", "open to all"])
+def test_a_spool_place_that_another_user_controls_is_refused(public, monkeypatch, capfd, kind):
+    place = public / "spool"
+    if "link" in kind:
+        plant_link(place, "victim")
+    else:
+        place.mkdir()
+        os.chown(place, STRANGER, STRANGER) if kind == "folder" else place.chmod(0o777)
+    monkeypatch.setenv("MONEQ_SPOOL", f"{place}/mine" if "way" in kind else str(place))
+    with measuring(output="run.h5") as summary:
+        assert not list(place.glob("**/moneq-*"))
+    assert "cannot put the spool" in capfd.readouterr().err
+    assert summary["complete"]
+
+
+def test_the_users_own_link_is_followed(public, monkeypatch, spool):
+    os.symlink(spool, public / "spool")
+    monkeypatch.setenv("MONEQ_SPOOL", str(public / "spool"))
+    with measuring(output="run.h5", strict=True):
+        assert len(list(spool.iterdir())) == 1
+
+
+def test_a_planted_link_as_the_output_is_not_followed(public, capfd):
+    plant_link(public / "run.h5", "victim/thesis")
+    with measuring(output=public / "run.h5"):
+        pass
+    assert "another user made" in capfd.readouterr().err
+    assert len(list(Path().glob("moneq-*.h5"))) == 1
+
+
+@pytest.mark.parametrize("kind", ["link", "folder"])
+def test_a_planted_folder_of_parts_gets_nothing_and_gives_nothing(public, package, kind):
+    moneq.Initialize(output=public / "run.h5")
+    burn(package, 6)
+    (planted,) = public.glob("*.parts")
+    shutil.rmtree(planted)
+    if kind == "link":
+        plant_link(planted, "victim")
+    else:
+        planted.mkdir()
+        os.chown(planted, STRANGER, STRANGER)
+    assert moneq.Finalize() is None
+    wait_until(lambda: not agents())
+    assert "another user made" in command("recover", public / "run.h5", status=1).stderr
+    command("recover", public / "run.h5", "--to", "run.h5")
+    assert report()["energy_j"] == joules(6)
+    assert kind == "link" or not list(planted.iterdir())
+
+
+def test_another_users_spool_and_a_link_by_that_name_are_not_swept(public, monkeypatch):
+    theirs, link = public / "moneq-000000000000-0", public / "moneq-111111111111-0"
+    theirs.mkdir()
+    os.chown(theirs, STRANGER, STRANGER)
+    plant_link(link, "victim")
+    for path in (theirs, link):
+        os.utime(path, (0, 0))
+    program("moneq.Initialize(); moneq.Finalize()", env={"MONEQ_SPOOL": public})
+    wait_until(lambda: not agents())
+    assert sorted(public.iterdir()) == [theirs, link]
+
+
+@pytest.mark.parametrize("mpi", [True, False], ids=["with MPI", "without"])
+def test_two_jobs_on_one_node_with_one_output_never_mix(mpi):
+    source = """
+        name = os.environ["JOB"]
+        moneq.Initialize(output="../run.h5", checkpoint="100ms")
+        open(f"../{name}{os.getpid()}.in", "w").close()
+        wait_until(lambda: len(list(Path("..").glob("*.in"))) == 4)
+        if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "0":
+            with moneq.tag(name):
+                burn(first_package(), len(name))
+        time.sleep(0.3)
+        moneq.Finalize()
+    """
+
+    def run(name):
+        Node(name).zone("intel-rapl:0", "package-0")
+        variables = {"JOB": name, "MONEQ_SYSROOT": os.path.abspath(name)}
+        program(source, ranks=2, mpi=mpi, env=variables, cwd=name)
+
+    jobs = [threading.Thread(target=run, args=[name]) for name in ("one", "another")]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, jobs))
+    wait_until(lambda: not agents())
+    summaries = sorted(map(report, Path().glob("run*.h5")), key=lambda s: s["energy_j"])
+    assert [(s["regions"][0]["name"], s["energy_j"], s["ranks"]) for s in summaries] == [
+        ("one", joules(3), 2),
+        ("another", joules(7), 2),
+    ]
+
+
+def test_no_secret_reaches_the_file_or_the_parts():
+    secrets = {
+        "HF_TOKEN": "hf_abcdefgh",
+        "DB_PASSWORD": "it's a secret",
+        "MONEQ_TOKEN": "m0neq-t0ken",
+    }
+    words = ["--auth=hf_abcdefgh", "it's a secret", "--api-key", "typed-by-hand", "-n", "4"]
+    copy = "sleep 0.5; cat *.parts/*.checkpoint >copy"
+    variables = secrets | {"MONEQ_MEMORY": "hf_abcdefgh", "MONEQ_CHECKPOINT": "100ms"}
+    execute([*MONEQ_RUN, "-o", "run.h5", "--", "sh", "-c", copy, *words], env=variables)
+    stored = Path("run.h5").read_bytes() + Path("copy").read_bytes()
+    for secret in (b"hf_abcdefgh", b"s a secret", b"m0neq-t0ken", b"typed-by-hand"):
+        assert secret not in stored
+    assert report()["command"].endswith("'--auth=***' '***' --api-key '***' -n 4")
+
+
+def test_what_only_resembles_a_secret_stays(monkeypatch):
+    harmless = {"TOKENIZERS_PARALLELISM": "false", "SSH_AUTH_SOCK": os.getcwd(), "MONKEY": "solver"}
+    for name, value in harmless.items():
+        monkeypatch.setenv(name, value)
+    words = ["solver", "false", os.getcwd(), "--max-tokens", "512", "--token", "--next", "a:b@c"]
+    assert redact_command(words) == words
+    assert redact("--db=postgres://me:hunter2@host/db") == "--db=postgres://me:***@host/db"

@@ -1,0 +1,94 @@
+"""For `make docs`: what the back ends find on simulated machines, as a page."""
+
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from fake_meters import Rig
+from harness import available
+from machines import MACHINES
+from planted import Node
+from stub_libraries import build
+
+from moneq.backends import NAMES
+from moneq.backends.contract import load_backend
+from moneq.report.text.sensors import fine
+
+HEAD = """# Sensor table
+
+`make docs` writes this page from the back ends. [Sensors](sensors.md) explains them.
+
+## Back ends
+
+Only `proc`, software events, and the CPU time behind `estimate`, have met the real thing.
+"""
+MACHINES_HEAD = """## Sensors
+
+What `moneq sensors` finds on simulated machines. `N` stands for any number, and a row that covers
+several sensors is counted if any of them is. Where a driver does not state its period, moneq
+assumes 100 ms for a known power sensor and 1 s for the rest."""
+
+
+def table(headers, rows):
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def numbered(text):
+    text = re.sub(r"\w{4}:\w\w:\w\w\.\w", "PCI", text)
+    return re.sub(r"(-|mic|accel|cpu|dca|gt|tile|Chip |Socket )\d+", r"\1N", text)
+
+
+def sensor_rows(machine, folder, libraries):
+    machine.plant(Rig(Node(folder)))
+    path = ":".join(str(libraries(name).parent) for name in machine.libraries)
+    # This machine's own GPUs must not turn up on the page.
+    skipped = {"proc", "estimate", "mic", "nvml", "amd_smi", "level_zero", "dcgm", "counters"}
+    skipped -= {*machine.libraries}
+    skipped -= {"mic"} if (folder / "sys/class/micras").exists() else set()
+    skipped |= set() if (folder / "sys/class/drm").exists() else {"rocm_smi"}
+    ours = ",".join(name for name in NAMES if name not in skipped)
+    variables = {"MONEQ_SYSROOT": folder, "MONEQ_BACKENDS": ours, "LD_LIBRARY_PATH": path}
+    groups = {}
+    for sensor in available(env=variables)["sensors"]:
+        facts = (
+            *(sensor[key] for key in ("backend", "kind", "unit")),
+            fine(sensor["refresh_s"], "s"),
+            fine(sensor["resolution"], sensor["unit"]),
+            sensor["limits"],
+        )
+        # Power and energy get a row each. The rest share one where they are alike.
+        own = numbered(sensor["name"]) if sensor["unit"] in "JW" else ""
+        groups.setdefault((own, *facts), []).append(sensor)
+    for (_, backend, kind, _, period, step, limits), group in groups.items():
+        names = dict.fromkeys(f"`{backend}/{numbered(sensor['name'])}`" for sensor in group)
+        scopes = dict.fromkeys(numbered(sensor["scope"]) for sensor in group)
+        counted = "Yes" if any(sensor["counted"] for sensor in group) else "No"
+        yield [", ".join(names), kind, counted, period, step, "; ".join(scopes), limits]
+
+
+def page(folder, libraries):
+    backends = [
+        (f"`{b.name}`", b.reads, b.needs, b.checked_against) for b in map(load_backend, NAMES)
+    ]
+    sections = [
+        HEAD.rstrip(),
+        table(("Back end", "Reads", "Needs", "Checked against"), backends),
+        MACHINES_HEAD,
+    ]
+    headers = ("Sensor", "Kind", "Counted", "Updates", "Resolution", "Scope", "Limits")
+    for number, (title, machine) in enumerate(MACHINES.items()):
+        if machine.is_documented:
+            rows = sensor_rows(machine, folder / str(number), libraries)
+            sections += [f"### {title}", table(headers, list(rows))]
+    return "\n\n".join(sections) + "\n"
+
+
+if __name__ == "__main__":
+    for variable in [variable for variable in os.environ if variable.startswith("MONEQ_")]:
+        del os.environ[variable]
+    with tempfile.TemporaryDirectory() as scratch:
+        text = page(Path(scratch), lambda name: build(name, Path(tempfile.mkdtemp(dir=scratch))))
+    Path(sys.argv[1]).write_text(text)
