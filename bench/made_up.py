@@ -9,12 +9,13 @@ import numpy as np
 
 from moneq import _sampler
 from moneq._version import VERSION
+from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery.inventory import Caveats
 from moneq.agent.discovery.trial import Source
 from moneq.agent.sampling.schedule import plans
 from moneq.agent.sampling.spool import Sizes, Spool
 from moneq.agent.saving.bundle_builder import Bundler
-from moneq.backends.contract import Backend, Sensor, completed
+from moneq.backends.contract import Backend, completed
 from moneq.client import _core
 from moneq.settings import Settings
 from moneq.store import bundle, schema

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from moneq.backends import ALL_BACKENDS, NAMES
-from moneq.common.errors import INSTEAD, Error
+from moneq.common.diagnostics import Diagnostic, setup_problem
+from moneq.common.errors import Error
 
 SHORTEST_INTERVAL_S = 0.001
 
@@ -43,7 +44,7 @@ class Settings(NamedTuple):
 
 class Resolved(NamedTuple):
     settings: Settings
-    problems: list[str]  # Bad variables, which were ignored.
+    problems: list[Diagnostic]  # Bad variables, which were ignored.
     overrides: list[str]  # Keywords that lost to a variable.
 
 
@@ -246,7 +247,7 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
             value = parse(name, text, variable)
         except ValueError as error:
             fallback = "keyword" if name in keywords else "default"
-            problems.append(f"{error}{INSTEAD}the {fallback} is used.")
+            problems.append(setup_problem(str(error), f"the {fallback} is used"))
             continue
         if name in keywords and keywords[name] != value:
             overrides.append(f"{variable}={text!r} overrides the keyword {name}.")
@@ -255,16 +256,17 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
         try:  # The original MonEQ's name for the output's folder.
             values["output"] = parse("output", f"{prefix}/", "MonEQ_PREFIX")
         except ValueError as error:
-            problems.append(f"{error}{INSTEAD}the default is used.")
+            problems.append(setup_problem(str(error), "the default is used"))
     return Resolved(Settings(**values), problems, overrides)
 
 
-def _misspellings(environment: Mapping[str, str], known: list[str]) -> list[str]:
+def _misspellings(environment: Mapping[str, str], known: list[str]) -> list[Diagnostic]:
     problems = []
     for variable in environment:
         if variable.upper().startswith("MONEQ_") and variable not in known:
             from difflib import get_close_matches
 
             for meant in get_close_matches(variable.upper(), known, 1, 0.9):
-                problems.append(f"{variable} is not a setting, and is ignored. Use {meant}.")
+                text = f"{variable} is not a setting, and is ignored. Use {meant}."
+                problems.append(setup_problem(text))
     return problems

@@ -1,98 +1,124 @@
-"""Puts into words what is wrong with a node's total, or might be."""
+"""Diagnostics of what is wrong with a node's total, or might be."""
 
-import os
 from collections.abc import Iterator
 
 from moneq.accounting import health
-from moneq.accounting.health import Fault, Meter
-from moneq.accounting.totals import Total
-from moneq.backends.contract import EXTRAPOLATION
+from moneq.accounting.health import Fault
+from moneq.accounting.sensor import EXTRAPOLATION, JOB_CPU, NODE_LOAD, SensorStats
+from moneq.accounting.totals import NodeTotal
+from moneq.common.diagnostics import Code, Diagnostic
 
-_TOLERATED_EXCESS = 1.05
+SELF_TEST_REMEDY = "Run `moneq sensors --check`."
+
+_PARTS_TOLERANCE = 1.05
+_EXTRAPOLATION_TOLERANCE = 0.2
 # Others must have used this much to be worth a warning. The kernel counts load in coarse steps.
 _SHARED_THREADS, _SHARED_SHARE, _SHARED_FOR_S = 0.5, 0.05, 1.0
-_BEARABLE_EXTRAPOLATION = 0.2
-_CHECK = "Run `moneq sensors --check`."
 
 
-def losses(total: Total) -> Iterator[str]:
-    """Energy that is known to be absent. In strict mode each is an error."""
-    for meter in (total.meters[i] for i in total.counted):
-        if meter.lost_s > 0:
-            why = "was reset" if meter.resets else "could not be read"
-            yield f"{meter.title} {why}, so the total lacks {meter.lost_s:.3g} s of its energy."
+def gaps(total: NodeTotal) -> Iterator[Diagnostic]:
+    """Reports the time for which a counted sensor's energy is absent."""
+    for stats in (total.stats[i] for i in total.counted):
+        if stats.lost_s > 0:
+            what = f"{_title(stats)} {'was reset' if stats.resets else 'could not be read'}"
+            text = f"{what}, so the total lacks {stats.lost_s:.3g} s of its energy."
+            yield Diagnostic(Code.SENSOR_GAP, text, subject=what)
 
 
-def doubts(total: Total) -> Iterator[str]:
+def faulty_sensors(total: NodeTotal) -> Iterator[Diagnostic]:
+    """Reports faulty sensors that are counted, and those that others are counted in place of."""
     replaced = set()
     for position, fault in total.faults.items():
-        meter = total.meters[position]
+        stats = total.stats[position]
         if position in total.counted:
-            yield from _of_counted(meter, fault, total)
-        elif fault and fault != Fault.ABSENT and (stand_ins := total.stand_ins(position)):
-            names = ", ".join(total.meters[i].sensor.name for i in stand_ins)
-            if meter.sensor.device not in replaced:
-                yield f"{meter.title} {symptom(meter, fault)}. Counted in its place: {names}."
-            replaced.add(meter.sensor.device)
+            yield from _frozen(stats, fault, total)
+        elif fault and fault != Fault.ABSENT and (replacements := total.replacements(position)):
+            names = ", ".join(total.sensors[i].name for i in replacements)
+            if stats.sensor.device not in replaced:
+                text = f"{_title(stats)} {symptom(stats, fault)}. Counted in its place: {names}."
+                subject = "" if fault == Fault.UNREAD else f"{_title(stats)} {names}"
+                yield Diagnostic(Code.SENSOR_REPLACED, text, subject)
+            replaced.add(stats.sensor.device)
 
-    counted = [total.meters[i] for i in total.counted]
-    for counter, power in health.counter_and_power_pairs(total.meters):
-        if any(meter is counter for meter in counted) and not health.agree(counter, power):
-            yield (
-                f"{counter.title} gives {counter.integral:.4g} J, but {power.sensor.name} "
-                f"integrates to {power.integral:.4g} J. The counter is counted. {_CHECK}"
+
+def contradicted_counters(total: NodeTotal, remedy: str) -> Iterator[Diagnostic]:
+    """Reports counted counters that disagree with their device's power reading."""
+    for counter, power in health.disagreements(total.stats):
+        if any(total.stats[i] is counter for i in total.counted):
+            text = (
+                f"{_title(counter)} gives {counter.integral:.4g} J, but {power.sensor.name} "
+                f"integrates to {power.integral:.4g} J. The counter is counted. {remedy}"
             )
-    if excess := parts_over_whole(total):
-        title = total.meters[total.wholes[0]].title
-        yield f"{title} {excess} The split by kind is scaled to fit. {_CHECK}"
+            yield Diagnostic(Code.SENSORS_DISAGREE, text, subject=_title(counter))
 
 
-def parts_over_whole(total: Total) -> str:
+def contradicted_whole(total: NodeTotal, remedy: str) -> Iterator[Diagnostic]:
+    """Reports a node or module that reads less than the parts inside it."""
+    if excess := excess_of_parts(total):
+        title = _title(total.stats[total.wholes[0]])
+        text = f"{title} {excess} The split by kind is scaled to fit. {remedy}"
+        yield Diagnostic(Code.PARTS_EXCEED_WHOLE, text, subject=title)
+
+
+def extrapolation(total: NodeTotal) -> Iterator[Diagnostic]:
+    """Reports a modelled estimate whose inputs were often outside what it was fitted to."""
+    for stats in total.stats:
+        if stats.sensor.name == EXTRAPOLATION and stats.mean > _EXTRAPOLATION_TOLERANCE:
+            text = (
+                f"the model was used outside the range of its fit for {stats.mean:.0%} of the "
+                "time, where its stated error does not hold. Fit it to runs like this one."
+            )
+            yield Diagnostic(Code.EXTRAPOLATED, text, subject=EXTRAPOLATION)
+
+
+def shared_node(total: NodeTotal, agent_cpu_s: float, threads: int) -> Iterator[Diagnostic]:
+    """Reports other programs' load. Sensors see it, and an estimate does not."""
+    by_name = {stats.sensor.full_name: stats for stats in total.stats if stats.covered_s}
+    if not total.is_measured or NODE_LOAD not in by_name or JOB_CPU not in by_name:
+        return
+    seconds = by_name[NODE_LOAD].covered_s
+    share = by_name[NODE_LOAD].mean - by_name[JOB_CPU].mean - agent_cpu_s / seconds / threads
+    if seconds >= _SHARED_FOR_S and share >= max(_SHARED_SHARE, _SHARED_THREADS / threads):
+        text = (
+            f"the node was shared: other programs kept {share:.0%} of it busy, and their energy "
+            "is in the total. Ask for whole nodes, as with Slurm's --exclusive."
+        )
+        yield Diagnostic(Code.NODE_SHARED, text, subject=NODE_LOAD)
+
+
+def excess_of_parts(total: NodeTotal) -> str:
+    """Says by how much the parts exceed their whole, or returns "" if they do not."""
     whole_j, parts_j = total.joules(total.wholes), total.joules(total.parts)
-    slack_j = sum(total.meters[i].slack_j for i in (*total.wholes, *total.parts))
-    if parts_j <= whole_j * _TOLERATED_EXCESS + slack_j:
+    slack_j = sum(total.stats[i].slack_j for i in (*total.wholes, *total.parts))
+    if parts_j <= whole_j * _PARTS_TOLERANCE + slack_j:
         return ""
     return f"gives {whole_j:.4g} J, which is less than the {parts_j:.4g} J of its parts."
 
 
-def symptom(meter: Meter, fault: Fault) -> str:
+def symptom(stats: SensorStats, fault: Fault) -> str:
+    """Puts a fault into words that follow the sensor's name."""
     if fault == Fault.FROZEN:
-        return f"was frozen for {meter.still_s:.3g} s"
+        return f"was frozen for {stats.still_s:.3g} s"
     if fault == Fault.STALE:
-        return f"was frozen for {meter.stale_s:.3g} s, as its device took no new reading"
+        return f"was frozen for {stats.stale_s:.3g} s, as its device took no new reading"
     return "could not be read for most of the run"
 
 
-def _of_counted(meter: Meter, fault: Fault | None, total: Total) -> Iterator[str]:
-    if fault == Fault.FROZEN and not meter.integral:
-        yield (
-            f"{meter.title} never moved, so it adds 0 J. Virtual machines often show such "
-            "counters. Set MONEQ_BACKENDS=estimate,proc for an estimate."
+def _frozen(stats: SensorStats, fault: Fault | None, total: NodeTotal) -> Iterator[Diagnostic]:
+    title = _title(stats)
+    if fault == Fault.FROZEN and not stats.integral:
+        text = (
+            f"{title} never moved, so it adds 0 J. Virtual machines often show such counters. "
+            "Set MONEQ_BACKENDS=estimate,proc for an estimate."
         )
+        yield Diagnostic(Code.SENSOR_FROZEN, text)
     elif fault == Fault.STALE:
-        yield f"{meter.title} {symptom(meter, fault)}. Its last value is counted. {_CHECK}"
-    elif health.has_frozen(meter, total.meters):
-        yield f"{meter.title} {symptom(meter, Fault.FROZEN)}, which the total lacks. {_CHECK}"
+        text = f"{title} {symptom(stats, fault)}. Its last value is counted. {SELF_TEST_REMEDY}"
+        yield Diagnostic(Code.SENSOR_FROZEN, text, subject=title)
+    elif health.has_frozen(stats, total.stats):
+        text = f"{title} {symptom(stats, Fault.FROZEN)}, which the total lacks. {SELF_TEST_REMEDY}"
+        yield Diagnostic(Code.SENSOR_FROZEN, text, subject=title)
 
 
-def extrapolation(total: Total) -> Iterator[str]:
-    for meter in total.meters:
-        if meter.sensor.name == EXTRAPOLATION and meter.mean > _BEARABLE_EXTRAPOLATION:
-            yield (
-                f"the model was used outside the range of its fit for {meter.mean:.0%} of the "
-                "time, where its stated error does not hold. Fit it to runs like this one."
-            )
-
-
-def shared_node(total: Total, agent_cpu_s: float) -> Iterator[str]:
-    """Sensors see all that runs on the node. An estimate sees the job alone."""
-    usage = {m.sensor.name: m for m in total.meters if m.backend.name == "proc" and m.covered_s}
-    if not total.is_measured or not usage.keys() >= {"node-load", "job-cpu"}:
-        return
-    threads, seconds = os.cpu_count() or 1, usage["node-load"].covered_s
-    share = usage["node-load"].mean - usage["job-cpu"].mean - agent_cpu_s / seconds / threads
-    if seconds >= _SHARED_FOR_S and share >= max(_SHARED_SHARE, _SHARED_THREADS / threads):
-        yield (
-            f"the node was shared: other programs kept {share:.0%} of it busy, and their energy "
-            "is in the total. Ask for whole nodes, as with Slurm's --exclusive."
-        )
+def _title(stats: SensorStats) -> str:
+    return f"{stats.sensor.backend}: {stats.sensor.name}"

@@ -1,123 +1,98 @@
-"""Whether a sensor can be believed, going by what it and its neighbours have read."""
+"""Whether a sensor is sound, going by what it and the others on its device have read."""
 
 import math
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
 
-from moneq.backends.contract import Backend, Sensor
+from moneq.accounting.sensor import SensorStats
+from moneq.common.hardware import NODE
 
 FROZEN_S = 2.0
-_TOLERANCE = 0.1
-# A standstill must have hidden this many of the counter's steps.
-_HIDDEN_STEPS = 10
-# A counter that lacks less of the run than this is still better than integrated power.
-_BEARABLE_SHARE = 0.01
+# A sensor that lacks no more of the run than this share is as good as a whole one.
+LOSS_TOLERANCE = 0.01
 
-
-class Meter(NamedTuple):
-    """A sensor, with what it has read so far."""
-
-    backend: Backend
-    sensor: Sensor
-    latest: float  # NaN if it never gave a value.
-    integral: float = 0.0
-    peak: float = math.nan
-    covered_s: float = 0.0
-    lost_s: float = 0.0
-    gaps: int = 0
-    resets: int = 0
-    still_s: float = 0.0  # A counter's longest standstill,
-    resumed: float = 0.0  # and the step that ended it.
-    stale_s: float = 0.0  # The longest time for which its device repeated one scan.
-    interval_s: float = 0.0
-
-    @property
-    def title(self) -> str:
-        return f"{self.backend.name}: {self.sensor.name}"
-
-    @property
-    def mean(self) -> float:
-        return self.integral / self.covered_s if self.covered_s else math.nan
-
-    @property
-    def step_s(self) -> float:
-        return max(self.interval_s, self.sensor.refresh_s)
-
-    @property
-    def slack_j(self) -> float:
-        """What its steps in time and in value can add or drop at the run's two edges."""
-        resolution_j = self.sensor.resolution * (1 if self.sensor.is_counter else self.covered_s)
-        return 2 * resolution_j + (2 * self.step_s * self.mean if self.covered_s else 0.0)
+_DISAGREEMENT_TOLERANCE = 0.1
+_COUNTER_ADVANTAGE = 1.1
+_MIN_HIDDEN_STEPS = 10  # A standstill must have hidden this many of the counter's steps.
 
 
 class Fault(Enum):
     ABSENT = auto()  # It only ever read zero, as meters do for hardware that is not there.
     UNREAD = auto()  # It gave nothing for most of the run.
-    FROZEN = auto()
-    STALE = auto()
+    FROZEN = auto()  # It is a counter, and stood still while energy flowed.
+    STALE = auto()  # Its device repeated one reading for most of the run.
 
 
-def fault(meter: Meter, meters: Sequence[Meter]) -> Fault | None:
-    sensor, run_s = meter.sensor, meter.covered_s + meter.lost_s
+def fault(stats: SensorStats, node: Sequence[SensorStats]) -> Fault | None:
+    """Returns what is wrong with one of a node's sensors of power or energy, if anything."""
+    sensor, run_s = stats.sensor, stats.covered_s + stats.lost_s
+    is_counter = sensor.unit == "J"
     # A counter that answers for its own device alone may just have begun at zero.
-    may_be_absent = sensor.kind == "node" or sensor.includes or not sensor.is_counter
-    if may_be_absent and meter.latest == 0 and not meter.integral:
+    may_be_absent = sensor.kind == NODE or sensor.includes or not is_counter
+    if may_be_absent and stats.latest == 0 and not stats.integral:
         return Fault.ABSENT
-    if math.isnan(meter.latest) or meter.lost_s > meter.covered_s:
+    if math.isnan(stats.latest) or stats.lost_s > stats.covered_s:
         return Fault.UNREAD
-    if has_frozen(meter, meters) and meter.still_s > _BEARABLE_SHARE * run_s:
+    if has_frozen(stats, node) and stats.still_s > LOSS_TOLERANCE * run_s:
         return Fault.FROZEN
-    if not sensor.is_counter and meter.stale_s >= max(FROZEN_S, run_s / 2):
+    if not is_counter and stats.stale_s >= max(FROZEN_S, run_s / 2):
         return Fault.STALE
     return None
 
 
-def worth(meter: Meter) -> float:
-    """For choosing among faulty sensors: the time for which it worked. A counter has an edge."""
-    still_s = max(meter.still_s, meter.stale_s)
-    working_s = meter.covered_s - still_s * (still_s >= FROZEN_S)
-    return working_s * (1 + _TOLERANCE * meter.sensor.is_counter)
+def usefulness(stats: SensorStats) -> float:
+    """Ranks faulty sensors by the time for which they worked, with an advantage for a counter."""
+    working_s = stats.covered_s
+    if (still_s := max(stats.still_s, stats.stale_s)) >= FROZEN_S:
+        working_s -= still_s
+    return working_s * _COUNTER_ADVANTAGE if stats.sensor.unit == "J" else working_s
 
 
-def has_frozen(meter: Meter, meters: Sequence[Meter]) -> bool:
-    """Whether a counter stood still while energy flowed, and did not make up for it."""
-    sensor = meter.sensor
-    if meter.still_s < max(FROZEN_S, 2 * sensor.refresh_s) or meter.backend.is_estimate:
+def has_frozen(stats: SensorStats, node: Sequence[SensorStats]) -> bool:
+    """Returns whether a counter stood still while energy flowed, and did not make up for it."""
+    sensor = stats.sensor
+    if stats.still_s < max(FROZEN_S, 2 * sensor.refresh_s) or sensor.is_estimate:
         return False
-    if not meter.integral:
+    if not stats.integral:
         return True
-    # A node always draws power, so its meter is its own witness.
-    witnesses = [*on_device(meter, meters), *[meter] * (sensor.kind == "node")]
-    watts = max((witness.mean for witness in witnesses if witness.covered_s), default=0.0)
-    hidden_j = watts * meter.still_s
-    return hidden_j > _HIDDEN_STEPS * sensor.resolution and meter.resumed < hidden_j / 2
+    references = on_same_device(stats, node)
+    if sensor.kind == NODE:  # A node always draws power, so its own mean will do.
+        references.append(stats)
+    watts = max((other.mean for other in references if other.covered_s), default=0.0)
+    hidden_j = watts * stats.still_s
+    return hidden_j > _MIN_HIDDEN_STEPS * sensor.resolution and stats.resumed < hidden_j / 2
 
 
-def counter_and_power_pairs(meters: Sequence[Meter]) -> Iterator[tuple[Meter, Meter]]:
-    """Two back ends may mean slightly different things by one device, so pairs are within one."""
-    for counter in meters:
-        if counter.sensor.unit == "J" and not fault(counter, meters):
-            for power in on_device(counter, meters):
-                is_own = power.backend is counter.backend and power.sensor.unit == "W"
-                if is_own and not fault(power, meters):
+def disagreements(node: Sequence[SensorStats]) -> Iterator[tuple[SensorStats, SensorStats]]:
+    """Yields each sound counter that its device's power reading contradicts, with that reading.
+
+    Two back ends may mean slightly different things by one device, so a pair is within one.
+    """
+    for counter in node:
+        if counter.sensor.unit != "J" or fault(counter, node):
+            continue
+        for power in on_same_device(counter, node):
+            is_own = power.sensor.backend == counter.sensor.backend and power.sensor.unit == "W"
+            if is_own and not fault(power, node):
+                if not _agree(counter, power):
                     yield counter, power
-                    break
+                break
 
 
-def agree(one: Meter, other: Meter) -> bool:
+def on_same_device(stats: SensorStats, node: Sequence[SensorStats]) -> list[SensorStats]:
+    """Returns the other sensors of power or energy that measure this one's device."""
+    device = stats.sensor.device
+    return [
+        other
+        for other in node
+        if device and other is not stats and other.sensor.is_energy
+        if other.sensor.device == device
+    ]
+
+
+def _agree(one: SensorStats, other: SensorStats) -> bool:
     seconds = min(one.covered_s, other.covered_s)
     if not seconds:
         return True
-    allowed_j = _TOLERANCE * max(one.mean, other.mean) * seconds + max(one.slack_j, other.slack_j)
-    return abs(one.mean - other.mean) * seconds <= allowed_j
-
-
-def on_device(meter: Meter, meters: Sequence[Meter]) -> list[Meter]:
-    device = meter.sensor.device
-    return [
-        other
-        for other in meters
-        if device and other is not meter and other.sensor.is_energy
-        if other.sensor.device == device
-    ]
+    allowed_j = _DISAGREEMENT_TOLERANCE * max(one.mean, other.mean) * seconds
+    return abs(one.mean - other.mean) * seconds <= allowed_j + max(one.slack_j, other.slack_j)

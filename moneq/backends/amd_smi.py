@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64, c_void_p
 
-from moneq.backends.contract import Limit, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Limit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import amd_gpus, gpus

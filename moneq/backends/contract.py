@@ -1,6 +1,6 @@
 """What a back end declares. Reading, unwrapping, counting and storing belong to the agent.
 
-None of it is public. Plug-ins get the part that is in third_party.py.
+None of it is public. Plug-ins get the part that is in plugin_api.py.
 """
 
 import math
@@ -8,68 +8,14 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from importlib import import_module
 from typing import NamedTuple
 
+from moneq.accounting.sensor import Sensor
 from moneq.backends import ALL_BACKENDS
 from moneq.backends.machine import Choices, Machine
-from moneq.backends.probes import Probe
 from moneq.common.hardware import KINDS, NODE, PART_KINDS
 
 UNITS = ("J", "W", "V", "A", "degC", "Hz", "B", "rpm", "1")
 WHOLE = "*"
 DRIVER_REMEDY = "Check the driver's messages with dmesg."
-EXTRAPOLATION = "model-extrapolating"  # The name of the sensor that a modelled estimate comes with.
-
-
-class Sensor(NamedTuple):
-    """One quantity. Of several with one name in a back end, the first that reads is used.
-
-    Of several on one device, the first that works is counted. So a counter goes before a gauge.
-    """
-
-    name: str
-    kind: str
-    unit: str
-    probe: Probe
-    scale: float = 1.0  # `unit` per raw count. For a counter not in joules, `unit` times seconds.
-    is_counter: bool = False  # If it is not in joules, its rate is what is recorded.
-    wraps_at: int | None = None  # The raw value at which a counter is 0 again.
-    resolution: float = 0.0  # The smallest step in `unit`, if that is not `scale`.
-    device: str = ""  # The hardware, named alike by every back end that reaches it.
-    part_of: str = ""  # The device whose energy includes this one's.
-    # Kinds of hardware that it and its like hold all of, whatever other back ends call them.
-    includes: tuple[str, ...] = ()
-    is_summable: bool = True  # False if it is only ever shown.
-    is_draw: bool = True  # False for watts that are a limit or a peak.
-    zero_is_gap: bool = False
-    group: str = ""  # Each group has its own thread and period.
-    refresh_s: float = 0.0  # If that is not the back end's.
-    read_within_s: float = math.inf  # It loses energy if it is left alone for longer.
-    limits: str = ""  # What a user should know before trusting it.
-    may_wrap_at: int | None = None  # Like `wraps_at`, if only some firmware wraps there.
-    is_foreign: bool = False  # The agent sets it, for a GPU that none of the ranks may use.
-    # A fraction that is the mean since the read before, which must be `refresh_s` ago or more.
-    is_activity: bool = False
-    model: str = ""  # The product's name, for a GPU.
-
-    @property
-    def is_events(self) -> bool:
-        return self.is_counter and self.unit == "Hz"
-
-    @property
-    def is_energy(self) -> bool:
-        return self.unit in ("J", "W") and self.is_draw
-
-    @property
-    def is_countable(self) -> bool:
-        """Without a device, nobody knows what it overlaps."""
-        return self.is_energy and self.is_summable and bool(self.device)
-
-    @property
-    def scope(self) -> str:
-        if self.is_foreign:
-            return f"{self.device}, not this job's"
-        if self.part_of and self.part_of != NODE:
-            return f"{self.device}, in {self.part_of}"
-        return "whole node" if self.device == NODE else self.device or "unknown"
 
 
 class Allotment(NamedTuple):
@@ -125,6 +71,7 @@ class Backend:
     is_asked_for = False  # The user chose its sensors, so each that fails is worth a warning.
     access_remedy = "Ask your administrator for read access."
     failure_remedy = DRIVER_REMEDY
+    fallback = ""  # What is done instead, if one of its sensors cannot be read.
     # For the table in the docs.
     reads = needs = checked_against = ""
 
@@ -164,6 +111,10 @@ def completed(sensor: Sensor, backend: Backend) -> Sensor:
         refresh_s=sensor.refresh_s or getattr(backend, "refresh_s", 0),
         is_counter=sensor.is_counter or sensor.unit == "J",
         device=NODE if sensor.kind == "node" else sensor.device,
+        backend=backend.name,
+        meter=sensor.group if backend.groups_are_meters else "",
+        is_estimate=backend.is_estimate,
+        spans_hosts=backend.spans_hosts,
     )
     texts = (sensor.name, sensor.device, sensor.part_of, sensor.group, sensor.limits, sensor.model)
     rules = {

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from moneq.backends.contract import Backend, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Backend, Unavailable
 from moneq.backends.machine import Machine, list_folder
 from moneq.backends.support import perf_events
 

@@ -4,7 +4,8 @@ import errno
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import Backend, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Backend, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer
 from moneq.backends.probes import ScanFile
 from moneq.common.hardware import MI300A_LIMITS, NODE, PART_KINDS

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_double, c_int, c_longlong, c_size_t, c_uint, c_ushort
 from ctypes import create_string_buffer as buffer
 
-from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable, chosen_interval_s
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Allotment, Backend, Unavailable, chosen_interval_s
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Fresh, Out
 from moneq.backends.support import gpm, gpus, nvidia_gpus

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from moneq.backends.contract import Backend, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Backend
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out
 from moneq.backends.support.library import Library

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import Backend, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Backend
 from moneq.backends.machine import Machine
 from moneq.backends.powercap import package_ratings_w
 from moneq.backends.probes import JobCpuTime
-from moneq.common.errors import INSTEAD
 
 _UNKNOWN_PROCESSOR_WATTS = 3.5
 _MODEL_REFRESH_S = 0.1  # As for any counters.
@@ -58,8 +58,9 @@ class Estimate(Backend):
     is_estimate = True
     access_remedy = failure_remedy = (
         "Fit a model to counters that this node has, as `MONEQ_COUNTERS=1 moneq sensors` lists "
-        f"them.{INSTEAD}the job's CPU time is used."
+        "them."
     )
+    fallback = "the job's CPU time is used"
     reads = "The job's CPU time, or the counters of `MONEQ_MODEL`"
     needs = "Nothing"
     checked_against = "Real processes. The watts have not been compared with a meter."

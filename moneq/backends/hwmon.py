@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Allotment, Backend, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_text
 from moneq.backends.probes import TextNumber
 from moneq.common.hardware import device_name

@@ -8,7 +8,8 @@ from ctypes import Array, addressof, c_char, c_void_p, create_string_buffer
 from functools import cache
 from typing import NamedTuple
 
-from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Allotment, Backend, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out
 from moneq.backends.support import gpus, intel_gpus

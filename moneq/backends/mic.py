@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import byref, c_int, c_void_p
 
-from moneq.backends.contract import Backend, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Backend, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Call, Checked, Field, Out, Probe, TableCell
 from moneq.backends.support.library import Library

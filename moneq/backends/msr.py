@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moneq.backends.contract import Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Unavailable
 from moneq.backends.machine import Machine, Processor, list_folder
 from moneq.backends.probes import FileBits
 from moneq.backends.support.rapl import RaplRoute, counter_sites, domain_sensor

@@ -5,7 +5,8 @@ import struct
 from collections.abc import Iterator, Mapping
 from ctypes import byref, c_uint, c_void_p
 
-from moneq.backends.contract import Allotment, Backend, Limit, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Allotment, Backend, Limit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out, Probe
 from moneq.backends.support import gpm, gpus, nvidia_gpus

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Unavailable
 from moneq.backends.machine import Machine, parse_cpu_list, read_integer, read_text
 from moneq.backends.probes import PerfCounter
 from moneq.backends.support.rapl import RaplRoute, counter_sites, domain_sensor

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from moneq.backends.contract import Limit, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Limit, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import TextNumber, origin
 from moneq.backends.support.rapl import RaplRoute, domain_sensor

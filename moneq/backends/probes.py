@@ -236,5 +236,6 @@ Probe = (
 )
 
 
-def origin(probe: Probe) -> str:
-    return getattr(probe, "__name__", "its function") if callable(probe) else probe.path
+def origin(probe: object) -> str:
+    """Returns what a probe reads, for messages."""
+    return str(getattr(probe, "path", None) or getattr(probe, "__name__", "its function"))

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64
 
-from moneq.backends.contract import Limit, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Limit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Element, Field, Out
 from moneq.backends.support import amd_gpus, amd_sysfs, gpus

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from moneq.cli.child_process import CannotRun, Child, shell_status
 from moneq.client.messages import say
-from moneq.common.errors import Error, refusal
+from moneq.common.diagnostics import as_error
+from moneq.common.errors import Error
 from moneq.settings import Settings, resolve
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.refuse("give a limit and a command, as in: moneq cap --gpu 250 -- ./solver")
     settings, problems, _ = resolve({}, os.environ)
     if problems:  # A mistyped MONEQ_SYSROOT or MONEQ_BACKENDS would aim at other hardware.
-        raise refusal(problems)
+        raise as_error(problems)
     if command:
         return _run_capped(command, watts, settings)
     listing = _listing(_search(settings))

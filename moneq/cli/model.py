@@ -95,6 +95,7 @@ def _fit(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> None:
     from dataclasses import asdict
 
+    from moneq.analysis.model import from_runs
     from moneq.analysis.model.prediction import predict
     from moneq.report.text.model import prediction_text
 

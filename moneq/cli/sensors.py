@@ -13,7 +13,8 @@ from moneq.agent.discovery.scan import survey
 from moneq.agent.discovery.trial import Source
 from moneq.backends import entry_points
 from moneq.client.messages import say
-from moneq.common.errors import Error, refusal
+from moneq.common.diagnostics import as_error
+from moneq.common.errors import Error
 from moneq.settings import Settings, resolve
 
 
@@ -31,9 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     settings, problems, _ = resolve({}, os.environ)
     if problems and settings.strict:
-        raise refusal(problems)
+        raise as_error(problems)
     for problem in problems:
-        say(problem)
+        say(problem.message())
 
     # Plug-ins print, and that must not end up inside the JSON.
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
@@ -93,9 +94,7 @@ def _check(found: Survey, settings: Settings) -> dict[str, Any]:
 
     verdicts = examine(found.sources, settings)
     failed = [verdict for verdict in verdicts if verdict.failures]
-    tested = [
-        v for v in verdicts if v.meter.sensor.is_countable and not v.meter.backend.is_estimate
-    ]
+    tested = [v for v in verdicts if v.stats.sensor.is_countable and not v.stats.sensor.is_estimate]
     summary = f"{len(tested) - len(failed)} of {len(tested)} power sensors passed."
     summary = summary if tested else "There is no power sensor to test."
     lacking = {loss.backend for loss in found.losses} - {s.backend.name for s in found.sources}
@@ -115,12 +114,12 @@ def _check(found: Survey, settings: Settings) -> dict[str, Any]:
         "machine": ", ".join(filter(None, facts)),
         "sensors": [
             {
-                "backend": verdict.meter.backend.name,
-                "name": verdict.meter.sensor.name,
+                "backend": verdict.stats.sensor.backend,
+                "name": verdict.stats.sensor.name,
                 "tested": verdict in tested,
                 "rest_w": _known(verdict.rest_w),
                 "load_w": _known(verdict.load_w),
-                "gaps": verdict.meter.gaps,
+                "gaps": verdict.stats.gaps,
                 "failures": verdict.failures,
             }
             for verdict in verdicts

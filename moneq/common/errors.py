@@ -1,7 +1,5 @@
 """The one exception that moneq raises of its own, and how failures are put into words."""
 
-# Opens the sentence of a warning that names the fallback, which strict mode does not take.
-INSTEAD = " Instead, "
 # An import finds these in a run's warnings, to drop those that no longer hold. Files keep them,
 # so they cannot be reworded.
 ESTIMATED = "no power was measured."
@@ -22,11 +20,6 @@ def cause(error: BaseException) -> str:
     if isinstance(error, Error):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def refusal(problems: list[str]) -> Error:
-    """Warnings as one error, without the fallbacks that they name."""
-    return Error("\n".join(problem.partition(INSTEAD)[0] for problem in problems))
 
 
 def from_nodes(text: str, first: str, count: int, nodes: int) -> str:

@@ -220,11 +220,14 @@ static int start_sampling(session *run, const record *shown, int has_described)
 void open_gathered(session *run)
 {
     RECORD(problems);
+    RECORD(hello);
     RECORD(greeting);
     run->is_monitor = run->node->rank == 0;
     if (run->is_monitor && !link_start(&run->agent, &run->facts))
         lose_agent(run, &problems);
-    ask(run, ASK_HELLO, &run->facts, &greeting, &problems);
+    record_join(&hello, &run->facts);
+    record_add_number(&hello, "job_is_strict", run->is_strict);
+    ask(run, ASK_HELLO, &hello, &greeting, &problems);
 
     int has_described = describe_run(run, &greeting, &problems);
     int is_described = record_get(&run->run, "run") != NULL;

@@ -1,13 +1,9 @@
 /* How a problem reaches the user: as one warning, or as strict mode's error. */
 #define _GNU_SOURCE
 #include <inttypes.h>
-#include <string.h>
 #include <sys/utsname.h>
 
 #include "session/session.h"
-
-/* Opens the sentence that names the fallback, which strict mode does not take. */
-#define INSTEAD " Instead, "
 
 const char *host_name(void)
 {
@@ -18,12 +14,10 @@ const char *host_name(void)
 
 void refuse(session *run, int is_shared, const char *problem)
 {
-    const char *fallback = run->is_strict ? strstr(problem, INSTEAD) : NULL;
-    int length = (int)(fallback ? (size_t)(fallback - problem) : strlen(problem));
     if (run->is_strict)
-        record_format(&run->result, "error", "%.*s", length, problem);
+        record_add(&run->result, "error", problem);
     if ((run->is_speaker || !is_shared) && !(run->is_strict && run->raises))
-        moneq_say("%.*s", length, problem);
+        moneq_say("%s", problem);
 }
 
 int settle(session *run, const record *problems)

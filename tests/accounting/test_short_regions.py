@@ -12,7 +12,7 @@ from simulation import MS, START_NS, Node, counter, write
 from workloads import Device, Phase, measured, repeated, sampled
 
 import moneq
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 
 HALF_MS = Device(declared_ms=1, update_ms=0.5)
 ALTERNATING = [("a", 3, 200), ("b", 4, 80)]

@@ -24,9 +24,10 @@ from machines import W, amdgpu_dies, grace_socket
 from planted import Node, set_text, wait_until
 
 import moneq
-from moneq.accounting.health import Fault, Meter, fault
+from moneq.accounting.health import Fault, fault
+from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.accounting.totals import Total
-from moneq.backends.contract import Backend, Sensor, completed
+from moneq.backends.contract import Backend, completed
 from moneq.common.hardware import NODE, PART_KINDS
 
 
@@ -160,7 +161,9 @@ def backend(name):
 
 def meter(source, name, kind, integral, unit="J", still=(0, 0), seconds=10, **declared):
     sensor = completed(Sensor(name, kind, unit, time.time, resolution=1, **declared), source)
-    return Meter(source, sensor, 1, integral, covered_s=seconds, still_s=still[0], resumed=still[1])
+    return SensorStats(
+        source, sensor, 1, integral, covered_s=seconds, still_s=still[0], resumed=still[1]
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import time
 
 import pytest
 
+from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery import readout, trial
-from moneq.backends.contract import Backend, Sensor
+from moneq.backends.contract import Backend
 
 
 def test_a_rate_is_right_however_long_the_other_sensors_take():

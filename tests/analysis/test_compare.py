@@ -13,8 +13,8 @@ from scipy import stats
 from simulation import MS, START_NS, Node, described, write
 
 import moneq
+from moneq.accounting.sensor import Sensor
 from moneq.analysis.compare.comparison import compare
-from moneq.backends.contract import Sensor
 from moneq.common import model_file
 from moneq.report.text.comparison import text
 

@@ -13,9 +13,10 @@ import simulation
 from export_runs import run_here
 from simulation import MS, START_NS, Node, described, write
 
+from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery.trial import Source
 from moneq.analysis.model.prediction import Trials, predict
-from moneq.backends.contract import Backend, Sensor, completed
+from moneq.backends.contract import Backend, completed
 from moneq.common import model_file
 
 GHZ = (1.2, 1.6, 2.4, 2.8)

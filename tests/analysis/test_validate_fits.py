@@ -10,8 +10,8 @@ from harness import command
 from simulation import START_NS, Node, described, write
 
 import moneq
+from moneq.accounting.sensor import Sensor
 from moneq.analysis.validate.validation import validate
-from moneq.backends.contract import Sensor
 
 GAIN, OFFSET_W, LAG_S = 1.05, 20.0, 0.3
 TICK_S, BEFORE_S = 0.001, 20  # The load is known this finely, from this long before the run.

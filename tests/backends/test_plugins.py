@@ -95,7 +95,7 @@ def test_a_function_that_fails_or_gives_no_number_is_a_gap(plugins, answer):
         (METER.format('yield Sensor("a", "cpu", "W", "/sys/a")'), "probe must be"),
         (METER.format('yield Sensor("a", "cpu", "W", float, scale=0)'), "scale must be above 0"),
         (METER.format('yield Sensor("a", "cpu", "W", float, 1e-6)'), "positional arguments"),
-        (METER.format('yield Sensor("a", "gpu", "W", float, is_foreign=1)'), "is_foreign"),
+        (METER.format('yield Sensor("a", "gpu", "W", float, is_unassigned=1)'), "is_unassigned"),
         (METER.format('while True: yield Sensor("a", "cpu", "W", float)'), "2048 sensors"),
     ],
 )

@@ -67,9 +67,9 @@ BAD = [
 def test_a_bad_value_is_named_with_its_valid_forms(name, text, form):
     settings, (problem,), _ = resolve({}, {f"MONEQ_{name.upper()}": text})
     assert settings == Settings()
-    assert problem.startswith(f"MONEQ_{name.upper()}=")
-    assert form in problem
-    assert len(problem) < 500
+    assert problem.text.startswith(f"MONEQ_{name.upper()}=")
+    assert form in problem.text
+    assert len(problem.message()) < 500
     with pytest.raises(ValueError, match=form):
         moneq.Initialize(**{name: text})
 
@@ -134,7 +134,7 @@ def test_a_bad_variable_warns_once_and_the_default_is_used(package):
 
 def test_a_misspelt_variable_is_pointed_out():
     environment = {"MONEQ_BACKEND": "proc", "MONEQ_SITE_POLICY": "x", "MONEQ_MEMORY": ""}
-    assert resolve({}, environment).problems == [
+    assert [problem.text for problem in resolve({}, environment).problems] == [
         "MONEQ_BACKEND is not a setting, and is ignored. Use MONEQ_BACKENDS."
     ]
 

@@ -29,7 +29,7 @@ from harness import command, joules, measuring, regions, report
 from simulation import MS, START_NS
 
 import moneq
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 from moneq.exchange.exporters import trace as export_calls
 
 

@@ -23,12 +23,12 @@ from logs import (
 )
 
 import moneq
+from moneq.accounting.sensor import Sensor
 from moneq.analysis import spans
 from moneq.exchange.importers.build import energy_curve, sorted_log
 from moneq.exchange.importers.build.accumulator import Account
 from moneq.exchange.importers.build.attribution import Charger, Rank
 from moneq.exchange.importers.build.region_totals import Ledger
-from moneq.exchange.importers.log import Sensor
 from moneq.store.write.run_file import table
 
 INTO = ("--into", "run.h5")
@@ -84,7 +84,9 @@ def test_gpus_add_to_a_run_that_lacks_them_and_a_second_import_adds_nothing():
 
 def test_a_gpu_that_the_run_measured_counts_once_and_has_the_runs_name():
     devices = ["gpu-0000:07:00.0", "gpu-0000:c1:00.0"]
-    gpus = [steady(Sensor(name, "gpu", "J", name, "node"), 100) for name in devices[::-1]]
+    gpus = [
+        steady(Sensor(name, "gpu", "J", device=name, part_of="node"), 100) for name in devices[::-1]
+    ]
     written(planted_log(gpus, backend="nvml"))
     summary = imported(smi(90, 110), *INTO)
     assert (summary["energy_j"], summary["warnings"]) == (joules(2000), [])

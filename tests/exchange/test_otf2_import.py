@@ -23,7 +23,7 @@ from export_runs import (
 )
 from harness import counted, joules, measuring, regions, report, sensors
 
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 
 otf2 = pytest.importorskip("otf2")
 

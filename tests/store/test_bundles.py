@@ -14,9 +14,9 @@ from planted import burn, wait_until
 from simulation import MS, START_NS, Node, counter, described, write
 
 import moneq
+from moneq.accounting.sensor import Sensor
 from moneq.agent.server.handshake import Member
 from moneq.agent.server.node import Opening
-from moneq.backends.contract import Sensor
 from moneq.common import protocol
 from moneq.store import schema
 from moneq.store.bundle import TABLES, Bundle, as_json, decode, encode, take_whole

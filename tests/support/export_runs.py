@@ -7,7 +7,7 @@ from unittest import mock
 import h5py
 from simulation import MS, START_NS, Node, counter, described, write
 
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 from moneq.cli.main import main
 
 NAMES = ["=1+1", "@SUM(A1)", "-2", '<script>alert("x")</script>', "two\nlines", 'a, "b" c', "%r"]

@@ -11,13 +11,14 @@ import numpy as np
 from harness import report
 
 import moneq
+from moneq.accounting.sensor import Sensor
 from moneq.cli.main import main
 from moneq.exchange.importers.build import import_log
-from moneq.exchange.importers.log import Calls, Log, Options, Samples, Sensor, Stream
+from moneq.exchange.importers.log import Calls, Log, Options, Samples, Stream
 
 START_UNIX_S = 1774101720  # 2026-03-21 14:02:00 UTC
-METER = Sensor("meter", "node", "J", "node")
-PACKAGE = Sensor("package-0", "cpu", "J", "package-0", "node")
+METER = Sensor("meter", "node", "J", device="node")
+PACKAGE = Sensor("package-0", "cpu", "J", device="package-0", part_of="node")
 
 
 def attempt(text, *options, name="log.csv"):

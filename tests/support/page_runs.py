@@ -8,7 +8,7 @@ import simulation
 from simulation import MS, START_NS
 
 import moneq
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 
 HOSTILE = (
     "</script><script>alert(1)",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from simulation import MS, START_NS, WRAPS_AT, Node, counter, described, write
 
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 
 
 class Phase(NamedTuple):

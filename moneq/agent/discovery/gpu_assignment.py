@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from moneq.backends.contract import Allotment, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Allotment
 
 
 class Allotments:
@@ -26,7 +27,7 @@ class Allotments:
         # The CPU on a module is the job's, whoever has the GPU.
         devices = (sensor.device, sensor.part_of) if sensor.kind == "gpu" else (sensor.device,)
         known = [self._by_device[device] for device in devices if device in self._by_device]
-        return sensor._replace(is_foreign=bool(known) and not known[0].usable)
+        return sensor._replace(is_unassigned=bool(known) and not known[0].usable)
 
     def doubts(self) -> dict[str, list[str]]:
         """What a user should know of each device, if it is counted."""

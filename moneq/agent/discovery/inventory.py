@@ -3,31 +3,29 @@
 from collections.abc import Container
 from typing import NamedTuple
 
-from moneq.accounting.health import Meter
-from moneq.accounting.totals import Total
+from moneq.accounting.sensor import Sensor, SensorStats
+from moneq.accounting.totals import NodeTotal
 from moneq.agent.discovery import sensor_json
 from moneq.agent.discovery.trial import Finding, Obstacle, Source
-from moneq.backends.contract import Sensor
-from moneq.backends.probes import Elsewhere
 from moneq.common.protocol import Json
 
 # For GPUs that are there, and of which nothing more is known.
-_UNSEEN_GPUS = ("", Sensor("GPUs", "gpu", "J", Elsewhere("")))
+_UNSEEN_GPUS = Sensor("GPUs", "gpu", "J")
 
 
 class Caveats(NamedTuple):
     """What a bundle needs of the survey."""
 
     remedy: str
-    unread: list[tuple[str, Sensor]]
+    unread: list[Sensor]
     doubts: dict[str, list[str]]
 
     def to_json(self) -> Json:
-        return self._asdict() | {"unread": [(b, sensor_json.to_json(s)) for b, s in self.unread]}
+        return self._asdict() | {"unread": list(map(sensor_json.to_json, self.unread))}
 
     @classmethod
     def from_json(cls, fields: Json) -> "Caveats":
-        unread = [(backend, sensor_json.from_json(sensor)) for backend, sensor in fields["unread"]]
+        unread = list(map(sensor_json.from_json, fields["unread"]))
         return cls(fields["remedy"], unread, fields["doubts"])
 
 
@@ -35,7 +33,7 @@ class Survey(NamedTuple):
     sources: list[Source]
     obstacles: list[Obstacle]  # All of them, for `moneq sensors`.
     losses: list[Obstacle]  # Those that cost this run something it should have had.
-    unread: list[tuple[str, Sensor]]  # With their back ends: sensors that the total might need.
+    unread: list[Sensor]  # Sensors that the total might need.
     doubts: dict[str, list[str]]  # By device. They matter if it is counted.
 
     @property
@@ -58,8 +56,8 @@ class Survey(NamedTuple):
         return Caveats(self.remedy(), self.unread, self.doubts)
 
 
-def first_total(findings: list[Finding]) -> Total:
-    return Total([Meter(s.backend, s.sensor, s.first_value) for f in findings for s in f.sources])
+def first_total(findings: list[Finding]) -> NodeTotal:
+    return NodeTotal([SensorStats(s.sensor, s.first_value) for f in findings for s in f.sources])
 
 
 def summed_up(
@@ -90,10 +88,10 @@ def summed_up(
                     unread.append(_UNSEEN_GPUS)
             elif finding.backend.is_estimate:  # It is no hardware that a total could lack.
                 is_loss = sensor.is_countable
-            elif sensor.is_countable and not sensor.is_foreign:
-                is_news = all(sensor.device != other.device for _, other in unread)
-                is_loss = is_news and total.is_measured and total.lacks(obstacle.backend, sensor)
-                unread.append((obstacle.backend, sensor))
+            elif sensor.is_countable and not sensor.is_unassigned:
+                is_news = all(sensor.device != other.device for other in unread)
+                is_loss = is_news and total.is_measured and total.lacks(sensor)
+                unread.append(sensor)
             else:
                 is_loss = finding.backend.is_asked_for
             losses += [obstacle] * (is_wanted or is_loss)

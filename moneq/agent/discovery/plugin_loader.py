@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 from functools import reduce
 
+from moneq.accounting.sensor import Sensor
 from moneq.agent.imports import import_installed
 from moneq.backends import plugin_api, probes
-from moneq.backends.contract import Backend, Sensor
+from moneq.backends.contract import Backend
 from moneq.backends.machine import Machine
 
 _TRAITS = ("refresh_s", "passing_errors", "access_remedy")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery.trial import READ_TIMEOUT_S, Source
 from moneq.agent.sampling import readers
-from moneq.backends.contract import Sensor
 from moneq.common.timeout import within
 
 _RATE_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 1.0

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from moneq.accounting import checks, health
-from moneq.accounting.health import Fault, Meter
-from moneq.accounting.totals import Total
+from moneq.accounting.health import Fault
+from moneq.accounting.sensor import SensorStats
+from moneq.accounting.totals import NodeTotal
 from moneq.agent.discovery.trial import Source
 from moneq.agent.sampling import recorder
 from moneq.common.files import remove_folder
@@ -30,7 +31,7 @@ _MOST_RATIO_BETWEEN_ROUTES = 2.0
 
 
 class Verdict(NamedTuple):
-    meter: Meter
+    stats: SensorStats
     rest_w: float
     load_w: float
     failures: list[str]
@@ -44,19 +45,19 @@ def examine(sources: list[Source], settings: Settings) -> list[Verdict]:
     try:
         spool.start()
         time.sleep(REST_S)
-        at_rest = spool.total().meters
+        at_rest = spool.total().stats
         _keep_cpus_busy(LOAD_S)
     finally:
         spool.stop()
         remove_folder(spool.folder)
     total = spool.total()
     verdicts = []
-    for position, (rest, meter) in enumerate(zip(at_rest, total.meters, strict=True)):
-        if meter.sensor.is_energy:
-            load_s = meter.covered_s - rest.covered_s
-            load_w = (meter.integral - rest.integral) / load_s if load_s > 0 else math.nan
+    for position, (rest, stats) in enumerate(zip(at_rest, total.stats, strict=True)):
+        if stats.sensor.is_energy:
+            load_s = stats.covered_s - rest.covered_s
+            load_w = (stats.integral - rest.integral) / load_s if load_s > 0 else math.nan
             failures = list(_failures(position, total, load_w))
-            verdicts.append(Verdict(meter, rest.mean, load_w, failures))
+            verdicts.append(Verdict(stats, rest.mean, load_w, failures))
     return verdicts
 
 
@@ -72,16 +73,16 @@ def _keep_cpus_busy(seconds: float) -> None:
         list(pool.map(spin, range(cpus)))
 
 
-def _failures(position: int, total: Total, load_w: float) -> Iterator[str]:
-    meter, fault = total.meters[position], total.faults.get(position)
-    sensor = meter.sensor
+def _failures(position: int, total: NodeTotal, load_w: float) -> Iterator[str]:
+    stats, fault = total.stats[position], total.faults.get(position)
+    sensor = stats.sensor
     # Sensors that are only shown may rightly stand still, as an idle integrated GPU does.
-    if not sensor.is_countable or meter.backend.is_estimate or fault == Fault.ABSENT:
+    if not sensor.is_countable or stats.sensor.is_estimate or fault == Fault.ABSENT:
         return
     if fault == Fault.UNREAD and sensor.zero_is_gap and sensor.part_of:
         return  # Not every board measures its rails.
     if fault:
-        yield f"It {checks.symptom(meter, fault)}."
+        yield f"It {checks.symptom(stats, fault)}."
         return
     lowest, highest = _PLAUSIBLE_W[sensor.kind]
     if load_w < lowest or load_w > highest:
@@ -89,23 +90,24 @@ def _failures(position: int, total: Total, load_w: float) -> Iterator[str]:
             f"It reads {load_w:.4g} W under load, where a {sensor.kind} sensor should read "
             f"{lowest:g} to {highest:g} W. Its unit may be wrong."
         )
-    pairs = list(health.counter_and_power_pairs(total.meters))
-    for counter, power in pairs:
-        if counter is meter and not health.agree(counter, power):
+    for counter, power in health.disagreements(total.stats):
+        if counter is stats:
             yield _disagreement(counter, power)
-    for other in health.on_device(meter, total.meters[position:]):
-        is_stranger = other.backend is not meter.backend and not health.fault(other, total.meters)
-        if is_stranger and max(meter.mean, other.mean) > _MOST_RATIO_BETWEEN_ROUTES * min(
-            meter.mean, other.mean
+    for other in health.on_same_device(stats, total.stats[position:]):
+        is_stranger = other.sensor.backend != sensor.backend and not health.fault(
+            other, total.stats
+        )
+        if is_stranger and max(stats.mean, other.mean) > _MOST_RATIO_BETWEEN_ROUTES * min(
+            stats.mean, other.mean
         ):
-            yield _disagreement(meter, other)
-    if total.wholes[:1] == [position] and (excess := checks.parts_over_whole(total)):
+            yield _disagreement(stats, other)
+    if total.wholes[:1] == [position] and (excess := checks.excess_of_parts(total)):
         yield f"It {excess}"
 
 
-def _disagreement(meter: Meter, other: Meter) -> str:
-    ratio = f", a ratio of {meter.mean / other.mean:.4g}" if other.mean else ""
+def _disagreement(stats: SensorStats, other: SensorStats) -> str:
+    ratio = f", a ratio of {stats.mean / other.mean:.4g}" if other.mean else ""
     return (
-        f"It gives {meter.mean:.4g} W, but {other.backend.name}/{other.sensor.name} gives "
+        f"It gives {stats.mean:.4g} W, but {other.sensor.full_name} gives "
         f"{other.mean:.4g} W{ratio}. They disagree, and a unit may be wrong."
     )

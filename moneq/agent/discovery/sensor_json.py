@@ -1,7 +1,7 @@
 """A sensor as JSON, for a process that uses what was read and does not read."""
 
+from moneq.accounting.sensor import Sensor
 from moneq.backends import probes
-from moneq.backends.contract import Sensor
 from moneq.common.protocol import Json
 
 

@@ -9,9 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from moneq import _sampler
+from moneq.accounting.sensor import Sensor
 from moneq.agent.sampling import readers
 from moneq.backends import contract, probes
-from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
+from moneq.backends.contract import Allotment, Backend, Unavailable
 from moneq.backends.machine import Machine, NeedsOwnProcess
 from moneq.common.errors import cause
 from moneq.common.timeout import Overdue, within
@@ -47,6 +48,7 @@ class Obstacle(NamedTuple):
     remedy: str
     sensor: Sensor | None = None  # If only this one is affected.
     is_fault: bool = False  # Not just hardware that is absent.
+    fallback: str = ""  # What is done instead.
 
     def __str__(self) -> str:
         return f"{self.backend}: {self.reason}. {self.remedy}"
@@ -200,5 +202,8 @@ class _Trial:
         reason = f"cannot read {sensor.name} from {probes.origin(sensor.probe)} ({why})"
         is_absent = not may_pass and error.errno in self._backend.absent_errors
         (self._absent if is_absent else self._obstacles).setdefault(
-            sensor.name, Obstacle(self._backend.name, reason, remedy, sensor, not may_pass)
+            sensor.name,
+            Obstacle(
+                self._backend.name, reason, remedy, sensor, not may_pass, self._backend.fallback
+            ),
         )

@@ -4,12 +4,12 @@ import errno
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from moneq import _sampler
+from moneq.accounting.sensor import Sensor
 from moneq.agent import processes
 from moneq.backends import probes
-from moneq.backends.contract import Sensor
 
 _Shared = TypeVar("_Shared")
 
@@ -38,7 +38,7 @@ class Opener:
             wraps_at=sensor.wraps_at and min(sensor.wraps_at * multiplier, 2**64),
             resolution=sensor.resolution or sensor.scale / multiplier,
         )
-        return scaled, self._reader(sensor.probe, sensor.group, multiplier)
+        return scaled, self._reader(cast(probes.Probe, sensor.probe), sensor.group, multiplier)
 
     def _reader(self, probe: probes.Probe, group: str, multiplier: int = 1) -> _sampler.Reader:
         match probe:
@@ -138,7 +138,7 @@ def _frequency(probe: probes.JobFrequency, cpus: set[int]) -> _sampler.MeanReade
     return _sampler.MeanReader([_sampler.TextReader(file, [0]) for file in files[::stride]])
 
 
-def _is_real(probe: probes.Probe) -> bool:
+def _is_real(probe: object) -> bool:
     if isinstance(probe, probes.Checked | probes.Fresh):
         return _is_real(probe.value)
     return probe.code in "fd" if isinstance(probe, probes.Field) else callable(probe)

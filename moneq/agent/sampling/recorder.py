@@ -6,7 +6,7 @@ import stat
 import time
 
 from moneq import _sampler
-from moneq.accounting.totals import Total
+from moneq.accounting.totals import NodeTotal
 from moneq.agent.discovery.trial import Source
 from moneq.agent.sampling import spool
 from moneq.agent.sampling.schedule import Plan, plans
@@ -14,7 +14,8 @@ from moneq.agent.sampling.spool import Sizes, Spool
 from moneq.agent.sampling.streams import EDGE_TIMEOUT_S, Streams
 from moneq.agent.sampling.worker import Deputy
 from moneq.common import private_files
-from moneq.common.errors import INSTEAD, Error, cause
+from moneq.common.diagnostics import Diagnostic, setup_problem
+from moneq.common.errors import Error, cause
 from moneq.common.files import remove_folder
 from moneq.settings import Settings
 
@@ -57,7 +58,7 @@ class Recording(Spool):
         self.agent_cpu_s = sum(sampler.cpu_s for sampler in self._samplers)
         self.end_ns = end_ns  # Last, since a checkpoint takes it to mean that all is there.
 
-    def reach_ns(self, total: Total) -> int:
+    def reach_ns(self, total: NodeTotal) -> int:
         """A checkpoint that is taken during the stop must not seem to outlast the run."""
         reach_ns = super().reach_ns(total)
         return min(reach_ns, self._stopped_ns or reach_ns)
@@ -94,7 +95,7 @@ def prepare(
     settings: Settings,
     ranks: int,
     name: str,
-    problems: list[str],
+    problems: list[Diagnostic],
     spares: int = 0,
 ) -> Recording:
     """Makes the spool in the first place that is safe and has room for it."""
@@ -112,10 +113,11 @@ def prepare(
             failures.append(f"{place} ({cause(error)})")
             continue
         if settings.spool not in (None, place):
-            problems.append(
+            text = (
                 f"cannot put the spool in {failures[0]}. Set MONEQ_SPOOL to a node-local folder "
-                f"that you can write to.{INSTEAD}{place} is used."
+                "that you can write to."
             )
+            problems.append(setup_problem(text, f"{place} is used"))
         return recording
     raise Error(
         f"cannot put the spool in {' or '.join(failures)}. Set MONEQ_SPOOL to a folder with "

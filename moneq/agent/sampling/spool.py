@@ -6,8 +6,8 @@ import os
 from typing import NamedTuple
 
 from moneq import _sampler
-from moneq.accounting.health import Meter
-from moneq.accounting.totals import Total
+from moneq.accounting.sensor import SensorStats
+from moneq.accounting.totals import NodeTotal
 from moneq.agent.discovery import sensor_json
 from moneq.agent.discovery.trial import Source
 from moneq.agent.sampling import readers
@@ -20,9 +20,7 @@ from moneq.common.protocol import Json
 USUAL_PLACES = ("/dev/shm", "/tmp")
 MANIFEST = "manifest"
 # Raise it with any change to the manifest, or to the layout of the spool's other files.
-VERSION = 4
-
-_BACKEND_TRAITS = ("name", "is_estimate", "spans_hosts", "groups_are_meters")
+VERSION = 5
 
 
 class Sizes(NamedTuple):
@@ -86,12 +84,10 @@ class Spool:
 
     def describe(self) -> Json:
         """All that `reopen` needs."""
-        backends = {s.backend.name: s.backend for plan in self.plans for s in plan.sources}
         return {
             "sizes": self.sizes,
-            "backends": [{t: getattr(b, t) for t in _BACKEND_TRAITS} for b in backends.values()],
             "plans": [
-                ([(s.backend.name, sensor_json.to_json(s.sensor)) for s in plan.sources], *plan[1:])
+                ([sensor_json.to_json(s.sensor) for s in plan.sources], *plan[1:])
                 for plan in self.plans
             ],
             "state": [self.start_ns, self.end_ns, self.agent_cpu_s, self.fates],
@@ -100,23 +96,22 @@ class Spool:
 
     @classmethod
     def reopen(cls, folder: str, described: Json) -> "Spool":
-        backends = {traits["name"]: _backend_with(traits) for traits in described["backends"]}
 
-        def source(backend: str, sensor: Json) -> Source:
-            return Source(backends[backend], sensor_json.from_json(sensor), _sampler.Reader(), 0.0)
+        def source(sensor: Json) -> Source:
+            return Source(Backend(), sensor_json.from_json(sensor), _sampler.Reader(), 0.0)
 
-        plans = [Plan([source(*s) for s in own], *pace) for own, *pace in described["plans"]]
+        plans = [Plan([source(s) for s in own], *pace) for own, *pace in described["plans"]]
         spool = cls(folder, plans, Sizes(*described["sizes"]), exists=True)
         spool.start_ns, spool.end_ns, spool.agent_cpu_s, spool.fates = described["state"]
         spool._late = {s for s, late in zip(spool.streams, described["late"], strict=True) if late}
         return spool
 
-    def total(self) -> Total:
+    def total(self) -> NodeTotal:
         """Its meters are in the order of `columns`."""
         now_ns = self.end_ns or self._now_ns()
-        return Total([self._meter(*column, now_ns) for column in self.columns])
+        return NodeTotal([self._meter(*column, now_ns) for column in self.columns])
 
-    def reach_ns(self, total: Total) -> int:
+    def reach_ns(self, total: NodeTotal) -> int:
         """The run's end, or else the latest sample that is in the total."""
         streams = [self.columns[position][1] for position in total.counted] or self.streams
         return self.end_ns or self._latest_ns(streams)
@@ -131,14 +126,13 @@ class Spool:
     def _is_stuck(self, plan: Plan, stream: _sampler.Stream, now_ns: int) -> bool:
         return (now_ns - stream.progress()["latest_ns"]) * 1e-9 > plan.interval_s + EDGE_TIMEOUT_S
 
-    def _meter(self, plan: Plan, stream: _sampler.Stream, column: int, now_ns: int) -> Meter:
+    def _meter(self, plan: Plan, stream: _sampler.Stream, column: int, now_ns: int) -> SensorStats:
         # In this order, a sample between the two reads does not look like time that was lost.
         progress, sums = stream.progress(), stream.sums(column)
         span_ns = progress["latest_ns"] - progress["first_ns"]
         if stream in self._late or (not self.end_ns and self._is_stuck(plan, stream, now_ns)):
             span_ns = now_ns - self.start_ns
-        return Meter(
-            plan.sources[column].backend,
+        return SensorStats(
             plan.sources[column].sensor,
             sums["latest"],
             sums["integral"],
@@ -152,12 +146,6 @@ class Spool:
             stale_s=progress["stale_ns"] * 1e-9,
             interval_s=plan.interval_s,
         )
-
-
-def _backend_with(traits: Json) -> Backend:
-    backend = Backend()
-    vars(backend).update(traits)
-    return backend
 
 
 def _shapes(folder: str, plans: list[Plan], memory: int) -> list[Shape]:

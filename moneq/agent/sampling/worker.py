@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from moneq import _sampler
+from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery import sensor_json, trial
 from moneq.agent.discovery.trial import Finding, Obstacle, Source
 from moneq.agent.sampling import worker_main
 from moneq.agent.sampling.streams import EDGE_TIMEOUT_S, Shape
-from moneq.backends.contract import Allotment, Backend, Sensor, Unavailable
+from moneq.backends.contract import Allotment, Backend, Unavailable
 from moneq.common import protocol
 from moneq.common.errors import Error, cause
 from moneq.common.protocol import Json

@@ -14,11 +14,12 @@ import warnings
 from contextlib import suppress
 
 from moneq import _sampler
+from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery import sensor_json, trial
 from moneq.agent.discovery.trial import Source
 from moneq.agent.sampling import readers
 from moneq.agent.sampling.streams import Shape, Streams
-from moneq.backends.contract import Backend, Sensor, Unavailable
+from moneq.backends.contract import Backend, Unavailable
 from moneq.backends.machine import Machine
 from moneq.common import protocol
 from moneq.common.errors import cause

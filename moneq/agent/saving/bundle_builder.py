@@ -1,17 +1,19 @@
 """Turns a spool into the node's bundle: its total, its regions and its doubts."""
 
 import math
+import os
 import sys
 from typing import Any
 
 from moneq.accounting import checks
-from moneq.accounting.totals import Total
+from moneq.accounting.sensor import Sensor
+from moneq.accounting.totals import NodeTotal
 from moneq.agent.discovery.inventory import Caveats
 from moneq.agent.redaction import redact
 from moneq.agent.sampling.spool import Spool
 from moneq.agent.saving import downsampling, region_errors
-from moneq.backends.contract import Sensor
 from moneq.backends.probes import JobCpuTime
+from moneq.common.diagnostics import messages
 from moneq.common.errors import ESTIMATED
 from moneq.store import schema
 from moneq.store.bundle import TABLES, Bundle, Document, as_json, encode
@@ -29,7 +31,7 @@ class Bundler:
     def __init__(self, identity: Document, caveats: Caveats, spool: Spool) -> None:
         self._identity, self._caveats, self._spool = identity, caveats, spool
         self._total = total = spool.total()
-        self._counted = [total.meters[position] for position in total.counted]
+        self._counted = [total.stats[position] for position in total.counted]
         end_ns, clocks = spool.reach_ns(total), spool.clocks
         self.duration_s = (end_ns - spool.start_ns) / 1e9
 
@@ -41,7 +43,7 @@ class Bundler:
         self._charges = {
             position: self._shares([stream.charge(s, column) for s in self._slots], meter.integral)
             for position, (_, stream, column) in enumerate(spool.columns)
-            if (meter := total.meters[position]).sensor.is_energy or meter.sensor.is_events
+            if (meter := total.stats[position]).sensor.is_energy or meter.sensor.is_events
         }
         self._errors = region_errors.by_region(
             spool,
@@ -80,7 +82,7 @@ class Bundler:
         )
         document = self._sums(energies) | self._texts(notes) | {"streams": streams}
         document["warnings"] += [downsampling.THINNED] * (has_timelines and not fit.is_whole)
-        sensors = [[_declared(s.backend.name, s.sensor) for s in p.sources] for p in spool.plans]
+        sensors = [[_declared(s.sensor.backend, s.sensor) for s in p.sources] for p in spool.plans]
         arrays = [tables[name] for name in TABLES] + timelines
         return encode(Bundle(document, identity["run"], as_json(sensors), arrays))
 
@@ -110,7 +112,7 @@ class Bundler:
         ranks = sorted({*self._ranks, *self._identity["guest_ranks"]})
         return {
             "rank_nodes": [(rank, 0) for rank in ranks],
-            "node_sensors": [self._sensor_row(i) for i in range(len(self._total.meters))],
+            "node_sensors": [self._sensor_row(i) for i in range(len(self._total.stats))],
             "node_regions": [(0, *row) for row in _numbered(energies) if self._counted],
             "sensor_regions": self._charge_rows(of_events=False),
             "counter_regions": self._charge_rows(of_events=True),
@@ -126,13 +128,13 @@ class Bundler:
         return [
             (0, position, *row)
             for position, charges in self._charges.items()
-            if self._total.meters[position].sensor.is_events == of_events
-            if not of_events or self._total.meters[position].covered_s
+            if self._total.stats[position].sensor.is_events == of_events
+            if not of_events or self._total.stats[position].covered_s
             for row in _numbered(charges)
         ]
 
     def _sensor_row(self, position: int) -> _Row:
-        meter, progress = self._total.meters[position], self._spool.columns[position][1].progress()
+        meter, progress = self._total.stats[position], self._spool.columns[position][1].progress()
         return (
             *(0, position, position in self._total.counted),
             *(meter.integral if meter.sensor.is_energy else math.nan, meter.mean, meter.peak),
@@ -180,9 +182,9 @@ class Bundler:
     def _texts(self, notes: dict[str, list[str]]) -> Document:
         identity, caveats = self._identity, self._caveats
         total, counted = self._total, self._counted
-        lacks_guests = identity["guest_ranks"] and not any(m.backend.spans_hosts for m in counted)
+        lacks_guests = identity["guest_ranks"] and not any(m.sensor.spans_hosts for m in counted)
         estimate = counted[:1] if total.is_estimated else []
-        sharing = list(checks.shared_node(total, self._spool.agent_cpu_s))
+        sharing = messages(checks.shared_node(total, self._spool.agent_cpu_s, os.cpu_count() or 1))
         texts = {
             "shown": [*identity["shown"], *self._spool.clocks.faults(), *notes.get("shown", ())],
             "unshown": identity["unshown"],
@@ -192,14 +194,20 @@ class Bundler:
                     f"{name}: {why}, so its sensors stopped."
                     for name, why in self._spool.fates.items()
                 ),
-                *checks.losses(total),
+                *messages(checks.gaps(total)),
                 *[_LACKS_GUESTS] * bool(lacks_guests),
             ],
             "warnings": [
                 *(f"{ESTIMATED} {m.sensor.limits} {caveats.remedy}" for m in estimate),
                 *identity["doubts"],
-                *checks.doubts(total),
-                *checks.extrapolation(total),
+                *messages(
+                    [
+                        *checks.faulty_sensors(total),
+                        *checks.contradicted_counters(total, checks.SELF_TEST_REMEDY),
+                        *checks.contradicted_whole(total, checks.SELF_TEST_REMEDY),
+                    ]
+                ),
+                *messages(checks.extrapolation(total)),
                 *(text for m in counted for text in caveats.doubts.get(m.sensor.device, ())),
                 *sharing,
                 *identity["shortcomings"],
@@ -228,8 +236,8 @@ def _declared(backend: str, sensor: Sensor) -> Document:
     }
 
 
-def _cpu_time_s(total: Total) -> float:
-    for meter in total.meters:
+def _cpu_time_s(total: NodeTotal) -> float:
+    for meter in total.stats:
         if isinstance(meter.sensor.probe, JobCpuTime):
             return meter.integral / meter.sensor.scale * 1e-9
     return math.nan

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from moneq import _sampler
 from moneq.accounting.power_fit import Fit, Misplaced, Steps, against_the_rest
-from moneq.accounting.totals import Total
+from moneq.accounting.totals import NodeTotal
 from moneq.agent.sampling.spool import Spool
 
 # A sensor may update more often than it declares, so its mean lag is not known exactly.
@@ -41,7 +41,7 @@ class RegionError(NamedTuple):
 
 def by_region(
     spool: Spool,
-    total: Total,
+    total: NodeTotal,
     times: Sequence[Sequence[tuple[int, int, int, int, bool]]],
     charges_j: Mapping[int, Mapping[int, float]],
 ) -> dict[int, RegionError]:
@@ -62,7 +62,7 @@ def by_region(
         if usages and (own := [i for i in total.counted if spool.columns[i][1] is stream]):
             steps = Steps(max(plan.interval_s, plan.refresh_s), plan.refresh_s, plan.resolution_j)
             sums_j = {slot: sum(charges_j[i][slot] for i in own) for slot in usages}
-            mean_w = sum(total.meters[i].mean for i in own if total.meters[i].covered_s)
+            mean_w = sum(total.stats[i].mean for i in own if total.stats[i].covered_s)
             ranks = sum(map(bool, times))
             streams.append(_StreamErrors(stream, steps, usages, children, ranks, sums_j, mean_w))
     return {slot: _sum([stream.of(slot) for stream in streams]) for slot in usages if streams}

@@ -16,8 +16,8 @@ def reading(recording: Recording) -> bytes:
     levels = [stream.sums(column)["level"] for _, stream, column in recording.columns]
     emon = {
         meter.sensor.name: level
-        for meter, level in zip(total.meters, levels, strict=True)
-        if meter.backend.name == "emon"
+        for meter, level in zip(total.stats, levels, strict=True)
+        if meter.sensor.backend == "emon"
     }
     volts, amps = (
         [emon.get(f"{domain}-dca{n}-{quantity}", 0.0) for domain in DOMAINS for n in _SUPPLIES]
@@ -25,7 +25,7 @@ def reading(recording: Recording) -> bytes:
     )
     watts = [voltage * current for voltage, current in zip(volts, amps, strict=True)]
     for domain, kind in enumerate(() if emon else _KINDS):
-        parts = (i for i in (*total.counted, *total.parts) if total.meters[i].sensor.kind == kind)
+        parts = (i for i in (*total.counted, *total.parts) if total.stats[i].sensor.kind == kind)
         watts[domain * len(_SUPPLIES)] = sum(levels[i] for i in parts)
     values = (sum(levels[i] for i in total.counted), bool(emon), *watts, *volts, *amps)
     return struct.pack(f"{len(values)}d", *values)

@@ -13,6 +13,7 @@ from moneq.agent.redaction import redact_command
 from moneq.agent.server import output_path
 from moneq.backends import entry_points
 from moneq.common import gpu_visibility
+from moneq.common.diagnostics import Diagnostic
 from moneq.common.gpu_visibility import View
 from moneq.common.protocol import Json, Record
 from moneq.store import staging
@@ -52,7 +53,7 @@ class Introduction:
         stems = [os.path.join(self.settings.sysroot, stem) for stem in gpu_visibility.DEVICE_STEMS]
         return {"gpu_variable": gpu_visibility.VARIABLES, "device_stem": stems}
 
-    def describe(self, ranks: int, is_strict: bool, problems: list[str]) -> Json | None:
+    def describe(self, ranks: int, is_strict: bool, problems: list[Diagnostic]) -> Json | None:
         """The run, for all its nodes. None if its file could be written nowhere."""
         words = self.facts.all("word") or processes.command_of(self.facts.number("pid"))
         run_id, output = os.urandom(6).hex(), None

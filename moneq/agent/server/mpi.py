@@ -14,6 +14,7 @@ from moneq.agent.server import bgq_domains, handshake, output_path
 from moneq.agent.server.handshake import Introduction, Member
 from moneq.agent.server.node import Node, Opening
 from moneq.common import protocol
+from moneq.common.diagnostics import Diagnostic, messages
 from moneq.common.errors import Error, cause
 from moneq.common.protocol import Json, Record
 from moneq.store import staging
@@ -108,16 +109,17 @@ class Service:
         self._introduction = own = Introduction(facts)
         return own.questions() | {
             "may_be_on_card": "emon" in (own.settings.backends or ["emon"]),
-            "problem": own.problems,
+            "problem": messages(own.problems, bool(facts.number("job_is_strict"))),
             "note": own.notes,
         }
 
     def _open(self, kind: bytes, request: Record, own: Introduction) -> Json:
         if kind == protocol.DESCRIBE:
-            problems: list[str] = []
-            run = own.describe(request.number("ranks"), bool(request.number("strict")), problems)
+            problems: list[Diagnostic] = []
+            is_strict = bool(request.number("strict"))
+            run = own.describe(request.number("ranks"), is_strict, problems)
             described = handshake.for_ranks(run) | handshake.for_agents(run) if run else {}
-            return described | {"problem": problems}
+            return described | {"problem": messages(problems, is_strict)}
         if kind == protocol.PREPARE:
             node, answers = request.split("members")
             _, *members = answers.split("rank")
@@ -128,7 +130,8 @@ class Service:
         if not self._opening:
             raise Error("no run is open")
         self._node = opened = Node(self._opening)
-        return opened.places() | {"problem": opened.problems}
+        is_strict = opened.identity["run"]["strict"]
+        return opened.places() | {"problem": messages(opened.problems, is_strict)}
 
     def _answer_for(self, node: Keeper, kind: bytes, request: Record) -> Json | bytes:
         match kind:

@@ -1,7 +1,7 @@
 """A node's part in a run: finding its sensors, recording, and taking checkpoints."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
 from moneq.agent import processes
@@ -13,7 +13,8 @@ from moneq.agent.saving import via_mpi
 from moneq.agent.saving.checkpoints import Checkpoints
 from moneq.agent.saving.spool_owner import Keeper
 from moneq.agent.server.handshake import Introduction, Member
-from moneq.common.errors import INSTEAD, Error, cause
+from moneq.common.diagnostics import Diagnostic, setup_problem
+from moneq.common.errors import Error, cause
 from moneq.common.protocol import Json
 from moneq.store import staging
 
@@ -82,22 +83,7 @@ class Node(Keeper):
         self._checkpoints: Checkpoints | None = None
         self._shown = own.facts.all("shown")
         self.survey = opening.conclude()
-        self.problems = [str(loss) for loss in self.survey.losses]
-        if not opening.has_chosen_cpus:
-            self.problems.append(
-                "the job may use none of the CPUs in MONEQ_AGENT_CPUS. Name one that is in its "
-                f"allocation.{INSTEAD}the agent shares the job's CPUs."
-            )
-        if not self.survey.in_total:
-            self.problems.append(
-                "no power sensor can be read, so no energy is recorded. Add estimate to "
-                f"MONEQ_BACKENDS for an estimate. {self.survey.remedy()}"
-            )
-        elif self.survey.is_estimated and identity["run"]["strict"] and not own.settings.backends:
-            self.problems.append(
-                f"no power sensor can be read. {self.survey.remedy()} To accept an estimate, "
-                "set MONEQ_BACKENDS=estimate,proc."
-            )
+        self.problems = list(_problems(opening, self.survey))
         name = f"moneq-{identity['run']['id']}-{min(identity['ranks'])}"
         spares = _SPARE_RANKS + len(ranks) if expects_more or own.is_wrapper else 0
         self.recording = recorder.prepare(
@@ -177,3 +163,26 @@ class Node(Keeper):
         self.recording.silence_the_dead()
         if self.recording.start_ns and self._may_recount:
             self.recording.recount()
+
+
+def _problems(opening: Opening, survey: Survey) -> Iterator[Diagnostic]:
+    """Reports what the node cannot measure, or cannot do as the settings ask."""
+    for loss in survey.losses:
+        yield setup_problem(str(loss), loss.fallback)
+    if not opening.has_chosen_cpus:
+        yield setup_problem(
+            "the job may use none of the CPUs in MONEQ_AGENT_CPUS. Name one that is in its "
+            "allocation.",
+            "the agent shares the job's CPUs",
+        )
+    is_strict = opening.identity["run"]["strict"]
+    if not survey.in_total:
+        yield setup_problem(
+            "no power sensor can be read, so no energy is recorded. Add estimate to "
+            f"MONEQ_BACKENDS for an estimate. {survey.remedy()}"
+        )
+    elif survey.is_estimated and is_strict and not opening.introduction.settings.backends:
+        yield setup_problem(
+            f"no power sensor can be read. {survey.remedy()} To accept an estimate, "
+            "set MONEQ_BACKENDS=estimate,proc."
+        )

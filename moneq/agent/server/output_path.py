@@ -6,10 +6,11 @@ import time
 from contextlib import suppress
 
 from moneq.common import files, private_files
-from moneq.common.errors import INSTEAD, cause
+from moneq.common.diagnostics import Diagnostic, setup_problem
+from moneq.common.errors import cause
 
 
-def choose(wanted: str | None, program: str, run_id: str, problems: list[str]) -> str | None:
+def choose(wanted: str | None, program: str, run_id: str, problems: list[Diagnostic]) -> str | None:
     """The wanted path or the nearest that can be written, or None if there is none."""
     failure = ""
     for place in dict.fromkeys(filter(None, (wanted, ".", os.environ.get("TMPDIR"), "/tmp"))):
@@ -27,9 +28,9 @@ def choose(wanted: str | None, program: str, run_id: str, problems: list[str]) -
             )
             continue
         if failure:
-            problems.append(f"{failure}{INSTEAD}the output goes to {path}.")
+            problems.append(setup_problem(failure, f"the output goes to {path}"))
         return path
-    problems.append(f"{failure} Nothing is measured.")
+    problems.append(setup_problem(f"{failure} Nothing is measured."))
     return None
 
 

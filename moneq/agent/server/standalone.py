@@ -10,6 +10,7 @@ from moneq.agent.server.handshake import Introduction, Member
 from moneq.agent.server.listener import Caller, Door, job_size
 from moneq.agent.server.node import Node, Opening
 from moneq.backends import entry_points
+from moneq.common.diagnostics import Diagnostic, messages, setup_problem
 from moneq.common.protocol import Json, Record
 from moneq.store import bundle
 
@@ -71,7 +72,9 @@ class Host:
         self._welcome = {"strict": is_strict}
         described = own.describe(job_size(own.facts), is_strict, problems)
         if not described:
-            self._turn_away(present, {"has_no_file": True, "problem": problems})
+            self._turn_away(
+                present, {"has_no_file": True, "problem": messages(problems, is_strict)}
+            )
             return None
 
         signed = rendezvous.signature(self._door.local_size or len(members), own.settings.sysroot)
@@ -98,7 +101,9 @@ class Host:
             self._start(node, present, problems)
         return node
 
-    def _prepare(self, opening: Opening, present: list[Caller], problems: list[str]) -> Node | None:
+    def _prepare(
+        self, opening: Opening, present: list[Caller], problems: list[Diagnostic]
+    ) -> Node | None:
         if invitation := opening.invitation():
             assistants = {present[index] for index in invitation["assistant"]}
             for index in invitation["assistant"]:
@@ -110,11 +115,11 @@ class Host:
         problems += node.problems
         if problems and self._welcome["strict"]:
             node.discard()
-            self._turn_away(present, {"problem": problems})
+            self._turn_away(present, {"problem": messages(problems, is_strict=True)})
             return None
         return node
 
-    def _await_assistants(self, assistants: set[Caller]) -> list[str]:
+    def _await_assistants(self, assistants: set[Caller]) -> list[Diagnostic]:
         problems, deadline = [], time.monotonic() + _ASSISTANTS_TIMEOUT_S
         while any(caller.is_connected for caller in assistants) and time.monotonic() < deadline:
             for caller, _, request in self._door.requests(deadline - time.monotonic()):
@@ -123,25 +128,25 @@ class Host:
                     problems += request.all("problem")
                 else:  # A latecomer, who is let in after the start.
                     caller.member = Member.of(request)
-        return list(dict.fromkeys(problems))
+        return list(map(setup_problem, dict.fromkeys(problems)))
 
     def _turn_away(self, present: list[Caller], answer: Json) -> None:
         for caller in present:
             caller.reply(self._welcome | answer | {"speaks": caller is _lowest(present)})
 
-    def _start(self, node: Node, present: list[Caller], problems: list[str]) -> None:
+    def _start(self, node: Node, present: list[Caller], problems: list[Diagnostic]) -> None:
         run = node.identity["run"]
         # Only the node of rank 0 prints, or each of thousands would. The summary has the rest.
         speaks = node.identity["node"] == 0
-        node.identity["unshown"] = [] if speaks else problems
-        node.start(_clock(run), problems if speaks else [])
+        node.identity["unshown"] = [] if speaks else messages(problems)
+        node.start(_clock(run), messages(problems) if speaks else [])
         notes = list(_introduction_of(_lowest(present)).notes)
         if self._door.is_open:
             notes.append(_late_start(len(present), self._door.local_size))
         self._welcome |= handshake.for_ranks(run) | node.places()
         if run["nodes"] != 1:  # For the notice that ranks leave if this agent dies.
             self._welcome |= bundle.as_told(node.identity)
-        first = {"is_monitor": True, "speaks": speaks, "problem": problems, "note": notes}
+        first = {"is_monitor": True, "speaks": speaks, "problem": messages(problems), "note": notes}
         lowest = _lowest(present)
         for index, caller in enumerate(present):
             caller.index = index

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from moneq.backends.contract import Allotment, Backend, Limit, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Allotment, Backend, Limit, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Call, Field, Rate
 from moneq.backends.support import amd_sysfs, gpus

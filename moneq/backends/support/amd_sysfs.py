@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from moneq.backends.contract import Limit, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Limit
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import MarkedLine, Rate, TableWord, TextNumber
 from moneq.backends.support import gpus, limit_files

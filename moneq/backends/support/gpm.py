@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from ctypes import byref, c_uint, c_void_p
 
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Window
 from moneq.backends.support import nvidia_gpus

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 from moneq.backends.machine import list_folder
 from moneq.backends.probes import Probe
 from moneq.common.hardware import NODE, device_name

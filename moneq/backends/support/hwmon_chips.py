@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from moneq.backends.contract import Sensor
+from moneq.accounting.sensor import Sensor
 from moneq.backends.machine import read_integer, read_text
 from moneq.backends.probes import Product, TextNumber
 from moneq.common.hardware import MI300A, MI300A_LIMITS, NODE, PART_KINDS, device_name

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from moneq.backends.contract import EXTRAPOLATION, Sensor
+from moneq.accounting.sensor import EXTRAPOLATION, Sensor
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Modelled, PowerModel
 from moneq.backends.support import perf_events

@@ -7,7 +7,8 @@ from ctypes import byref, c_uint, c_void_p, create_string_buffer
 from functools import cache
 from typing import NamedTuple
 
-from moneq.backends.contract import WHOLE, Allotment, Sensor, Unavailable
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import WHOLE, Allotment, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import gpus

@@ -1,6 +1,7 @@
 """What the three routes to RAPL share: the domains, their names and what holds what."""
 
-from moneq.backends.contract import Backend, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.backends.contract import Backend
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Probe
 

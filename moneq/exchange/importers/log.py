@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moneq.accounting.sensor import Sensor
+
 Floats = NDArray[np.float64]
 Integers = NDArray[np.integer[Any]]
 
@@ -29,28 +31,6 @@ class Options(NamedTuple):
     timezone: tzinfo | None = None  # Of times that have none. None is this machine's.
     dates: str | None = None  # dmy, mdy or ymd
     decimal: str | None = None  # The mark itself.
-
-
-class Sensor(NamedTuple):
-    """One quantity. The fields mean what they do in `moneq.backends.contract.Sensor`.
-
-    Power and energy can be counted only with a `device`. A whole-node meter has the kind and the
-    device `node`. A GPU is `gpu-0000:07:00.0` if its PCI address is known, and otherwise `gpu-0`.
-    Of several on one device the first that works is counted, and a counter before a gauge.
-    """
-
-    name: str  # No other on its node has it.
-    kind: str  # node, cpu, memory, gpu or other
-    unit: str  # J for a counter, which may start anywhere. Any other is a gauge, in `UNITS`.
-    device: str = ""
-    part_of: str = ""
-    limits: str = ""
-    is_draw: bool = True  # False for watts that are a limit or a peak.
-    is_estimate: bool = False  # As in what moneq has exported of an estimated node.
-
-    @property
-    def is_energy(self) -> bool:
-        return self.unit in ("J", "W") and self.is_draw
 
 
 class Stream(NamedTuple):

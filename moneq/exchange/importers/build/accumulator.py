@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moneq.exchange.importers.log import Floats, Sensor
+from moneq.accounting.sensor import Sensor
+from moneq.exchange.importers.log import Floats
 from moneq.store.read.run import Table
 from moneq.store.write.run_file import table
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from moneq.accounting.sensor import Sensor
 from moneq.exchange.importers.build.accumulator import Account, clipped
 from moneq.exchange.importers.build.attribution import Charge, Charger
 from moneq.exchange.importers.build.sorted_log import Gathered
 from moneq.exchange.importers.build.totals import Reading
-from moneq.exchange.importers.log import Sensor
 from moneq.store.read.run import Run, Table
 from moneq.store.read.samples import samples
 from moneq.store.write.run_file import Draft, table
@@ -86,7 +86,16 @@ class Importer:
     def _timeline(self, sensors: tuple[Sensor, ...], interval_s: float) -> tuple[int, range]:
         if sensors not in self._timelines:
             columns = dict(zip(Sensor._fields, zip(*sensors, strict=True), strict=True))
-            rows = table("sensors", len(sensors), **columns, backend=self._backend)
+            rows = table(
+                "sensors",
+                len(sensors),
+                **{
+                    k: v
+                    for k, v in columns.items()
+                    if k in ("name", "kind", "unit", "device", "part_of", "limits")
+                },
+                backend=self._backend,
+            )
             rows["resolution"], rows["refresh_s"] = 0.0, interval_s
             self._timelines[sensors] = self._draft.add_timeline(rows)
         return self._timelines[sensors]
@@ -95,7 +104,10 @@ class Importer:
 def recorded(run: Run, sums: Table) -> Iterator[Reading]:
     for number, energy_j, lost_s in sums[["sensor", "energy_j", "lost_s"]].tolist():
         if not math.isnan(energy_j):
-            sensor = Sensor(*run.sensors[list(Sensor._fields[:5])][number].item())
+            name, kind, unit, device, part_of = run.sensors[
+                ["name", "kind", "unit", "device", "part_of"]
+            ][number].item()
+            sensor = Sensor(name, kind, unit, device=device, part_of=part_of)
             yield Reading(number, sensor, energy_j, lost_s)
 
 

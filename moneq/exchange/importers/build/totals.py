@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import NODE, PART_KINDS
-from moneq.exchange.importers.log import Sensor
 
 _BEARABLE_SHARE = 0.01  # Of the run, that a meter may lack and still replace a measurement.
 _TOLERATED_EXCESS, _TOLERATED_DIFFERENCE = 1.05, 0.1

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from moneq.accounting.sensor import Sensor
 from moneq.common.errors import Error
 from moneq.common.hardware import NODE
 from moneq.common.text import printable, some_of
-from moneq.exchange.importers.log import Log, Options, Samples, Sensor, Stream
+from moneq.exchange.importers.log import Log, Options, Samples, Stream
 from moneq.exchange.importers.text.csv_table import Sheet, is_value
 from moneq.exchange.importers.text.lines import quoted
 from moneq.exchange.importers.text.numbers import unit_in
@@ -73,7 +74,9 @@ def _read(backend: str, sheet: Sheet, titles: list[str], options: Options) -> Lo
         alike = [column for column in alike if not _NOT_DRAW.search(titles[column.position])]
         columns += alike * (len(alike) == 1)
     sensors = tuple(
-        Sensor(_NAMES[unit.base], NODE, unit.base, NODE, limits=_OUTSIDE * (unit.base in "JW"))
+        Sensor(
+            _NAMES[unit.base], NODE, unit.base, device=NODE, limits=_OUTSIDE * (unit.base in "JW")
+        )
         for _, unit in columns
     )
     log = Log(backend)

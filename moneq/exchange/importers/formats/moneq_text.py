@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow.compute as pc
 
+from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import DOMAINS, NODE
 from moneq.common.text import some_of
-from moneq.exchange.importers.log import Calls, Floats, Integers, Log, Samples, Sensor, Stream
+from moneq.exchange.importers.log import Calls, Floats, Integers, Log, Samples, Stream
 from moneq.exchange.importers.text.lines import Lines, Rows, matching, quoted
 from moneq.exchange.importers.text.numbers import Numerals
 from moneq.exchange.importers.text.rows import Streams
@@ -22,8 +23,10 @@ _TAG = r"^\s*---MonEQ_(START|END)_POWER_TAG=(.*)"
 _ESTIMATED = "---MonEQ_START_POWER_TAG=estimated"  # How `moneq export` opens an estimate.
 _UNIX, _ELAPSED, _PLACE, _WATTS = 1, 3, 4, 7  # Fields.
 _SENSORS = (
-    Sensor("node-card", NODE, "W", NODE, limits="On Blue Gene/Q it covers 32 compute nodes."),
-    *(Sensor(domain, kind, "W", domain, NODE) for domain, kind in DOMAINS.items()),
+    Sensor(
+        "node-card", NODE, "W", device=NODE, limits="On Blue Gene/Q it covers 32 compute nodes."
+    ),
+    *(Sensor(domain, kind, "W", device=domain, part_of=NODE) for domain, kind in DOMAINS.items()),
 )
 _NUMERALS = Numerals(".", "")
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 
+from moneq.accounting.sensor import Sensor
 from moneq.common.errors import Error
 from moneq.common.text import printable
 from moneq.exchange.importers.formats import nvidia_fields
 from moneq.exchange.importers.formats.nvidia_fields import Field, key_of
-from moneq.exchange.importers.log import Log, Options, Sensor, Stream
+from moneq.exchange.importers.log import Log, Options, Stream
 from moneq.exchange.importers.text.csv_table import Sheet
 from moneq.exchange.importers.text.lines import quoted
 from moneq.exchange.importers.text.rows import Column, samples

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import NODE, device_name, pci_address
-from moneq.exchange.importers.log import Floats, Sensor
+from moneq.exchange.importers.log import Floats
 from moneq.exchange.importers.text.units import UNITS, Unit
 
 
@@ -106,6 +107,8 @@ def sensors(fields: Sequence[Field], label: str, bus_id: str = "") -> tuple[Sens
             )
         if is_draw(field) and label.startswith(("gpu-i-", "gpu-ci-")):
             return Sensor(name, "gpu", unit, limits="A MIG slice has no power of its own.")
-        return Sensor(name, "gpu", unit, device, NODE, limits, is_draw(field))
+        return Sensor(
+            name, "gpu", unit, device=device, part_of=NODE, limits=limits, is_draw=is_draw(field)
+        )
 
     return tuple(map(sensor, fields))

@@ -4,10 +4,11 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from moneq.accounting.sensor import Sensor
 from moneq.common.errors import Error
 from moneq.common.hardware import NODE
 from moneq.common.text import printable, some_of
-from moneq.exchange.importers.log import Options, Sensor
+from moneq.exchange.importers.log import Options
 from moneq.exchange.importers.text.units import ENERGY_UNITS, Unit, unit_named
 from moneq.exchange.otf2_library import api
 
@@ -146,7 +147,7 @@ def _sensor(metric: Metric) -> Sensor:
         numbers = re.findall(_NUMBERED, _words(name))
         rest = re.sub(r"\b(average|count|energy|power|usage)\b ?", "", _words(name)).strip()
         device += f"-{int(numbers[-1])}" if numbers else f"/{rest}"
-    return Sensor(name, kind, unit, device, is_draw=unit == "J" or not _has(name, _SETTING))
+    return Sensor(name, kind, unit, device=device, is_draw=unit == "J" or not _has(name, _SETTING))
 
 
 def _words(name: str) -> str:

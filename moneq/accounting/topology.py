@@ -1,0 +1,50 @@
+"""Which sensors see the same hardware, going by what they declare."""
+
+import re
+from collections.abc import Iterable
+
+from moneq.accounting.sensor import Sensor
+from moneq.common.hardware import NODE, PART_KINDS
+
+
+class Topology:
+    """The devices of one node, and which of them holds which."""
+
+    def __init__(self, sensors: Iterable[Sensor]) -> None:
+        self._parents = {sensor.device: sensor.part_of for sensor in sensors if sensor.part_of}
+
+    def ancestors(self, sensor: Sensor) -> list[str]:
+        """Returns the devices that hold the sensor's, other than the node, which holds all."""
+        ancestors: list[str] = []
+        parent = sensor.part_of
+        while parent and parent != NODE and parent not in ancestors:
+            ancestors.append(parent)
+            parent = self._parents.get(parent, "")
+        return ancestors
+
+    def covers(self, outer: Sensor, inner: Sensor) -> bool:
+        """Returns whether the energy of `outer` includes that of `inner`."""
+        if outer.kind == NODE or outer.device in (inner.device, *self.ancestors(inner)):
+            return True
+        # Among themselves, a meter's sensors have part_of to say what holds what. So have those
+        # of two meters that number such devices alike, as module-0 and module-1.
+        if same_meter(outer, inner) or self._device_types(outer) & self._device_types(inner):
+            return False
+        return not {inner.kind, *inner.includes}.isdisjoint(outer.includes)
+
+    def overlap(self, one: Sensor, other: Sensor) -> bool:
+        return self.covers(one, other) or self.covers(other, one)
+
+    def _device_types(self, sensor: Sensor) -> set[str]:
+        """Returns the names of its device and of those that hold it, without their numbers."""
+        devices = (sensor.device, *self.ancestors(sensor))
+        return {re.sub(r"-\d[0-9a-f:.]*$", "-", device) for device in devices}
+
+
+def same_meter(one: Sensor, other: Sensor) -> bool:
+    return one.backend == other.backend and one.meter == other.meter
+
+
+def kinds_held(sensor: Sensor) -> set[str]:
+    """Returns the kinds of hardware whose energy the sensor has."""
+    return set(PART_KINDS) if sensor.kind == NODE else set(sensor.includes or [sensor.kind])

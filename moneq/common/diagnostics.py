@@ -1,0 +1,110 @@
+"""Warnings as records. Code goes by a diagnostic's code, and never by its text."""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import NamedTuple
+
+from moneq.common.errors import Error
+
+
+class Code(str, Enum):
+    """What a diagnostic is about."""
+
+    # The job
+    SETUP = "setup"  # Initialize could not do what was asked for.
+    TAG_MISUSE = "tag-misuse"
+    LATE_RANK = "late-rank"
+    NO_FINALIZE = "no-finalize"
+    UNFINISHED = "unfinished"  # The data is that of a checkpoint.
+    RANKS_ABSENT = "ranks-absent"
+    AGENT_LOST = "agent-lost"
+    NODE_LOST = "node-lost"
+    DOWNSAMPLED = "downsampled"
+
+    # A node's total
+    ESTIMATED = "estimated"
+    EXTRAPOLATED = "extrapolated"
+    NODE_SHARED = "node-shared"
+    DEVICE_SHARED = "device-shared"  # A counted device is only in part the job's.
+    COUNTED_TWICE = "counted-twice"
+    HOSTS_UNMEASURED = "hosts-unmeasured"  # The node is a card of several hosts.
+    PARTLY_METERED = "partly-metered"
+    PARTS_EXCEED_WHOLE = "parts-exceed-whole"
+
+    # A sensor
+    BACKEND_LOST = "backend-lost"
+    SENSOR_GAP = "sensor-gap"
+    SENSOR_FROZEN = "sensor-frozen"
+    SENSOR_REPLACED = "sensor-replaced"
+    SENSORS_DISAGREE = "sensors-disagree"
+
+    # A region
+    TOO_SHORT = "too-short"
+    LEFT_OPEN = "left-open"
+
+    # An imported log
+    LOG = "log"  # How the log was read, or what it lacks.
+    NOT_COUNTED = "not-counted"
+    CALLS_APPROXIMATE = "calls-approximate"
+
+    UNKNOWN = "unknown"  # A file of format 1 keeps only the text.
+
+
+class Severity(str, Enum):
+    WARNING = "warning"
+    ERROR = "error"  # Energy is known to be absent, so Finalize fails in strict mode.
+
+
+_ERRORS = {
+    Code.AGENT_LOST,
+    Code.BACKEND_LOST,
+    Code.HOSTS_UNMEASURED,
+    Code.NODE_LOST,
+    Code.SENSOR_GAP,
+}
+# With one of these, the data covers only part of the run or of the job.
+_INCOMPLETE = {
+    Code.AGENT_LOST,
+    Code.HOSTS_UNMEASURED,
+    Code.NODE_LOST,
+    Code.NO_FINALIZE,
+    Code.RANKS_ABSENT,
+    Code.UNFINISHED,
+}
+
+
+class Diagnostic(NamedTuple):
+    code: Code
+    text: str  # Whole sentences, with a remedy if there is one. The first starts in lower case.
+    # A text with one node's figures needs a subject, such as the sensor's name. Diagnostics of
+    # several nodes are merged if they have one code and subject, or else one code and text.
+    subject: str = ""
+    fallback: str = ""  # What moneq does instead. Strict mode does not go on, and leaves it out.
+    is_shown: bool = False  # A rank has already printed it.
+
+    @property
+    def severity(self) -> Severity:
+        return Severity.ERROR if self.code in _ERRORS else Severity.WARNING
+
+    @property
+    def means_incomplete(self) -> bool:
+        return self.code in _INCOMPLETE
+
+    def message(self, is_strict: bool = False) -> str:
+        """Returns what the user is told."""
+        if self.fallback and not is_strict:
+            return f"{self.text} Instead, {self.fallback}."
+        return self.text
+
+
+def setup_problem(text: str, fallback: str = "") -> Diagnostic:
+    return Diagnostic(Code.SETUP, text, fallback=fallback)
+
+
+def messages(diagnostics: Iterable[Diagnostic], is_strict: bool = False) -> list[str]:
+    return [diagnostic.message(is_strict) for diagnostic in diagnostics]
+
+
+def as_error(diagnostics: Iterable[Diagnostic]) -> Error:
+    """Returns one error for them all, for a caller that takes none of their fallbacks."""
+    return Error("\n".join(messages(diagnostics, is_strict=True)))
