@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moneq.exchange.importers.log import Floats, Integers
+from moneq.store.read.arrays import Floats, Integers
 from moneq.store.read.run import Table
 
 UNTAGGED = -1

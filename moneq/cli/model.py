@@ -64,8 +64,8 @@ def _fit(arguments: argparse.Namespace) -> None:
     from moneq.analysis.model import from_runs
     from moneq.analysis.model.dataset import Request
     from moneq.analysis.model.fit import fit
-    from moneq.common.publish import replacing
     from moneq.report.text.model import fit_document, fit_text
+    from moneq.store.publish import replacing
 
     if arguments.target == "time" and arguments.power:
         arguments.refuse("--power has no meaning with --target time. Drop one of them.")

@@ -47,10 +47,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _draw(shown: Run, html: str | None, figure: str | None) -> None:
-    from moneq.common.publish import replacing
     from moneq.common.text import printable
     from moneq.report.figure import save_figure
     from moneq.report.html.page import page
+    from moneq.store.publish import replacing
 
     reading = partial(track, doing="reading", unit="timelines", total=len(shown.streams))
     if html:

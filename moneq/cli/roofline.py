@@ -34,12 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from moneq.analysis.roofline.roofline import roofline
-    from moneq.common.publish import replacing
     from moneq.common.text import printable
     from moneq.report.html.roofline import page
     from moneq.report.html.shell import Frame
     from moneq.report.json.roofline import json_lines
     from moneq.report.text.roofline import text
+    from moneq.store.publish import replacing
 
     # A file that is named twice would count twice in the total.
     paths, html = {os.path.realpath(path): path for path in arguments.files}, arguments.html

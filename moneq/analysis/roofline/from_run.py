@@ -10,12 +10,13 @@ from moneq.analysis.roofline.checks import check_fields
 from moneq.analysis.roofline.region_shares import Regions
 from moneq.analysis.roofline.samples import FIELDS, Batch, Flags, Source
 from moneq.common.text import plural
-from moneq.exchange.importers.log import CHUNK_ROWS, Floats
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run, Table
 from moneq.store.read.series import Node, Series, by_node
 
 # Their rows are means since the row before. Any other is an imported log, with a sample a row.
 _RECORDERS = ("dcgm", "nvml")
+_BATCH_ROWS = 2**16
 _MIG_SLICES = ("gpu-i-", "gpu-ci-")
 
 
@@ -62,8 +63,8 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
             is_recorded = sensor["backend"] in _RECORDERS
             edges_s, watts = np.append(time_s[:1], time_s), _watts(gpu, is_recorded)
             # A recording's first row is of the time before the run.
-            for start in range(is_recorded, len(time_s), CHUNK_ROWS):
-                rows, own_s = slice(start, start + CHUNK_ROWS), edges_s[start:][: CHUNK_ROWS + 1]
+            for start in range(is_recorded, len(time_s), _BATCH_ROWS):
+                rows, own_s = slice(start, start + _BATCH_ROWS), edges_s[start:][: _BATCH_ROWS + 1]
                 activity = np.full((len(FIELDS), len(own_s) - 1), np.nan)
                 for name, series in gpu.activities.items():
                     activity[FIELDS.index(name)] = series.timeline.value[rows]

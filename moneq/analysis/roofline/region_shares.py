@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis import spans
 from moneq.analysis.roofline.samples import Shares
 from moneq.common.text import some_of
-from moneq.exchange.importers.build.energy_curve import SAMPLES_PER_CALL
-from moneq.exchange.importers.log import Floats, Integers
+from moneq.store.read.arrays import Floats, Integers
 from moneq.store.read.run import Run
 
 _LEAST_SHARE = 1e-6  # Less is the rounding of an edge that meets a row's.

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from moneq.common.errors import Error
-from moneq.common.publish import replacing
 from moneq.exchange.exporters import moneq_text, perfetto
+from moneq.store.publish import replacing
 
 _HEAD_BYTES = 2**20  # The text may open with many tags.
 _CSV_HEADER = re.compile(

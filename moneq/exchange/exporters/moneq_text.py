@@ -12,9 +12,10 @@ from moneq.common.errors import Error
 from moneq.common.hardware import DOMAINS, NODE
 from moneq.common.text import printable
 from moneq.exchange.exporters.trace import Trace, Track
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run
 from moneq.store.read.samples import samples
-from moneq.store.read.series import Floats, Node, Series
+from moneq.store.read.series import Node, Series
 
 _TICKS_PER_US = 1600  # Blue Gene/Q's time base.
 _PLACE = "0,0,0,0"  # The original has no comma before it.

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from moneq.common.errors import Error
-from moneq.common.publish import replacing
 from moneq.exchange.exporters.otf2_records import Archive
 from moneq.exchange.exporters.trace import Trace
 from moneq.exchange.otf2_library import api, failing_as, is_export
+from moneq.store.publish import replacing
 from moneq.store.read.run import Run
 from moneq.store.read.series import Node
 

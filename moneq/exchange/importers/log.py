@@ -9,15 +9,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import tzinfo
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.integer[Any]]
+from moneq.store.read.arrays import Floats, Integers
 
 CHUNK_ROWS = 2**16  # About as many as a reader should hold.
 
@@ -79,4 +74,5 @@ class Log:
     # As in what moneq has exported of a run that said so.
     is_complete: bool = True
     missing: set[str] = field(default_factory=set)
+    run_warnings: list[str] = field(default_factory=list)  # The texts of that run's own.
     warnings: list[str] = field(default_factory=list)  # Each starts in lower case, ends in a stop.

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run, Timeline
 from moneq.store.read.samples import samples
-
-Floats = NDArray[np.float64]
 
 _BATCH_CELLS = 2**18
 

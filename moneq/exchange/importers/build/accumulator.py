@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moneq.accounting.sensor import Sensor
-from moneq.exchange.importers.log import Floats
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Table
 from moneq.store.write.run_file import table
 

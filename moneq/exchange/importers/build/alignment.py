@@ -13,7 +13,8 @@ from moneq.accounting.sensor import Sensor
 from moneq.common.errors import Error
 from moneq.common.text import plural, printable, some_of
 from moneq.exchange.importers.build.sorted_log import Gathered
-from moneq.exchange.importers.log import Floats, Options
+from moneq.exchange.importers.log import Options
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run, Table
 from moneq.store.write.run_file import table
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis import spans
 from moneq.analysis.spans import Spans
-from moneq.exchange.importers.build.energy_curve import SAMPLES_PER_CALL, Curve, Shares, edges_of
-from moneq.exchange.importers.log import Floats
+from moneq.exchange.importers.build.energy_curve import Curve, Shares, edges_of
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Table
 from moneq.store.write.run_file import table
 

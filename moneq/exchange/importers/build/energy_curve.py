@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis.spans import Spans
-from moneq.exchange.importers.log import Floats, Integers
+from moneq.store.read.arrays import Floats, Integers
 
-SAMPLES_PER_CALL = 2  # A shorter call gets its neighbours' power.
 _SLAB_EDGES = 2**18
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from moneq.common.text import some_of
 from moneq.exchange.importers.build.attribution import Charge
-from moneq.exchange.importers.log import Integers, Log
+from moneq.exchange.importers.log import Log
+from moneq.store.read.arrays import Integers
 from moneq.store.read.run import Run, Table
 from moneq.store.summary import too_short
 from moneq.store.write.run_file import table

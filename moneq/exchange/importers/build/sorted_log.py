@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Floats, Integers, Log, Samples
+from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, Samples
+from moneq.store.read.arrays import Floats, Integers
 from moneq.store.read.run import Table
 from moneq.store.write.run_file import table
 

@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import DOMAINS, NODE
 from moneq.common.text import some_of
-from moneq.exchange.importers.log import Calls, Floats, Integers, Log, Samples, Stream
+from moneq.exchange.importers.log import Calls, Log, Samples, Stream
 from moneq.exchange.importers.text.lines import Lines, Rows, matching, quoted
 from moneq.exchange.importers.text.numbers import Numerals
 from moneq.exchange.importers.text.rows import Streams
 from moneq.exchange.importers.text.units import UNITS
+from moneq.store.read.arrays import Floats, Integers
 
 # The local time is not used, so a spreadsheet may have spelled it in any way.
 SAMPLE = r'^\s*("[^"]*"|[^,]*),\d+,\d+,\d+\.\d{7,},\d+,\d+,\d+(,-?\d+\.?\d*){8},*\s*$'

@@ -8,8 +8,8 @@ import numpy as np
 
 from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import NODE, device_name, pci_address
-from moneq.exchange.importers.log import Floats
 from moneq.exchange.importers.text.units import UNITS, Unit
+from moneq.store.read.arrays import Floats
 
 
 class Field(NamedTuple):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from moneq.common.errors import Error, cause
 from moneq.common.text import printable
-from moneq.exchange.importers.log import Integers
+from moneq.store.read.arrays import Integers
 
 Texts = Any  # An Arrow array of strings.
 Flags = NDArray[np.bool_]

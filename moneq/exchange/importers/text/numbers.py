@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moneq.exchange.importers.log import Floats
 from moneq.exchange.importers.text.lines import Rows, Texts, distinct, matching, quoted
 from moneq.exchange.importers.text.units import Unit, unit_named
+from moneq.store.read.arrays import Floats
 
 _BLANKS = pa.array(["", "N/A", "[N/A]"])
 # The last is a value that dcgmi has cut short.

@@ -9,12 +9,13 @@ import pyarrow.compute as pc
 
 from moneq.common.errors import Error
 from moneq.common.text import printable
-from moneq.exchange.importers.log import Floats, Integers, Log, Options, Samples, Stream
+from moneq.exchange.importers.log import Log, Options, Samples, Stream
 from moneq.exchange.importers.text.csv_table import Sheet
 from moneq.exchange.importers.text.lines import Rows, Texts, distinct, quoted
 from moneq.exchange.importers.text.numbers import Numerals
 from moneq.exchange.importers.text.timestamps import Stamps, are_stamps
 from moneq.exchange.importers.text.units import UNITS, Unit, split_title
+from moneq.store.read.arrays import Floats, Integers
 
 _UNIX_S = 2e8, 2e11  # From 1976. A thousand times as much is in milliseconds, and so on.
 _SPREADSHEET_DAYS = 36526, 73051  # From 2000 to 2100.

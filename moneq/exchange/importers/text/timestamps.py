@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moneq.exchange.importers.log import Floats, Options
+from moneq.exchange.importers.log import Options
 from moneq.exchange.importers.text.lines import Flags, Rows, Texts, distinct, matching, quoted
+from moneq.store.read.arrays import Floats
 
 _STAMP = (
     r"^(?P<date>(?:[^:]*?[^\d:])?)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"

@@ -17,7 +17,7 @@ from moneq.exchange.importers.formats.otf2 import metrics
 from moneq.exchange.importers.formats.otf2.events import Events
 from moneq.exchange.importers.formats.otf2.locations import Places, is_stream
 from moneq.exchange.importers.formats.otf2.series import Readings
-from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Floats, Log, Options, Samples
+from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, Options, Samples
 from moneq.exchange.otf2_library import (
     FLAGS_PROPERTY,
     WARNING_PROPERTY,
@@ -26,6 +26,7 @@ from moneq.exchange.otf2_library import (
     is_export,
     otf2,
 )
+from moneq.store.read.arrays import Floats
 
 _COPY_AGAIN = "Copy the whole archive again: the .otf2 file, the .def file and their folder."
 _END_OF_FILE = b"\x02\x01"

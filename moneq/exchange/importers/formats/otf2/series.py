@@ -12,7 +12,8 @@ import numpy as np
 
 from moneq.common.text import some_of
 from moneq.exchange.importers.formats.otf2.metrics import Metric, sensors_of
-from moneq.exchange.importers.log import Floats, Log, Samples, Stream
+from moneq.exchange.importers.log import Log, Samples, Stream
+from moneq.store.read.arrays import Floats
 
 _ROW_BYTES = 16
 _FALLS_PER_CHANGE = 0.25  # No counter is reset so often.
