@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harness import ROOT
 from markdown_it import MarkdownIt
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Code within a sentence or a table is a command if it starts with one of these, and goes on.
 _PROGRAMS = "moneq|make|pip|pytest|python|export|cmake|mpiexec|mpicc|mpicxx|mpifort|srun|torchrun"
 _VARIABLES = r"(?:\w+=\S* )*"
