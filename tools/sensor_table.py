@@ -18,11 +18,11 @@ from moneq.report.text.sensors import fine
 
 HEAD = """# Sensor table
 
-`make docs` writes this page from the back ends. [Sensors](sensors.md) explains them.
+`make docs` writes this page from the back ends. [Sensors](../guide/sensors.md) explains them.
 
 ## Back ends
 
-Only `proc`, software events, and the CPU time behind `estimate`, have met the real thing.
+[What has been tested](../guide/sensors.md#what-has-been-tested) sums up the last column.
 """
 MACHINES_HEAD = """## Sensors
 

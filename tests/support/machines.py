@@ -1,6 +1,6 @@
 """Whole machines, each with the watts by kind that its total must come to.
 
-The contract suite runs on them all, and docs/sensor-table.md is made from some.
+The contract suite runs on them all, and docs/reference/sensor-table.md is made from some.
 """
 
 from collections.abc import Callable
