@@ -17,7 +17,20 @@ MPI_ONLY := bench/kills_rank.c bench/kernels.c
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-.PHONY: demo test test-install test-slurm lint bench bench-scale bench-kills bench-page bench-imports bench-roofline docs clean
+# Idle BLAS threads spin, and would take the cores from tests that run beside them.
+PYTEST := $(RUN) $(OPEN_MPI) OPENBLAS_NUM_THREADS=1 pytest
+# One a core. Each compiles the test programs for itself, so more than eight gain nothing.
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
+# These need the package index, root or a special machine, so each has a target of its own.
+ORDINARY := not (install or slurm or drivers or gpu)
+QUICK := $(ORDINARY) and not (slow or timing)
+# ONLY narrows `make test-all` by markers, as in ONLY="slow or timing".
+SELECTED := $(ORDINARY)$(if $(ONLY), and ($(ONLY)))
+# pytest's arguments for the tests of one folder, or for those in it that ARGS names.
+in_folder = $(if $(findstring $(1),$(ARGS)),,$(1)) $(ARGS)
+
+.PHONY: demo test test-all test-install test-slurm test-drivers test-gpu lint docs clean
+.PHONY: bench bench-scale bench-kills bench-page bench-imports bench-roofline
 
 demo: $(VENV)/.installed
 	@mkdir -p out
@@ -27,15 +40,23 @@ demo: $(VENV)/.installed
 	@echo
 	@echo "The run is in out/demo.h5."
 
-# Idle BLAS threads spin, and would take the cores from tests that run beside them.
+# A slow test is run too if ARGS picks it by its name, with `::` or -k.
 test: $(VENV)/.tools
-	$(RUN) $(OPEN_MPI) OPENBLAS_NUM_THREADS=1 pytest $(ARGS)
+	$(PYTEST) $(WORKERS) $(if $(findstring ::,$(ARGS))$(filter -k%,$(ARGS)),,-m "$(QUICK)") $(ARGS)
 
-test-install: $(VENV)/.tools
-	$(RUN) pytest -m install $(ARGS)
+# Tests of real time run last and alone. Status 5 means that ARGS or ONLY left a pass no test.
+test-all: $(VENV)/.tools
+	$(PYTEST) $(WORKERS) -m "$(SELECTED) and not timing" $(ARGS) || [ $$? = 5 ]
+	$(PYTEST) -m "$(SELECTED) and timing" $(ARGS) -n 0 || [ $$? = 5 ]
 
-test-slurm: $(VENV)/.tools
-	$(RUN) pytest -m slurm $(ARGS)
+test-install test-slurm: test-%: $(VENV)/.tools
+	$(RUN) pytest -m $* $(ARGS)
+
+test-drivers: $(VENV)/.tools
+	$(RUN) pytest -m drivers $(call in_folder,tests/drivers)
+
+test-gpu: $(VENV)/.tools
+	$(PYTEST) -m gpu --capture=no $(call in_folder,tests/gpu)
 
 lint: $(VENV)/.tools
 	$(RUN) ruff check
@@ -57,7 +78,7 @@ bench-scale bench-kills bench-page bench-imports bench-roofline: bench-%: $(VENV
 	$(RUN) python bench/$*.py $(ARGS)
 
 docs: $(VENV)/.tools
-	$(RUN) PYTHONPATH=tests/support python tools/sensor_table.py docs/sensor-table.md
+	$(RUN) PYTHONPATH=tests/support python tools/sensor_table.py docs/reference/sensor-table.md
 
 clean:
 	rm -rf $(VENV) build *.egg-info moneq/lib moneq/*.so moneq/*/*.so

@@ -22,6 +22,8 @@ from moneq.backends.machine import Machine
 from moneq.backends.support.perf_events import canonical, probe
 from moneq.settings import Settings
 
+# Other tests have the limit that pyproject.toml sets.
+TIME_LIMITS_S = {"slow": 400, "slurm": 400, "gpu": 600, "install": 1200, "drivers": 1200}
 _INHERITED = (
     *("MONEQ_", "_MONEQ_", "MonEQ_", "MPICC", "SLURM_", "PBS_", "LSB_", "PMI_", "PALS_", "RANK"),
     *("CUDA_", "ROC", "HIP_", "GPU_", "ZE"),
@@ -37,6 +39,14 @@ for _number, _handler in (
         signal.signal(_number, _handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Gives a test the time limit of its markers, unless it sets one itself."""
+    for item in items:
+        limits_s = [TIME_LIMITS_S.get(marker.name, 0) for marker in item.iter_markers()]
+        if any(limits_s) and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(max(limits_s)))
+
+
 @pytest.fixture(scope="session")
 def library_masks(built, tmp_path_factory):
     """Empty libraries to put before this machine's own, which ignore MONEQ_SYSROOT."""
@@ -50,8 +60,13 @@ def library_masks(built, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch, library_masks, request):
+def own_folder(tmp_path, monkeypatch, request):
     """Each test has its own folder, spool and hardware, and must leave no agent behind."""
+    if request.node.get_closest_marker("drivers"):  # All of that is inside its virtual machine.
+        monkeypatch.chdir(tmp_path)
+        yield
+        return
+    library_masks = request.getfixturevalue("library_masks")
     for name in [name for name in os.environ if name.startswith(_INHERITED)]:
         monkeypatch.delenv(name)
     for folder in ("work", "spool", "sysroot"):
