@@ -1,5 +1,8 @@
+"""The fixtures that all tests share, and their time limits."""
+
 import functools
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -24,9 +27,9 @@ from moneq.settings import Settings
 
 # Other tests have the limit that pyproject.toml sets.
 TIME_LIMITS_S = {"slow": 400, "slurm": 400, "gpu": 600, "install": 1200, "drivers": 1200}
-_INHERITED = (
-    *("MONEQ_", "_MONEQ_", "MonEQ_", "MPICC", "SLURM_", "PBS_", "LSB_", "PMI_", "PALS_", "RANK"),
-    *("CUDA_", "ROC", "HIP_", "GPU_", "ZE"),
+# The beginnings of the variables that a user, a launcher or a batch system may have set.
+_INHERITED = re.compile(
+    "MONEQ_|_MONEQ_|MonEQ_|MPICC|SLURM_|PBS_|LSB_|PMI_|PALS_|RANK|CUDA_|ROC|HIP_|GPU_|ZE"
 )
 
 # A background job or nohup ignores these, and the programs that tests start would inherit that.
@@ -49,7 +52,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def library_masks(built, tmp_path_factory):
-    """Empty libraries to put before this machine's own, which ignore MONEQ_SYSROOT."""
+    """Returns a folder of empty libraries that hide this machine's, which ignore MONEQ_SYSROOT."""
     folder = tmp_path_factory.mktemp("library_masks")
     for backend in ("mic", "nvml", "rocm_smi", "amd_smi", "level_zero"):
         if detection.is_promising(backend, Machine(Settings()), _sampler.is_loadable):
@@ -61,13 +64,13 @@ def library_masks(built, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch, request):
-    """Each test has its own folder, spool and hardware, and must leave no agent behind."""
+    """Gives each test its own folder, spool and hardware, and checks that it leaves no agent."""
     if request.node.get_closest_marker("drivers"):  # All of that is inside its virtual machine.
         monkeypatch.chdir(tmp_path)
         yield
         return
     library_masks = request.getfixturevalue("library_masks")
-    for name in [name for name in os.environ if name.startswith(_INHERITED)]:
+    for name in [name for name in os.environ if _INHERITED.match(name)]:
         monkeypatch.delenv(name)
     for folder in ("work", "spool", "sysroot"):
         (tmp_path / folder).mkdir()
@@ -88,23 +91,25 @@ def own_folder(tmp_path, monkeypatch, request):
 
 @pytest.fixture
 def spool(tmp_path):
+    """Returns the folder that MONEQ_SPOOL names."""
     return tmp_path / "spool"
 
 
 @pytest.fixture
 def node(tmp_path):
+    """Returns the fake node that MONEQ_SYSROOT names, which has no sensors yet."""
     return Node(tmp_path / "sysroot")
 
 
 @pytest.fixture
 def package(node):
-    """One RAPL package. Programs find it with first_package()."""
+    """Gives the node one RAPL package, which programs find with first_package()."""
     return node.zone("intel-rapl:0", "package-0")
 
 
 @pytest.fixture
 def field_tree(node):
-    """Unpacks a capture of a real machine's sysfs as the node's."""
+    """Returns a function that unpacks a capture of a real machine's sysfs as the node's."""
     if not FIELD or not (FIELD / "sysfs").is_dir():
         pytest.skip("FIELD_DATA does not name the folder of field captures")
 
@@ -119,8 +124,8 @@ def field_tree(node):
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
-    """Compiles a stand-in once, and gives its path."""
-    return functools.cache(lambda name: build(name, tmp_path_factory.mktemp("stand-in")))
+    """Returns a function that compiles a stub library once, and gives its path."""
+    return functools.cache(lambda name: build(name, tmp_path_factory.mktemp("stub")))
 
 
 @pytest.fixture(scope="session")
@@ -136,13 +141,13 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def two_nodes():
-    """A RAPL package in each of node0 and node1, where `Mpi.run` has emulated nodes look."""
+    """Plants a RAPL package in each of node0 and node1, where `Mpi.run`'s emulated nodes look."""
     return [Node(f"node{number}").zone("intel-rapl:0", "package-0") for number in (0, 1)]
 
 
 @pytest.fixture
 def install(built, monkeypatch):
-    """Puts a stand-in for a vendor's library on the loader's path."""
+    """Returns a function that puts the stub of a vendor's library on the loader's path."""
 
     def put_on_path(soname):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(built(soname).parent), prepend=":")
@@ -152,7 +157,7 @@ def install(built, monkeypatch):
 
 @pytest.fixture
 def preload(built, tmp_path, monkeypatch):
-    """Puts a stand-in into the agent, which drops the program's LD_PRELOAD."""
+    """Returns a function that preloads a stub in the agent, which drops the job's LD_PRELOAD."""
 
     def put_into_agent(name):
         python = tmp_path / "python"
@@ -172,6 +177,7 @@ def driver(preload):
 
 @pytest.fixture
 def perf_events():
+    """Skips the test where this kernel gives no perf events."""
     try:
         _sampler.JobEventReader([os.getpid()], *probe("task-clock")[:3])
     except OSError as error:

@@ -48,6 +48,7 @@ def test_a_tick_counts_once_however_many_samples_it_holds(peers, times_ms, share
     assert peers.inside.program.delivered([ms / 1000 for ms in times_ms], 0.001) == share
 
 
+@pytest.mark.slow
 def test_peer_that_cannot_be_installed_stays_in_the_table(peers, namespaces, monkeypatch):
     def refuse(requirement, *others):
         raise peers.packages.Failure(f"cannot install {requirement}")

@@ -36,8 +36,8 @@ def test_the_interval_of_a_slowdown_is_students(bench):
     assert bench("slowdown")._interval([1, 2, 3, 4, 5]) == pytest.approx((3, 3 - half, 3 + half))
 
 
-@pytest.mark.parametrize("page", ["overhead", "peers"])
-def test_the_parts_that_the_docs_name_exist(bench, page):
-    text = (ROOT / f"docs/{page}.md").read_text("utf-8")
-    (arguments,) = re.findall(r'make bench ARGS="(?:--rounds \d+ )?(.*)"', text)
-    assert set(arguments.split()) <= set(bench("overhead").PARTS)
+def test_the_parts_that_the_docs_name_exist(bench):
+    text = (ROOT / "docs/development/performance.md").read_text("utf-8")
+    commands = re.findall(r'make bench ARGS="(?:--rounds \d+ )?(.*?)"', text)
+    assert commands
+    assert set(" ".join(commands).split()) <= set(bench("overhead").PARTS)

@@ -17,7 +17,7 @@ def test_the_solver_gives_one_answer_on_any_number_of_ranks():
     assert report()["estimated"]
 
 
+@pytest.mark.slow
 def test_the_sensor_table_is_what_the_back_ends_say(tmp_path, built):
-    assert (ROOT / "docs/sensor-table.md").read_text() == sensor_table(tmp_path, built), (
-        "run `make docs`"
-    )
+    published = (ROOT / "docs/reference/sensor-table.md").read_text()
+    assert published == sensor_table(tmp_path, built), "run `make docs`"

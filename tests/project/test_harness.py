@@ -19,11 +19,11 @@ sys.stdin.read()
 """
 
 
-def test_an_agents_child_is_no_agent_and_only_a_named_one_is_a_deputy():
+def test_an_agents_child_is_no_agent_and_only_a_named_one_is_a_worker():
     words = [sys.executable, "-c", FAMILY, "moneq.agent"]
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
-        deputy = int(agent.stdout.readline())
+        worker = int(agent.stdout.readline())
         assert len(processes()) == 3
         assert agents(deputies=False) == [agent.pid]
-        assert set(agents()) == {agent.pid, deputy}
+        assert set(agents()) == {agent.pid, worker}
     wait_until(lambda: not processes())

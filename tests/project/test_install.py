@@ -34,7 +34,7 @@ def run(*words, **options):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """A repository of the files that git sees, and the sdist and the wheel built from it."""
+    """Returns the URLs of a repository of the files that git sees, and of its sdist and wheel."""
     folder = tmp_path_factory.mktemp("sources")
     repository = folder / "repository"
     listed = run("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
@@ -68,7 +68,8 @@ def test_an_installed_moneq_measures_an_mpi_job(sources, kind, package):
 
     # An editable install is the harder case, since the agent starts without site.
     shutil.copytree(ROOT / "examples/plugin", "plugin")
-    run("venv/bin/pip", "install", *["--editable"] * (kind == "wheel"), "./plugin")
+    options = ["--editable"] if kind == "wheel" else []
+    run("venv/bin/pip", "install", *options, "./plugin")
     battery = package.folder.parents[1] / "power_supply/BAT0"
     for file, text in {"status": "Discharging", "power_now": 9000000, "voltage_now": 1}.items():
         write(battery / file, text)

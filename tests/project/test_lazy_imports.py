@@ -16,6 +16,7 @@ print(*{{name.partition(".")[0] for name in set(sys.modules) - before}})
 """
 
 
+@pytest.mark.every_python
 @pytest.mark.parametrize("place", ["agent", "backends", "capping", "client"])
 def test_what_runs_on_a_node_loads_only_the_standard_library(place):
     names = subprocess.check_output([sys.executable, "-c", LOADED.format(place)], text=True).split()

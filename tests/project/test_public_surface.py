@@ -1,4 +1,4 @@
-"""What docs/compatibility.md promises, against the list in public_surface.txt.
+"""What docs/reference/compatibility.md promises, against the list in public_surface.txt.
 
 A line of that list is never removed or changed once it has been released.
 """
@@ -37,14 +37,15 @@ def check(section, found):
 
 
 def described(name, value):
-    """Its name, and a line for each parameter, so that a new one leaves the others' alone."""
+    """Yields the name, and a line for each parameter, so that a new one leaves the others alone."""
     yield name
     if not callable(value) or value is moneq.Error:
         return
     parameters = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
     for place, parameter in enumerate(parameters, 1):
-        where = "" if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD) else place
-        yield f"{name}({where}{': ' * bool(where)}{parameter.replace(annotation=parameter.empty)})"
+        is_keyword = parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
+        where = "" if is_keyword else f"{place}: "
+        yield f"{name}({where}{parameter.replace(annotation=parameter.empty)})"
 
 
 def members(name, value, inherited=object):
@@ -93,7 +94,7 @@ def options(name, parser):
             for flag in action.option_strings:
                 yield from (f"{name} {flag} {value}".strip() for value in values)
             if not action.option_strings:
-                yield f"{name} ARGUMENT{'...' * bool(action.nargs)}"
+                yield f"{name} ARGUMENT..." if action.nargs else f"{name} ARGUMENT"
 
 
 def test_commands():
@@ -166,7 +167,7 @@ def header(name):
 
 
 def declarations(text):
-    """With the names of parameters left out, since a caller cannot depend on them."""
+    """Yields a header's declarations without parameters' names, on which no caller can depend."""
     for result, name, given in re.findall(r"^((?:\w+ )+\**)(MonEQ_\w+)\((.*)\);", text, re.M):
         types = (re.sub(r"(?<=[ *])\w+$", "", one).strip() for one in given.split(", "))
         yield f"{result}{name}({', '.join(types)})"

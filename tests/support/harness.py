@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from usage_markers import note_use
 
 import moneq
 from moneq.report.json.run import document
@@ -25,12 +26,18 @@ MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.envir
 PRELUDE = "import os, sys, time\nimport moneq\nfrom planted import *\n"
 MPI_PRELUDE = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
 MONEQ_RUN = [sys.executable, "-m", "moneq", "run"]
-SHARED = "the node was shared"
+_SHARED_NODE = "the node was shared"
 
 
 def joules(expected):
-    """To 0.01%, and to the microjoules by which tests learn that a sample was taken."""
+    """Matches energy to 0.01%, and to the microjoules by which tests learn of a sample."""
     return pytest.approx(expected, rel=1e-4, abs=2e-5)
+
+
+def slow_cases(*values):
+    """Returns these cases of a parametrized test, marked so that only `make test-all` runs them."""
+    rows = [value if isinstance(value, tuple) else (value,) for value in values]
+    return [pytest.param(*row, marks=pytest.mark.slow) for row in rows]
 
 
 @functools.cache
@@ -39,16 +46,20 @@ def _is_mpich():
 
 
 def launch(ranks, nodes=1):
-    """The words and variables that start `ranks` ranks, in blocks, on emulated nodes."""
+    """Returns the words and variables that start `ranks` ranks, in blocks, on emulated nodes."""
     if not MPIEXEC:
         pytest.skip("needs mpiexec: run `make clean test MPI=mpich`")
-    if nodes > 1 and not _is_mpich():
+    words = [MPIEXEC, "-n", str(ranks)]
+    if nodes == 1:
+        note_use("mpiexec")
+        return words, {}
+    if not _is_mpich():
         pytest.skip("only MPICH can emulate nodes: run `make clean test MPI=mpich`")
-    split = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
-    return [MPIEXEC, "-n", str(ranks)], split if nodes > 1 else {}
+    return words, {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
 
 
 def execute(command, status=0, env=None, timeout=90, **options):
+    """Runs a command with `env` added, and checks its exit status unless `status` is None."""
     result = subprocess.run(
         command,
         env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
@@ -72,17 +83,18 @@ def program(source, ranks=0, nodes=1, env=None, mpi=True, **options):
 
 
 def command(*words, before=(), **options):
+    """Runs `moneq WORDS` in a process of its own, which must print no traceback."""
     result = execute([*before, sys.executable, "-m", "moneq", *map(str, words)], **options)
     assert "Traceback" not in result.stderr
     return result
 
 
 def report(path="run.h5"):
-    """The JSON report, whose sums must always add up."""
+    """Returns the JSON report of a run, after checking that its sums add up."""
     summary = json.loads(json.dumps(document(moneq.load(path)), allow_nan=False))
     # Whatever else this machine runs would otherwise show up among any test's warnings.
-    summary["was_shared"] = any(SHARED in text for text in summary["warnings"])
-    summary["warnings"] = [text for text in summary["warnings"] if SHARED not in text]
+    summary["was_shared"] = any(_SHARED_NODE in text for text in summary["warnings"])
+    summary["warnings"] = [text for text in summary["warnings"] if _SHARED_NODE not in text]
     if summary["energy_j"] is not None:
         own = sum(region["self_j"] for region in summary["regions"])
         assert own + summary["untagged_j"] == pytest.approx(summary["energy_j"], rel=1e-9)
@@ -91,15 +103,20 @@ def report(path="run.h5"):
 
 
 def regions(summary, key="energy_j"):
+    """Returns one figure of each region in a report, by the region's name."""
     return {region["name"]: region[key] for region in summary["regions"]}
 
 
 def sensors(summary, node=0):
+    """Returns the sensors of one node in a report, by name."""
     return {sensor["name"]: sensor for sensor in summary["nodes"][node]["sensors"]}
 
 
 def sampled_s(sensor, path="run.h5"):
-    """From its first row to its last. Beside a counter, those are dated when they were read."""
+    """Returns the time from a sensor's first row to its last.
+
+    That can differ from the run's: beside a counter, rows are dated when they were read.
+    """
     run = moneq.load(path)
     first_s, last_s = run.timeline(sensor).time_s[[0, -1]]
     assert first_s >= 0
@@ -108,17 +125,19 @@ def sampled_s(sensor, path="run.h5"):
 
 
 def counted(listed):
+    """Returns the sorted names of those of the sensors that count towards the total."""
     listed = listed.values() if isinstance(listed, dict) else listed
     return sorted(sensor["name"] for sensor in listed if sensor["counted"])
 
 
 def available(**options):
+    """Returns what `moneq sensors --json` prints."""
     return json.loads(command("sensors", "--json", **options).stdout)
 
 
 @contextmanager
 def measuring(**settings):
-    """A run in this process. The dict that it yields holds the report afterwards."""
+    """Measures the block in this process. The dict that it yields holds the report afterwards."""
     summary = {}
     moneq.Initialize(**settings)
     try:
@@ -129,14 +148,14 @@ def measuring(**settings):
 
 
 def as_ordinary_user():
-    """For `preexec_fn`: makes root obey the modes of files."""
+    """Makes root obey the modes of files. Give it as `preexec_fn`."""
     drop_capability, dac_override, dac_read_search = 24, 1, 2
     for capability in (dac_override, dac_read_search):
         ctypes.CDLL(None).prctl(drop_capability, capability, 0, 0, 0)
 
 
 def private_mounts(as_root=False):
-    """The words that run a command in a mount namespace of its own."""
+    """Returns the words that run a command in a mount namespace of its own."""
     words = ["unshare", "-m" if os.geteuid() == 0 or as_root else "-Urm"]
     if not shutil.which("unshare") or execute([*words, "true"], status=None).returncode:
         pytest.skip("needs root, for a mount namespace")
@@ -144,29 +163,34 @@ def private_mounts(as_root=False):
 
 
 def messages(result):
-    """What moneq printed, a line each."""
+    """Returns the lines that moneq printed on standard error."""
     return [line for line in result.stderr.splitlines() if line.startswith("moneq: ")]
 
 
 def processes():
-    """The living ones that this test has started, which inherit its folder in a variable."""
+    """Returns the ids of this test's living processes, which inherit its folder in a variable."""
     mark = f"TEST_FOLDER={os.environ['TEST_FOLDER']}\0".encode()
-    return [int(name) for name in os.listdir("/proc") if mark in _about(name, "environ")]
+    return [int(name) for name in os.listdir("/proc") if mark in _read_proc(name, "environ")]
 
 
 def agents(deputies=True):
-    """Importing h5py runs `uname`, and until its exec that child has the agent's command line."""
-    alike = [pid for pid in processes() if b"moneq.agent" in _about(pid, "cmdline")]
+    """Returns the ids of this test's agents, and by default of their back ends' workers too."""
+    alike = [pid for pid in processes() if b"moneq.agent" in _read_proc(pid, "cmdline")]
     found = []
     for pid in alike:
-        if state := re.match(rb"\d+ \((.*)\) \S (\d+)", _about(pid, "stat"), re.S):
+        if state := re.match(rb"\d+ \((.*)\) \S (\d+)", _read_proc(pid, "stat"), re.S):
             name, parent = state.groups()
-            if deputies if name.startswith(b"moneq-") else int(parent) not in alike:
+            if name.startswith(b"moneq-"):
+                if deputies:
+                    found.append(pid)
+            # Importing h5py runs `uname`, and until its exec that child has the same command line.
+            elif int(parent) not in alike:
                 found.append(pid)
     return found
 
 
 def open_files(pid):
+    """Returns what each of a process's descriptors refers to."""
     found = []
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):  # It has just been closed.
@@ -175,7 +199,7 @@ def open_files(pid):
 
 
 def cpu_sets(pids):
-    """Those of all their threads."""
+    """Returns the distinct sets of CPUs on which the threads of these processes may run."""
     threads = [thread for pid in pids for thread in os.listdir(f"/proc/{pid}/task")]
     found = set()
     for thread in threads:
@@ -184,7 +208,7 @@ def cpu_sets(pids):
     return found
 
 
-def _about(pid, file):
+def _read_proc(pid, file):
     try:
         return Path(f"/proc/{pid}/{file}").read_bytes() if str(pid).isdigit() else b""
     except OSError:

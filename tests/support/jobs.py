@@ -18,19 +18,22 @@ from toolchains import PROGRAMS, find_mpi
 OUTPUT = "out/run.h5"
 LANGUAGES = ["python", "c", "moneq run"]
 # Less than the 30 s after which a rank gives up on its agent.
-PROMPT_S = 25
+MAX_ENDING_S = 25
 _FIRST_HALF = "mpi_init init start=work barrier 0:burn=10 2:burn=20 barrier 0:touch=ready await=go"
 ENDING = "barrier end=work finalize mpi_finalize"
 
 
-class Job:
-    """Four ranks. Its nodes have used 10 J and 20 J in the open region `work` once it has begun."""
+class PausedJob:
+    """A job of four ranks on two nodes, which waits in the open region `work`.
+
+    Once `begin` returns, its nodes have used 10 J and 20 J. `finish` lets it go on.
+    """
 
     def __init__(self, builds, language="python"):
         if language == "python":
             launch(4, nodes=2)  # It skips unless mpi4py's own MPI is MPICH.
         self._builds, self._language, self._mpi = builds, language, find_mpi("mpich")
-        self._holder, self._shared = None, ()
+        self._namespace_holder, self._mpich_files = None, ()
         self.before = []  # The words that enter its mount namespace.
         self.second_node_before = []
         self.env = {"MONEQ_OUTPUT": OUTPUT}
@@ -38,28 +41,36 @@ class Job:
         os.makedirs("out", exist_ok=True)
 
     def mount(self, script):
-        """Gives it a mount namespace in which this has run."""
+        """Gives the job a mount namespace in which this shell script has run."""
         words = [*private_mounts(as_root=True), "sh", "-ec", f"{script}; echo; exec cat"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._holder = subprocess.Popen(words, env={"PATH": os.environ["PATH"]}, **pipes)
-        assert self._holder.stdout.readline()
-        self.before = ["nsenter", "-m", "-t", str(self._holder.pid), "env", "-C", os.getcwd()]
+        self._namespace_holder = subprocess.Popen(words, env={"PATH": os.environ["PATH"]}, **pipes)
+        assert self._namespace_holder.stdout.readline()
+        self.before = [
+            "nsenter",
+            "-m",
+            "-t",
+            str(self._namespace_holder.pid),
+            "env",
+            "-C",
+            os.getcwd(),
+        ]
 
     def path(self, path):
-        """As the job sees it."""
-        root = f"/proc/{self._holder.pid}/root" if self._holder else ""
+        """Returns a path to the file that the job sees at `path`."""
+        root = f"/proc/{self._namespace_holder.pid}/root" if self._namespace_holder else ""
         return Path(root + os.path.abspath(path))
 
     def begin(self, second_half=ENDING):
+        """Starts the job, and returns once it waits. `second_half` has its steps after that."""
         steps = shlex.split(f"{_FIRST_HALF} {second_half}")
         words = [sys.executable, PROGRAMS / "steps.py"]
         if self._language != "python":
             words = [self._builds.steps(self._mpi)]
         if self._language == "moneq run":
             words = [*MONEQ_RUN, "--", *words]
-            steps = [
-                step for step in steps if not step.endswith(("init", "finalize")) or "mpi" in step
-            ]
+            # The program's own calls of moneq's Initialize and Finalize go, and MPI's stay.
+            steps = [step for step in steps if step.rpartition(":")[2] not in ("init", "finalize")]
         ranks = [[*words, *steps]] * 2 + [[*self.second_node_before, *words, *steps]] * 2
         options = {"env": self.env, "status": None, "before": self.before}
         self._result = ThreadPoolExecutor(1).submit(
@@ -67,16 +78,18 @@ class Job:
         )
         wait_until(lambda: os.path.exists("ready") or self._result.done(), 60)
         assert not self._result.done(), self._result.result().stderr
-        self._shared = {path for pid in processes() for path in _mpich_files(pid)}
+        self._mpich_files = {path for pid in processes() for path in _mapped_mpich_files(pid)}
         return self
 
     def finish(self):
+        """Lets the job go on, and returns the launcher's result once all its processes are gone."""
         Path("go").touch()
-        result = self._result.result(PROMPT_S)
+        result = self._result.result(MAX_ENDING_S)
         wait_until(lambda: not processes())
         return result
 
     def agent(self, node):
+        """Returns the process id of a node's agent."""
         (pid,) = (pid for pid in agents() if f"/node{node}\0" in _environment(pid))
         return pid
 
@@ -89,31 +102,33 @@ class Job:
         wait_until(lambda: pid not in agents())
 
     def lose_node(self, node):
-        """As far as moneq is concerned."""
+        """Removes all that moneq has on a node: its agent and its spool."""
         self.kill_agent(node)
         shutil.rmtree(self.spool(node))
 
     def signal(self, number):
-        """As a batch system does: all that is on the nodes gets it."""
-        _send(number, [pid for pid in processes() if _is_on_a_node(pid)])
+        """Sends a signal to every process on the nodes, as a batch system does."""
+        _send_signal(number, [pid for pid in processes() if _is_on_a_node(pid)])
 
     def kill_all(self):
-        """The agents go first, so that they have no time to save."""
-        _send(signal.SIGKILL, [*agents(), *processes()])
+        """Kills the job. The agents go first, so that they have no time to save."""
+        _send_signal(signal.SIGKILL, [*agents(), *processes()])
         return self.finish()
 
     def recover(self, *words, **options):
         return command("recover", *words or [OUTPUT], before=self.before, **options)
 
     def close(self):
-        _send(signal.SIGKILL, processes())
-        for path in self._shared:
+        """Ends whatever is left of the job."""
+        _send_signal(signal.SIGKILL, processes())
+        for path in self._mpich_files:
             Path(path).unlink(missing_ok=True)
-        if self._holder:
-            self._holder.communicate()
+        if self._namespace_holder:
+            self._namespace_holder.communicate()
 
 
-def fill(folder):
+def fill_disk(folder):
+    """Uses up the file system of this folder, with a file named `filler`."""
     with suppress(OSError), open(folder / "filler", "wb", buffering=0) as file:
         while file.write(bytes(4096)):
             pass
@@ -125,8 +140,8 @@ def _environment(pid):
     return ""
 
 
-def _mpich_files(pid):
-    """A killed job leaves them behind."""
+def _mapped_mpich_files(pid):
+    """Returns MPICH's files of shared memory, which a killed job leaves behind."""
     with suppress(OSError):
         return re.findall(r"/dev/shm/mpich_\w+$", Path(f"/proc/{pid}/maps").read_text(), re.M)
     return []
@@ -136,7 +151,7 @@ def _is_on_a_node(pid):
     return any(f"/node{node}\0" in _environment(pid) for node in (0, 1))
 
 
-def _send(number, pids):
+def _send_signal(number, pids):
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)

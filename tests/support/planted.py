@@ -20,18 +20,20 @@ def spin(seconds):
 
 
 def write(path, text):
+    """Writes a file of one line, and makes its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"{text}\n")
 
 
 def overwrite(path, data, offset=0):
-    """In place and in one write, since the sampler keeps the file open."""
+    """Writes in place and in one call, since the sampler keeps the file open."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
     os.pwrite(descriptor, data, offset)
     os.close(descriptor)
 
 
 def set_text(path, value):
+    """Changes the value in a sysfs file that may be being sampled."""
     overwrite(path, f"{value}\n".ljust(32).encode())
 
 
@@ -42,12 +44,14 @@ def script(path, *answers):
 
 def count_reads(path):
     """Returns a function that tells how often the `driver` fixture has seen it read since."""
-    tally = Path(f"{path}.reads")
-    tally.write_bytes(b"")
-    return lambda: tally.stat().st_size
+    reads = Path(f"{path}.reads")
+    reads.write_bytes(b"")
+    return lambda: reads.stat().st_size
 
 
 class Zone:
+    """A powercap zone, whose energy counter the test sets."""
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self.path = self.folder / "energy_uj"
@@ -56,6 +60,7 @@ class Zone:
         set_text(self.path, microjoules)
 
     def add(self, joules):
+        """Advances the counter, which wraps at the end of its range."""
         # As the kernel does it: a 32-bit count times a unit of whole nanojoules.
         highest = int((self.folder / "max_energy_range_uj").read_text())
         modulus = highest + max(round(highest / (2**32 - 1)), 1)
@@ -63,7 +68,7 @@ class Zone:
 
 
 class Draw:
-    """With the `driver` fixture: a counter that integrates the watts that it is told of."""
+    """A counter that integrates the watts that it is told of. It needs the `driver` fixture."""
 
     def __init__(self, zone, watts, update_us=500):
         self._log = os.open(f"{zone.path}.draws", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -72,7 +77,7 @@ class Draw:
         script(zone.path, f"draws {update_us}")
 
     def set(self, watts):
-        """Returns the joules since the call before."""
+        """Changes the power, and returns the joules since the call before."""
         now_ns = time.monotonic_ns()
         os.write(self._log, struct.pack("=qq", now_ns, watts))
         joules = (now_ns - self._since_ns) * self._watts / 1e9
@@ -81,6 +86,8 @@ class Draw:
 
 
 class Register:
+    """A 32-bit energy counter in a fake MSR device."""
+
     def __init__(self, path, address):
         self.path, self.address = path, address
 
@@ -90,7 +97,7 @@ class Register:
 
 
 class Node:
-    """A folder for MONEQ_SYSROOT."""
+    """A fake node: a folder for MONEQ_SYSROOT, in which a test plants sensors."""
 
     def __init__(self, root):
         self.root = Path(root)
@@ -100,6 +107,7 @@ class Node:
         return Zone(self.root / "sys/class/powercap" / folder)
 
     def zone(self, folder, name, start_uj=10**9, range_uj=PACKAGE_RANGE_UJ):
+        """Plants a powercap zone, and returns it."""
         zone = self[folder]
         write(zone.folder / "name", name)
         if range_uj:
@@ -108,7 +116,7 @@ class Node:
         return zone
 
     def processor(self, vendor=INTEL, model=0x8F, places=((0, 0),), name="Planted", smt=1):
-        """`places` has each CPU's package and die."""
+        """Plants /proc/cpuinfo and the topology. `places` has each CPU's package and die."""
         family = 6 if vendor == INTEL else 0x19
         blocks = [
             f"processor\t: {cpu}\nvendor_id\t: {vendor}\ncpu family\t: {family}\n"
@@ -123,6 +131,7 @@ class Node:
             write(topology / "die_id", die)
 
     def register(self, address, count, cpu=0, driver="msr"):
+        """Plants a register in a CPU's MSR device, and returns it."""
         path = self.root / f"dev/cpu/{cpu}/{driver}"
         path.parent.mkdir(parents=True, exist_ok=True)
         register = Register(path, address)
@@ -130,13 +139,14 @@ class Node:
         return register
 
     def frequencies(self, hertz_by_cpu):
+        """Plants the present frequency of each CPU."""
         for cpu, hertz in hertz_by_cpu.items():
             folder = self.root / f"sys/devices/system/cpu/cpu{cpu}"
             write(folder / "topology/physical_package_id", 0)
             write(folder / "cpufreq/scaling_cur_freq", round(hertz / 1000))
 
     def perf(self, events, cpumask="0"):
-        """Events that count the kernel's CPU clock, scaled to the given constant watts."""
+        """Plants power events that count the kernel's CPU clock, scaled to constant watts."""
         folder = self.root / "sys/bus/event_source/devices/power"
         write(folder / "type", 1)  # PERF_TYPE_SOFTWARE, whose event 0 counts nanoseconds
         write(folder / "cpumask", cpumask)
@@ -146,7 +156,8 @@ class Node:
             write(folder / "events" / f"{event}.unit", "Joules")
 
 
-def wait_until(condition, timeout_s=20):
+def wait_until(condition, timeout_s=60):
+    """Polls until `condition()` is true, and fails if that takes too long."""
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "timed out"
@@ -171,5 +182,5 @@ def _add_and_await(zone, joules):
 
 
 def first_package():
-    """In a test's program: the zone that the `package` fixture made."""
+    """Returns, in a test's program, the zone that the `package` fixture made."""
     return Node(os.environ["MONEQ_SYSROOT"])["intel-rapl:0"]

@@ -20,7 +20,7 @@ from harness import (
 import moneq
 
 FAST = {"MONEQ_INTERVAL": "1ms", "MONEQ_OUTPUT": "run.h5"}
-pytestmark = pytest.mark.usefixtures("package")
+pytestmark = [pytest.mark.usefixtures("package"), pytest.mark.every_python]
 alone_and_under_mpi = pytest.mark.parametrize("ranks", [0, 2])
 
 
@@ -34,6 +34,7 @@ def test_sleeps_and_polls_with_no_retry_complete(ranks):
         for _ in range(50):
             assert libc.nanosleep((ctypes.c_long * 2)(0, 3_000_000), None) == 0
             assert libc.poll(None, 0, 3) == 0
+            await_sample(first_package())
         moneq.Finalize()
         """,
         ranks,
@@ -135,6 +136,7 @@ def test_exit_status_and_standard_output_are_the_programs(ranks, finalizes):
     assert result.stdout == "mine\n" * max(ranks, 1)
 
 
+@pytest.mark.timing
 def test_sampling_goes_on_while_the_program_holds_the_gil():
     program(
         """

@@ -19,6 +19,7 @@ from harness import (
     regions,
     report,
     sensors,
+    slow_cases,
 )
 from planted import set_text, wait_until, write
 
@@ -78,9 +79,12 @@ def test_the_gpus_of_all_ranks_are_counted_and_the_rest_are_shown(four_gpus, rig
     assert sensors(run)["0000:03:00.0/energy"]["energy_j"] == joules(300)
 
 
-@pytest.mark.parametrize(("own", "expected_j"), [("0123", 1000), ("3311", 600), ("9202", 400)])
+@pytest.mark.parametrize(
+    ("own", "expected_j"), [("9202", 400), *slow_cases(("0123", 1000), ("3311", 600))]
+)
 def test_ranks_that_each_open_one_gpu_have_each_measured_once(own, expected_j, four_gpus, rig):
-    devices = [("nvidiactl", *[f"nvidia{number}"] * (number != "9")) for number in own]
+    # A 9 stands for a rank that has no GPU.
+    devices = [["nvidiactl"] if n == "9" else ["nvidiactl", f"nvidia{n}"] for n in own]
     result = confined(job(""), devices, rig, CUDA_VISIBLE_DEVICES="0")
     run, gpus = report(), len(set(own) - {"9"})
     assert (result.stdout, len(counted(sensors(run)))) == (f"{gpus}\n", gpus)
@@ -88,25 +92,28 @@ def test_ranks_that_each_open_one_gpu_have_each_measured_once(own, expected_j, f
     assert (run["estimated"], run["missing"]) == (False, ["cpu"])
 
 
+@pytest.mark.slow
 def test_where_no_device_file_tells_every_rank_finds_out(four_gpus):
     result = program(job(OWN_GPU.format("2032")), ranks=4)
     assert (result.stdout, report()["energy_j"]) == ("3\n", joules(300 + 100 + 400))
 
 
-def test_a_further_agents_gpu_is_saved_when_the_ranks_die(four_gpus):
+def test_a_cgroup_helpers_gpu_is_saved_when_the_ranks_die(four_gpus):
     program(job(OWN_GPU.format("01"), after="os.kill(os.getpid(), 9)"), ranks=2, status=None)
     wait_until(Path("run.h5").exists)
     assert (report()["energy_j"], report()["complete"]) == (joules(300), False)
 
 
-def test_a_further_agent_that_cannot_start_leaves_its_gpu_missing(four_gpus):
+@pytest.mark.slow
+def test_a_cgroup_helper_that_cannot_start_leaves_its_gpu_missing(four_gpus):
     broken = '\nif comm.rank: sys.executable = "/nonexistent"'
     result = program(job(OWN_GPU.format("01") + broken), ranks=2)
     assert "a rank's own GPUs are not measured" in result.stderr
     assert (report()["energy_j"], report()["missing"]) == (joules(100), ["cpu", "gpu"])
 
 
-def test_a_crash_in_a_further_agent_costs_only_its_gpu(four_gpus):
+@pytest.mark.slow
+def test_a_crash_in_a_cgroup_helper_costs_only_its_gpu(four_gpus):
     set_text(four_gpus[1] / "nvmlDeviceGetName.fault", "segfault")
     result = program(job(OWN_GPU.format("012")), ranks=3)
     assert "nvml: its library crashed" in result.stderr
@@ -123,14 +130,15 @@ def test_on_frontier_each_rank_has_one_die_and_calls_it_0(rig):
     assert [text.split()[0] for text in rig.warnings(run)] == ["gpu-0000:c7:00.0"]
 
 
-def test_agents_are_started_for_views_and_not_for_ranks():
+def test_a_helper_is_started_for_each_set_of_visible_gpus_and_not_for_each_rank():
     views = [View({}, [f"nvidia{rank // 32}"]) for rank in range(128)] + [View({}, [])]
     assert set(spokesmen(views, True)) == {0, 32, 64, 96, None}
     assert len(set(spokesmen([View({}, None)] * 128, True))) == 16
     assert set(spokesmen([View({}, None)] * 128, False)) <= {0, None}
 
 
-def test_every_deputy_keeps_to_the_chosen_cpus(four_gpus):
+@pytest.mark.slow
+def test_every_worker_keeps_to_the_chosen_cpus(four_gpus):
     last = max(os.sched_getaffinity(0))
     look = "from harness import cpu_sets\nif not comm.rank: print(*cpu_sets(agents()))"
     source = job(OWN_GPU.format("01"), after=f"{look}\nmoneq.Finalize()")

@@ -41,6 +41,7 @@ def plant_two_socket_node(root):
     node.zone("intel-rapl:2", "psys")
 
 
+@pytest.mark.every_python
 def test_planted_energy_comes_back_from_two_nodes_through_wraps_and_duplicates(spool):
     for number in (0, 1):
         plant_two_socket_node(f"node{number}")
@@ -109,6 +110,7 @@ def test_planted_energy_comes_back_from_two_nodes_through_wraps_and_duplicates(s
     assert sorted(os.listdir()) == ["node0", "node1", "program.py", "run.h5"]
 
 
+@pytest.mark.slow
 def test_four_ranks_count_their_node_once(package):
     program(
         """
@@ -227,6 +229,7 @@ def test_a_given_communicator_is_measured_alone_and_its_messages_stay_the_progra
     assert regions(report(), "calls") == {"run.h5": 2}
 
 
+@pytest.mark.slow
 def test_bundles_larger_than_a_round_arrive_whole(package):
     program(
         """
@@ -243,6 +246,7 @@ def test_bundles_larger_than_a_round_arrive_whole(package):
     assert (np.diff(calls["start_s"][calls["rank"] == 1]) > 0).all()
 
 
+@pytest.mark.slow
 def test_a_wide_job_keeps_every_node_and_its_report_shows_the_extremes():
     for number in range(17):
         Node(f"node{number}").zone("intel-rapl:0", "package-0")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import agents, command, joules, program, regions, report
+from harness import agents, command, joules, program, regions, report, slow_cases
 from planted import Node, burn, wait_until
 
 import moneq
@@ -32,7 +32,8 @@ comm.Barrier()
 """
 
 
-def two_nodes(ending, **options):
+def run_on_two_nodes(ending, **options):
+    """Runs four ranks that use 202 J in the region `work`, and then do what `ending` says."""
     Path("out").mkdir()
     for number in (0, 1):
         Node(f"node{number}").zone("intel-rapl:0", "package-0")
@@ -41,14 +42,14 @@ def two_nodes(ending, **options):
     return result
 
 
+@pytest.mark.every_python
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
         ("pass", 0),
         ("raise RuntimeError", 1),
-        ("os._exit(5)", 5),
-        ("os.kill(os.getpid(), 15)", -15),
         ("os.kill(os.getpid(), 9)", -9),
+        *slow_cases(("os._exit(5)", 5), ("os.kill(os.getpid(), 15)", -15)),
     ],
 )
 def test_a_program_that_never_finalizes_still_gets_its_file(spool, ending, status):
@@ -63,6 +64,7 @@ def test_a_program_that_never_finalizes_still_gets_its_file(spool, ending, statu
     assert sorted(os.listdir()) == ["program.py", "run.h5"]
 
 
+@pytest.mark.every_python
 def test_finalize_may_be_left_to_atexit():
     program("import atexit; atexit.register(moneq.Finalize); moneq.Initialize(output='run.h5')")
     assert report()["complete"]
@@ -70,35 +72,40 @@ def test_finalize_may_be_left_to_atexit():
 
 @pytest.mark.parametrize(
     ("leaving", "status"),
-    [("sys.exit(0)", 0), ("raise RuntimeError", 1), ("MPI.Finalize(); sys.exit(0)", 0)],
+    [
+        ("raise RuntimeError", 1),
+        *slow_cases(("sys.exit(0)", 0), ("MPI.Finalize(); sys.exit(0)", 0)),
+    ],
 )
-@pytest.mark.parametrize("leaver", [0, 3])
+@pytest.mark.parametrize("leaver", [3, *slow_cases(0)])
 def test_a_rank_that_leaves_does_not_strand_the_others(spool, leaving, status, leaver):
-    two_nodes(f"if comm.rank == {leaver}:\n    {leaving}\nmoneq.Finalize()", status=status)
+    run_on_two_nodes(f"if comm.rank == {leaver}:\n    {leaving}\nmoneq.Finalize()", status=status)
     summary = report("out/run.h5")
     assert (regions(summary), summary["complete"]) == (joules({"work": 202}), False)
     assert os.listdir("out") == ["run.h5"]
     assert not list(spool.iterdir())
 
 
+@pytest.mark.slow
 def test_a_rank_that_has_long_been_waiting_also_learns_that_another_left():
     # By then it looks only rarely, while the others see it at once and could tidy up.
-    two_nodes("time.sleep(0 if comm.rank == 1 else 1.7)\ncomm.rank == 3 or moneq.Finalize()")
+    run_on_two_nodes("time.sleep(0 if comm.rank == 1 else 1.7)\ncomm.rank == 3 or moneq.Finalize()")
     assert regions(report("out/run.h5")) == joules({"work": 202})
     assert os.listdir("out") == ["run.h5"]
 
 
 def test_finalize_after_mpi_has_been_finalized_loses_nothing():
-    result = two_nodes("MPI.Finalize()\nmoneq.Finalize()")
+    result = run_on_two_nodes("MPI.Finalize()\nmoneq.Finalize()")
     summary = report("out/run.h5")
     assert (regions(summary), summary["complete"]) == (joules({"work": 202}), True)
     assert result.stderr.count("Swap the two calls") == 1
     assert os.listdir("out") == ["run.h5"]
 
 
+@pytest.mark.slow
 def test_in_strict_mode_a_killed_agent_is_an_error_on_every_rank():
     ending = "try:\n    moneq.Finalize()\nexcept moneq.Error:\n    open(f'raised{comm.rank}', 'w')"
-    two_nodes(KILL_AGENT.format(1) + ending, env={"MONEQ_STRICT": 1})
+    run_on_two_nodes(KILL_AGENT.format(1) + ending, env={"MONEQ_STRICT": 1})
     assert len(list(Path().glob("raised*"))) == 4
     assert report("out/run.h5")["energy_j"] == joules(202)
 
@@ -114,6 +121,7 @@ def test_a_lone_program_outlives_its_agent(capfd, package):
     assert os.listdir() == ["run.h5"]
 
 
+@pytest.mark.slow
 def test_a_program_that_exits_after_its_agent_died_gets_its_file():
     source = "from harness import agents\nmoneq.Initialize(output='run.h5')\n"
     program(source + "burn(first_package(), 4); os.kill(agents()[0], 9)")
@@ -138,6 +146,7 @@ def test_an_agent_that_cannot_start_is_a_warning(monkeypatch, capfd, interpreter
         moneq.Initialize(strict=True)
 
 
+@pytest.mark.slow
 def test_a_file_that_outgrows_its_disk_is_recovered_from_the_bundle(spool):
     result = program(
         """

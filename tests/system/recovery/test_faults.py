@@ -7,27 +7,28 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import joules, private_mounts, regions, report, sensors
-from jobs import ENDING, LANGUAGES, OUTPUT, Job, fill
+from harness import joules, private_mounts, regions, report, sensors, slow_cases
+from jobs import ENDING, LANGUAGES, OUTPUT, PausedJob, fill_disk
 
 import moneq
 
 GOING_ON = f"barrier 0:burn=1 2:burn=2 {ENDING}"
 
 
-@pytest.fixture(params=LANGUAGES)
+@pytest.fixture(params=["c", *slow_cases("python", "moneq run")])
 def language(request):
     return request.param
 
 
 @pytest.fixture
 def job(builds, language):
-    made = Job(builds, language)
+    made = PausedJob(builds, language)
     yield made
     made.close()
 
 
 def check(job, energies_j, is_complete, path=OUTPUT):
+    """Checks that the file has each node's joules and that nothing else is left of the run."""
     summary = report(job.path(path))
     assert [node["energy_j"] for node in summary["nodes"]] == joules(energies_j)
     assert (regions(summary), summary["ranks"]) == (joules({"work": sum(energies_j)}), 4)
@@ -38,8 +39,9 @@ def check(job, energies_j, is_complete, path=OUTPUT):
 
 
 def has_failed_with(result, number):
-    """Hydra gives a rank's status or signal, with the SIGKILL by which it ends the others.
+    """Tells whether the launcher ended as it does when a rank has this status or signal.
 
+    Hydra gives that number, with the SIGKILL by which it ends the other ranks.
     With several hosts it often stumbles over that and gives 255, with or without moneq.
     """
     has_stumbled = "-hosts" in result.args and result.returncode == 255
@@ -60,6 +62,7 @@ def test_the_whole_job_gets_a_signal(job, number):
     assert regions(check(job, [10, 20], False), "left_open") == {"work": True}
 
 
+@pytest.mark.parametrize("language", LANGUAGES)
 def test_mpi_abort(job):
     assert has_failed_with(job.begin("1:abort=5 sleep=60000").finish(), 5)
     check(job, [10, 20], False)
@@ -89,7 +92,7 @@ def test_an_agent_is_killed(job, node):
     assert any("energy ends after" in text for text in summary["warnings"])
 
 
-@pytest.mark.parametrize("node", [0, 1])
+@pytest.mark.parametrize("node", [0, *slow_cases(1)])
 def test_an_agent_is_stopped(job, node):
     os.kill(job.begin().agent(node), signal.SIGSTOP)
     time.sleep(0.1)
@@ -115,7 +118,7 @@ def test_every_process_is_killed_at_once(job):
 def test_the_spool_fills_up(job, spool):
     job.mount(f"mount -t tmpfs -o size=64m none {spool}")
     job.begin(f"start=new end=new {GOING_ON}")
-    fill(job.path(spool))
+    fill_disk(job.path(spool))
     assert job.finish().returncode == 0
     summary = report(OUTPUT)
     assert (regions(summary)["work"], summary["complete"]) == (joules(33), True)
@@ -125,7 +128,7 @@ def test_the_spool_fills_up(job, spool):
 def test_the_output_disk_fills_up(job):
     job.mount("mount -t tmpfs -o size=1m none out")
     job.begin(GOING_ON)
-    fill(job.path("out"))
+    fill_disk(job.path("out"))
     result = job.finish()
     assert result.returncode == 0
     assert "no space left on device" in result.stderr
@@ -144,6 +147,7 @@ def test_the_output_folder_is_removed(job):
     check(job, [11, 22], True)
 
 
+@pytest.mark.slow
 def test_a_sensor_vanishes_and_returns(job):
     zone = job.begin(f"barrier 0:burn=1 {ENDING}").zones[1]
     microjoules = int(zone.path.read_text())
@@ -156,7 +160,7 @@ def test_a_sensor_vanishes_and_returns(job):
     assert sensors(check(job, [11, 27], True), node=1)["package-0"]["gaps"]
 
 
-@pytest.mark.parametrize("step_s", [3600, -3600])
+@pytest.mark.parametrize("step_s", [-3600, *slow_cases(3600)])
 def test_the_wall_clock_steps(job, built, step_s):
     # The agent drops LD_PRELOAD, and a real step would reach every process.
     os.makedirs("etc/real")
@@ -176,6 +180,7 @@ def test_the_wall_clock_steps(job, built, step_s):
     assert 0 <= run.timeline("package-0", node=1).time_s[-1] < time.time() - begun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["python", "c"])
 @pytest.mark.parametrize("leaver", [0, 3])
 def test_a_rank_skips_finalize_and_can_leave_no_marker(job, leaver):
@@ -188,6 +193,7 @@ def test_a_rank_skips_finalize_and_can_leave_no_marker(job, leaver):
     check(job, [10, 20], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["python", "c"])
 def test_a_rank_skips_finalize_where_the_nodes_share_no_folder(job):
     private = f'mount -t tmpfs none out && cd {os.getcwd()} && exec "$@"'
@@ -199,7 +205,7 @@ def test_a_rank_skips_finalize_where_the_nodes_share_no_folder(job):
     assert [node["energy_j"] for node in report(OUTPUT)["nodes"]] == [joules(10), None]
 
 
-@pytest.mark.parametrize("language", ["python", "c"])
+@pytest.mark.parametrize("language", ["c", *slow_cases("python")])
 def test_a_rank_that_is_only_late_is_waited_for(job):
     result = job.begin("end=work 2:sleep=600 finalize mpi_finalize").finish()
     assert (result.returncode, result.stdout) == (0, "")

@@ -3,11 +3,21 @@
 import os
 import shutil
 import stat
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import MONEQ_RUN, agents, command, execute, joules, measuring, program, report
+from harness import (
+    MONEQ_RUN,
+    agents,
+    command,
+    execute,
+    joules,
+    measuring,
+    program,
+    report,
+    slow_cases,
+)
 from planted import Node, burn, wait_until
 
 import moneq
@@ -20,7 +30,7 @@ STRANGER = 4242
 
 @pytest.fixture
 def public():
-    """A folder like /tmp."""
+    """Returns a folder like /tmp, and checks afterwards that the folder `victim` is unharmed."""
     if os.geteuid():
         pytest.skip("needs root, to make another user's files")
     os.mkdir("public")
@@ -57,7 +67,10 @@ def test_a_spool_place_that_another_user_controls_is_refused(public, monkeypatch
         plant_link(place, "victim")
     else:
         place.mkdir()
-        os.chown(place, STRANGER, STRANGER) if kind == "folder" else place.chmod(0o777)
+        if kind == "folder":
+            os.chown(place, STRANGER, STRANGER)
+        else:
+            place.chmod(0o777)
     monkeypatch.setenv("MONEQ_SPOOL", f"{place}/mine" if "way" in kind else str(place))
     with measuring(output="run.h5") as summary:
         assert not list(place.glob("**/moneq-*"))
@@ -80,8 +93,8 @@ def test_a_planted_link_as_the_output_is_not_followed(public, capfd):
     assert len(list(Path().glob("moneq-*.h5"))) == 1
 
 
-@pytest.mark.parametrize("kind", ["link", "folder"])
-def test_a_planted_folder_of_parts_gets_nothing_and_gives_nothing(public, package, kind):
+@pytest.mark.parametrize("kind", ["link", *slow_cases("folder")])
+def test_a_planted_staging_folder_gets_nothing_and_gives_nothing(public, package, kind):
     moneq.Initialize(output=public / "run.h5")
     burn(package, 6)
     (planted,) = public.glob("*.parts")
@@ -130,9 +143,8 @@ def test_two_jobs_on_one_node_with_one_output_never_mix(mpi):
         variables = {"JOB": name, "MONEQ_SYSROOT": os.path.abspath(name)}
         program(source, ranks=2, mpi=mpi, env=variables, cwd=name)
 
-    jobs = [threading.Thread(target=run, args=[name]) for name in ("one", "another")]
-    for step in (threading.Thread.start, threading.Thread.join):
-        list(map(step, jobs))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, ["one", "another"]))
     wait_until(lambda: not agents())
     summaries = sorted(map(report, Path().glob("run*.h5")), key=lambda s: s["energy_j"])
     assert [(s["regions"][0]["name"], s["energy_j"], s["ranks"]) for s in summaries] == [
@@ -141,14 +153,14 @@ def test_two_jobs_on_one_node_with_one_output_never_mix(mpi):
     ]
 
 
-def test_no_secret_reaches_the_file_or_the_parts():
+def test_no_secret_reaches_the_file_or_the_staging_folder():
     secrets = {
         "HF_TOKEN": "hf_abcdefgh",
         "DB_PASSWORD": "it's a secret",
         "MONEQ_TOKEN": "m0neq-t0ken",
     }
     words = ["--auth=hf_abcdefgh", "it's a secret", "--api-key", "typed-by-hand", "-n", "4"]
-    copy = "sleep 0.5; cat *.parts/*.checkpoint >copy"
+    copy = "until cat *.parts/*.checkpoint >copy; do sleep 0.1; done"
     variables = secrets | {"MONEQ_MEMORY": "hf_abcdefgh", "MONEQ_CHECKPOINT": "100ms"}
     execute([*MONEQ_RUN, "-o", "run.h5", "--", "sh", "-c", copy, *words], env=variables)
     stored = Path("run.h5").read_bytes() + Path("copy").read_bytes()

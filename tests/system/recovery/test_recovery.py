@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import agents, command, joules, measuring, program, regions, report
-from jobs import OUTPUT, Job, fill
+from harness import agents, command, joules, measuring, program, regions, report, slow_cases
+from jobs import OUTPUT, PausedJob, fill_disk
 from planted import wait_until
 
 import moneq
@@ -30,12 +30,12 @@ def language():
 
 @pytest.fixture
 def job(builds, language):
-    made = Job(builds, language)
+    made = PausedJob(builds, language)
     yield made
     made.close()
 
 
-def parts():
+def staging_folder():
     (folder,) = Path("out").glob("*.parts")
     return folder
 
@@ -45,8 +45,10 @@ def energies(path=OUTPUT):
 
 
 def await_checkpoints(*energies_j, has_timelines=False):
+    """Returns once each node's checkpoint holds at least its joules."""
+
     def has_saved(node, energy_j):
-        path = parts() / f"node-{node}.checkpoint"
+        path = staging_folder() / f"node-{node}.checkpoint"
         saved = path.exists() and decode(path.read_bytes())
         rows = saved and len(saved.arrays[len(TABLES)]) // 8
         return saved and saved.document["energy_j"] >= energy_j and (rows > 2) == has_timelines
@@ -54,7 +56,7 @@ def await_checkpoints(*energies_j, has_timelines=False):
     wait_until(lambda: all(has_saved(*pair) for pair in enumerate(energies_j)))
 
 
-def wipe(spool):
+def wipe_spools(spool):
     for folder in spool.iterdir():
         shutil.rmtree(folder)
 
@@ -66,12 +68,13 @@ def test_a_running_job_is_reported_from_its_latest_checkpoint(job):
     summary = json.loads(command("report", OUTPUT, "--json").stdout)
     assert (summary["complete"], regions(summary)) == (False, joules({"work": 30}))
     assert any("this is the latest checkpoint" in text for text in summary["warnings"])
-    assert os.listdir("out") == [parts().name]
+    assert os.listdir("out") == [staging_folder().name]
 
     job.finish()
     assert (report(OUTPUT)["complete"], energies()) == (True, joules([10, 20]))
 
 
+@pytest.mark.slow
 def test_a_job_with_no_checkpoint_yet_is_not_taken_for_a_wrong_path(job):
     job.begin()
     assert "first checkpoint" in command("report", OUTPUT, status=1).stderr
@@ -82,9 +85,9 @@ def test_nodes_that_die_outright_leave_their_checkpoints(job, spool):
     job.env["MONEQ_CHECKPOINT"] = "100ms"
     job.begin()
     await_checkpoints(10, 20)
-    assert (parts() / "node-1.checkpoint").stat().st_size < 8192
+    assert (staging_folder() / "node-1.checkpoint").stat().st_size < 8192
     job.kill_all()
-    wipe(spool)
+    wipe_spools(spool)
     assert "moneq recover" in " ".join(command("report", OUTPUT).stdout.split())
 
     assert "is kept" in job.recover().stdout
@@ -106,7 +109,7 @@ def test_a_run_that_ends_well_leaves_no_checkpoint(job):
     assert (os.listdir("out"), report(OUTPUT)["complete"]) == (["run.h5"], True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGXCPU])
+@pytest.mark.parametrize("number", [signal.SIGTERM, *slow_cases(signal.SIGUSR1, signal.SIGXCPU)])
 def test_a_warning_signal_saves_all_again_and_again_until_the_kill(job, spool, number):
     job.begin()
     for pid in agents():
@@ -115,7 +118,7 @@ def test_a_warning_signal_saves_all_again_and_again_until_the_kill(job, spool, n
     job.zones[1].add(5)
     await_checkpoints(10, 25, has_timelines=True)
     job.kill_all()
-    wipe(spool)
+    wipe_spools(spool)
     job.recover()
     assert energies() == joules([10, 25])
     assert moneq.load(OUTPUT).timeline("package-0", node=1).value[-1] == joules(25)
@@ -136,11 +139,14 @@ def test_a_lost_nodes_checkpoint_stands_in_at_finalize(job, node):
     assert (energies(), report(OUTPUT)["complete"]) == (joules([10, 20]), False)
 
 
-@pytest.mark.parametrize("language", ["c", "moneq run"])
-@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize("language", ["c", *slow_cases("moneq run")])
+@pytest.mark.parametrize("is_killed", [True, *slow_cases(False)])
 def test_a_node_that_left_nothing_is_named(job, is_killed):
     job.begin().lose_node(1)
-    job.kill_all() if is_killed else job.finish()
+    if is_killed:
+        job.kill_all()
+    else:
+        job.finish()
     job.recover()
     summary = report(OUTPUT)
     assert (energies(), summary["complete"]) == ([joules(10), None], False)
@@ -162,6 +168,7 @@ def test_recovering_node_by_node_improves_one_file(job, spool):
     assert "nothing is left to recover" in job.recover().stdout
 
 
+@pytest.mark.slow
 def test_several_at_once_give_one_file(job):
     job.begin().kill_all()
     with ThreadPoolExecutor() as pool:
@@ -169,15 +176,21 @@ def test_several_at_once_give_one_file(job):
     assert (energies(), os.listdir("out")) == (joules([10, 20]), ["run.h5"])
 
 
-@pytest.mark.parametrize("way", ["folder", "parts", "link", "from inside"])
+@pytest.mark.parametrize("way", ["folder", *slow_cases("parts", "link", "from inside")])
 def test_the_run_is_found_however_it_is_named(job, way):
     job.begin().kill_all()
     os.symlink("out", "link")
-    given = {"folder": "out/", "parts": parts(), "link": "link/run.h5", "from inside": "run.h5"}
+    given = {
+        "folder": "out/",
+        "parts": staging_folder(),
+        "link": "link/run.h5",
+        "from inside": "run.h5",
+    }
     job.recover(given[way], cwd="out" if way == "from inside" else ".")
     assert energies() == joules([10, 20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["c", "moneq run"])
 def test_the_spools_are_found_without_the_jobs_variable(job):
     job.begin().kill_all()
@@ -185,6 +198,7 @@ def test_the_spools_are_found_without_the_jobs_variable(job):
     assert energies() == joules([10, 20])
 
 
+@pytest.mark.slow
 def test_a_long_operation_shows_its_progress_and_a_quick_one_nothing(capsys):
     assert list(track(range(3), "merging", "nodes", 3)) == [0, 1, 2]
     assert capsys.readouterr() == ("", "")
@@ -203,16 +217,18 @@ def test_another_runs_file_is_never_replaced(job):
     )
 
 
+@pytest.mark.slow
 def test_to_writes_elsewhere_while_the_disk_stays_full(job):
     job.mount("mount -t tmpfs -o size=1m none out")
     job.begin()
-    fill(job.path("out"))
+    fill_disk(job.path("out"))
     job.finish()
     job.recover(OUTPUT, "--to", "saved.h5")
     assert (energies("saved.h5"), report("saved.h5")["complete"]) == (joules([10, 20]), True)
     assert os.listdir(job.path("out")) == ["filler"]
 
 
+@pytest.mark.slow
 def test_a_job_that_is_still_running_is_left_alone(job):
     job.begin()
     assert "still running" in job.recover(status=1).stderr
@@ -221,7 +237,7 @@ def test_a_job_that_is_still_running_is_left_alone(job):
 
 
 def waiting_recovery(job, for_s):
-    """A `moneq recover` that has said that it is waiting, and has done so for that long."""
+    """Starts `moneq recover`, and returns its future once it has been waiting for that long."""
     Path("said").touch()
     job.before = ["bash", "-c", 'exec "$@" 2> >(tee said >&2)', "bash"]
     recovering = ThreadPoolExecutor(1).submit(job.recover)
@@ -231,6 +247,7 @@ def waiting_recovery(job, for_s):
     return recovering
 
 
+@pytest.mark.slow
 def test_it_waits_for_the_agent_of_this_node(job):
     job.begin()
     folder = job.spool(0)
@@ -242,29 +259,30 @@ def test_it_waits_for_the_agent_of_this_node(job):
     assert energies() == joules([10, 20])
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_merge_on_another_node_and_outlasts_a_dead_one(job):
     job.begin().kill_all()
-    with staging.merging(str(parts()), list):
+    with staging.merging(str(staging_folder()), list):
         recovering = waiting_recovery(job, 4.5)
-        Path(staging.draft_name(str(parts()))).write_text("of a writer that was killed")
+        Path(staging.draft_name(str(staging_folder()))).write_text("of a writer that was killed")
     assert "waiting" in recovering.result().stderr
     assert (energies(), os.listdir("out")) == (joules([10, 20]), ["run.h5"])
 
 
 def saved_bundles(job):
-    """Both nodes', with their checkpoints from before the last joules."""
+    """Leaves both nodes' bundles unmerged beside older checkpoints, and returns node 1's."""
     job.env["MONEQ_CHECKPOINT"] = "100ms"
     job.begin("sleep=60000")
     await_checkpoints(10, 20)
-    checkpoints = {path: path.read_bytes() for path in parts().glob("*.checkpoint")}
-    (parts() / "elected").touch()  # As if the agent that was to merge had died.
+    checkpoints = {path: path.read_bytes() for path in staging_folder().glob("*.checkpoint")}
+    (staging_folder() / "elected").touch()  # As if the agent that was to merge had died.
     job.zones[1].add(2)
     await_checkpoints(10, 22)
     job.signal(signal.SIGTERM)
     job.finish()
     for path, data in checkpoints.items():
         path.write_bytes(data)
-    return parts() / "node-1.bundle"
+    return staging_folder() / "node-1.bundle"
 
 
 def cut(path):
@@ -275,18 +293,23 @@ def flip(path):
     path.write_bytes(path.read_bytes().replace(b'"work"', b'"walk"'))
 
 
+def empty(path):
+    path.write_text("")
+
+
 def make_pipe(path):
     path.unlink()
     os.mkfifo(path)
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, cut, flip, make_pipe, lambda p: p.write_text("")])
+@pytest.mark.parametrize("harm", [flip, *slow_cases(Path.unlink, cut, make_pipe, empty)])
 def test_a_torn_or_missing_bundle_gives_way_to_the_checkpoint(job, harm):
     harm(saved_bundles(job))
     job.recover()
     assert energies() == joules([10, 20])
 
 
+@pytest.mark.slow
 def test_a_whole_bundle_that_was_never_renamed_is_used(job):
     bundle = saved_bundles(job)
     bundle.rename(f"{bundle}.tmp")
@@ -294,16 +317,17 @@ def test_a_whole_bundle_that_was_never_renamed_is_used(job):
     assert (energies(), os.listdir("out")) == (joules([10, 22]), ["run.h5"])
 
 
-def test_with_no_intact_piece_it_says_so_and_removes_nothing(job):
+@pytest.mark.slow
+def test_with_no_intact_node_file_it_says_so_and_removes_nothing(job):
     saved_bundles(job)
-    for path in parts().glob("node-*"):
+    for path in staging_folder().glob("node-*"):
         cut(path)
-    before = sorted(os.listdir(parts()))
+    before = sorted(os.listdir(staging_folder()))
     assert "holds no intact data (the bundle is cut short)" in job.recover(status=1).stderr
-    assert (sorted(os.listdir(parts())), os.path.exists(OUTPUT)) == (before, False)
+    assert (sorted(os.listdir(staging_folder())), os.path.exists(OUTPUT)) == (before, False)
 
 
-@pytest.mark.parametrize("name", ["manifest", "clocks", "stream-0"])
+@pytest.mark.parametrize("name", ["stream-0", *slow_cases("manifest", "clocks")])
 def test_a_damaged_spool_costs_only_its_node_and_is_kept(job, name):
     job.begin()
     folder = job.spool(1)
@@ -330,6 +354,7 @@ def test_the_next_job_moves_a_stale_spool_beside_its_output(job, spool):
     assert energies() == joules([10, 20])
 
 
+@pytest.mark.slow
 def test_a_stale_spool_with_nowhere_to_go_shrinks_and_stays(job, spool):
     job.begin().kill_all()
     shutil.rmtree("out")

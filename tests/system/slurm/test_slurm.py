@@ -1,4 +1,4 @@
-"""Jobs on a real Slurm, as docs/batch-jobs.md describes them."""
+"""Jobs on a real Slurm, as docs/guide/batch-jobs.md describes them."""
 
 import os
 import re
@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("package")]
 
 
 def on_slurm(script):
+    """Runs a shell script beside a Slurm of its own, and returns the result."""
     if os.geteuid():
         pytest.skip("needs root, for namespaces")
     for program, package in {"slurmd": "slurmd", "srun": "slurm-client", "ip": "iproute2"}.items():
@@ -85,7 +86,7 @@ def test_a_fortran_program_that_is_built_as_its_comment_says():
 
 
 def endless_job(builds, *options):
-    """A tagged program and `moneq run`, side by side. Each plants its joules and then sleeps."""
+    """Returns the script that submits a tagged program and `moneq run`, which burn and sleep."""
     steps = builds.steps(find_mpi("mpich"))
     for name in ("tagged", "wrapped"):
         Node(name).zone("intel-rapl:0", "package-0")

@@ -31,7 +31,10 @@ write_dump all custom atoms.txt id x y z vx vy vz modify sort id format float %.
 
 
 def run_twice(words, results, **options):
-    """Debian builds them with Open MPI."""
+    """Runs a program alone and under `moneq run`, and returns the results, which must be equal.
+
+    Debian builds these programs with Open MPI.
+    """
     mpi, found = find_mpi("openmpi"), []
     for before in ([], [*MONEQ_RUN, "-o", "run.h5", "--"]):
         found.append(results(mpi.run([[*before, *words]] * 4, timeout=300, **options)))
@@ -53,6 +56,7 @@ def test_lammps_moves_every_atom_to_the_same_place(package):
     assert report()["energy_j"] == joules(75)
 
 
+@pytest.mark.slow
 def test_hpcc_passes_with_the_same_residuals(rig):
     program = needs("hpcc", "hpcc")
     if not HPCC_INPUT.exists():

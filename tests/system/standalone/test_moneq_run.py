@@ -22,24 +22,27 @@ from harness import (
     messages,
     regions,
     report,
+    slow_cases,
 )
 from planted import wait_until
 from toolchains import find_mpi
 
 import moneq
+from moneq.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("package")
 RUN = [*MONEQ_RUN, "-o", "run.h5", "-q", "--"]
 
 
 def python(source):
+    """Writes `source` to program.py, and returns the words that run it."""
     Path("program.py").write_text(PRELUDE + textwrap.dedent(source))
     return ["env", f"PYTHONPATH={SUPPORT}", sys.executable, "program.py"]
 
 
 @contextmanager
 def running(source, **options):
-    """Yields once the program has made the file `ready`."""
+    """Starts `source` under `moneq run`, and yields that process once the file `ready` exists."""
     with subprocess.Popen([*RUN, *python(source)], **options) as process:
         try:
             wait_until(Path("ready").exists)
@@ -48,6 +51,7 @@ def running(source, **options):
             process.kill()
 
 
+@pytest.mark.every_python
 def test_a_program_that_knows_nothing_of_moneq_is_measured(package, spool):
     plant = f"printf '%-31s\\n' {10**9 + 42 * 10**6} 1<>{package.path}"
     result = execute([*MONEQ_RUN, "--", "sh", "-c", plant])
@@ -68,13 +72,16 @@ def test_the_estimate_counts_the_programs_cpu_time(monkeypatch):
     assert report()["energy_j"] == pytest.approx(5, abs=0.5)
 
 
-@pytest.mark.parametrize("status", [0, 1, 3, 255])
+@pytest.mark.parametrize("status", [0, 3, *slow_cases(1, 255)])
 def test_the_exit_status_is_the_programs(status):
     execute([*RUN, "sh", "-c", f"exit {status}"], status=status)
     assert report()["complete"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGKILL, signal.SIGTERM, signal.SIGPIPE])
+@pytest.mark.every_python
+@pytest.mark.parametrize(
+    "number", [signal.SIGSEGV, *slow_cases(signal.SIGKILL, signal.SIGTERM, signal.SIGPIPE)]
+)
 def test_it_dies_of_the_signal_that_killed_the_program(number):
     source = f"""
         import signal
@@ -104,6 +111,7 @@ def test_a_program_that_cannot_run_leaves_no_file(name, status, said):
     assert not Path("run.h5").exists()
 
 
+@pytest.mark.slow
 def test_scripts_run_as_a_shell_would_run_them():
     for name, text in {"bare": "echo $1", "orphan": "#!/nowhere/sh\n"}.items():
         Path(name).write_text(text)
@@ -112,12 +120,14 @@ def test_scripts_run_as_a_shell_would_run_them():
     assert "cannot run './orphan'" in execute([*RUN, "./orphan"], status=127).stderr
 
 
+@pytest.mark.every_python
 def test_arguments_arrive_as_they_were_typed():
     words = ["--quiet", "-o", "--", "", "a b", "$HOME", "é", os.fsdecode(b"\xff"), "--help"]
     show = [sys.executable, "-c", "import sys; print(ascii(sys.argv[1:]))", *words]
     assert execute([*RUN, *show]).stdout == execute([*RUN[:-1], *show]).stdout == f"{words!a}\n"
 
 
+@pytest.mark.every_python
 def test_its_surroundings_are_those_it_would_have_had():
     show = ["sh", "-c", "env | grep -v ^_MONEQ_ | sort; ls /proc/$$/fd; ulimit -a; umask"]
     signals = ["grep", "^Sig[BI]", "/proc/self/status"]
@@ -168,8 +178,11 @@ for turn in range(2):
 """
 
 
+@pytest.mark.every_python
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGURG", "SIGRTMIN"])
+@pytest.mark.parametrize(
+    "name", ["SIGTERM", *slow_cases("SIGINT", "SIGUSR1", "SIGURG", "SIGRTMIN")]
+)
 def test_each_signal_reaches_the_program_once(send, name):
     number = getattr(signal, name)
     with running(COUNT_SIGNALS.format(number=int(number)), start_new_session=True) as process:
@@ -223,12 +236,11 @@ def test_an_option_beats_its_variable():
 
 
 def test_every_setting_is_an_option():
-    from moneq.settings import Settings
-
     shown = command("run", "--help").stdout
     assert all(f"--{name.replace('_', '-')}" in shown for name in Settings._fields)
 
 
+@pytest.mark.every_python
 @pytest.mark.parametrize(
     ("words", "said"),
     [
@@ -247,13 +259,14 @@ def test_in_strict_mode_a_program_that_cannot_be_measured_is_not_started():
     assert os.listdir() == []
 
 
-@pytest.mark.parametrize(("options", "status"), [((), 0), (("--strict",), 1)])
+@pytest.mark.parametrize(("options", "status"), [((), 0), *slow_cases((("--strict",), 1))])
 def test_a_dead_agent_is_a_warning_or_in_strict_mode_a_failure(options, status):
     source = "from harness import agents\nos.kill(agents()[0], 9)"
     result = execute([*RUN[:-1], *options, *python(source)], status=status)
     assert result.stderr.count("the agent ended early") == 1
 
 
+@pytest.mark.every_python
 @pytest.mark.parametrize("calls", [("", ""), ("moneq.Initialize()", "print(moneq.Finalize())")])
 def test_a_python_programs_tags_join_the_run(calls):
     source = "{}\nwith moneq.tag('solve'): burn(first_package(), 30)\n{}".format(*calls)
@@ -320,6 +333,7 @@ def test_around_mpiexec_it_warns_and_takes_the_tags_of_this_nodes_ranks():
     assert (summary["ranks"], moneq.load("run.h5").rank_nodes["rank"].tolist()) == (3, [0, 1, 2])
 
 
+@pytest.mark.slow
 def test_under_mpiexec_the_job_ends_only_once_the_file_is_there(builds):
     mpi = find_mpi()
     steps = "mpi_init barrier 0:burn=50 mpi_finalize 2:sleep=1500"
@@ -329,7 +343,7 @@ def test_under_mpiexec_the_job_ends_only_once_the_file_is_there(builds):
     assert (summary["complete"], summary["duration_s"] > 1.5, result.stderr) == (True, True, "")
 
 
-@pytest.mark.parametrize("failure", ["kill=11", "abort=5", "exit=0", "exit=3"])
+@pytest.mark.parametrize("failure", ["kill=11", *slow_cases("abort=5", "exit=0", "exit=3")])
 def test_a_rank_that_fails_ends_the_job_as_it_would_have(builds, failure):
     mpi = find_mpi()
     steps = [builds.steps(mpi), "mpi_init", "barrier", f"1:{failure}", "barrier", "mpi_finalize"]
@@ -339,6 +353,7 @@ def test_a_rank_that_fails_ends_the_job_as_it_would_have(builds, failure):
     assert result.returncode or failure == "exit=0"
 
 
+@pytest.mark.slow
 def test_ranks_that_are_not_under_it_do_not_wait_for_those_that_are(builds):
     mpi = find_mpi()
     steps = [builds.steps(mpi), "mpi_init", "init", "start=a", "end=a", "finalize", "mpi_finalize"]

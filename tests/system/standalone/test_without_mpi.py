@@ -20,6 +20,7 @@ from harness import (
     program,
     regions,
     report,
+    slow_cases,
 )
 from planted import Node, wait_until
 
@@ -100,7 +101,7 @@ def slurm_list(sizes):
     return ",".join(f"{size}(x{nodes})" if nodes > 1 else str(size) for size, nodes in runs)
 
 
-class Job:
+class LaunchedJob:
     """Starts a process for each rank, with the variables that `launcher` would set."""
 
     def __init__(self, source, launcher=torchrun, sizes=(2, 1), before=(), env=None, absent=()):
@@ -138,18 +139,21 @@ class Job:
 
 
 @pytest.mark.parametrize(
-    "launcher", [torchrun, srun, srun_with_copied_rank, torchrun_under_srun, pals]
+    "launcher", [torchrun, srun, pals, *slow_cases(srun_with_copied_rank, torchrun_under_srun)]
 )
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["Initialize", "moneq run"])
 def test_two_nodes_give_one_file(launcher, is_wrapped, spool):
-    before = [*MONEQ_RUN, "-o", "out/run.h5", "--"] * is_wrapped
-    job = Job("work()" if is_wrapped else MEASURE, launcher, before=before).finish()
+    if is_wrapped:
+        job = LaunchedJob("work()", launcher, before=[*MONEQ_RUN, "-o", "out/run.h5", "--"])
+    else:
+        job = LaunchedJob(MEASURE, launcher)
+    job.finish()
     summary = report("out/run.h5")
     assert [node["energy_j"] for node in summary["nodes"]] == joules([10, 20])
     assert (regions(summary), regions(summary, "calls")) == (joules({"solve": 30}), {"solve": 3})
     assert (summary["complete"], summary["ranks"]) == (True, 3)
     assert moneq.load("out/run.h5").rank_nodes.tolist() == [(0, 0), (1, 0), (2, 1)]
-    assert job.stdout.split() == [os.path.abspath("out/run.h5")] * 3 * (not is_wrapped)
+    assert job.stdout.split() == ([] if is_wrapped else [os.path.abspath("out/run.h5")] * 3)
     assert job.stderr.count("30.00 J (cpu)") == job.stderr.count("wrote") == 1
     assert (os.listdir("out"), list(spool.iterdir())) == (["run.h5"], [])
 
@@ -170,7 +174,7 @@ def test_under_mpiexec_the_node_is_counted_once_and_the_file_is_there_for_every_
 
 
 def test_nodes_agree_on_a_default_name_though_they_start_in_different_seconds():
-    Job("time.sleep(1.2 * NODE); moneq.Initialize(); work(); moneq.Finalize()").finish()
+    LaunchedJob("time.sleep(1.2 * NODE); moneq.Initialize(); work(); moneq.Finalize()").finish()
     (path,) = Path().glob("*.h5")
     starts = moneq.load(path).nodes["start_s"]
     assert (report(path)["energy_j"], starts[1] > starts[0]) == (joules(30), True)
@@ -179,12 +183,13 @@ def test_nodes_agree_on_a_default_name_though_they_start_in_different_seconds():
 
 def test_a_node_that_ends_before_another_begins_still_shares_its_file():
     source = """
-        NODE and wait_until(lambda: list(Path("out").glob("*.parts/*.bundle")))
+        if NODE == 1:
+            wait_until(lambda: list(Path("out").glob("*.parts/*.bundle")))
         moneq.Initialize(output="out/run.h5")
         burn(first_package(), 5)
         moneq.Finalize()
     """
-    Job(source, sizes=(1, 1)).finish()
+    LaunchedJob(source, sizes=(1, 1)).finish()
     assert (report("out/run.h5")["energy_j"], os.listdir("out")) == (joules(10), ["run.h5"])
 
 
@@ -210,6 +215,7 @@ def test_no_node_merges_an_open_run_whenever_the_other_saves(looks, monkeypatch)
     assert not os.path.exists(os.path.dirname(run["notice"]))
 
 
+@pytest.mark.every_python
 @pytest.mark.parametrize("sizes", [(3,), (2, 1)])
 def test_one_run_after_another(sizes):
     source = """
@@ -218,7 +224,7 @@ def test_one_run_after_another(sizes):
             work(name)
             moneq.Finalize()
     """
-    Job(source, sizes=sizes).finish()
+    LaunchedJob(source, sizes=sizes).finish()
     assert sorted(os.listdir("out")) == ["first.h5", "second.h5", "third.h5"]
     for name in ("first", "second", "third"):
         assert regions(report(f"out/{name}.h5")) == joules({name: 10 if sizes == (3,) else 30})
@@ -227,29 +233,30 @@ def test_one_run_after_another(sizes):
 def test_two_jobs_on_the_same_nodes_do_not_mix():
     source = "moneq.Initialize(output='out/{0}.h5'); moneq.start_tag('{0}'); meet('{0}')\n"
     source += "moneq.end_tag('{0}'); moneq.Finalize()"
-    jobs = [Job(source.format(port), env={"MASTER_PORT": port}) for port in (1, 2)]
+    jobs = [LaunchedJob(source.format(port), env={"MASTER_PORT": port}) for port in (1, 2)]
     for port, job in enumerate(jobs, 1):
         job.finish()
         assert regions(report(f"out/{port}.h5"), "calls") == {str(port): 3}
 
 
 def test_a_launch_after_one_whose_agents_were_killed_starts_afresh():
-    doomed = Job("moneq.Initialize(output='out/run.h5'); meet('in')", absent=[2])
+    doomed = LaunchedJob("moneq.Initialize(output='out/run.h5'); meet('in')", absent=[2])
     wait_until(Path("in1").exists)
     for pid in (*agents(), *(process.pid for process in doomed.processes)):
         os.kill(pid, 9)
     doomed.finish([-9, -9])
-    later = "NODE and wait_until(Path('before solve0').exists)\n"
-    Job(later + MEASURE).finish()
+    later = "if NODE == 1: wait_until(Path('before solve0').exists)\n"
+    LaunchedJob(later + MEASURE).finish()
     assert (report("out/run.h5")["energy_j"], report("out/run.h5")["complete"]) == (
         joules(30),
         True,
     )
 
 
+@pytest.mark.slow
 def test_a_program_that_measures_on_rank_0_only_is_told_what_is_left_out():
     source = "moneq.Initialize(output='out/run.h5'); burn(first_package(), 8); moneq.Finalize()"
-    job = Job(source, absent=[1, 2]).finish()
+    job = LaunchedJob(source, absent=[1, 2]).finish()
     summary = report("out/run.h5")
     assert (summary["energy_j"], summary["complete"]) == (joules(8), False)
     assert "starts with 1 of this node's 2 processes" in job.stderr
@@ -258,6 +265,7 @@ def test_a_program_that_measures_on_rank_0_only_is_told_what_is_left_out():
     assert os.listdir("out") == ["run.h5"]
 
 
+@pytest.mark.slow
 def test_a_late_rank_joins_with_its_tags_and_its_cpu_time_from_then_on():
     source = """
         if RANK:
@@ -268,18 +276,19 @@ def test_a_late_rank_joins_with_its_tags_and_its_cpu_time_from_then_on():
             until = time.process_time() + 0.6 * RANK
             while time.process_time() < until: pass
             time.sleep(0.3)
-        RANK and Path("done").touch()
+        if RANK == 1:
+            Path("done").touch()
         wait_until(Path("done").exists)
         moneq.Finalize()
     """
-    Job(source, sizes=(2,)).finish()
+    LaunchedJob(source, sizes=(2,)).finish()
     summary = report("out/run.h5")
     assert summary["energy_j"] == pytest.approx(6.5, abs=1)
     assert (set(regions(summary)), summary["complete"]) == ({"rank 0", "rank 1"}, True)
 
 
 def test_with_only_a_rank_and_a_size_it_starts_once_all_have_come():
-    job = Job(MEASURE, bare_ranks, sizes=(3,)).finish()
+    job = LaunchedJob(MEASURE, bare_ranks, sizes=(3,)).finish()
     assert (report("out/run.h5")["energy_j"], report("out/run.h5")["ranks"]) == (joules(10), 3)
     assert "waited" not in job.stderr
 
@@ -303,7 +312,9 @@ def test_a_process_that_is_alone_waits_for_nobody(package, variables):
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_process_that_dies_strands_nobody(ending, status, rank):
     source = f"moneq.Initialize(output='out/run.h5')\nwork()\nif RANK == {rank}: {ending}\n"
-    Job(source + "moneq.Finalize()").finish([status * (other == rank) for other in range(3)])
+    LaunchedJob(source + "moneq.Finalize()").finish(
+        [status * (other == rank) for other in range(3)]
+    )
     wait_until(lambda: not agents())
     summary = report("out/run.h5")
     assert (summary["energy_j"], summary["complete"]) == (joules(30), False)
@@ -314,12 +325,15 @@ def test_a_node_whose_agent_is_killed_warns_once_and_keeps_what_it_had():
         from harness import agents
         moneq.Initialize(output="out/run.h5")
         work()
-        for pid in agents() * (RANK == 0):
-            b"node0\\0" in Path(f"/proc/{pid}/environ").read_bytes() and os.kill(pid, 9)
+        if RANK == 0:
+            for pid in agents():
+                if b"node0\\0" in Path(f"/proc/{pid}/environ").read_bytes():
+                    os.kill(pid, 9)
         meet("killed")
-        NODE or print(moneq.Finalize())
+        if NODE == 0:
+            print(moneq.Finalize())
     """
-    job = Job(source).finish()
+    job = LaunchedJob(source).finish()
     assert job.stdout.split() == [os.path.abspath("out/run.h5")] * 2
     assert job.stderr.count("the agent ended early") == 1
     summary = report("out/run.h5")
@@ -327,25 +341,25 @@ def test_a_node_whose_agent_is_killed_warns_once_and_keeps_what_it_had():
 
 
 def test_a_problem_on_every_node_is_printed_once():
-    job = Job(MEASURE, env={"MONEQ_MEMORY": "lots"}).finish()
+    job = LaunchedJob(MEASURE, env={"MONEQ_MEMORY": "lots"}).finish()
     assert job.stderr.count("MONEQ_MEMORY='lots'") == 1
 
 
 def test_a_problem_on_another_node_is_in_the_summary():
-    job = Job("NODE and os.environ.update(MONEQ_MEMORY='lots')\n" + MEASURE).finish()
+    job = LaunchedJob("if NODE == 1: os.environ.update(MONEQ_MEMORY='lots')\n" + MEASURE).finish()
     assert job.stderr.count("MONEQ_MEMORY='lots'") == 1
 
 
 def test_strict_mode_raises_in_every_process_of_the_node(spool):
     source = "moneq.Initialize(output='out/run.h5', strict=LOCAL == 0, backends='nvml')"
-    assert Job(source).finish([1, 1, 1]).stderr.count("moneq.Error") == 3
+    assert LaunchedJob(source).finish([1, 1, 1]).stderr.count("moneq.Error") == 3
     wait_until(lambda: not agents())
     assert (os.listdir("out"), list(spool.iterdir())) == ([], [])
 
 
 def test_two_launchers_on_one_machine_are_pointed_out(package):
     source = "moneq.Initialize(output='out/run.h5'); meet('in'); moneq.Finalize()"
-    job = Job(source, env={"MONEQ_SYSROOT": os.environ["MONEQ_SYSROOT"]}).finish()
+    job = LaunchedJob(source, env={"MONEQ_SYSROOT": os.environ["MONEQ_SYSROOT"]}).finish()
     assert job.stderr.count("counted more than once") == 1
 
 
@@ -354,33 +368,35 @@ def test_processes_that_each_open_one_gpu_have_each_measured(rig, install):
     for number in range(4):
         nvidia(rig, number)
     source = """
-        time.sleep(0.3 * (RANK != 1))  # So that it is not the lowest which starts the agent.
+        if RANK != 1:  # So that it is not the lowest which starts the agent.
+            time.sleep(0.3)
         os.environ.update(PLANTED_GPUS="301"[RANK], CUDA_VISIBLE_DEVICES="0")
         moneq.Initialize(output="out/run.h5", interval="5ms")
-        for number in range(4 * (RANK == 0)):
-            path = Path(os.environ["MONEQ_SYSROOT"], f"devices/{number}/energy")
-            set_text(path, 10**9 + 100_000 * (number + 1))
+        if RANK == 0:
+            for number in range(4):
+                path = Path(os.environ["MONEQ_SYSROOT"], f"devices/{number}/energy")
+                set_text(path, 10**9 + 100_000 * (number + 1))
         time.sleep(0.3)
         moneq.Finalize()
     """
-    Job(source, sizes=(3,), env={"MONEQ_SYSROOT": rig.root}).finish()
+    LaunchedJob(source, sizes=(3,), env={"MONEQ_SYSROOT": rig.root}).finish()
     assert report("out/run.h5")["energy_j"] == joules(400 + 100 + 200)
 
 
-def test_a_door_that_others_may_enter_is_not_used(spool):
+def test_the_listeners_folder_is_private_and_a_link_in_its_place_is_not_used(spool):
     source = "moneq.Initialize(output='out/run.h5'); meet('in'); moneq.Finalize()"
-    waiting = Job(source, sizes=(2,), absent=[1])
+    waiting = LaunchedJob(source, sizes=(2,), absent=[1])
     wait_until(lambda: list(spool.glob("moneq-door-*/door")))
     (door,) = spool.iterdir()
     assert door.stat().st_mode & 0o077 == 0
-    Job(source, sizes=(2,), absent=[0]).finish()
+    LaunchedJob(source, sizes=(2,), absent=[0]).finish()
     waiting.finish()
 
     Path("elsewhere").mkdir(0o700)
     door.symlink_to(Path("elsewhere").resolve())
     watched = Path("elsewhere").stat().st_mtime_ns
     time.sleep(0.02)
-    Job(MEASURE, sizes=(2,)).finish()
+    LaunchedJob(MEASURE, sizes=(2,)).finish()
     assert report("out/run.h5")["energy_j"] == joules(10)
     assert Path("elsewhere").stat().st_mtime_ns == watched
 
