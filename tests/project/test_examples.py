@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from harness import ROOT, execute, launch, regions, report
 from sensor_table import page as sensor_table
 

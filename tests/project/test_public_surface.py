@@ -9,6 +9,7 @@ import inspect
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ import moneq
 import moneq.plugin
 from moneq import settings
 from moneq.backends import NAMES, entry_points
-from moneq.cli.main import command_line
+from moneq.cli.main import command_line, main
 from moneq.store.read import tables
 
 SAMPLE, IMPORTED = TESTS / "samples/format-1.h5", TESTS / "samples/format-1-imported.h5"
@@ -116,6 +117,7 @@ def keys(path, value):
             yield from keys(f"{path}.{key}", item)
 
 
+@pytest.mark.every_python
 @pytest.mark.parametrize(
     "words",
     [
@@ -130,7 +132,12 @@ def keys(path, value):
     ],
     ids=lambda words: words[0],
 )
-def test_json(words, package):
+def test_json(words, package, monkeypatch, capsys):
+    def printed(*words):
+        monkeypatch.setattr(sys, "argv", ["moneq", *map(str, words)])
+        assert main() == 0
+        return capsys.readouterr().out
+
     for name, value in {"name": "long_term", "power_limit_uw": 10**8}.items():
         write(package.folder / f"constraint_0_{name}", value)
     rows = [f"{1000 + 100 * n},{n % 3},{50 + n + n % 3},{100 - n}" for n in range(12)]
@@ -143,10 +150,12 @@ def test_json(words, package):
     if words[0] == "validate":
         rows = [f"2026-01-01T00:00:{second:02}Z,{105 + 10 * second}" for second in range(11)]
         write(Path("meter.csv"), "\n".join(["time,power_w", *rows]))
-        command("import", "meter.csv", "--into", IMPORTED, "-o", "two-meters.h5")
-    # The planted counter stands still, and so fails the check.
-    result = command(*words[0].split(), *words[1:], "--json", status=int(words[0] == "sensors"))
-    check(f"moneq {words[0]} --json", keys("", json.loads(result.stdout)))
+        printed("import", "meter.csv", "--into", IMPORTED, "-o", "two-meters.h5")
+    if words[0] == "sensors":  # The planted counter stands still, and so fails the check.
+        text = command(*words, "--json", status=1).stdout
+    else:
+        text = printed(*words[0].split(), *words[1:], "--json")
+    check(f"moneq {words[0]} --json", keys("", json.loads(text)))
 
 
 def test_columns_of_exports():

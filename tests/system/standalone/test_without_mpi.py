@@ -139,7 +139,7 @@ class LaunchedJob:
 
 
 @pytest.mark.parametrize(
-    "launcher", [torchrun, srun, pals, *slow_cases(srun_with_copied_rank, torchrun_under_srun)]
+    "launcher", [torchrun, srun, srun_with_copied_rank, torchrun_under_srun, *slow_cases(pals)]
 )
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["Initialize", "moneq run"])
 def test_two_nodes_give_one_file(launcher, is_wrapped, spool):
@@ -191,6 +191,20 @@ def test_a_node_that_ends_before_another_begins_still_shares_its_file():
     """
     LaunchedJob(source, sizes=(1, 1)).finish()
     assert (report("out/run.h5")["energy_j"], os.listdir("out")) == (joules(10), ["run.h5"])
+
+
+def test_a_job_of_unknown_size_waits_for_a_node_that_begins_after_all_others_have_saved():
+    source = """
+        if NODE == 2:
+            wait_until(lambda: len(list(Path("out").glob("*.parts/*.bundle"))) == 2)
+        moneq.Initialize(output="out/run.h5")
+        burn(first_package(), 5 + NODE)
+        moneq.Finalize()
+    """
+    LaunchedJob(source, pals, sizes=(1, 1, 1)).finish()
+    summary = report("out/run.h5")
+    assert [node["energy_j"] for node in summary["nodes"]] == joules([5, 6, 7])
+    assert (summary["complete"], os.listdir("out")) == (True, ["run.h5"])
 
 
 @pytest.mark.parametrize("looks", range(4))
@@ -312,9 +326,8 @@ def test_a_process_that_is_alone_waits_for_nobody(package, variables):
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_process_that_dies_strands_nobody(ending, status, rank):
     source = f"moneq.Initialize(output='out/run.h5')\nwork()\nif RANK == {rank}: {ending}\n"
-    LaunchedJob(source + "moneq.Finalize()").finish(
-        [status * (other == rank) for other in range(3)]
-    )
+    statuses = [status if other == rank else 0 for other in range(3)]
+    LaunchedJob(source + "moneq.Finalize()").finish(statuses)
     wait_until(lambda: not agents())
     summary = report("out/run.h5")
     assert (summary["energy_j"], summary["complete"]) == (joules(30), False)
