@@ -2,33 +2,32 @@
 
 import os
 from collections.abc import Iterator
-from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64, c_void_p
+from ctypes import c_uint32, c_uint64, c_void_p
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Limit
+from moneq.backends.contract import PowerLimit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import amd_gpus, gpus
-from moneq.backends.support.amd_gpus import AmdRoute, Device
+from moneq.backends.support.amd_gpus import AmdDie, AmdRoute
 from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 10: "no permission", 34: "no driver"}
 _AMD_GPUS = 2
 _TEMPERATURES = ("edge", "junction", "memory")
-_HIGHEST = 0xFFFE  # All ones, in 16 bits or in 32, means that there is no value.
+_MAX_VALUE = 0xFFFE  # All ones, in 16 bits or in 32, means that there is no value.
 _STRUCT_BYTES = 512  # Its structs grow from one release to the next.
 
 
 class AmdSmi(AmdRoute):
-    name = "amd_smi"
     passing_errors = (*amd_gpus.PASSING_ERRNOS, -30)
     absent_errors = (*amd_gpus.ABSENT_ERRNOS, -1, -2, -40, -43)
     reads = "AMD GPUs in `/sys/class/drm`, or `libamd_smi`"
     checked_against = (
-        "Planted tables 1.1 to 1.8, and a stand-in library with the layouts of ROCm 6 and 7"
+        "Simulated tables 1.1 to 1.8, and a stub library with the layouts of ROCm 6 and 7"
     )
 
-    def library_devices(self, machine: Machine) -> list[Device]:
+    def library_devices(self, machine: Machine) -> list[AmdDie]:
         library = Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES)
         os.environ["RSMI_MUTEX_THREAD_ONLY"] = "1"
         library.require("amdsmi_init", c_uint64(_AMD_GPUS))
@@ -41,34 +40,25 @@ class AmdSmi(AmdRoute):
 
 
 def _valid(field: Field) -> Probe:
-    return Checked(field, field, 0, _HIGHEST)
+    return Checked(field, field, 0, _MAX_VALUE)
 
 
-def _device(library: Library, handle: c_void_p, index: int) -> Device:
-    pci, model, count, resolution = c_uint64(), c_uint16(), c_uint64(), c_float()
-    is_placed = library.succeeds("amdsmi_get_gpu_bdf_id", handle, byref(pci))
-    address = amd_gpus.address_of(pci.value) if is_placed else str(index)
-    library.succeeds("amdsmi_get_gpu_id", handle, byref(model))
+def _device(library: Library, handle: c_void_p, index: int) -> AmdDie:
     word = handle.value or 0
-
-    sensors: list[Sensor] = []
-    readings: list[int] = []
-    function = "amdsmi_get_energy_count"
-    if library.succeeds(function, handle, byref(count), byref(resolution), byref(c_uint64())):
-        call = library.call(function, word, Out(), Out(8), Out(16), memory=bytes(24))
-        sensors += amd_gpus.counter_sensors(address, call, resolution.value)
-        readings.append(count.value)
+    device = amd_gpus.identify(library, "amdsmi_get_gpu_bdf_id", "amdsmi_get_gpu_id", word, index)
+    amd_gpus.add_counter(device, library, "amdsmi_get_energy_count", word)
     # Every layout starts with the socket's power. Only ROCm 6 can have none there, and then the
     # average comes second.
     info = (c_uint32 * (_STRUCT_BYTES // 4))()
     if library.succeeds("amdsmi_get_power_info", handle, info):
-        place = int(info[0] > _HIGHEST)
-        readings += [watts for watts in info[place : place + 1] if watts <= _HIGHEST]
+        place = 1 if info[0] > _MAX_VALUE else 0
+        if info[place] <= _MAX_VALUE:
+            device.readings.append(info[place])
         call = library.call("amdsmi_get_power_info", word, Out(), memory=bytes(_STRUCT_BYTES))
         power = _valid(Field(call, "I", 4 * place))
-        sensors.append(gpus.draw(address, "power-average", "W", power, 1))
-    sensors += _statuses(library, word, address)
-    return Device(address, model.value, readings, sensors, _limit(library, handle, address))
+        device.sensors.append(gpus.draw(device.address, "power-average", "W", power, 1))
+    device.sensors.extend(_statuses(library, word, device.address))
+    return device._replace(limit=_limit(library, handle, device.address))
 
 
 def _statuses(library: Library, handle: int, address: str) -> Iterator[Sensor]:
@@ -89,7 +79,7 @@ def _statuses(library: Library, handle: int, address: str) -> Iterator[Sensor]:
         yield gpus.status(address, name, "Hz", _valid(field("clock_info", "I", clock)), 1e6)
 
 
-def _limit(library: Library, handle: c_void_p, address: str) -> Limit | None:
+def _limit(library: Library, handle: c_void_p, address: str) -> PowerLimit | None:
     info = (c_uint64 * (_STRUCT_BYTES // 8))()  # The cap, two others, the lowest and the highest.
     if not library.succeeds("amdsmi_get_power_cap_info", handle, 0, info) or not info[0]:
         return None
@@ -102,6 +92,3 @@ def _limit(library: Library, handle: c_void_p, address: str) -> Limit | None:
         library.perform("amdsmi_set_power_cap", handle, 0, c_uint64(microwatts))
 
     return amd_gpus.library_limit(address, info[3], info[4], read, write)
-
-
-BACKEND = AmdSmi()

@@ -5,33 +5,34 @@ None of it is public. Plug-ins get the part that is in plugin_api.py.
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping
+from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends import ALL_BACKENDS
-from moneq.backends.machine import Choices, Machine
+from moneq.backends import ALL_BACKENDS, BACKENDS
+from moneq.backends.machine import BackendSettings, Machine
 from moneq.common.hardware import KINDS, NODE, PART_KINDS
 
 UNITS = ("J", "W", "V", "A", "degC", "Hz", "B", "rpm", "1")
-WHOLE = "*"
+WHOLE_GPU = "*"
 DRIVER_REMEDY = "Check the driver's messages with dmesg."
 
 
 class Allotment(NamedTuple):
     """How much of a GPU a process may use. Its sensors cover all of it."""
 
-    usable: tuple[str, ...]  # The pieces, named alike in every process. WHOLE stands for all.
+    usable: tuple[str, ...]  # The pieces, named alike in every process. WHOLE_GPU stands for all.
     pieces: int = 1
     noun: str = ""  # For the pieces, such as "dies".
-    doubt: str = ""
+    doubt: str = ""  # A warning, if moneq may have taken the wrong GPU for the job's.
 
     @property
     def is_shared(self) -> bool:
-        return WHOLE not in self.usable and 0 < len(set(self.usable)) < self.pieces
+        return WHOLE_GPU not in self.usable and 0 < len(set(self.usable)) < self.pieces
 
 
-class Limit(NamedTuple):
+class PowerLimit(NamedTuple):
     """A power limit. Its values are the device's own integers, so that one is restored exactly."""
 
     name: str
@@ -43,7 +44,7 @@ class Limit(NamedTuple):
     read: Callable[[], int]  # These two raise OSError.
     write: Callable[[int], None]
     by_hand: Callable[[int], str]  # A shell command that writes this value.
-    switch: "Limit | None" = None  # It must be 1 for the limit to hold.
+    switch: "PowerLimit | None" = None  # It must be 1 for the limit to hold.
 
 
 class Unavailable(Exception):
@@ -57,7 +58,9 @@ class Unavailable(Exception):
 
 
 class Backend:
-    name: str
+    """Declares the sensors of one source of readings. Each of moneq's own is a subclass."""
+
+    name: str  # Whoever loads it sets this.
     refresh_s: float  # How often the hardware updates its values.
     route_to = ""  # Back ends that reach the same counters share this, and one of them is used.
     is_estimate = False
@@ -80,33 +83,39 @@ class Backend:
         return self.route_to or self.name
 
     def discover(self, machine: Machine) -> Iterable[Sensor]:
-        """Yield the sensors that exist, readable or not, or raise `Unavailable`."""
+        """Yields the sensors that exist, readable or not, or raises `Unavailable`."""
         raise NotImplementedError
 
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
-        """By device: what this process could use of each GPU, if it had these variables."""
+        """Returns, by device, what this process could use of each GPU with these variables."""
         return {}
 
-    def power_limits(self, machine: Machine) -> Iterable[Limit]:
-        """For `moneq cap`, which alone may write them."""
+    def power_limits(self, machine: Machine) -> Iterable[PowerLimit]:
+        """Yields the devices' power limits for `moneq cap`, which alone may write them."""
         return ()
 
 
+@cache
 def load_backend(name: str) -> Backend:
-    """One of moneq's own."""
-    backend: Backend = import_module(f"moneq.backends.{name}").BACKEND
+    """Imports one of moneq's own back ends, and returns its only instance."""
+    module = import_module(f"moneq.backends.{name}")
+    backend: Backend = getattr(module, BACKENDS[name].class_name)()
+    backend.name = name
     return backend
 
 
-def chosen_interval_s(choices: Choices, backend: str, default_s: float, is_energy: bool) -> float:
-    """An interval for all back ends hurries only energy. Elsewhere it would sharpen no joule."""
-    intervals = choices.interval or {}
+def chosen_interval_s(
+    settings: BackendSettings, backend: str, default_s: float, is_energy: bool
+) -> float:
+    """Returns the time between two samples, as the user's intervals change `default_s`."""
+    intervals = settings.interval or {}
+    # An interval for all back ends hurries only energy. Elsewhere it would sharpen no joule.
     common_s = intervals.get(ALL_BACKENDS, default_s)
     return intervals.get(backend, common_s if is_energy else max(common_s, default_s))
 
 
 def completed(sensor: Sensor, backend: Backend) -> Sensor:
-    """With its defaults filled in. Raises ValueError if it breaks the contract."""
+    """Returns a sensor with its defaults filled in. Raises ValueError if it breaks a rule."""
     sensor = sensor._replace(
         refresh_s=sensor.refresh_s or getattr(backend, "refresh_s", 0),
         is_counter=sensor.is_counter or sensor.unit == "J",

@@ -15,12 +15,11 @@ _MEAN = "A mean over up to 16 of the CPUs that the ranks may use, busy or not."
 
 
 class Counters(Backend):
-    name = "counters"
     refresh_s = 0.1  # Each read interrupts every running thread, once for each event.
     is_asked_for = True
     reads = "The ranks' perf events, and cpufreq"
     needs = "`MONEQ_COUNTERS`, and `kernel.perf_event_paranoid` at 2 or lower"
-    checked_against = "The kernel's real software events, and a stand-in for hardware counters"
+    checked_against = "The kernel's real software events, and simulated hardware counters"
     access_remedy = (
         "Ask your administrator to set kernel.perf_event_paranoid to 2 or lower, or to 1 for "
         "context-switches and cpu-migrations."
@@ -35,10 +34,9 @@ class Counters(Backend):
         if wanted is False or not (wanted or self.name in (machine.settings.backends or ())):
             raise Unavailable("it is off", "Set MONEQ_COUNTERS=1, or to a list of perf events.")
         for name in wanted if isinstance(wanted, list) else _defaults(machine):
-            sensor = Sensor(
-                name, "cpu", "Hz", perf_events.probe(name), is_counter=True, device="job"
-            )
-            yield sensor._replace(limits=_CLOCK * name.endswith("-clock"))
+            event = perf_events.probe(name)
+            limits = _CLOCK if name.endswith("-clock") else ""
+            yield Sensor(name, "cpu", "Hz", event, is_counter=True, device="job", limits=limits)
         probe = perf_events.frequency(machine)
         cpus = (entry.removeprefix("cpu") for entry in list_folder(probe.path))
         if any(os.path.exists(probe.file(int(cpu))) for cpu in cpus if cpu.isdecimal()):
@@ -46,15 +44,9 @@ class Counters(Backend):
 
 
 def _defaults(machine: Machine) -> tuple[str, ...]:
-    return _HARDWARE_DEFAULTS if _has_hardware_counters(machine) else _SOFTWARE_DEFAULTS
-
-
-def _has_hardware_counters(machine: Machine) -> bool:
-    """The processor's own unit is `cpu`, or on Arm and hybrid chips has a list of its CPUs."""
     folder = machine.path("/sys/bus/event_source/devices")
-    return any(
-        unit == "cpu" or os.path.exists(f"{folder}/{unit}/cpus") for unit in list_folder(folder)
-    )
-
-
-BACKEND = Counters()
+    for unit in list_folder(folder):
+        # The processor's own unit is `cpu`, or on Arm and hybrid chips has a list of its CPUs.
+        if unit == "cpu" or os.path.exists(f"{folder}/{unit}/cpus"):
+            return _HARDWARE_DEFAULTS
+    return _SOFTWARE_DEFAULTS

@@ -14,17 +14,18 @@ _KINDS = {"": "node", "cpu": "cpu", "memory": "memory", "accel": "gpu"}
 _UNITS = {"energy": "J", "power": "W", "power_cap": "W", "temp": "degC"}
 # It leaves out capped_energy and overshoot_energy, which are no consumption.
 _FILE = r"(?:(cpu|memory|accel)(\d*)_)?(energy|power|power_cap|temp)"
-_STEPS = "It has steps of 1 J and 1 W, so rounding dominates a short region."
-_ACCELERATOR = "Its number need not be that of CUDA or HIP. On MI250X it is a card, or two GPUs."
+_LIMITS = {
+    "node": "It has steps of 1 J and 1 W, so rounding dominates a short region.",
+    "gpu": "Its number need not be that of CUDA or HIP. On MI250X it is a card, or two GPUs.",
+}
 
 
 class CrayPm(Backend):
-    name = "cray_pm"
     refresh_s = 0.1
     passing_errors = (errno.EAGAIN, errno.ENODATA, errno.EBADMSG)
     reads = "`/sys/cray/pm_counters`"
     needs = "Nothing"
-    checked_against = "Planted files in seven node layouts, and a tree from the tests of CEEMS"
+    checked_against = "Simulated files in seven node layouts, and a tree from the tests of CEEMS"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         folder = machine.path("/sys/cray/pm_counters")
@@ -46,21 +47,27 @@ class CrayPm(Backend):
         for file in sorted(files, key=order):
             domain, number, quantity = file.groups("")
             kind, is_apu = _KINDS[domain], has_apus and domain == "accel"
-            limits = {"node": _STEPS, "gpu": MI300A_LIMITS if is_apu else _ACCELERATOR}.get(
-                kind, ""
-            )
-            yield Sensor(
+            sensor = Sensor(
                 file[0],
                 kind,
                 _UNITS[quantity],
                 ScanFile(f"{folder}/{file[0]}", f"{folder}/freshness", f"{folder}/startup"),
-                device=f"cray-{domain}{number}" if domain else NODE,
-                part_of="cray-cpu" if domain == "cpu" and number else NODE if domain else "",
-                includes=PART_KINDS if is_apu else (kind,) if domain else (),
                 is_draw=quantity != "power_cap",
                 refresh_s=1 / scan_hz if 0 < scan_hz <= 1000 else 0.0,
-                limits={"power_cap": "0 means no cap.", "temp": ""}.get(quantity, limits),
+                limits=_limits(kind, quantity, is_apu),
             )
+            if domain:
+                sensor = sensor._replace(
+                    device=f"cray-{domain}{number}",
+                    part_of="cray-cpu" if domain == "cpu" and number else NODE,
+                    includes=PART_KINDS if is_apu else (kind,),
+                )
+            yield sensor
 
 
-BACKEND = CrayPm()
+def _limits(kind: str, quantity: str, is_apu: bool) -> str:
+    if quantity == "power_cap":
+        return "0 means no cap."
+    if quantity == "temp":
+        return ""
+    return MI300A_LIMITS if is_apu else _LIMITS.get(kind, "")

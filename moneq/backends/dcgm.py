@@ -4,16 +4,15 @@ import errno
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from ctypes import byref, c_double, c_int, c_longlong, c_size_t, c_uint, c_ushort
-from ctypes import create_string_buffer as buffer
+from ctypes import byref, c_char, c_double, c_int, c_longlong, c_size_t, c_uint, c_ushort
 
 from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import Allotment, Backend, Unavailable, chosen_interval_s
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Fresh, Out
-from moneq.backends.support import gpm, gpus, nvidia_gpus
+from moneq.backends.support import gpus, nvidia_gpus
 from moneq.backends.support.library import Library
-from moneq.backends.support.nvidia_gpus import PIPES, SHORTEST_ACTIVITY_S, Gpu
+from moneq.backends.support.nvidia_gpus import MIN_ACTIVITY_S, PIPES, NvidiaGpu
 from moneq.common.hardware import NODE
 
 _REMEDY = "Install NVIDIA's datacenter-gpu-manager, or load its module."
@@ -37,10 +36,10 @@ _LOST, _DISCONNECTED = -18, -21
 _UUID, _POWER, _ENERGY = 54, 155, 156
 _VALUE_BYTES, _STATUS_AT, _STAMP_AT, _VALUE_AT = 4120, 8, 16, 24  # dcgmFieldValue_v1
 _VALUE_V2_BYTES, _VALUE_V2_AT = 4128, 32
-_HIGHEST_INTEGER = 0x7FFFFFFFFFFFFFEF  # Those above are blanks.
+_MAX_INTEGER = 0x7FFFFFFFFFFFFFEF  # Those above are blanks.
 _CONNECT_VERSION, _CONNECT_MS = 0x02000010, 1000
 _UPDATES_ITSELF, _EMPTY_GROUP, _GPU_ENTITY, _LIVE = 1, 1, 1, 1
-_MOST_GPUS = 32
+_MAX_GPUS = 32
 
 _POWER_WATCH_S = 0.1
 # Before Hopper the pipes take turns on the counters, and a short turn reads as a zero.
@@ -49,13 +48,12 @@ _CACHED = "DCGM's copy of NVML's value, which is up to 100 ms older."
 
 
 class Dcgm(Backend):
-    name = "dcgm"
     refresh_s = _POWER_WATCH_S
     is_gpu_vendor = True
     absent_errors = (errno.ENOSYS, errno.ENODATA, errno.EBADMSG)
     reads = "`libdcgm.so.4` or `.3`"
     needs = "`MONEQ_GPU_ACTIVITY=1`, and a running `nv-hostengine` or root"
-    checked_against = "A stand-in library, with the layouts of DCGM 4.6's headers"
+    checked_against = "A stub library, with the layouts of DCGM 4.6's headers"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         settings = machine.settings
@@ -66,13 +64,13 @@ class Dcgm(Backend):
                 "Set MONEQ_GPU_ACTIVITY=1.",
             )
         # The engine sees the whole node. NVML knows which GPUs are this process's to open.
-        nvml, found = nvidia_gpus.opened(machine)
+        nvml, found = nvidia_gpus.open_nvml(machine)
         has_nvml = "nvml" in (settings.backends or ["nvml"])
         profiled = [
             gpu
             for gpu in found
             if settings.gpu_activity is not False
-            if not (has_nvml and gpm.is_in_use(machine, nvml, gpu))
+            if not (has_nvml and nvidia_gpus.uses_gpm(machine, nvml, gpu))
         ]
         if not (is_named or profiled):
             raise Unavailable("NVML has these GPUs' activity", "Nothing needs to be done.")
@@ -83,11 +81,16 @@ class Dcgm(Backend):
             raise
 
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
-        return nvidia_gpus.allotments(machine, variables)
+        return nvidia_gpus.assign(machine, variables)
 
 
-def _sensors(machine: Machine, metered: list[Gpu], profiled: list[Gpu]) -> Iterator[Sensor]:
-    engine, watch_s = _Engine(machine), _activity_watch_s(machine)
+def _sensors(
+    machine: Machine, metered: list[NvidiaGpu], profiled: list[NvidiaGpu]
+) -> Iterator[Sensor]:
+    engine = _Engine(machine)
+    # This is the interval that the agent will choose, so that each row is one of DCGM's means.
+    chosen_s = chosen_interval_s(machine.settings, "dcgm", _ACTIVITY_WATCH_S, is_energy=False)
+    watch_s = max(chosen_s, MIN_ACTIVITY_S)
     fields = [pipe.dcgm_field for pipe in PIPES]
     engine.watch(metered, (_ENERGY, _POWER), _POWER_WATCH_S)
     engine.watch(profiled, fields, watch_s)
@@ -104,14 +107,8 @@ def _sensors(machine: Machine, metered: list[Gpu], profiled: list[Gpu]) -> Itera
             yield nvidia_gpus.activity(gpu, pipe, probe, 1.0)._replace(refresh_s=watch_s)
 
 
-def _activity_watch_s(machine: Machine) -> float:
-    """The interval that the agent will choose, so that each row is one of DCGM's means."""
-    chosen_s = chosen_interval_s(machine.settings, Dcgm.name, _ACTIVITY_WATCH_S, is_energy=False)
-    return max(chosen_s, SHORTEST_ACTIVITY_S)
-
-
 class _Engine:
-    """The node's own, or else one inside this process. Its watches end with this process."""
+    """The node's DCGM engine, or else one inside this process. Its watches end with the process."""
 
     def __init__(self, machine: Machine) -> None:
         library = self._library = Library(
@@ -120,62 +117,52 @@ class _Engine:
         handle = self._handle = c_size_t()
         options = (c_uint * 4)(_CONNECT_VERSION, 0, _CONNECT_MS, 0)
         library.require("dcgmInit")
+        library.remedy = _WATCH_REMEDY  # It is installed, so what fails from here on is the engine.
         if not library.succeeds("dcgmConnect_v2", b"127.0.0.1", options, byref(handle)):
-            self._require("dcgmStartEmbedded", _UPDATES_ITSELF, byref(handle))
-        numbers, count = (c_uint * _MOST_GPUS)(), c_int()
-        self._require("dcgmGetAllSupportedDevices", handle, numbers, byref(count))
+            self._library.require("dcgmStartEmbedded", _UPDATES_ITSELF, byref(handle))
+        numbers, count = (c_uint * _MAX_GPUS)(), c_int()
+        self._library.require("dcgmGetAllSupportedDevices", handle, numbers, byref(count))
         self._numbers = {self._uuid(number): number for number in numbers[: count.value]}
 
-    def watch(self, found: Sequence[Gpu], fields: Sequence[int], interval_s: float) -> None:
+    def watch(self, found: Sequence[NvidiaGpu], fields: Sequence[int], interval_s: float) -> None:
         if not found:
             return
         handle, group, chosen = self._handle, c_size_t(), c_size_t()
         name = f"moneq-{os.urandom(6).hex()}".encode()  # The engine refuses one that it has.
-        self._require("dcgmGroupCreate", handle, _EMPTY_GROUP, name, byref(group))
+        self._library.require("dcgmGroupCreate", handle, _EMPTY_GROUP, name, byref(group))
         for gpu in found:
-            self._require("dcgmGroupAddDevice", handle, group, self._number(gpu))
+            self._library.require("dcgmGroupAddDevice", handle, group, self._number(gpu))
         ids = (c_ushort * len(fields))(*fields)
-        self._require("dcgmFieldGroupCreate", handle, len(ids), ids, name, byref(chosen))
+        self._library.require("dcgmFieldGroupCreate", handle, len(ids), ids, name, byref(chosen))
         pace = c_longlong(round(interval_s * 1e6)), c_double(10 * interval_s), 0
-        self._require("dcgmWatchFields", handle, group, chosen, *pace)
+        self._library.require("dcgmWatchFields", handle, group, chosen, *pace)
         self._library.succeeds("dcgmUpdateAllFields", handle, 1)
 
     def latest(
-        self, gpu: Gpu, fields: Sequence[int], codes: str, interval_s: float
+        self, gpu: NvidiaGpu, fields: Sequence[int], codes: str, interval_s: float
     ) -> Iterator[Fresh]:
-        """One call fetches them all."""
+        """Yields a probe of the latest value of each field. One call fetches them all."""
         size = len(fields) * _VALUE_BYTES
-        call = self._library.call(
-            "dcgmGetLatestValuesForFields",
-            *(self._handle.value, self._number(gpu), Out(size), len(fields), Out()),
-            memory=bytes(size) + struct.pack(f"{len(fields)}H", *fields),
-        )
+        arguments = self._handle.value, self._number(gpu), Out(size), len(fields), Out()
+        memory = bytes(size) + struct.pack(f"{len(fields)}H", *fields)
+        call = self._library.call("dcgmGetLatestValuesForFields", *arguments, memory=memory)
         for start, code in zip(range(0, size, _VALUE_BYTES), codes, strict=True):
             value = Field(call, code, start + _VALUE_AT)
             # A blank of the other type is too large for any reader.
-            known = Checked(value, value, 0, _HIGHEST_INTEGER) if code == "q" else value
+            known = Checked(value, value, 0, _MAX_INTEGER) if code == "q" else value
             good = Checked(known, Field(call, "i", start + _STATUS_AT), 0, 0)
             yield Fresh(good, Field(call, "q", start + _STAMP_AT), 1 + 3 * interval_s)
 
-    def _require(self, function: str, *arguments: object) -> None:
-        try:
-            self._library.require(function, *arguments)
-        except Unavailable as error:
-            raise Unavailable(error.reason, _WATCH_REMEDY) from None
-
     def _uuid(self, number: int) -> str:
         entity, field = (c_uint * 2)(_GPU_ENTITY, number), c_ushort(_UUID)
-        value = buffer(_VALUE_V2_BYTES)
+        value = (c_char * _VALUE_V2_BYTES)()
         request = entity, 1, byref(field), 1, _LIVE, value
         self._library.succeeds("dcgmEntitiesGetLatestValues", self._handle, *request)
         return value.raw[_VALUE_V2_AT:].partition(b"\0")[0].decode(errors="replace")
 
-    def _number(self, gpu: Gpu) -> int:
+    def _number(self, gpu: NvidiaGpu) -> int:
         if not gpu.uuid or gpu.uuid not in self._numbers:
             raise Unavailable(
                 f"DCGM does not list the GPU at {gpu.address}", "Check `dcgmi discovery -l`."
             )
         return int(self._numbers[gpu.uuid])
-
-
-BACKEND = Dcgm()

@@ -17,19 +17,15 @@ _WATTS, _VOLTS, _AMPS, _END = 1, 8, 22, 36
 
 
 class Emon(Backend):
-    name = "emon"
     refresh_s = 0.56
     spans_hosts = True
     reads = "EMON, through `libmoneq_emon.so`"
     needs = "The shim, built by the site"
-    checked_against = "The shim, compiled against a stand-in for IBM's header"
+    checked_against = "The shim, compiled against a stub of IBM's header"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
-        shim = Library(
-            machine,
-            self.name,
-            f"Only Blue Gene/Q has EMON. There, build it from {SHIM_SOURCE}.",
-        )
+        remedy = f"Only Blue Gene/Q has EMON. There, build it from {SHIM_SOURCE}."
+        shim = Library(machine, self.name, remedy)
         shim.require("moneq_emon_setup")
         reading = shim.call("moneq_emon_read", Out(), memory=bytes(8 * _END))
 
@@ -58,6 +54,3 @@ class Emon(Backend):
                         unit=unit,
                         probe=double(start + 2 * index + supply),
                     )
-
-
-BACKEND = Emon()

@@ -53,7 +53,6 @@ _MODEL = re.compile(r"(?:EPYC|Gold|Platinum) \S+|E5-\S+ v\d")
 
 
 class Estimate(Backend):
-    name = "estimate"
     refresh_s = 0.01  # The kernel adds up CPU time at least this often.
     is_estimate = True
     access_remedy = failure_remedy = (
@@ -88,10 +87,11 @@ class Estimate(Backend):
 
 
 def _watts_per_thread(machine: Machine) -> tuple[float, str]:
+    """Returns the watts of one busy hardware thread, and where that figure comes from."""
     if machine.settings.estimate_watts is not None:
         return machine.settings.estimate_watts, "as you set it"
     if ratings := package_ratings_w(machine):
-        threads = len(machine.places) or os.cpu_count() or 1
+        threads = len(machine.locations) or os.cpu_count() or 1
         return sum(ratings.values()) / threads, "from the processor's rated power"
     model = _MODEL.search(machine.processor.name)
     if model and model[0] in _RATINGS:
@@ -99,6 +99,3 @@ def _watts_per_thread(machine: Machine) -> tuple[float, str]:
         threads = cores * machine.processor.threads_per_core
         return watts / threads, f"from the rated {watts} W of the {model[0]}"
     return _UNKNOWN_PROCESSOR_WATTS, "assumed, as the processor's rating is unknown"
-
-
-BACKEND = Estimate()

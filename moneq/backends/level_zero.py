@@ -35,22 +35,25 @@ class _Domain(NamedTuple):
     tile: int | None
     type: int
 
+    @property
+    def prefix(self) -> str:
+        return "" if self.tile is None else f"tile{self.tile}-"
 
-class _Gpu(NamedTuple):
+
+class _IntelGpu(NamedTuple):
     address: str
     handle: c_void_p
     domains: list[_Domain]
 
 
 class LevelZero(Backend):
-    name = "level_zero"
     refresh_s = 0.1  # Intel advises no less between two readings.
     is_gpu_vendor = True
     passing_errors = (-_NOT_AVAILABLE,)
     absent_errors = (errno.ENOSYS, errno.ENODATA, -_UNSUPPORTED)
     reads = "`libze_loader.so.1`"
     needs = "Intel's compute runtime"
-    checked_against = "A stand-in library, compiled against Level Zero's header"
+    checked_against = "A stub library, compiled against Level Zero's header"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         library, found = _open(machine)
@@ -60,12 +63,13 @@ class LevelZero(Backend):
             yield from _statuses(library, gpu)
 
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
-        tiles = {gpu.address: {d.tile for d in gpu.domains} - {None} for gpu in _open(machine)[1]}
-        return intel_gpus.allotments({at: len(own) for at, own in tiles.items()}, variables)
+        _, found = _open(machine)
+        tiles = {gpu.address: len({d.tile for d in gpu.domains} - {None}) for gpu in found}
+        return intel_gpus.assign(tiles, variables)
 
 
 @cache
-def _open(machine: Machine) -> tuple[Library, list[_Gpu]]:
+def _open(machine: Machine) -> tuple[Library, list[_IntelGpu]]:
     library = Library(machine, "level_zero", _REMEDY, codes=_CODES, final_codes=(_LOST,))
     # This process is to see whole GPUs, and all of them, whatever its rank was given.
     os.environ.pop("ZE_AFFINITY_MASK", None)
@@ -80,12 +84,12 @@ def _open(machine: Machine) -> tuple[Library, list[_Gpu]]:
         for driver in library.handles(f"{prefix}DriverGet")
         for handle in library.handles(f"{prefix}DeviceGet", driver)
     ]
-    found: dict[str, _Gpu] = {}
+    found: dict[str, _IntelGpu] = {}
     for index, handle in enumerate(handles):
         pci = _ask(library, "zesDevicePciGetProperties", handle, _PCI)
         address = pci_address(*struct.unpack_from("IIII", pci, 16)) if pci else str(index)
         if domains := _domains(library, handle):
-            found.setdefault(address, _Gpu(address, handle, domains))
+            found.setdefault(address, _IntelGpu(address, handle, domains))
     if not found:
         raise Unavailable("Level Zero finds no GPU with a power domain", "Ask for GPUs in the job.")
     return library, list(found.values())
@@ -108,7 +112,7 @@ def _tile(properties: Array[c_char], offset: int) -> int | None:
 
 
 def _domains(library: Library, device: c_void_p) -> list[_Domain]:
-    """The whole GPU's first. Only `onSubdevice` tells a tile, since i915 calls all "package"."""
+    """Returns a GPU's power domains, with that of the whole GPU first."""
     domains = []
     for handle in library.handles("zesDeviceEnumPowerDomains", device):
         extension = create_string_buffer(_blank(_POWER_EXTENSION))
@@ -116,16 +120,17 @@ def _domains(library: Library, device: c_void_p) -> list[_Domain]:
         properties = _ask(library, function, handle, _POWER, addressof(extension))
         if properties := properties or _ask(library, function, handle, _POWER):
             (kind,) = struct.unpack_from("i", extension, 16)
+            # Only `onSubdevice` tells a tile, since i915 calls every domain "package".
             domains.append(_Domain(handle.value or 0, _tile(properties, 16), kind))
     return sorted(domains, key=lambda domain: (domain.tile is not None, domain.type != _CARD))
 
 
-def _draws(library: Library, gpu: _Gpu, domain: _Domain) -> Iterator[Sensor]:
+def _draws(library: Library, gpu: _IntelGpu, domain: _Domain) -> Iterator[Sensor]:
     whole = device_name(gpu.address)
     has_card = any(other.type == _CARD and other.tile is None for other in gpu.domains)
-    prefix, device = "", whole
+    prefix, device = domain.prefix, whole
     if domain.tile is not None:
-        prefix, device = f"tile{domain.tile}-", f"{whole}-gt{domain.tile}"
+        device = f"{whole}-gt{domain.tile}"
     elif domain.type == _PACKAGE and has_card:
         prefix, device = "package-", f"{whole}-pkg"
     is_rail = domain.type in _RAILS and (domain.tile is None or domain.type != _STACK)
@@ -150,27 +155,25 @@ def _draws(library: Library, gpu: _Gpu, domain: _Domain) -> Iterator[Sensor]:
         yield sensor
 
 
-def _statuses(library: Library, gpu: _Gpu) -> Iterator[Sensor]:
-    def each(listing: str, topic: str, stype: int) -> Iterator[tuple[int, int, str]]:
+def _statuses(library: Library, gpu: _IntelGpu) -> Iterator[Sensor]:
+    def each(listing: str, topic: str, stype: int) -> Iterator[_Domain]:
         for handle in library.handles(f"zesDeviceEnum{listing}", gpu.handle):
             if properties := _ask(library, f"zes{topic}GetProperties", handle, stype):
-                (kind,), tile = struct.unpack_from("i", properties, 16), _tile(properties, 20)
-                yield handle.value or 0, kind, "" if tile is None else f"tile{tile}-"
+                (kind,) = struct.unpack_from("i", properties, 16)
+                yield _Domain(handle.value or 0, _tile(properties, 20), kind)
 
-    for handle, kind, prefix in each("TemperatureSensors", "Temperature", _TEMPERATURE):
-        if kind in _TEMPERATURES:
-            probe = Field(library.call("zesTemperatureGetState", handle, Out()), "d")
-            yield gpus.status(gpu.address, prefix + _TEMPERATURES[kind], "degC", probe)
-    for handle, kind, prefix in each("FrequencyDomains", "Frequency", _CLOCK):
-        if kind in _CLOCKS:
-            call = library.call("zesFrequencyGetState", handle, Out(), memory=_blank(_CLOCK_STATE))
+    for part in each("TemperatureSensors", "Temperature", _TEMPERATURE):
+        if name := _TEMPERATURES.get(part.type):
+            probe = Field(library.call("zesTemperatureGetState", part.handle, Out()), "d")
+            yield gpus.status(gpu.address, part.prefix + name, "degC", probe)
+    for part in each("FrequencyDomains", "Frequency", _CLOCK):
+        if name := _CLOCKS.get(part.type):
+            state = _blank(_CLOCK_STATE)
+            call = library.call("zesFrequencyGetState", part.handle, Out(), memory=state)
             actual = Field(call, "d", 48)  # It is negative if it is not known.
             clock = Checked(actual, actual, 0, 10**6)
-            yield gpus.status(gpu.address, prefix + _CLOCKS[kind], "Hz", clock, 1e6)
-    for handle, _, prefix in each("MemoryModules", "Memory", _MEMORY):
-        call = library.call("zesMemoryGetState", handle, Out(), memory=_blank(_MEMORY_STATE))
+            yield gpus.status(gpu.address, part.prefix + name, "Hz", clock, 1e6)
+    for part in each("MemoryModules", "Memory", _MEMORY):
+        call = library.call("zesMemoryGetState", part.handle, Out(), memory=_blank(_MEMORY_STATE))
         for name, offset in (("memory-free", 24), ("memory-total", 32)):
-            yield gpus.status(gpu.address, prefix + name, "B", Field(call, "Q", offset))
-
-
-BACKEND = LevelZero()
+            yield gpus.status(gpu.address, part.prefix + name, "B", Field(call, "Q", offset))

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+MAX_CPU = 8191  # The most that Linux can be built for.
 
-class Choices(Protocol):
+
+class BackendSettings(Protocol):
     """The settings that bear on back ends. moneq/settings.py says what each means."""
 
     @property
@@ -30,7 +32,7 @@ class NeedsOwnProcess(Exception):
     """A library is there, but it could crash or hang, so this process does not load it."""
 
 
-class Place(NamedTuple):
+class CpuLocation(NamedTuple):
     package: int
     die: int
 
@@ -48,7 +50,7 @@ class Processor(NamedTuple):
 
 
 def read_text(path: str) -> str:
-    """A small file's content without its padding, or "" if it cannot be read."""
+    """Returns a small file's content without its padding, or "" if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return file.read(4096).decode(errors="replace").strip(" \t\r\n\0")
@@ -57,10 +59,12 @@ def read_text(path: str) -> str:
 
 
 def read_integer(path: str) -> int | None:
+    """Returns the whole number, 0 or more, that a file holds, or else None."""
     return _integer(read_text(path))
 
 
 def list_folder(path: str) -> list[str]:
+    """Returns a folder's entries in order, or none if it cannot be read."""
     try:
         return sorted(os.listdir(path))
     except OSError:
@@ -68,12 +72,14 @@ def list_folder(path: str) -> list[str]:
 
 
 def parse_cpu_list(text: str) -> list[int]:
-    """The CPUs of a kernel list such as `0,28` or `0-3`."""
-    return [
-        cpu
-        for first, last in re.findall(r"(\d{1,5})(?:-(\d{1,5}))?", text)
-        for cpu in range(int(first), int(last or first) + 1)
-    ]
+    """Returns the CPUs of a list such as `0,28` or `0-3`, in order, or raises ValueError."""
+    cpus: set[int] = set()
+    for item in text.split(","):
+        match = re.fullmatch(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?", item, re.ASCII)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) <= MAX_CPU:
+            raise ValueError(f"{item!r} is no CPU or range of CPUs")
+        cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(cpus)
 
 
 def _integer(text: str) -> int | None:
@@ -81,7 +87,9 @@ def _integer(text: str) -> int | None:
 
 
 class Machine:
-    def __init__(self, settings: Choices) -> None:
+    """The node, as it appears under MONEQ_SYSROOT."""
+
+    def __init__(self, settings: BackendSettings) -> None:
         self.settings, self.sysroot = settings, settings.sysroot
         self.may_load_libraries = False  # Not in a process that has to outlive their crashes.
 
@@ -102,21 +110,21 @@ class Machine:
         )
 
     @cached_property
-    def places(self) -> dict[int, Place]:
-        """The package and die of each online CPU, in order."""
-        places = {}
+    def locations(self) -> dict[int, CpuLocation]:
+        """Returns the package and die of each online CPU, in order."""
+        locations = {}
         folder = self.path("/sys/devices/system/cpu")
         for entry in list_folder(folder):
             cpu = _integer(entry.removeprefix("cpu"))
             topology = f"{folder}/{entry}/topology"
             package = None if cpu is None else read_integer(f"{topology}/physical_package_id")
             if cpu is not None and package is not None:
-                places[cpu] = Place(package, read_integer(f"{topology}/die_id") or 0)
-        if not places:
+                locations[cpu] = CpuLocation(package, read_integer(f"{topology}/die_id") or 0)
+        if not locations:
             for block in self._cpuinfo():
                 if (cpu := _integer(block.get("processor", ""))) is not None:
-                    places[cpu] = Place(_integer(block.get("physical id", "")) or 0, 0)
-        return dict(sorted(places.items()))
+                    locations[cpu] = CpuLocation(_integer(block.get("physical id", "")) or 0, 0)
+        return dict(sorted(locations.items()))
 
     def _cpuinfo(self) -> Iterator[dict[str, str]]:
         block: dict[str, str] = {}

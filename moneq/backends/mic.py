@@ -34,12 +34,11 @@ _REMEDY = "Only the host of a Xeon Phi card has it. There, install MPSS and boot
 
 
 class Mic(Backend):
-    name = "mic"
     refresh_s = 0.05
     passing_errors = (errno.ENODATA, errno.EBADMSG, errno.EIO, *range(-16, 0))
     reads = "`/sys/class/micras` on the card, or `libmicmgmt.so.0` on its host"
     needs = "MPSS"
-    checked_against = "Planted files and a stand-in library, both compared with MPSS's source"
+    checked_against = "Simulated files and a stub library, both compared with MPSS's source"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         folder = machine.path("/sys/class/micras")
@@ -55,7 +54,7 @@ class Mic(Backend):
 
 
 def _sensors(probes: Mapping[str, Probe], card: str) -> Iterator[Sensor]:
-    """To a program on the card, the card is the whole node."""
+    """Yields a card's sensors. To a program on the card, the card is the whole node."""
     is_node = card == NODE
     prefix, kind = ("", "node") if is_node else (f"{card}-", "gpu")
 
@@ -89,7 +88,7 @@ def _sensors(probes: Mapping[str, Probe], card: str) -> Iterator[Sensor]:
 
 
 def _micras_probes(folder: str) -> dict[str, Probe]:
-    """The rails' currents are left out, since the driver always prints 0."""
+    """Returns the probes on the card, less the rails' currents, which the driver prints as 0."""
     probes: dict[str, Probe] = {}
     for line, name in enumerate((*_POWERS, *_RAILS)):
         probes[name] = TableCell(f"{folder}/power", line)
@@ -99,9 +98,10 @@ def _micras_probes(folder: str) -> dict[str, Probe]:
         if name != "board":  # This chip never fills it in.
             value, status = (TableCell(f"{folder}/temp", line, field) for field in (0, 1))
             probes[f"{name}-temperature"] = Checked(value, status, 0, _LAST_GOOD_STATUS)
-    files = {"core-clock": "freq", "gddr-clock": "gfreq", "core-voltage": "volt"}
-    for name, file in {**files, "gddr-voltage": "gvolt"}.items():
-        probes[name] = TableCell(f"{folder}/{file}", 0)
+    probes["core-clock"] = TableCell(f"{folder}/freq", 0)
+    probes["gddr-clock"] = TableCell(f"{folder}/gfreq", 0)
+    probes["core-voltage"] = TableCell(f"{folder}/volt", 0)
+    probes["gddr-voltage"] = TableCell(f"{folder}/gvolt", 0)
     probes["fan-speed"] = TableCell(f"{folder}/fan", 0, 2)
     for field, name in enumerate(_LIMITS):
         probes[f"{name}-limit"] = TableCell(f"{folder}/plim", 0, field)
@@ -109,7 +109,7 @@ def _micras_probes(folder: str) -> dict[str, Probe]:
 
 
 def _open_cards(library: Library) -> dict[int, int]:
-    """A card that does not open has the handle 0, so that its sensors are reported as lost."""
+    """Returns each card's handle, or 0 if it does not open, so that it is reported as lost."""
     devices, count = c_void_p(), c_int()
     library.require("mic_get_devices", byref(devices))
     library.require("mic_get_ndevices", devices, byref(count))
@@ -126,16 +126,16 @@ def _open_cards(library: Library) -> dict[int, int]:
 def _library_probes(library: Library, card: int) -> dict[str, Probe]:
     def snapshot(topic: str) -> Callable[..., Field]:
         take: Call = library.call(f"mic_get_{topic}", card, Out(), free=f"mic_free_{topic}")
-        take = take if card else take._replace(name="mic_open_device", address=0)
+        if not card:
+            take = take._replace(name="mic_open_device", address=0)
         return lambda getter, code="I": Field(library.call(getter, Out(), parent=take), code)
 
     def checked(value: Field, status: Field, lowest: int, highest: int) -> Probe:
         return Checked(value, status, lowest, highest) if status.call.address else value
 
-    power, thermal, cores, memory, limit = map(
-        snapshot,
-        ("power_utilization_info", "thermal_info", "cores_info", "memory_info", "power_limit"),
-    )
+    power, limit = snapshot("power_utilization_info"), snapshot("power_limit")
+    thermal = snapshot("thermal_info")
+    cores, memory = snapshot("cores_info"), snapshot("memory_info")
     getters = {
         **{name: f"{name}_power_{{}}" for name in (*_POWERS, *_RAILS)},
         **{f"tot{window}": f"total_power_{{}}_w{window}" for window in (0, 1)},
@@ -159,6 +159,3 @@ def _library_probes(library: Library, card: int) -> dict[str, Probe]:
         "fan-speed": thermal("mic_get_fan_rpm"),
         **{f"{name}-limit": limit(f"mic_get_power_{word}") for name, word in _LIMITS.items()},
     }
-
-
-BACKEND = Mic()

@@ -9,7 +9,7 @@ from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import Unavailable
 from moneq.backends.machine import Machine, Processor, list_folder
 from moneq.backends.probes import FileBits
-from moneq.backends.support.rapl import RaplRoute, counter_sites, domain_sensor
+from moneq.backends.support.rapl import RaplRoute, counter_locations, domain_sensor
 
 
 class _Registers(NamedTuple):
@@ -28,13 +28,13 @@ _BROADWELL_D = 0x56
 _FIXED_DRAM_UNIT = {0x3F, 0x4F, 0x55, 0x57, 0x6A, 0x6C, 0x85, _BROADWELL_D}
 _PSYS_IN_JOULES = {0x8F, 0xCF, 0xAD, 0xAE, 0xAF}
 _UNIT_MULTIPLIES = {0x37, 0x4A, 0x4C, 0x5A}
+_DISPUTED_UNIT = "Sources disagree on this model's DRAM unit. This is the one that perf uses."
 
 
 class Msr(RaplRoute):
-    name = "msr"
     reads = "RAPL, in `/dev/cpu/N/msr_safe` or `/dev/cpu/N/msr`"
     needs = "The registers in msr_safe's allowlist, or read access and `CAP_SYS_RAWIO`"
-    checked_against = "Planted registers. Addresses and units were compared with Linux 6.1."
+    checked_against = "Simulated registers. Addresses and units were compared with Linux 6.1."
     access_remedy = (
         "/dev/cpu/*/msr needs read access and CAP_SYS_RAWIO. Ask your administrator for "
         "msr_safe, with the RAPL unit and energy registers in its allowlist."
@@ -50,18 +50,13 @@ class Msr(RaplRoute):
                 f"{machine.path('/proc/cpuinfo')} names no Intel or AMD processor",
                 "Only those have RAPL. Under MONEQ_SYSROOT, mount the host's /proc as well.",
             )
-        registers = _AMD if processor.is_amd else _INTEL
-
         devices: dict[str, list[str]] = {}
-        for cpu, site in counter_sites(machine).items():
-            devices.setdefault(site, []).extend(
-                f"{folder}/{cpu}/{driver}" for driver in ("msr_safe", "msr")
-            )
-        sensors = [
-            sensor
-            for site, paths in devices.items()
-            for sensor in _site_sensors(site, paths, registers, processor)
-        ]
+        for cpu, location in counter_locations(machine).items():
+            paths = devices.setdefault(location, [])
+            paths += [f"{folder}/{cpu}/msr_safe", f"{folder}/{cpu}/msr"]
+        sensors: list[Sensor] = []
+        for location, paths in devices.items():
+            sensors += _location_sensors(location, paths, processor)
         if not sensors:
             raise Unavailable(
                 "the RAPL registers are absent or read 0",
@@ -70,10 +65,11 @@ class Msr(RaplRoute):
         yield from sensors
 
 
-def _site_sensors(
-    site: str, paths: list[str], registers: _Registers, processor: Processor
-) -> Iterator[Sensor]:
+def _location_sensors(location: str, paths: list[str], processor: Processor) -> Iterator[Sensor]:
+    """Yields the counters of one package or die, through the first of its devices that reads."""
+    registers = _AMD if processor.is_amd else _INTEL
     existing = [path for path in paths if os.path.exists(path)] or paths[1:2]
+    model = processor.model if not processor.is_amd and processor.family == 6 else None
     refused = None
     for path in existing:
         address = registers.unit
@@ -87,15 +83,16 @@ def _site_sensors(
             continue
         for domain, address in registers.energy.items():
             if _has_domain(path, domain, address):
-                scale, limits = _joules_per_count(domain, unit_bits >> 8 & 0x1F, processor)
+                scale = _joules_per_count(domain, unit_bits >> 8 & 0x1F, model)
+                limits = _DISPUTED_UNIT if domain == "dram" and model == _BROADWELL_D else ""
                 probe = FileBits(path, address, 32)
                 # There is one platform, however many packages show it.
-                domain_site = "" if domain == "psys" else site
-                yield domain_sensor(domain, domain_site, probe, scale, 2**32, limits)
+                domain_location = "" if domain == "psys" else location
+                yield domain_sensor(domain, domain_location, probe, scale, 2**32, limits)
         return
     if refused:
         # Declared on the register that failed, so that it is reported as unreadable.
-        yield domain_sensor("package", site, refused, 1.0, 2**32)
+        yield domain_sensor("package", location, refused, 1.0, 2**32)
 
 
 def _has_domain(path: str, domain: str, address: int) -> bool:
@@ -107,7 +104,7 @@ def _has_domain(path: str, domain: str, address: int) -> bool:
 
 
 def _read(path: str, address: int) -> int:
-    """A register's low half. One that does not exist reads 0, as on some processors."""
+    """Returns a register's low half. One that does not exist reads 0, as on some processors."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         return int.from_bytes(os.pread(descriptor, 8, address)[:4], "little")
@@ -119,16 +116,11 @@ def _read(path: str, address: int) -> int:
         os.close(descriptor)
 
 
-def _joules_per_count(domain: str, unit_field: int, processor: Processor) -> tuple[float, str]:
-    model = processor.model if not processor.is_amd and processor.family == 6 else None
-    if domain == "dram" and model in _FIXED_DRAM_UNIT:
-        disputed = "Sources disagree on this model's DRAM unit. This is the one that perf uses."
-        return 2.0**-16, disputed if model == _BROADWELL_D else ""
-    if domain == "psys" and model in _PSYS_IN_JOULES:
-        return 1.0, ""
-    if model in _UNIT_MULTIPLIES:
-        return 2.0**unit_field * 1e-6, ""
-    return 2.0**-unit_field, ""
-
-
-BACKEND = Msr()
+def _joules_per_count(domain: str, unit_field: int, intel_model: int | None) -> float:
+    if domain == "dram" and intel_model in _FIXED_DRAM_UNIT:
+        return 2.0**-16
+    if domain == "psys" and intel_model in _PSYS_IN_JOULES:
+        return 1.0
+    if intel_model in _UNIT_MULTIPLIES:
+        return 2.0**unit_field * 1e-6
+    return 2.0**-unit_field

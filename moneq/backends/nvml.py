@@ -6,23 +6,23 @@ from collections.abc import Iterator, Mapping
 from ctypes import byref, c_uint, c_void_p
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Allotment, Backend, Limit
+from moneq.backends.contract import Allotment, Backend, PowerLimit
 from moneq.backends.machine import Machine
-from moneq.backends.probes import Field, Out, Probe
-from moneq.backends.support import gpm, gpus, nvidia_gpus
+from moneq.backends.probes import Checked, Field, Out, Probe, SampleWindow
+from moneq.backends.support import gpus, nvidia_gpus
 from moneq.backends.support.library import Library
-from moneq.backends.support.nvidia_gpus import (
-    AVERAGE,
-    GPU,
-    INSTANT,
-    MEMORY,
-    MEMORY_TEMPERATURE,
-    MODULE,
-    Gpu,
-)
+from moneq.backends.support.nvidia_gpus import AVERAGE, GPU, INSTANT, MEMORY, MODULE, NvidiaGpu
 from moneq.common.hardware import NODE, PART_KINDS, device_name
 
-_UNSUPPORTED, _PASSING = (2, 3, 13, 25), (10, 21, 27, 999)
+_UNSUPPORTED, _PASSING = (2, 3, 13, 25), (10, 21, 27, 999)  # nvmlReturn_t
+_MEMORY_TEMPERATURE = 82  # A field's id.
+
+_GPM_HEAD = struct.Struct("IIPP")  # nvmlGpmMetricsGet_t
+_GPM_SAMPLES_AT = 8
+_GPM_METRIC = struct.Struct("IidPPP")  # nvmlGpmMetric_t
+_RESULT_AT, _VALUE_AT = 4, 8
+_MAX_GPM_METRICS = 1024  # The array has grown from 98 metrics to 477, under one version.
+_MIN_WINDOW_NS = 100_000_000
 
 _STEPS = "It steps about every 100 ms, so a shorter region gets its neighbours' power."
 _PART_TIME = "On A100 and H100 it is reported to watch only a quarter of the time."
@@ -32,34 +32,33 @@ _SUPERCHIP = "It is the whole superchip, with its CPU and memory."
 
 
 class Nvml(Backend):
-    name = "nvml"
     refresh_s = 0.1
     is_gpu_vendor = True
     passing_errors = tuple(-code for code in _PASSING)
     absent_errors = (errno.ENOSYS, *(-code for code in _UNSUPPORTED))
     reads = "`libnvidia-ml.so.1`"
     needs = "NVIDIA's driver"
-    checked_against = "A stand-in library, compiled against NVIDIA's headers 13.5 and 11.8"
+    checked_against = "A stub library, compiled against NVIDIA's headers 13.5 and 11.8"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
-        library, found = nvidia_gpus.opened(machine)
+        library, found = nvidia_gpus.open_nvml(machine)
         for gpu in found:
             yield from (sensor._replace(model=gpu.model) for sensor in _draws(library, gpu))
             yield from _statuses(library, gpu)
-            if gpm.is_in_use(machine, library, gpu):
-                yield from gpm.activities(library, gpu)
+            if nvidia_gpus.uses_gpm(machine, library, gpu):
+                yield from _activities(library, gpu)
 
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
-        return nvidia_gpus.allotments(machine, variables)
+        return nvidia_gpus.assign(machine, variables)
 
-    def power_limits(self, machine: Machine) -> Iterator[Limit]:
-        library, found = nvidia_gpus.opened(machine)
+    def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
+        library, found = nvidia_gpus.open_nvml(machine)
         for gpu in found:
             if limit := _limit(library, gpu):
                 yield limit
 
 
-def _draws(library: Library, gpu: Gpu) -> Iterator[Sensor]:
+def _draws(library: Library, gpu: NvidiaGpu) -> Iterator[Sensor]:
     def of_gpu(name: str, unit: str, probe: Probe, limits: str) -> Sensor:
         sensor = gpus.draw(gpu.address, name, unit, probe, 1e-3)
         return sensor._replace(part_of=gpu.module or NODE, limits=limits)
@@ -85,8 +84,8 @@ def _draws(library: Library, gpu: Gpu) -> Iterator[Sensor]:
         yield rail._replace(device=f"{rail.device}-memory", part_of=rail.device, is_summable=False)
 
 
-def _statuses(library: Library, gpu: Gpu) -> Iterator[Sensor]:
-    """Where two have one name, the second is for drivers that lack the first."""
+def _statuses(library: Library, gpu: NvidiaGpu) -> Iterator[Sensor]:
+    """Yields what is not power. Of two with one name, the second is for older drivers."""
 
     def field(function: str, *words: int, code: str = "I", at: int = 0, head: int = 0) -> Field:
         memory = struct.pack("I", head).ljust(40, b"\0")
@@ -98,7 +97,7 @@ def _statuses(library: Library, gpu: Gpu) -> Iterator[Sensor]:
 
     yield sensor("temperature", "degC", field("TemperatureV", code="i", at=8, head=0x0100000C))
     yield sensor("temperature", "degC", field("Temperature", 0))
-    for probe in nvidia_gpus.fields(library, gpu.handle, [(MEMORY_TEMPERATURE, 0)]).values():
+    for probe in nvidia_gpus.fields(library, gpu.handle, [(_MEMORY_TEMPERATURE, GPU)]).values():
         yield sensor("memory-temperature", "degC", probe)._replace(zero_is_gap=True)
     for name, new, old in (("memory-used", 32, 16), ("memory-free", 24, 8)):
         yield sensor(name, "B", field("MemoryInfo_v2", code="Q", at=new, head=0x02000028))
@@ -113,7 +112,30 @@ def _statuses(library: Library, gpu: Gpu) -> Iterator[Sensor]:
         yield sensor("power-limit", "W", field(function), 1e-3)
 
 
-def _limit(library: Library, gpu: Gpu) -> Limit | None:
+def _activities(library: Library, gpu: NvidiaGpu) -> Iterator[Sensor]:
+    """Yields each pipe's activity from GPM. One call fetches them all."""
+    first, second = c_void_p(), c_void_p()
+    take = library.address("nvmlGpmSampleGet")
+    if not take or not all(
+        library.succeeds("nvmlGpmSampleAlloc", byref(sample)) for sample in (first, second)
+    ):
+        return
+    pipes = nvidia_gpus.PIPES
+    request = _GPM_HEAD.pack(nvidia_gpus.GPM_VERSION, len(pipes), 0, 0) + b"".join(
+        _GPM_METRIC.pack(pipe.gpm_metric, 999, 0, 0, 0, 0) for pipe in pipes
+    )
+    memory = request.ljust(_GPM_HEAD.size + _MAX_GPM_METRICS * _GPM_METRIC.size, b"\0")
+    samples = first.value or 0, second.value or 0
+    call = library.call("nvmlGpmMetricsGet", Out(), memory=memory)._replace(
+        window=SampleWindow(take, gpu.handle, samples, _GPM_SAMPLES_AT, _MIN_WINDOW_NS)
+    )
+    for place, pipe in enumerate(pipes):
+        start = _GPM_HEAD.size + place * _GPM_METRIC.size
+        value, result = Field(call, "d", start + _VALUE_AT), Field(call, "i", start + _RESULT_AT)
+        yield nvidia_gpus.activity(gpu, pipe, Checked(value, result, 0, 0), 0.01)
+
+
+def _limit(library: Library, gpu: NvidiaGpu) -> PowerLimit | None:
     handle, lowest, highest = c_void_p(gpu.handle), c_uint(), c_uint()
     function = "nvmlDeviceGetPowerManagementLimit"
     if not library.succeeds(function, handle, byref(c_uint())):
@@ -132,9 +154,6 @@ def _limit(library: Library, gpu: Gpu) -> Limit | None:
         return f"sudo nvidia-smi -i {gpu.uuid or gpu.address} -pl {milliwatts / 1000:.10g}"
 
     device = device_name(gpu.address)
-    return Limit(
+    return PowerLimit(
         gpu.address, "gpu", device, 1e-3, lowest.value, highest.value or None, read, write, by_hand
     )
-
-
-BACKEND = Nvml()

@@ -7,7 +7,7 @@ from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import Unavailable
 from moneq.backends.machine import Machine, parse_cpu_list, read_integer, read_text
 from moneq.backends.probes import PerfCounter
-from moneq.backends.support.rapl import RaplRoute, counter_sites, domain_sensor
+from moneq.backends.support.rapl import RaplRoute, counter_locations, domain_sensor
 
 _EVENTS = {
     "energy-pkg": "package",
@@ -16,10 +16,10 @@ _EVENTS = {
     "energy-ram": "dram",
     "energy-psys": "psys",
 }
+_OTHER_ROUTES = "Use the powercap or the msr back end."
 
 
 class Perf(RaplRoute):
-    name = "perf"
     reads = "RAPL, as the `power` events"
     needs = "`kernel.perf_event_paranoid` at 0 or lower, or `CAP_PERFMON`"
     checked_against = "The real `perf_event_open`, with the CPU clock in place of energy"
@@ -33,19 +33,22 @@ class Perf(RaplRoute):
         pmu = read_integer(f"{folder}/type")
         if pmu is None:
             raise Unavailable(
-                f"no power events in {folder}",
-                "On Intel or AMD hardware, load the rapl module.",
+                f"no power events in {folder}", "On Intel or AMD hardware, load the rapl module."
             )
-        sites = counter_sites(machine)
-        for position, cpu in enumerate(parse_cpu_list(read_text(f"{folder}/cpumask"))):
+        try:
+            cpus = parse_cpu_list(read_text(f"{folder}/cpumask"))
+        except ValueError:
+            raise Unavailable(f"{folder}/cpumask lists no CPUs", _OTHER_ROUTES) from None
+        locations = counter_locations(machine)
+        for position, cpu in enumerate(cpus):
             for event, domain in _EVENTS.items():
                 path = f"{folder}/events/{event}"
                 config = re.fullmatch(r"event=0x([0-9a-fA-F]{1,16})", read_text(path))
                 if config:
                     # CPUs that share a counter get one name, so it is counted once.
-                    site = "" if domain == "psys" else sites.get(cpu, str(position))
+                    location = "" if domain == "psys" else locations.get(cpu, str(position))
                     probe = PerfCounter(path, pmu, int(config[1], 16), cpu)
-                    yield domain_sensor(domain, site, probe, _joules_per_count(path), 2**64)
+                    yield domain_sensor(domain, location, probe, _joules_per_count(path), 2**64)
 
 
 def _joules_per_count(event_path: str) -> float:
@@ -54,11 +57,5 @@ def _joules_per_count(event_path: str) -> float:
     except ValueError:
         scale = 0.0
     if not 0 < scale < float("inf") or read_text(f"{event_path}.unit") not in ("Joules", ""):
-        raise Unavailable(
-            f"{event_path}.scale does not give joules per count",
-            "Use the powercap or the msr back end.",
-        )
+        raise Unavailable(f"{event_path}.scale does not give joules per count", _OTHER_ROUTES)
     return scale
-
-
-BACKEND = Perf()

@@ -22,7 +22,7 @@ class Machine:
         self._sysroot = sysroot
 
     def path(self, absolute: str) -> str:
-        """Where a path such as `/sys/class/hwmon` is, under MONEQ_SYSROOT."""
+        """Returns where a path such as `/sys/class/hwmon` is, under MONEQ_SYSROOT."""
         return os.path.join(self._sysroot, absolute.lstrip("/"))
 
 
@@ -84,5 +84,5 @@ class Backend:
     access_remedy: str = contract.Backend.access_remedy
 
     def discover(self, machine: Machine) -> Iterable[Sensor]:
-        """Yield the sensors that exist, readable or not, or raise `Unavailable`."""
+        """Yields the sensors that exist, readable or not, or raises `Unavailable`."""
         raise NotImplementedError

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Limit, Unavailable
+from moneq.backends.contract import PowerLimit, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import TextNumber, origin
 from moneq.backends.support.rapl import RaplRoute, domain_sensor
@@ -17,11 +18,10 @@ _FIXED_DRAM_RANGE_UJ = 65712999613
 
 
 class Powercap(RaplRoute):
-    name = "powercap"
     reads = "RAPL, in `/sys/class/powercap`"
     needs = "Read access, which most kernels give to root alone"
     checked_against = (
-        "Planted counters, and trees from the tests of node_exporter, procfs and CEEMS"
+        "Simulated counters, and trees from the tests of node_exporter, procfs and CEEMS"
     )
     access_remedy = (
         "Most kernels since late 2020 let only root read this counter. Ask your administrator "
@@ -40,57 +40,56 @@ class Powercap(RaplRoute):
             )
         for zone, path in zones.items():
             name = read_text(f"{path}/name")
-            site = _site(name, machine)
-            if site:
-                yield _sensor("package", site, path, machine)
+            location = _location(name, machine)
+            if location:
+                yield _sensor("package", location, path, machine)
             elif name.startswith("psys"):
                 yield _sensor("psys", name[len("psys-") :], path, machine)
             else:
                 parent = zones.get(zone.rpartition(":")[0])
-                site = _site(read_text(f"{parent}/name"), machine) if parent else ""
-                yield _sensor(name or zone, site, path, machine)
+                location = _location(read_text(f"{parent}/name"), machine) if parent else ""
+                yield _sensor(name or zone, location, path, machine)
 
-    def power_limits(self, machine: Machine) -> Iterator[Limit]:
-        from moneq.backends.support.limit_files import in_file
+    def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
+        from moneq.backends.support.limit_files import file_limit
 
         seen = set()
         for sensor in self.discover(machine):
             folder = os.path.dirname(origin(sensor.probe))
-            constraint = _long_term(folder)
-            if sensor.is_summable and constraint and sensor.name not in seen:
-                seen.add(sensor.name)
-                names = sensor.name, sensor.kind, sensor.device
-                bounds = (
-                    read_integer(f"{constraint}_{end}_power_uw") or None for end in ("min", "max")
-                )
-                limit = in_file(*names, f"{constraint}_power_limit_uw", *bounds)
-                has_switch = os.path.exists(f"{folder}/enabled")
-                yield limit._replace(
-                    switch=in_file(*names, f"{folder}/enabled", 0, 1) if has_switch else None
-                )
+            constraint = _long_term_prefix(folder)
+            if not sensor.is_summable or not constraint or sensor.name in seen:
+                continue
+            seen.add(sensor.name)
+            in_file = partial(file_limit, sensor.name, sensor.kind, sensor.device)
+            lowest = read_integer(f"{constraint}_min_power_uw") or None
+            highest = read_integer(f"{constraint}_max_power_uw") or None
+            limit = in_file(f"{constraint}_power_limit_uw", lowest, highest)
+            if os.path.exists(f"{folder}/enabled"):
+                limit = limit._replace(switch=in_file(f"{folder}/enabled", 0, 1))
+            yield limit
 
 
 def package_ratings_w(machine: Machine) -> dict[str, float]:
-    """Each package's rated power, which stays readable where its counter is not."""
+    """Returns each package's rated power, which stays readable where its counter is not."""
     ratings: dict[str, float] = {}
     for path in _zones(machine).values():
-        site = _site(read_text(f"{path}/name"), machine)
-        constraint = _long_term(path) if site else ""
+        location = _location(read_text(f"{path}/name"), machine)
+        constraint = _long_term_prefix(path) if location else ""
         if constraint and (microwatts := read_integer(f"{constraint}_max_power_uw")):
-            ratings.setdefault(site, microwatts * 1e-6)
+            ratings.setdefault(location, microwatts * 1e-6)
     return ratings
 
 
-def _long_term(zone: str) -> str:
-    """How the files of a zone's long-term limit start. Its number differs between machines."""
-    names = (f"{zone}/{entry}" for entry in list_folder(zone) if entry.endswith("_name"))
-    return next(
-        (name.removesuffix("_name") for name in names if read_text(name) == "long_term"), ""
-    )
+def _long_term_prefix(zone: str) -> str:
+    """Returns how the files of a zone's long-term limit start, which differs between machines."""
+    for entry in list_folder(zone):
+        if entry.endswith("_name") and read_text(f"{zone}/{entry}") == "long_term":
+            return f"{zone}/{entry.removesuffix('_name')}"
+    return ""
 
 
 def _zones(machine: Machine) -> dict[str, str]:
-    """Each zone's folder, once. MMIO zones come last, since they repeat the others."""
+    """Returns each zone's folder, once. MMIO zones come last, since they repeat the others."""
     zones: dict[str, str] = {}
     folders = [machine.path(_FOLDER)]
     for folder in folders:
@@ -105,8 +104,8 @@ def _zones(machine: Machine) -> dict[str, str]:
     return {zone: zones[zone] for zone in sorted(zones, key=order)}
 
 
-def _site(name: str, machine: Machine) -> str:
-    """Which package a zone is. The folder's number is only the order of registration."""
+def _location(name: str, machine: Machine) -> str:
+    """Returns which package a zone is. The folder's number is only the order of registration."""
     match = _PACKAGE.fullmatch(name)
     if not match:
         return ""
@@ -114,7 +113,7 @@ def _site(name: str, machine: Machine) -> str:
     return match[2] if machine.processor.is_amd else match[1]
 
 
-def _sensor(domain: str, site: str, path: str, machine: Machine) -> Sensor:
+def _sensor(domain: str, location: str, path: str, machine: Machine) -> Sensor:
     # The range is the value of the 32-bit register's last count, so the wrap is one count on.
     highest_uj = read_integer(f"{path}/max_energy_range_uj")
     if highest_uj and highest_uj >= 2**63:
@@ -128,8 +127,7 @@ def _sensor(domain: str, site: str, path: str, machine: Machine) -> Sensor:
     elif highest_uj == _FIXED_DRAM_RANGE_UJ:
         limits = "The kernel rounds this unit up, so it reads 0.27% high."
     wraps_at = highest_uj + round(step_uj) if highest_uj else None
-    sensor = domain_sensor(domain, site, TextNumber(f"{path}/energy_uj"), 1e-6, wraps_at, limits)
+    sensor = domain_sensor(
+        domain, location, TextNumber(f"{path}/energy_uj"), 1e-6, wraps_at, limits
+    )
     return sensor._replace(resolution=step_uj * 1e-6)
-
-
-BACKEND = Powercap()

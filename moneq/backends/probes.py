@@ -1,4 +1,4 @@
-"""The ways in which the sampler can get a number. Each has a `path`, for messages."""
+"""Probes: the ways in which the sampler can get a number. They hold data, and read nothing."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class TableWord(NamedTuple):
 
 
 class MarkedLine(NamedTuple):
-    """In a text file of lines such as `1: 1700Mhz *`, the number on the line with the star."""
+    """The number on the line with the star, in a file of lines such as `1: 1700Mhz *`."""
 
     path: str
 
@@ -89,13 +89,28 @@ class JobFrequency(NamedTuple):
         return f"{self.path}/cpu{cpu}/cpufreq/scaling_cur_freq"
 
 
-class PowerModel(NamedTuple):
-    """Watts as a sum of terms. Each input comes with the range in which the model holds."""
+class ModelInput(NamedTuple):
+    """An input of a model of power, with the range in which the model holds."""
 
-    counters: tuple[tuple[JobEvent, float, float], ...]
-    frequency: tuple[JobFrequency, float, float] | tuple[()]
-    # A coefficient, the place of a counter or -1, and the frequency's exponent.
-    terms: tuple[tuple[float, int, int], ...]
+    probe: "Probe"  # A JobEvent or the JobFrequency.
+    lowest: float
+    highest: float
+
+
+class ModelTerm(NamedTuple):
+    """A coefficient, times a counter's rate, times a power of the frequency."""
+
+    coefficient: float
+    counter: int  # Its place among the model's counters, or -1 for none.
+    frequency_exponent: int
+
+
+class PowerModel(NamedTuple):
+    """Watts as a sum of terms."""
+
+    counters: tuple[ModelInput, ...]
+    frequency: ModelInput | None
+    terms: tuple[ModelTerm, ...]
 
 
 class Modelled(NamedTuple):
@@ -106,18 +121,18 @@ class Modelled(NamedTuple):
     is_energy: bool
 
 
-class Window(NamedTuple):
-    """For a call that gives the means between two samples, which `take(device, sample)` takes."""
+class SampleWindow(NamedTuple):
+    """The two samples between which a call gives its means."""
 
-    take: int
+    take: int  # The address of `take(device, sample)`, which takes one.
     device: int
     samples: tuple[int, int]
     offset: int  # Where their handles go in the call's memory.
-    shortest_ns: int
+    min_ns: int
 
 
 class Out(NamedTuple):
-    """As an argument of a `Call`: a pointer into that call's memory."""
+    """An argument of a `Call` that points into that call's memory."""
 
     offset: int = 0
 
@@ -132,7 +147,7 @@ class Call(NamedTuple):
     parent: "Call | None" = None  # The handle that this one writes goes before `arguments`.
     free: int = 0  # The address of the function that releases the handle which this call writes.
     final_codes: tuple[int, ...] = ()  # They say that the device is gone for good.
-    window: Window | None = None
+    window: SampleWindow | None = None
 
 
 class Field(NamedTuple):
@@ -141,10 +156,6 @@ class Field(NamedTuple):
     call: Call
     code: str
     offset: int = 0
-
-    @property
-    def path(self) -> str:
-        return self.call.name
 
 
 class Element(NamedTuple):
@@ -155,18 +166,12 @@ class Element(NamedTuple):
     index_field: Field
     count_field: Field
 
-    @property
-    def path(self) -> str:
-        return self.call.name
-
 
 class Product(NamedTuple):
+    """The product of the numbers in two files."""
+
     first: TextNumber
     second: TextNumber
-
-    @property
-    def path(self) -> str:
-        return f"{self.first.path} and {self.second.path}"
 
 
 class Checked(NamedTuple):
@@ -177,10 +182,6 @@ class Checked(NamedTuple):
     lowest: int
     highest: int
 
-    @property
-    def path(self) -> str:
-        return self.value.path
-
 
 class Fresh(NamedTuple):
     """A cached value, which holds for `patience_s` after its time stamp last changed."""
@@ -189,10 +190,6 @@ class Fresh(NamedTuple):
     stamp: Field
     patience_s: float
 
-    @property
-    def path(self) -> str:
-        return self.value.path
-
 
 class Rate(NamedTuple):
     """A counter's counts per second, by a clock of its device that ticks every `tick_ns`."""
@@ -200,10 +197,6 @@ class Rate(NamedTuple):
     counter: TableWord | Field
     clock: TableWord | Field
     tick_ns: float
-
-    @property
-    def path(self) -> str:
-        return self.counter.path
 
 
 class Elsewhere(NamedTuple):
@@ -237,5 +230,14 @@ Probe = (
 
 
 def origin(probe: object) -> str:
-    """Returns what a probe reads, for messages."""
+    """Returns the file or the function that a probe reads, for messages."""
+    match probe:
+        case Field() | Element():
+            return probe.call.name
+        case Checked() | Fresh():
+            return origin(probe.value)
+        case Rate():
+            return origin(probe.counter)
+        case Product():
+            return f"{probe.first.path} and {probe.second.path}"
     return str(getattr(probe, "path", None) or getattr(probe, "__name__", "its function"))

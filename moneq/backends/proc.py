@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 
 from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import Backend
@@ -13,7 +14,6 @@ _BUSY_FIELDS = (1, 2, 3, 6, 7)
 
 
 class Proc(Backend):
-    name = "proc"
     # The kernel counts load in steps of 10 ms, and /proc/stat is slow on a large node.
     refresh_s = 0.1
     reads = "The job's processes, and `/proc/stat`"
@@ -23,35 +23,11 @@ class Proc(Backend):
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         threads = os.cpu_count() or 1
         share = f"A fraction of the node's {threads} hardware threads."
-        yield Sensor(
-            "job-cpu",
-            "cpu",
-            "1",
-            JobCpuTime(),
-            1e-9 / threads,
-            is_counter=True,
-            device="job",
-            limits=share,
-        )
-        yield Sensor(
-            "job-memory",
-            "memory",
-            "B",
-            JobMemory(),
-            1.0,
-            resolution=os.sysconf("SC_PAGESIZE"),
-            device="job",
-            limits="Pages that processes share count once for each.",
-        )
-        yield Sensor(
-            "node-load",
-            "node",
-            "1",
-            TextNumber("/proc/stat", _BUSY_FIELDS),
-            1 / (os.sysconf("SC_CLK_TCK") * threads),
-            is_counter=True,
-            limits=share,
-        )
-
-
-BACKEND = Proc()
+        load = partial(Sensor, unit="1", is_counter=True, limits=share)
+        yield load("job-cpu", "cpu", probe=JobCpuTime(), scale=1e-9 / threads, device="job")
+        shared = "Pages that processes share count once for each."
+        memory = Sensor("job-memory", "memory", "B", JobMemory(), device="job", limits=shared)
+        yield memory._replace(resolution=os.sysconf("SC_PAGESIZE"))
+        busy_ticks = TextNumber("/proc/stat", _BUSY_FIELDS)
+        ticks_per_s = os.sysconf("SC_CLK_TCK") * threads
+        yield load("node-load", "node", probe=busy_ticks, scale=1 / ticks_per_s)

@@ -1,14 +1,14 @@
 """AMD GPUs, from sysfs or through librocm_smi64. See amd_gpus.py for which."""
 
 from collections.abc import Iterator
-from ctypes import byref, c_float, c_uint16, c_uint32, c_uint64
+from ctypes import byref, c_uint32, c_uint64
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Limit
+from moneq.backends.contract import PowerLimit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Element, Field, Out
 from moneq.backends.support import amd_gpus, amd_sysfs, gpus
-from moneq.backends.support.amd_gpus import AmdRoute, Device
+from moneq.backends.support.amd_gpus import AmdDie, AmdRoute
 from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 4: "no permission", 8: "no driver"}
@@ -17,16 +17,15 @@ _TEMPERATURES = ("edge", "junction", "memory")
 
 
 class RocmSmi(AmdRoute):
-    name = "rocm_smi"
     passing_errors = (*amd_gpus.PASSING_ERRNOS, -16)
     absent_errors = (*amd_gpus.ABSENT_ERRNOS, -1, -2, -10, -13, -14, -15)
     reads = "AMD GPUs in `/sys/class/drm`, or `librocm_smi64`"
     checked_against = (
-        "Planted tables 1.1 to 1.8, Debian's real library 5.2.3 on a planted sysfs, and a "
-        "stand-in compiled against its header"
+        "Simulated tables 1.1 to 1.8, Debian's real library 5.2.3 on a simulated sysfs, and a "
+        "stub compiled against its header"
     )
 
-    def library_devices(self, machine: Machine) -> list[Device]:
+    def library_devices(self, machine: Machine) -> list[AmdDie]:
         library = Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES)
         count = c_uint32()
         library.require("rsmi_init", c_uint64(_THREAD_ONLY_MUTEX))
@@ -35,33 +34,23 @@ class RocmSmi(AmdRoute):
         return [_device(library, index, tables) for index in range(count.value)]
 
 
-def _device(library: Library, index: int, tables: dict[str, bytes]) -> Device:
-    pci, model, count, resolution = c_uint64(), c_uint16(), c_uint64(), c_float()
-    is_placed = library.succeeds("rsmi_dev_pci_id_get", index, byref(pci))
-    address = amd_gpus.address_of(pci.value) if is_placed else str(index)
-    library.succeeds("rsmi_dev_id_get", index, byref(model))
+def _device(library: Library, index: int, tables: dict[str, bytes]) -> AmdDie:
+    device = amd_gpus.identify(library, "rsmi_dev_pci_id_get", "rsmi_dev_id_get", index, index)
     is_rocm_6 = bool(library.address("rsmi_dev_power_get"))  # No version number tells.
-
-    sensors: list[Sensor] = []
-    readings: list[int] = []
-    function = "rsmi_dev_energy_count_get"
     # Before ROCm 6 the call aborts on a table that is newer than 1.3.
-    is_safe = is_rocm_6 or tables.get(address, b"")[2:4] <= b"\1\3"
-    if is_safe and library.succeeds(
-        function, index, byref(count), byref(resolution), byref(c_uint64())
-    ):
-        call = library.call(function, index, Out(), Out(8), Out(16), memory=bytes(24))
-        sensors += amd_gpus.counter_sensors(address, call, resolution.value)
-        readings.append(count.value)
-    if library.succeeds("rsmi_dev_power_ave_get", index, 0, byref(count)):
-        readings.append(count.value)
+    if is_rocm_6 or tables.get(device.address, b"")[2:4] <= b"\1\3":
+        amd_gpus.add_counter(device, library, "rsmi_dev_energy_count_get", index)
+    microwatts = c_uint64()
+    if library.succeeds("rsmi_dev_power_ave_get", index, 0, byref(microwatts)):
+        device.readings.append(microwatts.value)
     for call in (
         library.call("rsmi_dev_power_get", index, Out(), Out(8), memory=bytes(16)),
         library.call("rsmi_dev_power_ave_get", index, 0, Out()),
     ):
-        sensors.append(gpus.draw(address, "power-average", "W", Field(call, "Q"), 1e-6))
-    sensors += _statuses(library, index, address, is_rocm_6)
-    return Device(address, model.value, readings, sensors, _limit(library, index, address))
+        power = Field(call, "Q")
+        device.sensors.append(gpus.draw(device.address, "power-average", "W", power, 1e-6))
+    device.sensors.extend(_statuses(library, index, device.address, is_rocm_6))
+    return device._replace(limit=_limit(library, index, device.address))
 
 
 def _statuses(library: Library, index: int, address: str, is_rocm_6: bool) -> Iterator[Sensor]:
@@ -83,7 +72,7 @@ def _statuses(library: Library, index: int, address: str, is_rocm_6: bool) -> It
         yield gpus.status(address, name, "Hz", probe)
 
 
-def _limit(library: Library, index: int, address: str) -> Limit | None:
+def _limit(library: Library, index: int, address: str) -> PowerLimit | None:
     highest, lowest, present = c_uint64(), c_uint64(), c_uint64()
     if not library.succeeds("rsmi_dev_power_cap_get", index, 0, byref(present)) or not present:
         return None
@@ -97,6 +86,3 @@ def _limit(library: Library, index: int, address: str) -> Limit | None:
         library.perform("rsmi_dev_power_cap_set", index, 0, c_uint64(microwatts))
 
     return amd_gpus.library_limit(address, lowest.value, highest.value, read, write)
-
-
-BACKEND = RocmSmi()

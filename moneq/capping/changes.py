@@ -3,37 +3,39 @@
 import errno
 import socket
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from moneq.backends.contract import Limit
+from moneq.backends.contract import PowerLimit
 from moneq.capping.limits import Found
 from moneq.common.errors import Error, cause
 
 # Hardware rounds a limit, to a whole watt at worst.
-_ROUNDING_W = 1.0
+_ROUNDING_TOLERANCE_W = 1.0
 _NOTHING_CHANGED = "Nothing was changed."
 
 
 class Change(NamedTuple):
+    """A new value for a limit, which the hardware may round by `tolerance`."""
+
     title: str
-    limit: Limit
+    limit: PowerLimit
     old: int
     new: int
-    slack: float = 0.0
+    tolerance: float = 0.0
 
     def write(self, value: int) -> None:
-        """Raises OSError unless the hardware has taken it."""
+        """Writes a value, and raises OSError unless the hardware has taken it."""
         self.limit.write(value)
-        if abs(self.limit.read() - value) > self.slack:
+        if abs(self.limit.read() - value) > self.tolerance:
             raise OSError(errno.EIO, "the hardware kept another value")
 
 
 def plan(
     found: Sequence[Found], watts: Mapping[str, float], held: ExitStack, node: str
 ) -> list[Change]:
-    """`watts` is by kind. It writes nothing, and keeps each limit from others while `held`."""
+    """Returns the changes to `watts` by kind, and keeps those limits from others while `held`."""
     changes: list[Change] = []
     for kind, wanted_w in watts.items():
         own = [one for one in found if one.limit.kind == kind and one.is_ours]
@@ -43,11 +45,15 @@ def plan(
                 "to see what there is."
             )
         for one in own:
-            new = round(wanted_w / one.limit.watts_per_count)
+            limit = one.limit
+            new = round(wanted_w / limit.watts_per_count)
             _check_range(one, new, wanted_w)
             held.enter_context(_claim(one, node))
             try:
-                changes += _changes(one, new)
+                tolerance = _ROUNDING_TOLERANCE_W / limit.watts_per_count
+                changes.append(Change(one.title, limit, limit.read(), new, tolerance))
+                if limit.switch and limit.switch.read() == 0:
+                    changes.append(Change(one.title, limit.switch, 0, 1))
             except OSError as error:
                 raise Error(
                     f"cannot read the limit of {one.title} ({cause(error)}). {_NOTHING_CHANGED} "
@@ -57,7 +63,7 @@ def plan(
 
 
 def apply(changes: Sequence[Change], begun: list[Change]) -> None:
-    """Adds to `begun` what `restore` must undo, even if this raises."""
+    """Makes the changes. Adds to `begun` what `restore` must undo, even if this raises."""
     try:
         # Writing the present value finds a lock or a lack of rights before anything changes.
         for change in changes:
@@ -73,25 +79,20 @@ def apply(changes: Sequence[Change], begun: list[Change]) -> None:
 
 
 def restore(begun: Sequence[Change]) -> list[str]:
-    """Tries every one, and returns the failures."""
+    """Tries to undo every change, and returns a message for each failure."""
     failures = []
     for change in reversed(begun):
         try:
             change.write(change.old)
         except OSError as error:
-            if not _holds(change.limit, change.old):
-                failures.append(
-                    f"cannot restore the limit of {change.title} ({cause(error)}). Do it by hand: "
-                    f"{change.limit.by_hand(change.old)}"
-                )
+            with suppress(OSError):
+                if change.limit.read() == change.old:
+                    continue
+            failures.append(
+                f"cannot restore the limit of {change.title} ({cause(error)}). Do it by hand: "
+                f"{change.limit.by_hand(change.old)}"
+            )
     return failures
-
-
-def _holds(limit: Limit, value: int) -> bool:
-    try:
-        return limit.read() == value
-    except OSError:
-        return False
 
 
 def _check_range(one: Found, new: int, wanted_w: float) -> None:
@@ -102,15 +103,8 @@ def _check_range(one: Found, new: int, wanted_w: float) -> None:
         raise Error(f"{one.title} cannot take {wanted_w:g} W. {_NOTHING_CHANGED} Use {allowed}.")
 
 
-def _changes(one: Found, new: int) -> Iterator[Change]:
-    limit = one.limit
-    yield Change(one.title, limit, limit.read(), new, _ROUNDING_W / limit.watts_per_count)
-    if limit.switch and limit.switch.read() == 0:
-        yield Change(one.title, limit.switch, 0, 1)
-
-
 def _claim(one: Found, node: str) -> socket.socket:
-    """A second `moneq cap` would take our limit for the old one, and leave it behind.
+    """Locks a limit, which a second `moneq cap` would take for the old one and leave behind.
 
     The name of a socket is a lock that all users share, and that ends with its process.
     """

@@ -4,20 +4,29 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
-from moneq.backends.contract import WHOLE, Allotment, Backend, Limit, Unavailable, load_backend
+from moneq.backends import BACKENDS
+from moneq.backends.contract import (
+    WHOLE_GPU,
+    Allotment,
+    Backend,
+    PowerLimit,
+    Unavailable,
+    load_backend,
+)
 from moneq.backends.machine import Machine
 from moneq.common.errors import cause
 from moneq.common.gpu_visibility import own_view
 from moneq.common.timeout import within
 from moneq.settings import Settings
 
-_BACKENDS = ("powercap", "nvml", "rocm_smi", "amd_smi")
 _TIMEOUT_S = 15.0
 
 
 class Found(NamedTuple):
+    """A power limit, with its back end and with this job's claim to its device."""
+
     backend: str
-    limit: Limit
+    limit: PowerLimit
     is_ours: bool  # False for a GPU that this process may not use.
     is_shared: bool
 
@@ -35,13 +44,16 @@ class Search(NamedTuple):
 
 
 def search(settings: Settings) -> Search:
+    """Returns the node's power limits, by the first route that reaches each."""
     machine, result = Machine(settings), Search([], {})
     machine.may_load_libraries = True
     variables = own_view(settings.sysroot).variables
     routes = set()
-    for name in _BACKENDS:
+    for name, row in BACKENDS.items():
+        if not row.has_power_limits or name not in (settings.backends or BACKENDS):
+            continue
         backend = load_backend(name)
-        if backend.route in routes or name not in (settings.backends or _BACKENDS):
+        if backend.route in routes:
             continue
         try:
             result.found.extend(within(_TIMEOUT_S, partial(_limits, backend, machine, variables)))
@@ -49,9 +61,8 @@ def search(settings: Settings) -> Search:
         except Unavailable as error:
             result.unavailable[name] = error
         except OSError as error:
-            result.unavailable[name] = Unavailable(
-                cause(error), backend.failure_remedy, is_fault=True
-            )
+            remedy = backend.failure_remedy
+            result.unavailable[name] = Unavailable(cause(error), remedy, is_fault=True)
     return result
 
 
@@ -59,8 +70,8 @@ def _limits(backend: Backend, machine: Machine, variables: Mapping[str, str]) ->
     limits = list(backend.power_limits(machine))
     if not limits:
         raise Unavailable("its devices show no power limit", "Not every model has one.")
-    allotments, found = backend.allot(machine, variables), []
+    assignments, found = backend.allot(machine, variables), []
     for limit in limits:
-        own = allotments.get(limit.device, Allotment((WHOLE,)))
+        own = assignments.get(limit.device, Allotment((WHOLE_GPU,)))
         found.append(Found(backend.name, limit, bool(own.usable), own.is_shared))
     return found

@@ -8,7 +8,7 @@ import pytest
 from planted import overwrite
 
 from moneq import _sampler
-from moneq.backends.contract import WHOLE
+from moneq.backends.contract import WHOLE_GPU
 from moneq.backends.support import gpus, intel_gpus
 
 JUNK = [*"0123456789", *",,,..", " ", "-", "+", "GPU-", "MIG-", "²", "\0", "9" * 5000, '"']
@@ -26,9 +26,9 @@ def test_a_list_names_its_gpus_however_it_is_typed_and_junk_names_no_others(seed
         wanted = chance.sample(range(8), chance.randrange(1, 9))
         forms = [(str(i), f" {i} ", uuids[i], uuids[i][:14].upper(), f'"{i}"') for i in wanted]
         text = ",".join(map(chance.choice, forms))
-        assert [i for i, _ in gpus.listed(text, uuids)] == wanted
-        assert [i for i, _ in gpus.listed(f"{text},x,{junk(chance)}", uuids)] == wanted
-        assert {i for i, _ in gpus.listed(junk(chance), uuids)} <= set(range(8))
+        assert [i for i, _ in gpus.visible(text, uuids)] == wanted
+        assert [i for i, _ in gpus.visible(f"{text},x,{junk(chance)}", uuids)] == wanted
+        assert {i for i, _ in gpus.visible(junk(chance), uuids)} <= set(range(8))
 
 
 def test_a_flat_and_a_dotted_mask_name_the_same_tiles_and_junk_names_no_others():
@@ -38,11 +38,11 @@ def test_a_flat_and_a_dotted_mask_name_the_same_tiles_and_junk_names_no_others()
         wanted = chance.sample(range(12), chance.randrange(1, 13))
         masks = [",".join(map(str, wanted)), ",".join(f"{i // 2}.{i % 2}" for i in wanted)]
         flat, dotted, other = (
-            intel_gpus.allotments(tiles, {"ZE_AFFINITY_MASK": m}) for m in (*masks, junk(chance))
+            intel_gpus.assign(tiles, {"ZE_AFFINITY_MASK": m}) for m in (*masks, junk(chance))
         )
         assert flat == dotted
-        assert sum(len(allotment.usable) for allotment in flat.values()) == len(wanted)
-        assert {piece for own in other.values() for piece in own.usable} <= {"0", "1", WHOLE}
+        assert sum(len(assignment.usable) for assignment in flat.values()) == len(wanted)
+        assert {piece for own in other.values() for piece in own.usable} <= {"0", "1", WHOLE_GPU}
 
 
 def test_a_word_is_read_from_any_place_and_a_rate_follows_the_devices_clock():

@@ -6,15 +6,17 @@ the application, and leave it broken. So they are loaded only where gpu_metrics 
 
 import errno
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from ctypes import byref, c_float, c_uint16, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Allotment, Backend, Limit, Unavailable
+from moneq.backends.contract import Allotment, Backend, PowerLimit, Unavailable
 from moneq.backends.machine import Machine
-from moneq.backends.probes import Call, Field, Rate
+from moneq.backends.probes import Field, Out, Rate
 from moneq.backends.support import amd_sysfs, gpus
-from moneq.backends.support.amd_sysfs import JOULES_PER_COUNT, Agent
+from moneq.backends.support.amd_sysfs import JOULES_PER_COUNT, RocmDevice
+from moneq.backends.support.library import Library
 from moneq.common.hardware import MI300A, MI300A_LIMITS, PART_KINDS, device_name, pci_address
 
 # What a driver or a firmware answers while the GPU sleeps, resets or is busy.
@@ -29,25 +31,31 @@ _LIMITS = {
     "power-instant": "The energy counter's steps, over the time between them.",
     "power-average": "The firmware's own figure, which is smoothed and lags.",
 }
-_CARD = "It covers both dies of the card."
 
 
-class Device(NamedTuple):
+class AmdDie(NamedTuple):
     """A die, from sysfs or from a library."""
 
     address: str
     model: int
     readings: list[int]  # Its energy and power when it was found.
     sensors: list[Sensor]
-    limit: Limit | None
+    limit: PowerLimit | None
     partitions: int = 1
 
     @property
-    def is_silent(self) -> bool:
+    def reads_zero(self) -> bool:
         return bool(self.readings) and not any(self.readings)
 
 
+class _Topology(NamedTuple):
+    devices: list[AmdDie]
+    rocm_devices: list[RocmDevice]
+
+
 class AmdRoute(Backend):
+    """A back end for AMD's GPUs. Only one of them is used on a node."""
+
     route_to = "AMD GPU"
     refresh_s = 0.001
     is_gpu_vendor = True
@@ -56,70 +64,85 @@ class AmdRoute(Backend):
         "Nothing. The library is loaded only for a `gpu_metrics` table that moneq does not know."
     )
 
-    def library_devices(self, machine: Machine) -> list[Device]:
-        """One for each of the library's indexes, in its order. Raises `Unavailable`."""
+    def library_devices(self, machine: Machine) -> list[AmdDie]:
+        """Returns a die for each of the library's indexes, in order, or raises `Unavailable`."""
         raise NotImplementedError
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
-        devices, _ = _inventory(self, machine)
+        devices = _topology(self, machine).devices
         cards = _cards(devices)
         for device in devices:
             is_first_die = cards[device.address] == device.address
             is_pair = list(cards.values()).count(device.address) > 1
             for sensor in device.sensors:
                 if is_first_die:
-                    yield _explained(sensor, device.model == MI300A, is_pair)
+                    yield _with_limits(sensor, device.model == MI300A, is_pair)
                 elif sensor.unit not in ("J", "W"):
                     card = device_name(cards[device.address])
                     yield sensor._replace(part_of=card, limits="The second die of a card.")
 
     def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
-        return _allotments(*_inventory(self, machine), variables)
+        return _assign(_topology(self, machine), variables)
 
-    def power_limits(self, machine: Machine) -> Iterator[Limit]:
-        devices, _ = _inventory(self, machine)
+    def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
+        devices = _topology(self, machine).devices
         cards = _cards(devices)
         for device in devices:
             if device.limit and cards[device.address] == device.address:
                 yield device.limit
 
 
-def allot_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+def assign_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    """Returns what this process could use of each GPU, and loads no library for that."""
     devices = _sysfs_devices(machine)
-    return _allotments(devices, amd_sysfs.agents(machine), variables) if devices else {}
+    if not devices:
+        return {}
+    return _assign(_Topology(devices, amd_sysfs.rocm_devices(machine)), variables)
 
 
-def address_of(number: int) -> str:
-    """From a library's PCI id, less the bits that number a partition."""
-    return pci_address(number >> 32, number >> 8 & 0xFF, number >> 3 & 0x1F)
+def identify(
+    library: Library, pci_function: str, model_function: str, handle: int, index: int
+) -> AmdDie:
+    """Returns a library's die, as yet with no sensors. Both libraries name one in the same way."""
+    pci, model, address = c_uint64(), c_uint16(), str(index)
+    if library.succeeds(pci_function, c_void_p(handle), byref(pci)):
+        # The bits that number a partition are left out.
+        address = pci_address(pci.value >> 32, pci.value >> 8 & 0xFF, pci.value >> 3 & 0x1F)
+    library.succeeds(model_function, c_void_p(handle), byref(model))
+    return AmdDie(address, model.value, [], [], None)
 
 
-def counter_sensors(address: str, call: Call, microjoules: float) -> list[Sensor]:
-    """`call` writes the count, its resolution and a time in ns, 8 bytes apart."""
-    scale = microjoules * 1e-6
+def add_counter(device: AmdDie, library: Library, function: str, handle: int) -> None:
+    """Adds the energy counter and its rate, if `function` gives a count, its unit and a time."""
+    count, microjoules, time_ns = c_uint64(), c_float(), c_uint64()
+    if not library.succeeds(function, c_void_p(handle), *map(byref, (count, microjoules, time_ns))):
+        return
+    scale = microjoules.value * 1e-6
     if not 0 < scale < 1 or abs(scale / JOULES_PER_COUNT - 1) < 0.005:
         scale = JOULES_PER_COUNT
-    counter = Field(call, "Q")
-    return [
-        gpus.draw(address, "energy", "J", counter, scale),
-        gpus.draw(address, "power-instant", "W", Rate(counter, Field(call, "Q", 16), 1), scale),
-    ]
+    call = library.call(function, handle, Out(), Out(8), Out(16), memory=bytes(24))
+    rate = Rate(Field(call, "Q"), Field(call, "Q", 16), 1)
+    device.sensors.append(gpus.draw(device.address, "energy", "J", rate.counter, scale))
+    device.sensors.append(gpus.draw(device.address, "power-instant", "W", rate, scale))
+    device.readings.append(count.value)
 
 
 def library_limit(
     address: str, lowest: int, highest: int, read: Callable[[], int], write: Callable[[int], None]
-) -> Limit:
+) -> PowerLimit:
+    """Returns a power limit that a library reads and writes in microwatts."""
+
     def by_hand(microwatts: int) -> str:
         return f"echo {microwatts} | sudo tee /sys/bus/pci/devices/{address}/hwmon/*/power1_cap"
 
     device = device_name(address)
-    return Limit(address, "gpu", device, 1e-6, lowest, highest or None, read, write, by_hand)
+    return PowerLimit(address, "gpu", device, 1e-6, lowest, highest or None, read, write, by_hand)
 
 
 @cache
-def _sysfs_devices(machine: Machine) -> list[Device]:
+def _sysfs_devices(machine: Machine) -> list[AmdDie]:
     return [
-        Device(
+        AmdDie(
             die.address,
             die.model,
             die.readings,
@@ -133,15 +156,16 @@ def _sysfs_devices(machine: Machine) -> list[Device]:
 
 
 @cache
-def _inventory(route: AmdRoute, machine: Machine) -> tuple[list[Device], list[Agent]]:
+def _topology(route: AmdRoute, machine: Machine) -> _Topology:
     dies = amd_sysfs.dies(machine)
     devices = {device.address: device for device in _sysfs_devices(machine)}
     if dies and not devices:
         raise Unavailable("the only AMD GPU is part of the processor", "Use RAPL or hwmon for it.")
     is_known = [bool(die.layout) for die in dies if die.address in devices]
-    offered: list[Device] = []
+    offered: list[AmdDie] = []
     try:
-        offered = [] if is_known and all(is_known) else route.library_devices(machine)
+        if not is_known or not all(is_known):
+            offered = route.library_devices(machine)
     except Unavailable:
         if not any(is_known):
             raise
@@ -149,76 +173,75 @@ def _inventory(route: AmdRoute, machine: Machine) -> tuple[list[Device], list[Ag
     for device in offered:
         if device.address not in skipped:
             skipped.add(device.address)  # Its other partitions would repeat its power.
-            devices[device.address] = _merged(devices.get(device.address), device)
+            own = devices.get(device.address)
+            devices[device.address] = _merged(own, device) if own else device
     if not devices:
         raise Unavailable("the library finds no GPU", "Ask for GPUs in the job.")
     if dies:
-        return [devices[address] for address in sorted(devices)], amd_sysfs.agents(machine)
-    agents = [Agent(f"{device.address}/{i}", device.address) for i, device in enumerate(offered)]
-    return list(devices.values()), agents
+        return _Topology([devices[at] for at in sorted(devices)], amd_sysfs.rocm_devices(machine))
+    numbered = [RocmDevice(f"{die.address}/{i}", die.address) for i, die in enumerate(offered)]
+    return _Topology(list(devices.values()), numbered)
 
 
-def _merged(own: Device | None, offered: Device) -> Device:
-    """The library is asked only for what the files do not give."""
-    if not own:
-        return offered
+def _merged(own: AmdDie, offered: AmdDie) -> AmdDie:
+    """Joins two views of a die, so that the library is asked only for what the files lack."""
     sensors = sorted(own.sensors + offered.sensors, key=lambda sensor: sensor.unit != "J")
     return own._replace(readings=own.readings + offered.readings, sensors=sensors)
 
 
-def _cards(devices: Sequence[Device]) -> dict[str, str]:
-    """For each die, the one that reports its power. That of an MI250X's other die reads 0."""
+def _cards(devices: Sequence[AmdDie]) -> dict[str, str]:
+    """Returns, for each die, the die that reports its power. An MI250X's other die reads 0."""
     cards = {device.address: device.address for device in devices}
     rest = list(devices)
     while len(rest) > 1:
-        speaker, listener = sorted(rest[:2], key=lambda device: device.is_silent)
-        is_pair = listener.is_silent and not speaker.is_silent
-        if is_pair and speaker.model == listener.model in _TWO_DIE_MODELS:
-            cards[listener.address] = speaker.address
+        primary, secondary = sorted(rest[:2], key=lambda device: device.reads_zero)
+        is_pair = secondary.reads_zero and not primary.reads_zero
+        if is_pair and primary.model == secondary.model and primary.model in _TWO_DIE_MODELS:
+            cards[secondary.address] = primary.address
             del rest[0]
         del rest[0]
     return cards
 
 
-def _explained(sensor: Sensor, is_apu: bool, is_pair: bool) -> Sensor:
+def _with_limits(sensor: Sensor, is_apu: bool, is_pair: bool) -> Sensor:
     quantity = sensor.name.rpartition("/")[2]
     if quantity not in _LIMITS:
         return sensor
-    sensor = sensor._replace(
-        includes=PART_KINDS if is_apu else (),
-        limits=" ".join([_LIMITS[quantity], *[MI300A_LIMITS] * is_apu, *[_CARD] * is_pair]),
-        is_draw=quantity != "power-instant",  # Its joules are the counter's.
-    )
+    # The joules of power-instant are the counter's.
+    sensor = sensor._replace(limits=_LIMITS[quantity], is_draw=quantity != "power-instant")
+    if is_apu:
+        sensor = sensor._replace(includes=PART_KINDS, limits=f"{sensor.limits} {MI300A_LIMITS}")
+    if is_pair:
+        sensor = sensor._replace(limits=f"{sensor.limits} It covers both dies of the card.")
     if quantity != "energy":
         return sensor
     # Old firmware fills only 32 bits, which last for 6.5 s at 10 kW.
     return sensor._replace(may_wrap_at=2**32, read_within_s=3.0)
 
 
-def _allotments(
-    devices: Sequence[Device], agents: Sequence[Agent], variables: Mapping[str, str]
-) -> dict[str, Allotment]:
-    cards, chosen = _cards(devices), _chosen(agents, variables)
-    allotments = {}
+def _assign(topology: _Topology, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    devices, rocm_devices = topology.devices, topology.rocm_devices
+    cards, chosen = _cards(devices), _visible(rocm_devices, variables)
+    assignments = {}
     for card in dict.fromkeys(cards.values()):
         dies = [device for device in devices if cards[device.address] == card]
-        seen = sum(cards.get(agent.address) == card for agent in agents)
-        allotments[device_name(card)] = Allotment(
-            tuple(agent.name for agent in chosen if cards.get(agent.address) == card),
+        seen = sum(cards.get(gpu.address) == card for gpu in rocm_devices)
+        assignments[device_name(card)] = Allotment(
+            tuple(gpu.name for gpu in chosen if cards.get(gpu.address) == card),
             max(sum(die.partitions for die in dies), seen),
             "dies" if len(dies) > 1 else "partitions",
         )
-    return allotments
+    return assignments
 
 
-def _chosen(agents: Sequence[Agent], variables: Mapping[str, str]) -> list[Agent]:
-    """The runtime applies its list first, and then HIP applies its own to what is left."""
+def _visible(rocm_devices: Sequence[RocmDevice], variables: Mapping[str, str]) -> list[RocmDevice]:
+    """Applies the runtime's list of devices, and then HIP's own list to what is left."""
 
-    def narrowed(text: str | None, among: Sequence[Agent]) -> list[Agent]:
-        return [among[i] for i, _ in gpus.listed(text, [agent.uuid for agent in among])]
+    def narrowed(text: str | None, among: Sequence[RocmDevice]) -> list[RocmDevice]:
+        return [among[gpu.position] for gpu in gpus.visible(text, [one.uuid for one in among])]
 
     first = variables.get("ROCR_VISIBLE_DEVICES")
     names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
     second = next((variables[name] for name in names if name in variables), None)
     # Slurm gives all these variables the same value, and does not mean it twice.
-    return narrowed(None if second == first else second, narrowed(first, agents))
+    return narrowed(None if second == first else second, narrowed(first, rocm_devices))

@@ -8,17 +8,18 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Limit
+from moneq.backends.contract import PowerLimit
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import MarkedLine, Rate, TableWord, TextNumber
-from moneq.backends.support import gpus, limit_files
+from moneq.backends.support import gpus
+from moneq.backends.support.limit_files import file_limit
 from moneq.common.hardware import MI300A, device_name, pci_address
 
 JOULES_PER_COUNT = 2**-16
 
 
-class _Layout(NamedTuple):
-    """Offsets in gpu_metrics."""
+class _MetricsLayout(NamedTuple):
+    """The offsets of the fields of gpu_metrics."""
 
     watts: int
     energy: int
@@ -28,16 +29,16 @@ class _Layout(NamedTuple):
 
 # By the content revision of format 1. 1.2 and 1.3 have the firmware's own time of the update.
 _LAYOUTS = {
-    1: _Layout(22, 24, 32),
-    **dict.fromkeys((2, 3), _Layout(22, 24, 96, 10)),
-    **dict.fromkeys((4, 7, 8), _Layout(10, 24, 32)),
-    5: _Layout(10, 88, 96),
-    6: _Layout(10, 16, 24),
+    1: _MetricsLayout(22, 24, 32),
+    **dict.fromkeys((2, 3), _MetricsLayout(22, 24, 96, 10)),
+    **dict.fromkeys((4, 7, 8), _MetricsLayout(10, 24, 32)),
+    5: _MetricsLayout(10, 88, 96),
+    6: _MetricsLayout(10, 16, 24),
 }
 
 
-class Die(NamedTuple):
-    """What the driver calls a card."""
+class SysfsDie(NamedTuple):
+    """One die of a GPU, which the driver calls a card."""
 
     address: str
     folder: str
@@ -45,10 +46,10 @@ class Die(NamedTuple):
     table: bytes  # gpu_metrics, as it was found.
 
     @property
-    def layout(self) -> _Layout | None:
-        layout = (
-            _LAYOUTS.get(self.table[3]) if self.table[2:3] == b"\1" and self.table[3:] else None
-        )
+    def layout(self) -> _MetricsLayout | None:
+        if len(self.table) < 4 or self.table[2] != 1:
+            return None
+        layout = _LAYOUTS.get(self.table[3])
         return layout if layout and len(self.table) >= layout.clock + 8 else None
 
     @property
@@ -58,12 +59,12 @@ class Die(NamedTuple):
 
     @property
     def is_integrated(self) -> bool:
-        """A desktop's or a laptop's APU. Its power is the package's, which hwmon knows."""
+        """Returns whether it is a PC's APU, whose power is the package's, which hwmon knows."""
         return self.table[2:3] > b"\1" or read_text(f"{self.hwmon}/in1_label") == "vddnb"
 
     @property
     def readings(self) -> list[int]:
-        """Its energy and power, as far as it has them."""
+        """Returns its energy and power, as far as it has them."""
         files = (read_integer(f"{self.hwmon}/power1_{name}") for name in ("input", "average"))
         found = [microwatts for microwatts in files if microwatts is not None]
         if self.layout:
@@ -71,7 +72,7 @@ class Die(NamedTuple):
         return found
 
 
-class Agent(NamedTuple):
+class RocmDevice(NamedTuple):
     """What ROCm's runtime takes for one GPU: a die, or a partition of one."""
 
     name: str
@@ -80,38 +81,35 @@ class Agent(NamedTuple):
 
 
 @cache
-def dies(machine: Machine) -> list[Die]:
+def dies(machine: Machine) -> list[SysfsDie]:
+    """Returns every die that the driver shows, by PCI address."""
     root, found = machine.path("/sys/class/drm"), []
     for entry in list_folder(root):
         folder = f"{root}/{entry}/device"
         if re.fullmatch(r"card\d+", entry) and read_text(f"{folder}/vendor") == "0x1002":
-            folder = os.path.realpath(folder)
-            hwmon = "".join(list_folder(f"{folder}/hwmon")[:1])
-            found.append(Die(_address(folder), folder, f"{folder}/hwmon/{hwmon}", _table(folder)))
+            found.append(_die(os.path.realpath(folder)))
     return sorted(found)
 
 
-def _address(folder: str) -> str:
-    name = os.path.basename(folder)
-    return name if name != "device" else os.path.basename(os.path.dirname(folder))
-
-
-def _table(folder: str) -> bytes:
+def _die(folder: str) -> SysfsDie:
+    address = os.path.basename(folder.removesuffix("/device"))
+    hwmon = "".join(list_folder(f"{folder}/hwmon")[:1])
     try:
         with open(f"{folder}/gpu_metrics", "rb") as file:
-            return file.read(4096)
+            table = file.read(4096)
     except OSError:
-        return b""
+        table = b""
+    return SysfsDie(address, folder, f"{folder}/hwmon/{hwmon}", table)
 
 
 @cache
-def agents(machine: Machine) -> list[Agent]:
-    """Those that this process may use, in the runtime's order."""
+def rocm_devices(machine: Machine) -> list[RocmDevice]:
+    """Returns the runtime's devices that this process may use, in the runtime's order."""
     root, dev = machine.path("/sys/class/kfd/kfd/topology/nodes"), machine.path("/dev")
     nodes = sorted(filter(str.isdigit, list_folder(root)), key=int)
     if not nodes:
         return [
-            Agent(die.address, die.address, f"GPU-{read_text(f'{die.folder}/unique_id')}")
+            RocmDevice(die.address, die.address, f"GPU-{read_text(f'{die.folder}/unique_id')}")
             for die in dies(machine)
             if gpus.may_render(dev, list_folder(f"{die.folder}/drm"))
         ]
@@ -123,16 +121,19 @@ def agents(machine: Machine) -> list[Agent]:
         minor, place = facts.get("drm_render_minor"), facts.get("location_id", 0)
         if minor and gpus.may_render(dev, [f"renderD{minor}"]):
             address = pci_address(facts.get("domain", 0), place >> 8, place >> 3 & 31)
-            found.append(Agent(f"node-{node}", address, f"GPU-{facts.get('unique_id', 0):016x}"))
+            uuid = f"GPU-{facts.get('unique_id', 0):016x}"
+            found.append(RocmDevice(f"node-{node}", address, uuid))
     return found
 
 
-def partitions(die: Die) -> int:
+def partitions(die: SysfsDie) -> int:
+    """Returns the number of compute partitions into which a die is split."""
     counts = {"DPX": 2, "TPX": 3, "QPX": 4, "CPX": 6 if die.model == MI300A else 8}
     return counts.get(read_text(f"{die.folder}/current_compute_partition"), 1)
 
 
-def sensors(die: Die) -> Iterator[Sensor]:
+def sensors(die: SysfsDie) -> Iterator[Sensor]:
+    """Yields a die's sensors, whether or not their files exist."""
     address, layout = die.address, die.layout
     if layout:
 
@@ -166,9 +167,10 @@ def sensors(die: Die) -> Iterator[Sensor]:
         yield gpus.status(address, name, "Hz", MarkedLine(f"{die.folder}/{file}"), 1e6)
 
 
-def power_limit(die: Die) -> Limit | None:
+def power_limit(die: SysfsDie) -> PowerLimit | None:
+    """Returns a die's power limit, if it has one."""
     path = f"{die.hwmon}/power1_cap"
     if not read_integer(path):
         return None
-    bounds = read_integer(f"{path}_min"), read_integer(f"{path}_max") or None
-    return limit_files.in_file(die.address, "gpu", device_name(die.address), path, *bounds)
+    lowest, highest = read_integer(f"{path}_min"), read_integer(f"{path}_max") or None
+    return file_limit(die.address, "gpu", device_name(die.address), path, lowest, highest)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
 from moneq.backends.machine import list_folder
@@ -10,40 +11,46 @@ from moneq.backends.probes import Probe
 from moneq.common.hardware import NODE, device_name
 
 STATUS_REFRESH_S = 1.0
-_MOST_LISTED = 1024
+_MAX_LISTED = 1024
+
+
+class VisibleGpu(NamedTuple):
+    position: int
+    entry: str  # What names it in the list.
 
 
 def draw(address: str, name: str, unit: str, probe: Probe, scale: float) -> Sensor:
-    """Energy or power. Each GPU has its own thread, so one that hangs holds up no other."""
+    """Returns a sensor of a GPU's energy or power."""
     device = device_name(address)
+    # Each GPU is a group with its own thread, so one that hangs holds up no other.
     return Sensor(
         f"{address}/{name}", "gpu", unit, probe, scale, device=device, part_of=NODE, group=address
     )
 
 
 def status(address: str, name: str, unit: str, probe: Probe, scale: float = 1.0) -> Sensor:
-    """A temperature, clock, limit or the like."""
+    """Returns a sensor of a GPU's temperature, clock, limit or the like."""
     return draw(address, name, unit, probe, scale)._replace(
         is_draw=False, group="", refresh_s=STATUS_REFRESH_S
     )
 
 
 def entries(text: str) -> list[str]:
-    """Of a variable such as CUDA_VISIBLE_DEVICES."""
-    words = text.split(",", _MOST_LISTED)[:_MOST_LISTED]
+    """Splits the value of a variable such as CUDA_VISIBLE_DEVICES."""
+    words = text.split(",", _MAX_LISTED)[:_MAX_LISTED]
     return [word.strip().strip("\"'") for word in words]
 
 
-def listed(
+def visible(
     text: str | None, uuids: Sequence[str], other: Callable[[str], int | None] | None = None
-) -> list[tuple[int, str]]:
-    """The positions that a list names, each with its entry. No list names them all.
+) -> list[VisibleGpu]:
+    """Returns the GPUs that a list names. Where there is no list, that is all of them.
 
     An entry is a position, the start of one UUID, or what `other` knows. Like the runtimes, this
     stops at the first that is none of them.
     """
     if text is None:
-        return [(position, "") for position in range(len(uuids))]
+        return [VisibleGpu(position, "") for position in range(len(uuids))]
     chosen = []
     for entry in entries(text):
         matches = [i for i, uuid in enumerate(uuids) if uuid.lower().startswith(entry.lower())]
@@ -55,12 +62,12 @@ def listed(
             position = other(entry) if other else None
         if position is None:
             break
-        chosen.append((position, entry))
+        chosen.append(VisibleGpu(position, entry))
     return chosen
 
 
 def may_render(dev_folder: str, nodes: Iterable[str]) -> bool:
-    """Whether this process may open one of these render nodes, as far as can be told."""
+    """Returns whether this process may open one of these render nodes, as far as can be told."""
     nodes = [node for node in nodes if node.startswith("renderD")]
     if not nodes or not list_folder(f"{dev_folder}/dri"):
         return True

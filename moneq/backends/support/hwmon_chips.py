@@ -1,7 +1,7 @@
-"""What the channels of known hwmon chips measure, and what contains what."""
+"""The channels of a hwmon chip. For known chips: what each measures, and what contains what."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
@@ -9,11 +9,23 @@ from moneq.backends.machine import read_integer, read_text
 from moneq.backends.probes import Product, TextNumber
 from moneq.common.hardware import MI300A, MI300A_LIMITS, NODE, PART_KINDS, device_name
 
+# The unit of each quantity, and what a count is in it. Counters come first.
+_QUANTITIES = {
+    "energy": ("J", 1e-6),
+    "power": ("W", 1e-6),
+    "in": ("V", 1e-3),
+    "curr": ("A", 1e-3),
+    "temp": ("degC", 1e-3),
+    "fan": ("rpm", 1.0),
+}
+_FILE = r"(energy|power|in|curr|temp|fan)(\d+)_(input|average)"
 _UNKNOWN = "What it covers is not known, so it is not counted."
 _UNDOCUMENTED_REFRESH_S = 0.1
 
 
 class Chip(NamedTuple):
+    """One folder of /sys/class/hwmon."""
+
     driver: str
     title: str  # The driver's name, with the ordinal if it has several chips.
     ordinal: int
@@ -25,32 +37,47 @@ class Chip(NamedTuple):
 
     @property
     def refresh_s(self) -> float:
-        """0 if the driver does not say."""
+        """Returns the update period, or 0 if the driver does not say."""
         return min((read_integer(self.files.get("update_interval", "")) or 0) / 1e3, 86400)
 
     def name(self, channel: str, label: str) -> str:
-        """Labels are optional and not unique, so the channel is always there."""
-        return f"{self.title}/{channel}{f' ({label})' if label else ''}"
+        """Returns a sensor's name, which has the channel as labels are optional and not unique."""
+        return f"{self.title}/{channel} ({label})" if label else f"{self.title}/{channel}"
 
     @property
     def gpu(self) -> str:
         return device_name(self.device or self.title)
 
 
-def explain(chip: Chip, channel: str, label: str, sensor: Sensor) -> list[Sensor]:
-    """The sensors of one channel, with as much as is known of them."""
+def chip_sensors(chip: Chip) -> Iterator[Sensor]:
+    """Yields the sensors of all channels of a chip."""
+    # In this order a channel's input comes before its average, and so is preferred.
+    names = sorted(chip.files, reverse=True)
+    files = [match for name in names if (match := re.fullmatch(_FILE, name))]
+    for file in sorted(files, key=lambda file: (list(_QUANTITIES).index(file[1]), int(file[2]))):
+        channel, (unit, scale) = f"{file[1]}{int(file[2])}", _QUANTITIES[file[1]]
+        label = chip.text(f"{channel}_label") or chip.text(f"{channel}_oem_info")
+        probe = TextNumber(chip.files[file[0]])
+        sensor = Sensor(chip.name(channel, label), "other", unit, probe, scale)
+        if sensor.is_energy:  # No slow thermometer holds up a power meter.
+            sensor = sensor._replace(group="power", refresh_s=chip.refresh_s)
+        yield from _classified(chip, channel, label, sensor)
+
+
+def _classified(chip: Chip, channel: str, label: str, sensor: Sensor) -> list[Sensor]:
+    """Returns the sensors of one channel, with as much as is known of them."""
     if chip.driver == "ina3221":
         return _ina3221(chip, channel, label, sensor)
     if not sensor.is_energy:
-        return [_bystander(chip, label, sensor)]
+        return [_status(chip, label, sensor)]
     rule = _RULES.get(re.sub(r"_gt\d+$", "_gt", chip.driver))
     own = sensor._replace(group=chip.driver, refresh_s=sensor.refresh_s or _UNDOCUMENTED_REFRESH_S)
     known = rule(chip, label, own) if rule else None
     return [known or sensor._replace(limits=_UNKNOWN)]
 
 
-def _bystander(chip: Chip, label: str, sensor: Sensor) -> Sensor:
-    """A temperature, voltage, current or fan."""
+def _status(chip: Chip, label: str, sensor: Sensor) -> Sensor:
+    """Gives a temperature, voltage, current or fan its device, if that is known."""
     if chip.driver in ("coretemp", "k10temp"):
         offset = "A control value, which can carry an offset." if label == "Tctl" else ""
         return sensor._replace(kind="cpu", device=f"package-{chip.ordinal}", limits=offset)
@@ -64,7 +91,7 @@ def _part(sensor: Sensor, kind: str, device: str, *includes: str, of: str = NODE
 
 
 def _rail(sensor: Sensor, kind: str, device: str, of: str) -> Sensor:
-    """It is too small a part to stand for anything."""
+    """Marks a sensor as only shown, since it is too small a part to stand for anything."""
     return sensor._replace(kind=kind, device=device, part_of=of, is_summable=False)
 
 
@@ -102,7 +129,7 @@ def _occ(chip: Chip, label: str, sensor: Sensor) -> Sensor | None:
 
 
 def _power_meter(chip: Chip, label: str, sensor: Sensor) -> Sensor | None:
-    """ACPI's meter, which is also how NVIDIA Grace reports."""
+    """Classifies ACPI's meter, which is also how NVIDIA Grace reports."""
     window_ms = read_integer(chip.files.get("power1_average_interval", "")) or 1000
     window_s = min(window_ms / 1000, 86400)
     sensor = sensor._replace(refresh_s=window_s, read_within_s=1.0, resolution=1e-3)
@@ -135,7 +162,7 @@ def _amdgpu(chip: Chip, label: str, sensor: Sensor) -> Sensor | None:
 
 
 def _amd_energy(chip: Chip, label: str, sensor: Sensor) -> Sensor | None:
-    """The counters of RAPL."""
+    """Classifies amd_energy's counters, which are those of RAPL."""
     if match := re.fullmatch(r"Esocket(\d+)", label):
         return _part(sensor, "cpu", f"package-{int(match[1])}")._replace(refresh_s=0.001)
     if label.startswith("Ecore"):
@@ -168,7 +195,7 @@ _JETSON_RAILS = {
 
 
 def _ina3221(chip: Chip, channel: str, label: str, sensor: Sensor) -> list[Sensor]:
-    """It has no power file, so each rail's voltage is multiplied by its current."""
+    """Adds a rail's power, as its voltage times its current, since the chip has no such file."""
     if channel in ("in4", "in5", "in6", "in7"):
         return [sensor._replace(scale=1e-6, limits="The voltage across a shunt.")]
     rail = channel.removeprefix("in")

@@ -12,6 +12,8 @@ from moneq.backends.probes import Call, Out
 
 
 class Library:
+    """The library of a back end, loaded by the names in its row of `BACKENDS`."""
+
     def __init__(
         self,
         machine: Machine,
@@ -22,7 +24,7 @@ class Library:
         final_codes: tuple[int, ...] = (),
     ) -> None:
         """`codes` puts results into words. After one of `final_codes` a call is not repeated."""
-        self._remedy, self._codes, self._final_codes = remedy, codes or {}, final_codes
+        self.remedy, self._codes, self._final_codes = remedy, codes or {}, final_codes
         names = library_names(backend)
         reason = f"{names[0]} is not on the loader's path"
         for name in filter(_exists, names):
@@ -36,37 +38,40 @@ class Library:
         raise Unavailable(reason, remedy)
 
     def address(self, function: str) -> int:
-        """0 if this version of the library lacks it."""
+        """Returns a function's address, or 0 if this version of the library lacks it."""
         return ctypes.cast(getattr(self._library, function, None) or 0, ctypes.c_void_p).value or 0
 
     def run(self, function: str, *arguments: object) -> int:
-        """Calls it now, and returns its status."""
+        """Calls a function at once, and returns its status."""
         if not self.address(function):
-            raise Unavailable(f"{self.name} has no {function}", self._remedy)
+            raise Unavailable(f"{self.name} has no {function}", self.remedy)
         return int(self._library[function](*arguments))
 
     def succeeds(self, function: str, *arguments: object) -> bool:
+        """Calls a function that the library may lack, and returns whether it worked."""
         return bool(self.address(function)) and self.run(function, *arguments) == 0
 
     def require(self, function: str, *arguments: object) -> None:
+        """Calls a function, and raises `Unavailable` if it fails."""
         if status := self.run(function, *arguments):
-            raise Unavailable(self._failure(function, status), self._remedy)
+            raise Unavailable(self._failure(function, status), self.remedy)
 
     def perform(self, function: str, *arguments: object) -> None:
-        """Raises OSError if it fails, as reading or writing a file would."""
+        """Calls a function, and raises OSError if it fails, as reading or writing a file would."""
         if not self.address(function):
             raise OSError(errno.ENOSYS, f"{self.name} has no {function}")
         if status := self.run(function, *arguments):
             raise OSError(-status, self._failure(function, status))
 
     def handles(self, function: str, *arguments: object) -> list[ctypes.c_void_p]:
-        """From a function that takes a count and an array, and gives the count for no array."""
+        """Returns the handles from a function that fills an array, or counts them without one."""
         count = ctypes.c_uint32()
         if not self.succeeds(function, *arguments, ctypes.byref(count), None):
             return []
         array = (ctypes.c_void_p * count.value)()
-        is_listed = self.succeeds(function, *arguments, ctypes.byref(count), array)
-        return [ctypes.c_void_p(handle) for handle in array[: count.value * is_listed]]
+        if not self.succeeds(function, *arguments, ctypes.byref(count), array):
+            return []
+        return [ctypes.c_void_p(handle) for handle in array[: count.value]]
 
     def call(
         self,
@@ -87,7 +92,7 @@ class Library:
 
 
 def _exists(name: str) -> bool:
-    """Has the loader look for it, and run none of it.
+    """Returns whether the loader finds a library, and runs none of its code.
 
     The sampler's `is_loadable` does the same without ctypes, but back ends may not import that.
     """

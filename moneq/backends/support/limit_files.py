@@ -3,36 +3,32 @@
 import errno
 import os
 import shlex
-from functools import partial
 
-from moneq.backends.contract import Limit
+from moneq.backends.contract import PowerLimit
 
 
-def in_file(
+def file_limit(
     name: str, kind: str, device: str, path: str, lowest: int | None, highest: int | None
-) -> Limit:
-    """In microwatts."""
+) -> PowerLimit:
+    """Returns the limit whose microwatts are in the file at `path`."""
+
+    def read() -> int:
+        with open(path, "rb") as file:
+            text = file.read(64).strip()
+        if not text.isdigit():
+            raise OSError(errno.EBADMSG, f"{path} holds no number")
+        return int(text)
+
+    def write(value: int) -> None:
+        # Not truncated first, so that a refused write leaves the value.
+        descriptor = os.open(path, os.O_WRONLY)
+        try:
+            size = os.write(descriptor, f"{value}\n".encode())
+            os.ftruncate(descriptor, size)
+        finally:
+            os.close(descriptor)
 
     def by_hand(value: int) -> str:
         return f"echo {value} | sudo tee {shlex.quote(path)}"
 
-    access = partial(_read, path), partial(_write, path), by_hand
-    return Limit(name, kind, device, 1e-6, lowest, highest, *access)
-
-
-def _read(path: str) -> int:
-    with open(path, "rb") as file:
-        text = file.read(64).strip()
-    if not text.isdigit():
-        raise OSError(errno.EBADMSG, f"{path} holds no number")
-    return int(text)
-
-
-def _write(path: str, value: int) -> None:
-    # Not truncated first, so that a refused write leaves the value.
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        size = os.write(descriptor, f"{value}\n".encode())
-        os.ftruncate(descriptor, size)
-    finally:
-        os.close(descriptor)
+    return PowerLimit(name, kind, device, 1e-6, lowest, highest, read, write, by_hand)

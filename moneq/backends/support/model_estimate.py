@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from moneq.accounting.sensor import EXTRAPOLATION, Sensor
 from moneq.backends.machine import Machine
-from moneq.backends.probes import Modelled, PowerModel
+from moneq.backends.probes import ModelInput, Modelled, ModelTerm, PowerModel, Probe
 from moneq.backends.support import perf_events
 from moneq.common import model_file
 from moneq.common.errors import Error
@@ -16,7 +16,7 @@ _OUTSIDE = "The share of time for which the model's inputs lay outside those tha
 
 
 def load(path: str) -> model_file.Model:
-    """Raises Error unless it is a model that a node can evaluate."""
+    """Returns the model in a file. Raises Error unless a node can evaluate it."""
     model = model_file.load(path)
     if model.target != "power":
         raise Error(f"{path} models {model.target}. Give a model of power.")
@@ -30,31 +30,33 @@ def load(path: str) -> model_file.Model:
 
 
 def sensors(machine: Machine, path: str) -> Iterator[Sensor]:
+    """Yields a model's energy, and the share of time for which it extrapolates."""
     model = load(path)
-    counters = [name for name in _inputs(model) if name != model.frequency]
-    inputs = [
-        (perf_events.probe(perf_events.canonical(name) or ""), *_range(model, name))
-        for name in counters
-    ]
-    has_frequency = model.frequency in _inputs(model)
-    fitted = PowerModel(
-        tuple(inputs),
-        (perf_events.frequency(machine), *_range(model, model.frequency or ""))
-        if has_frequency
-        else (),
-        tuple(
-            (
-                term.coefficient,
-                next((i for i, name in enumerate(counters) if name in term.powers), -1),
-                term.powers.get(model.frequency or "", 0),
-            )
-            for term in model.terms
-        ),
-    )
-    kind, energy = "node" if model.kind == "total" else model.kind, Modelled(path, fitted, True)
-    yield Sensor("model-estimate", kind, "J", energy, 1e-6, device="job", limits=_says(model, path))
+    energy = Modelled(path, _power_model(machine, model), is_energy=True)
+    kind = "node" if model.kind == "total" else model.kind
+    limits = _describe(model, path)
+    yield Sensor("model-estimate", kind, "J", energy, 1e-6, device="job", limits=limits)
     outside = energy._replace(is_energy=False)
     yield Sensor(EXTRAPOLATION, "other", "1", outside, 1e-9, is_counter=True, limits=_OUTSIDE)
+
+
+def _power_model(machine: Machine, model: model_file.Model) -> PowerModel:
+    def with_range(probe: Probe, name: str) -> ModelInput:
+        lowest, highest = model.ranges[name]
+        return ModelInput(probe, lowest - _MARGIN * abs(highest), highest + _MARGIN * abs(highest))
+
+    counters, frequency = {}, None
+    for name in _inputs(model):
+        if name == model.frequency:
+            frequency = with_range(perf_events.frequency(machine), name)
+        else:
+            counters[name] = with_range(perf_events.probe(perf_events.canonical(name) or ""), name)
+    terms = []
+    for term in model.terms:
+        counter = next((i for i, name in enumerate(counters) if name in term.powers), -1)
+        exponent = term.powers.get(model.frequency or "", 0)
+        terms.append(ModelTerm(term.coefficient, counter, exponent))
+    return PowerModel(tuple(counters.values()), frequency, tuple(terms))
 
 
 def _is_readable(name: str, model: model_file.Model) -> bool:
@@ -67,12 +69,7 @@ def _inputs(model: model_file.Model) -> list[str]:
     return list(dict.fromkeys(name for term in model.terms for name in term.powers))
 
 
-def _range(model: model_file.Model, name: str) -> tuple[float, float]:
-    lowest, highest = model.ranges[name]
-    return lowest - _MARGIN * abs(highest), highest + _MARGIN * abs(highest)
-
-
-def _says(model: model_file.Model, path: str) -> str:
+def _describe(model: model_file.Model, path: str) -> str:
     error = f"{model.error:.1%} on the data that it was fitted to, and more elsewhere"
     if model.held_out_error is not None:
         error = f"{model.held_out_error:.1%} on data that its fit did not see"

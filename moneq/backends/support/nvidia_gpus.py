@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import WHOLE, Allotment, Unavailable
+from moneq.backends.contract import WHOLE_GPU, Allotment, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import gpus
@@ -17,7 +17,8 @@ from moneq.common.gpu_visibility import open_devices
 from moneq.common.hardware import NODE, device_name, pci_address
 
 # Means over 100 ms or less are invalid, and ticks jitter.
-SHORTEST_ACTIVITY_S = 0.2
+MIN_ACTIVITY_S = 0.2
+GPM_VERSION = 1
 
 _REMEDY = "It comes with NVIDIA's driver. Start a container with --nv or --gpus."
 _CODES = {
@@ -34,28 +35,32 @@ _LOST = (15, 16)
 _FIELD = struct.Struct("IIqqiiQ")  # nvmlFieldValue_t
 _FIELD_RESULT, _FIELD_VALUE = 28, 32
 _FIELD_CODES = "dIQQqiH"  # By its valueType.
-MEMORY_TEMPERATURE, AVERAGE, INSTANT = 82, 185, 186
+AVERAGE, INSTANT = 185, 186  # The ids of the power fields.
 GPU, MODULE, MEMORY = 0, 1, 2  # Scopes.
-_MOST_MIG_SLICES = 7
+_MAX_MIG_SLICES = 7
+_UNSURE_ORDER = (
+    "the GPUs differ, so CUDA may number them in another order than moneq did. Set "
+    "CUDA_DEVICE_ORDER=PCI_BUS_ID, or list UUIDs in CUDA_VISIBLE_DEVICES."
+)
 
 
-class Pipe(NamedTuple):
+class GpuPipe(NamedTuple):
     name: str
     dcgm_field: int
     gpm_metric: int
 
 
 PIPES = (
-    Pipe("fp16", 1008, 13),
-    Pipe("fp32", 1007, 12),
-    Pipe("fp64", 1006, 11),
-    Pipe("tensor", 1004, 5),
-    Pipe("dram", 1005, 10),
-    Pipe("sm", 1002, 2),
+    GpuPipe("fp16", 1008, 13),
+    GpuPipe("fp32", 1007, 12),
+    GpuPipe("fp64", 1006, 11),
+    GpuPipe("tensor", 1004, 5),
+    GpuPipe("dram", 1005, 10),
+    GpuPipe("sm", 1002, 2),
 )
 
 
-class Gpu(NamedTuple):
+class NvidiaGpu(NamedTuple):
     handle: int
     address: str  # Its UUID, if it has no PCI address.
     uuid: str
@@ -64,7 +69,7 @@ class Gpu(NamedTuple):
 
     @property
     def module(self) -> str:
-        """The superchip that its energy counter covers, if there is one."""
+        """Returns the superchip that its energy counter covers, or "" if there is none."""
         has_scope = any(scope == MODULE for _, scope in self.powers)
         # A Blackwell module holds two GPUs, so neither counter can stand for it.
         if "GH200" not in self.model and (not has_scope or "GB" in self.model):
@@ -75,48 +80,55 @@ class Gpu(NamedTuple):
         return f"module-{int(domain[:3], 16)}" if is_placed else f"superchip-{self.address}"
 
 
-def activity(gpu: Gpu, pipe: Pipe, probe: Probe, scale: float) -> Sensor:
+def activity(gpu: NvidiaGpu, pipe: GpuPipe, probe: Probe, scale: float) -> Sensor:
+    """Returns the sensor of the fraction of time for which a pipe is active."""
     return gpus.status(gpu.address, f"{pipe.name}_active", "1", probe, scale)._replace(
         part_of=gpu.module or NODE,
         group=f"{gpu.address} activity",
-        refresh_s=SHORTEST_ACTIVITY_S,
+        refresh_s=MIN_ACTIVITY_S,
         is_activity=True,
         model=gpu.model,
     )
 
 
-def allotments(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
-    library, found = opened(machine)
-    chosen = gpus.listed(
+def uses_gpm(machine: Machine, library: Library, gpu: NvidiaGpu) -> bool:
+    """Returns whether GPM, NVML's performance monitor in Hopper and later, gives its activity."""
+    if machine.settings.gpu_activity is False:
+        return False
+    support = (c_uint * 2)(GPM_VERSION, 0)
+    is_known = library.succeeds("nvmlGpmQueryDeviceSupport", c_void_p(gpu.handle), support)
+    return is_known and bool(support[1])
+
+
+def assign(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    """Applies CUDA_VISIBLE_DEVICES to the GPUs, and to the superchips that hold them."""
+    library, found = open_nvml(machine)
+    chosen = gpus.visible(
         variables.get("CUDA_VISIBLE_DEVICES"),
         [gpu.uuid for gpu in found],
         lambda entry: _mig_parent(library, found, entry),
     )
-    doubt = ""
-    if (
+    is_unsure = (
         len({gpu.model for gpu in found}) > 1
         and len(chosen) < len(found)
-        and any(entry.isdigit() for _, entry in chosen)
+        and any(one.entry.isdigit() for one in chosen)
         and variables.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    ):
-        doubt = (
-            "the GPUs differ, so CUDA may number them in another order than moneq did. Set "
-            "CUDA_DEVICE_ORDER=PCI_BUS_ID, or list UUIDs in CUDA_VISIBLE_DEVICES."
-        )
-    allotted = {}
+    )
+    warning = _UNSURE_ORDER if is_unsure else ""
+    assignments = {}
     for position, gpu in enumerate(found):
-        own = (entry for at, entry in chosen if at == position)
-        usable = tuple(entry if entry.startswith("MIG-") else WHOLE for entry in own)
-        allotment = Allotment(usable, _MOST_MIG_SLICES, "MIG slices", doubt)
-        allotted[device_name(gpu.address)] = allotment
+        entries = (one.entry for one in chosen if one.position == position)
+        usable = tuple(entry if entry.startswith("MIG-") else WHOLE_GPU for entry in entries)
+        assignment = Allotment(usable, _MAX_MIG_SLICES, "MIG slices", warning)
+        assignments[device_name(gpu.address)] = assignment
         if gpu.module:
-            allotted[gpu.module] = allotment
-    return allotted
+            assignments[gpu.module] = assignment
+    return assignments
 
 
 @cache
-def opened(machine: Machine) -> tuple[Library, list[Gpu]]:
-    """The GPUs that this process may open, in the order of their PCI addresses."""
+def open_nvml(machine: Machine) -> tuple[Library, list[NvidiaGpu]]:
+    """Starts NVML. Returns it with the GPUs that this process may open, by PCI address."""
     os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # With it, a handle is no physical GPU.
     count = c_uint()
     try:
@@ -126,7 +138,7 @@ def opened(machine: Machine) -> tuple[Library, list[Gpu]]:
     except Unavailable as error:
         error.is_fault = any("nvidia" in name for name in open_devices(machine.sysroot) or ())
         raise
-    found: dict[str, Gpu] = {}
+    found: dict[str, NvidiaGpu] = {}
     for index in range(count.value):
         handle = c_void_p()
         # A device cgroup hides some GPUs by refusing their handles.
@@ -137,7 +149,8 @@ def opened(machine: Machine) -> tuple[Library, list[Gpu]]:
         raise Unavailable(
             "NVML finds no GPU that this process may open", "Ask for GPUs in the job."
         )
-    return library, sorted(found.values(), key=lambda gpu: (":" in gpu.address) * gpu.address)
+    # Those with no PCI address come first, in NVML's order.
+    return library, sorted(found.values(), key=lambda g: g.address if ":" in g.address else "")
 
 
 def _text(library: Library, function: str, handle: c_void_p) -> str:
@@ -147,23 +160,23 @@ def _text(library: Library, function: str, handle: c_void_p) -> str:
 
 
 def _parent(library: Library, handle: c_void_p) -> c_void_p:
-    """A MIG slice has no power of its own. Any other handle is its own parent."""
+    """Returns the GPU of a MIG slice, which has no power of its own, or else the handle."""
     parent = c_void_p()
     function = "nvmlDeviceGetDeviceHandleFromMigDeviceHandle"
     return parent if library.succeeds(function, handle, byref(parent)) and parent else handle
 
 
-def _identify(library: Library, handle: c_void_p, index: int) -> Gpu:
+def _identify(library: Library, handle: c_void_p, index: int) -> NvidiaGpu:
     uuid, model = (_text(library, f"nvmlDeviceGet{what}", handle) for what in ("UUID", "Name"))
     address, pci = uuid or str(index), create_string_buffer(68)
     if any(library.succeeds(f"nvmlDeviceGetPciInfo_v{n}", handle, pci) for n in (3, 2)):
         address = pci_address(*struct.unpack_from("III", pci, 16))
     wanted = [(field, scope) for scope in (GPU, MODULE) for field in (INSTANT, AVERAGE)]
     powers = fields(library, handle.value or 0, [*wanted, (AVERAGE, MEMORY)])
-    return Gpu(handle.value or 0, address, uuid, model, powers)
+    return NvidiaGpu(handle.value or 0, address, uuid, model, powers)
 
 
-def _mig_parent(library: Library, found: list[Gpu], entry: str) -> int | None:
+def _mig_parent(library: Library, found: list[NvidiaGpu], entry: str) -> int | None:
     uuid, handle = "", c_void_p()
     if entry.startswith("MIG-GPU-"):  # Before driver 470: MIG-GPU-<uuid>/<instance>/<instance>
         uuid = entry.removeprefix("MIG-").partition("/")[0]
@@ -177,7 +190,7 @@ def _mig_parent(library: Library, found: list[Gpu], entry: str) -> int | None:
 def fields(
     library: Library, handle: int, wanted: list[tuple[int, int]]
 ) -> dict[tuple[int, int], Probe]:
-    """Those that this driver and GPU have. One call fetches them all."""
+    """Returns probes, by field and scope, of those that the GPU has. One call fetches them all."""
 
     def request(keys: list[tuple[int, int]]) -> bytes:
         return b"".join(_FIELD.pack(*key, 0, 0, 0, 999, 0) for key in keys)
@@ -185,20 +198,17 @@ def fields(
     answers = create_string_buffer(request(wanted), len(wanted) * _FIELD.size)
     if not library.succeeds("nvmlDeviceGetFieldValues", c_void_p(handle), len(wanted), answers):
         return {}
-    codes = {
-        key: _FIELD_CODES[kind]
-        for key, (*_, kind, result, value) in zip(wanted, _FIELD.iter_unpack(answers), strict=True)
+    codes = {}
+    for (field, scope), answer in zip(wanted, _FIELD.iter_unpack(answers), strict=True):
+        *_, value_type, result, value = answer
         # Some GPUs answer 0 for a scope that they lack.
-        if result == 0 and 0 <= kind < len(_FIELD_CODES) and (value or key[1] == GPU)
-    }
+        if result == 0 and 0 <= value_type < len(_FIELD_CODES) and (value or scope == GPU):
+            codes[field, scope] = _FIELD_CODES[value_type]
     memory = request(list(codes))
     call = library.call("nvmlDeviceGetFieldValues", handle, len(codes), Out(), memory=memory)
-    return {
-        key: Checked(
-            Field(call, code, place * _FIELD.size + _FIELD_VALUE),
-            Field(call, "i", place * _FIELD.size + _FIELD_RESULT),
-            0,
-            0,
-        )
-        for place, (key, code) in enumerate(codes.items())
-    }
+    probes: dict[tuple[int, int], Probe] = {}
+    for place, (key, code) in enumerate(codes.items()):
+        start = place * _FIELD.size
+        status = Field(call, "i", start + _FIELD_RESULT)
+        probes[key] = Checked(Field(call, code, start + _FIELD_VALUE), status, 0, 0)
+    return probes

@@ -9,52 +9,53 @@ FREQUENCY = "frequency"
 MOST_EVENTS = 16
 
 _HARDWARE, _SOFTWARE, _CACHE, _RAW = 0, 1, 3, 4
-# In the order of their numbers in linux/perf_event.h.
+# These are in the order of their numbers in linux/perf_event.h.
 _GENERIC = {
-    _HARDWARE: (
-        *("cycles", "instructions", "cache-references", "cache-misses", "branches"),
-        *("branch-misses", "bus-cycles", "stalled-cycles-frontend", "stalled-cycles-backend"),
-        "ref-cycles",
-    ),
-    _SOFTWARE: (
-        *("cpu-clock", "task-clock", "page-faults", "context-switches", "cpu-migrations"),
-        *("minor-faults", "major-faults"),
-    ),
+    _HARDWARE: "cycles instructions cache-references cache-misses branches branch-misses "
+    "bus-cycles stalled-cycles-frontend stalled-cycles-backend ref-cycles",
+    _SOFTWARE: "cpu-clock task-clock page-faults context-switches cpu-migrations minor-faults "
+    "major-faults",
 }
 _CACHES = ("L1-dcache", "L1-icache", "LLC", "dTLB", "iTLB", "branch", "node")
-_ACCESSES = (
-    *(("loads", "load-misses"), ("stores", "store-misses")),
-    ("prefetches", "prefetch-misses"),
-)
-_CODES = {
-    **{name: (pmu, code) for pmu, names in _GENERIC.items() for code, name in enumerate(names)},
-    **{
-        f"{cache}-{word}": (_CACHE, place | access << 8 | is_miss << 16)
-        for place, cache in enumerate(_CACHES)
-        for access, words in enumerate(_ACCESSES)
-        for is_miss, word in enumerate(words)
-    },
-}
-_SPELLINGS = {name.lower(): name for name in _CODES} | {
+_ACCESSES = {"load": "loads", "store": "stores", "prefetch": "prefetches"}
+
+
+def _named_events() -> dict[str, JobEvent]:
+    # These happen nowhere else. The rest leave the kernel out, so that all users count alike.
+    in_kernel = ("context-switches", "cpu-migrations")
+    events = {}
+    for pmu, names in _GENERIC.items():
+        for config, name in enumerate(names.split()):
+            events[name] = JobEvent(pmu, config, name in in_kernel)
+    for cache_id, cache in enumerate(_CACHES):
+        for access_id, (access, accesses) in enumerate(_ACCESSES.items()):
+            config = cache_id | access_id << 8
+            events[f"{cache}-{accesses}"] = JobEvent(_CACHE, config, False)
+            events[f"{cache}-{access}-misses"] = JobEvent(_CACHE, config | 1 << 16, False)
+    return events
+
+
+_EVENTS = _named_events()
+_SPELLINGS = {name.lower(): name for name in _EVENTS} | {
     "cpu-cycles": "cycles",
     "branch-instructions": "branches",
     "faults": "page-faults",
     "cs": "context-switches",
     "migrations": "cpu-migrations",
 }
-# These happen nowhere else. The rest leave the kernel out, so that all users count alike.
-_IN_KERNEL = ("context-switches", "cpu-migrations")
 
 
 def canonical(name: str) -> str | None:
+    """Returns perf's own spelling of an event's name, or None if there is no such event."""
     name = name.lower().replace("_", "-")
     return name if re.fullmatch("r[0-9a-f]{1,16}", name) else _SPELLINGS.get(name)
 
 
 def probe(name: str) -> JobEvent:
-    pmu, config = _CODES.get(name) or (_RAW, int(name[1:], 16))
-    return JobEvent(pmu, config, name in _IN_KERNEL)
+    """Returns the probe of the event that has this canonical name."""
+    return _EVENTS.get(name) or JobEvent(_RAW, int(name[1:], 16), False)
 
 
 def frequency(machine: Machine) -> JobFrequency:
+    """Returns the probe of the frequency of the job's CPUs."""
     return JobFrequency(machine.path("/sys/devices/system/cpu"))

@@ -9,31 +9,29 @@ _KINDS = {"package": "cpu", "core": "cpu", "uncore": "gpu", "dram": "memory"}
 
 
 class RaplRoute(Backend):
+    """A back end that reads RAPL's counters. Only one of them is used on a node."""
+
     route_to = "RAPL"
     refresh_s = 0.001
 
 
-def counter_sites(machine: Machine) -> dict[int, str]:
-    """For each CPU, which set of counters it reads: `0`, or `0-die-1`.
+def counter_locations(machine: Machine) -> dict[int, str]:
+    """Returns, for each CPU, which set of counters it reads: `0`, or `0-die-1`.
 
     Intel has a set for each die, and AMD one for each package.
     """
-    places = machine.places
-    dies = set(places.values())
+    locations = machine.locations
+    dies = set(locations.values())
     if machine.processor.is_amd or len(dies) == len({die.package for die in dies}):
-        return {cpu: str(place.package) for cpu, place in places.items()}
-    return {cpu: f"{place.package}-die-{place.die}" for cpu, place in places.items()}
+        return {cpu: str(location.package) for cpu, location in locations.items()}
+    return {cpu: f"{location.package}-die-{location.die}" for cpu, location in locations.items()}
 
 
 def domain_sensor(
-    domain: str,
-    site: str,
-    probe: Probe,
-    joules_per_count: float,
-    wraps_at: int | None,
-    limits: str = "",
+    domain: str, location: str, probe: Probe, scale: float, wraps_at: int | None, limits: str = ""
 ) -> Sensor:
-    name = f"{domain}-{site}" if site else domain
+    """Returns the energy counter of a domain, such as `dram`, named alike by every route."""
+    name = f"{domain}-{location}" if location else domain
     if domain == "psys":
         limits = "What the platform domain covers depends on the board."
     return Sensor(
@@ -41,11 +39,10 @@ def domain_sensor(
         kind=_KINDS.get(domain, "other"),
         unit="J",
         probe=probe,
-        scale=joules_per_count,
-        is_counter=True,
+        scale=scale,
         wraps_at=wraps_at,
         device=name,
-        part_of=f"package-{site}" if domain in ("core", "uncore") else "",
+        part_of=f"package-{location}" if domain in ("core", "uncore") else "",
         is_summable=domain in ("package", "dram"),
         limits=limits,
     )
