@@ -31,30 +31,38 @@ several sensors is counted if any of them is. Where a driver does not state its 
 assumes 100 ms for a known power sensor and 1 s for the rest."""
 
 
-def table(headers, rows):
+def markdown_table(headers, rows):
     lines = [headers, ["---"] * len(headers), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def numbered(text):
+    """Returns a name or a scope with `N` for its numbers, so that its like share a row."""
     text = re.sub(r"\w{4}:\w\w:\w\w\.\w", "PCI", text)
     return re.sub(r"(-|mic|accel|cpu|dca|gt|tile|Chip |Socket )\d+", r"\1N", text)
+
+
+def backends_of(machine, folder):
+    """Returns the back ends to try. The real machine's own GPUs must not turn up on the page."""
+    names = {"powercap", "msr", "perf", "cray_pm", "emon", "hwmon", *machine.libraries}
+    if (folder / "sys/class/micras").exists():
+        names.add("mic")
+    if (folder / "sys/class/drm").exists():
+        names.add("rocm_smi")
+    return [name for name in NAMES if name in names]
 
 
 def sensor_rows(machine, folder, libraries):
     machine.plant(Rig(Node(folder)))
     path = ":".join(str(libraries(name).parent) for name in machine.libraries)
-    # This machine's own GPUs must not turn up on the page.
-    skipped = {"proc", "estimate", "mic", "nvml", "amd_smi", "level_zero", "dcgm", "counters"}
-    skipped -= {*machine.libraries}
-    skipped -= {"mic"} if (folder / "sys/class/micras").exists() else set()
-    skipped |= set() if (folder / "sys/class/drm").exists() else {"rocm_smi"}
-    ours = ",".join(name for name in NAMES if name not in skipped)
+    ours = ",".join(backends_of(machine, folder))
     variables = {"MONEQ_SYSROOT": folder, "MONEQ_BACKENDS": ours, "LD_LIBRARY_PATH": path}
     groups = {}
     for sensor in available(env=variables)["sensors"]:
         facts = (
-            *(sensor[key] for key in ("backend", "kind", "unit")),
+            sensor["backend"],
+            sensor["kind"],
+            sensor["unit"],
             fine(sensor["refresh_s"], "s"),
             fine(sensor["resolution"], sensor["unit"]),
             sensor["limits"],
@@ -70,19 +78,20 @@ def sensor_rows(machine, folder, libraries):
 
 
 def page(folder, libraries):
+    """Returns the page's text. `libraries` builds a stub library by name, and returns its path."""
     backends = [
         (f"`{b.name}`", b.reads, b.needs, b.checked_against) for b in map(load_backend, NAMES)
     ]
     sections = [
         HEAD.rstrip(),
-        table(("Back end", "Reads", "Needs", "Checked against"), backends),
+        markdown_table(("Back end", "Reads", "Needs", "Checked against"), backends),
         MACHINES_HEAD,
     ]
     headers = ("Sensor", "Kind", "Counted", "Updates", "Resolution", "Scope", "Limits")
     for number, (title, machine) in enumerate(MACHINES.items()):
         if machine.is_documented:
             rows = sensor_rows(machine, folder / str(number), libraries)
-            sections += [f"### {title}", table(headers, list(rows))]
+            sections += [f"### {title}", markdown_table(headers, list(rows))]
     return "\n\n".join(sections) + "\n"
 
 

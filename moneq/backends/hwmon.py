@@ -31,7 +31,10 @@ class Hwmon(Backend):
     passing_errors = (*_NO_VALUE_ERRORS, *_BUS_ERRORS, errno.EPERM)
     reads = "`/sys/class/hwmon`"
     needs = "Nothing, except read access for `amd_energy`"
-    checked_against = "Simulated chips, and trees from the tests of node_exporter and CEEMS"
+    checked_against = (
+        "Linux 6.1's real `acpi_power_meter` driver on a simulated meter. For other chips, "
+        "simulated files, and trees from the tests of node_exporter and CEEMS."
+    )
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         found = _chips(machine)

@@ -13,6 +13,8 @@ from moneq import _sampler
 from moneq.agent.discovery.scan import survey
 from moneq.agent.sampling.readers import channel
 from moneq.agent.sampling.schedule import plans
+from moneq.backends.contract import Unavailable, load_backend
+from moneq.backends.machine import Machine
 from moneq.settings import Settings
 
 UNIT, PACKAGE, DRAM, CORE, PSYS = 0x606, 0x611, 0x619, 0x639, 0x64D
@@ -26,6 +28,18 @@ def perf_access():
         _sampler.PerfReader(1, 0, 0)
     except OSError:
         pytest.skip("needs root, or kernel.perf_event_paranoid at 0 or lower")
+
+
+def test_the_remedy_for_perf_says_that_its_capability_is_not_enough_at_debians_default():
+    _, with_capability = load_backend("perf").access_remedy.split("CAP_PERFMON")
+    assert "kernel.perf_event_paranoid to 2 or lower" in with_capability
+
+
+@pytest.mark.parametrize("cpumask", ["", "N/A", "3-1", "99999"])
+def test_perf_says_so_if_its_list_of_cpus_is_garbage(node, cpumask):
+    node.perf({"energy-pkg": 75}, cpumask)
+    with pytest.raises(Unavailable, match="cpumask lists no CPUs"):
+        list(load_backend("perf").discover(Machine(Settings(sysroot=str(node.root)))))
 
 
 @pytest.mark.parametrize(

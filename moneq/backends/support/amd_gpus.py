@@ -114,8 +114,9 @@ def identify(
 
 def add_counter(device: AmdDie, library: Library, function: str, handle: int) -> None:
     """Adds the energy counter and its rate, if `function` gives a count, its unit and a time."""
-    count, microjoules, time_ns = c_uint64(), c_float(), c_uint64()
-    if not library.succeeds(function, c_void_p(handle), *map(byref, (count, microjoules, time_ns))):
+    count, microjoules = c_uint64(), c_float()
+    outputs = byref(count), byref(microjoules), byref(c_uint64())
+    if not library.succeeds(function, c_void_p(handle), *outputs):
         return
     scale = microjoules.value * 1e-6
     if not 0 < scale < 1 or abs(scale / JOULES_PER_COUNT - 1) < 0.005:
