@@ -1,7 +1,5 @@
 """Bundles of a job that is too large to run here: one real recording, dealt to many nodes."""
 
-import math
-import os
 import random
 from collections.abc import Iterator
 
@@ -14,11 +12,12 @@ from moneq.agent.discovery.inventory import Caveats
 from moneq.agent.discovery.trial import Source
 from moneq.agent.sampling.schedule import plans
 from moneq.agent.sampling.spool import Sizes, Spool
-from moneq.agent.saving.bundle_builder import Bundler
+from moneq.agent.saving.bundle_builder import BundleBuilder
 from moneq.backends.contract import Backend, completed
 from moneq.client import _core
 from moneq.settings import Settings
-from moneq.store import bundle, schema
+from moneq.store import bundle
+from moneq.store.run_info import NodeClock, RunInfo, this_node
 
 SENSORS = 9
 RANKS_PER_NODE = 16
@@ -64,31 +63,18 @@ def _record(folder: str, samples: int) -> Spool:
 def bundles(folder: str, run_id: str, output: str, nodes: int, samples: int) -> Iterator[bytes]:
     """Each node has its own name and ranks."""
     spool = _record(folder, samples)
-    run = {
-        "id": run_id,
-        "output": output,
-        "command": "./made_up",
-        "settings": Settings()._asdict(),
-        "version": VERSION,
-        "ranks": nodes * RANKS_PER_NODE,
-        "nodes": nodes,
-    }
-    clock = {
-        "origin_ns": spool.start_ns,
-        "origin_unix_s": 0.0,
-        "offset_s": 0.0,
-        "error_s": math.nan,
-    }
-    identity = bundle.node_identity(run, 0, list(range(RANKS_PER_NODE)))
-    identity |= {"clock": clock, "shown": []}
-    model = bundle.decode(Bundler(identity, Caveats("", [], {}), spool).bundle({}))
+    ranks = nodes * RANKS_PER_NODE
+    run = RunInfo(run_id, output, "./made_up", Settings()._asdict(), VERSION, ranks, nodes=nodes)
+    first = this_node(run, 0, list(range(RANKS_PER_NODE)))
+    first = first._replace(clock=NodeClock(spool.start_ns, origin_unix_s=0.0, offset_s=0.0))
+    model = bundle.decode(BundleBuilder(first, Caveats("", [], {}), spool).build())
     for node in range(nodes):
         arrays = list(model.arrays)
-        for place, table in enumerate(bundle.TABLES):
-            columns = [(c.name, c.type.lstrip("<")) for c in schema.ALL_TABLES[table]]
+        for place, table in enumerate(bundle.TABLES.values()):
+            columns = [(column.name, column.type.lstrip("<")) for column in table]
             if "rank" in dict(columns):
                 rows = np.frombuffer(bytearray(arrays[place]), columns)
                 rows["rank"] += node * RANKS_PER_NODE
                 arrays[place] = rows.tobytes()
-        document = model.document | {"name": f"{os.uname().nodename}-{node:05}"}
-        yield bundle.encode(model._replace(document=document, arrays=arrays))
+        summary = model.node._replace(row=model.node.row._replace(name=f"{first.name}-{node:05}"))
+        yield bundle.encode(model._replace(node=summary, arrays=arrays))

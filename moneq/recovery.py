@@ -83,7 +83,7 @@ class Remains:
         """Not if a job was killed while it tidied up."""
         try:
             private_files.check_folder(self.parts)
-            if staging.pieces(self.parts):
+            if staging.node_files(self.parts):
                 return True
         except FileNotFoundError:
             return False
@@ -130,7 +130,9 @@ def find(given: str, warn: Warner) -> list[Remains]:
 
     note_parts()
     places = spool.places(os.environ.get("MONEQ_SPOOL"))
-    places += filter(os.path.isabs, (staging.note(parts, staging.SPOOL_PLACE) for parts in found))
+    places += filter(
+        os.path.isabs, (staging.read_note(parts, staging.SPOOL_PLACE) for parts in found)
+    )
     unusable = {}
     for spooled in orphans.own_spools(places):
         try:

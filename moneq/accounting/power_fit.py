@@ -1,20 +1,17 @@
-"""Fits how much more power each region draws than the rest, from a stream's moments.
+"""Fits how much more power each region draws than the rest, from a stream's regression sums.
 
-Charging gives a region the mean power of each sample that it shares with others. What that
+Attribution gives a region the mean power of each sample that it shares with others. What that
 misplaces is linear in those differences, so the same fit gives the error and its spread. It is
 least squares with a wide prior, which stands in wherever the samples cannot tell regions apart.
-The agent has no numpy, and there are at most 128 terms.
+The agent has no numpy, and there are at most 128 terms. docs/reference/numbers.md has the formulas.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from operator import add, mul, sub
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from moneq._sampler import Blur, Fitted
+from moneq.accounting.uncertainty import RegionError
 
 _Vector = Sequence[float]
 _Matrix = Sequence[_Vector]
@@ -27,34 +24,39 @@ _NOISE_WEIGHT = 2
 _BENDING, _BLIND_AT = 0.2, 1.7
 
 
-class Steps(NamedTuple):
+class StreamSteps(NamedTuple):
     """How coarse a stream is."""
 
-    step_s: float
+    step_s: float  # Between two samples that can differ.
     refresh_s: float
     resolution_j: float
 
 
-class Misplaced(NamedTuple):
-    """The joules that a region was charged too much. Spreads are standard deviations."""
+class RegressionSums(NamedTuple):
+    """Sums over the changes from one sample to the next, for the regions that are fitted."""
 
-    bias_j: float
-    systematic_j: float  # Every node has the same, so it does not average out.
-    variance_j2: float
-    prior_j: float  # The spread if nothing were known.
+    regions: list[int]
+    self_s: list[float]
+    overlap_s: list[list[float]]
+    term_term: list[list[float]]
+    term_power: list[float]
+    power_power: float
+    changes: float
 
 
-class Fit:
-    """Its terms are in pairs: a region's share of the node, and how the lag shifts that."""
+class PowerFit:
+    """A fit whose terms are in pairs: a region's share of the node, and how the lag shifts that."""
 
-    def __init__(self, sums: Fitted, ranks: int, steps: Steps, power_w: float) -> None:
-        self._count = count = len(sums["self_s"])
-        self._self_s = [time_s / ranks for time_s in sums["self_s"]]
-        self._mixing_s = [[-time_s / ranks**2 for time_s in row] for row in sums["overlap_s"]]
+    def __init__(
+        self, sums: RegressionSums, ranks: int, steps: StreamSteps, power_w: float
+    ) -> None:
+        self._count = count = len(sums.self_s)
+        self._self_s = [time_s / ranks for time_s in sums.self_s]
+        self._mixing_s = [[-time_s / ranks**2 for time_s in row] for row in sums.overlap_s]
         for place, time_s in enumerate(self._self_s):
             self._mixing_s[place][place] += time_s
-        self._squares = [[cell / ranks**2 for cell in row] for row in sums["term_term"]]
-        self._products = [cell / ranks for cell in sums["term_power"]]
+        self._squares = [[cell / ranks**2 for cell in row] for row in sums.term_term]
+        self._products = [cell / ranks for cell in sums.term_power]
         self._prior_w = _PRIOR_SHARE * power_w
         self._lag_per_s = steps.refresh_s**2 / steps.step_s**3
 
@@ -63,16 +65,15 @@ class Fit:
         self._solve(noise_w2)
         powers = [_dot(row, self._products) for row in self._inverse]
         explained = 2 * _dot(powers, self._products) - self._square(powers)
-        left = max(sums["power_power"] - explained, 0) + _NOISE_WEIGHT * noise_w2
-        self._solve(
-            left / (max(sums["changes"] - count, 0) + _NOISE_WEIGHT), self._blind_directions()
-        )
+        left = max(sums.power_power - explained, 0) + _NOISE_WEIGHT * noise_w2
+        self._solve(left / (max(sums.changes - count, 0) + _NOISE_WEIGHT), self._blind_directions())
 
     def mixed_s(self, places: Sequence[int]) -> float:
+        """Returns the time for which these regions shared samples with the rest."""
         return sum(self._mixing_s[one][other] for one in places for other in places)
 
-    def misplaced(self, places: Sequence[int]) -> Misplaced:
-        """Of these regions taken as one."""
+    def error(self, places: Sequence[int]) -> RegionError:
+        """Returns the error of these regions, taken as one."""
         mixing = [sum(row[place] for place in places) for row in self._mixing_s]
         prior_j = self._prior_j(mixing)
         weights = [_dot(row[::2], mixing) for row in self._inverse]
@@ -87,14 +88,14 @@ class Fit:
         unknown_j2 += (blindness**2 * prior_j) ** 2
         variance_j2 = self._scatter_w2 * evidence
         if not unknown_j2 + variance_j2 < prior_j**2:
-            return Misplaced(0.0, prior_j, 0.0, prior_j)
-        return Misplaced(-missed_j, math.sqrt(unknown_j2), variance_j2, prior_j)
+            return RegionError(0.0, prior_j, 0.0, prior_j)
+        return RegionError(-missed_j, math.sqrt(unknown_j2), variance_j2, prior_j)
 
     def _prior_j(self, times_s: _Vector) -> float:
         return self._prior_w * math.sqrt(_dot(times_s, times_s) + sum(times_s) ** 2)
 
     def _blind_directions(self) -> _Matrix:
-        """A penalty on each mix of regions that varies less than the lag alone could fake."""
+        """Returns a penalty on each mix of regions that varies less than the lag could fake."""
         shares = [row[::2] for row in self._inverse[::2]]
         factor = (self._lag_per_s / _BLIND_AT) ** 2
         halves = [[factor * _dot(row, column) for column in shares] for row in self._mixing_s]
@@ -115,25 +116,12 @@ class Fit:
         return _dot(vector, [_dot(row, vector) for row in self._squares])
 
 
-def against_the_rest(blur: Blur) -> Fitted:
-    """The moments of one region by itself."""
-    return {
-        "regions": [],
-        "self_s": [blur["mixed_s"]],
-        "overlap_s": [[0.0]],
-        "term_term": [[blur["share_share"], 0.0], [0.0, 0.0]],
-        "term_power": [blur["share_power"], 0.0],
-        "power_power": blur["power_power"],
-        "changes": blur["changes"],
-    }
-
-
 def _dot(one: _Vector, other: _Vector) -> float:
     return float(sum(map(mul, one, other)))
 
 
 def _inverse(rows: list[list[float]]) -> _Matrix:
-    """Gauss-Jordan in place. A positive definite matrix needs no pivoting."""
+    """Inverts by Gauss-Jordan in place. A positive definite matrix needs no pivoting."""
     for k in range(len(rows)):
         pivot, rows[k][k] = rows[k][k], 1.0
         lead = rows[k] = [cell / pivot for cell in rows[k]]

@@ -26,11 +26,13 @@ class Topology:
         """Returns whether the energy of `outer` includes that of `inner`."""
         if outer.kind == NODE or outer.device in (inner.device, *self.ancestors(inner)):
             return True
+        if {inner.kind, *inner.includes}.isdisjoint(outer.includes):
+            return False
         # Among themselves, a meter's sensors have part_of to say what holds what. So have those
         # of two meters that number such devices alike, as module-0 and module-1.
-        if same_meter(outer, inner) or self._device_types(outer) & self._device_types(inner):
+        if same_meter(outer, inner):
             return False
-        return not {inner.kind, *inner.includes}.isdisjoint(outer.includes)
+        return self._device_types(outer).isdisjoint(self._device_types(inner))
 
     def overlap(self, one: Sensor, other: Sensor) -> bool:
         return self.covers(one, other) or self.covers(other, one)

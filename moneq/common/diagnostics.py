@@ -19,6 +19,7 @@ class Code(str, Enum):
     RANKS_ABSENT = "ranks-absent"
     AGENT_LOST = "agent-lost"
     NODE_LOST = "node-lost"
+    NODES_LACKING = "nodes-lacking"  # It lists those that were lost.
     DOWNSAMPLED = "downsampled"
 
     # A node's total

@@ -1,11 +1,5 @@
 """The one exception that moneq raises of its own, and how failures are put into words."""
 
-# An import finds these in a run's warnings, to drop those that no longer hold. Files keep them,
-# so they cannot be reworded.
-ESTIMATED = "no power was measured."
-TOO_SHORT = "too short for the sensors:"
-PARTLY_METERED = "have a whole-node meter in use"
-
 
 class Error(Exception):
     """A failure in strict mode, or a file that cannot be read."""

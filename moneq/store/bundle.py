@@ -2,123 +2,99 @@
 
 It is a fixed head, three lines of JSON, and the arrays that the first line lists. The second line
 describes the run and the third the sensors, so a job has few different ones to parse. The arrays
-are rows of the tables in `TABLES`, and then four for each stream's timeline. They are laid out as
+are rows of the tables in `TABLES`, and then those of each stream's timeline. They are laid out as
 in the file, with the node's own numbers for sensors and regions.
 
-A rank whose agent is gone sends a notice in its place: the same head, and a record that names the
-node. native/session/bundle.c writes that.
+A rank whose agent is gone sends a lost-node record in its place: the same head, and fields that
+name the node. native/session/bundle.c writes that.
 """
 
-import json
-import os
 import struct
+import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from moneq.accounting.uncertainty import RegionError
+from moneq.common import typed_json
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
 from moneq.common.protocol import Bytes, Record
+from moneq.store import schema
+from moneq.store.node_summary import NodeSummary
+from moneq.store.run_info import RunInfo, node_from_record
+from moneq.store.schema import Column, NodeRow, RankNodeRow, SensorRow
 
-Document = dict[str, Any]
-
-TABLES = (
-    *("rank_nodes", "node_sensors", "node_regions", "sensor_regions", "rank_regions"),
-    *("calls", "errors", "counter_regions"),
+# A region's number, and then its RegionError. The file keeps only what is made of their sums.
+ERROR_COLUMNS = (
+    Column("region", "<i4", "", "regions", 0, 1),
+    *(Column(name, "<f8", "", "", 0.0, 1) for name in RegionError._fields),
 )
+TABLES = {name: schema.TABLES[name] for name in schema.LONG_TABLES} | {"errors": ERROR_COLUMNS}
 DAMAGED = "the bundle is damaged"
 
-_MAGIC, _NOTICE_MAGIC = b"MONEQB1\n", b"MONEQL1\n"
-_HOSTS_PER_CARD = 32
+_MAGIC, _LOST_NODE_MAGIC = b"MONEQB2\n", b"MONEQL1\n"
 _HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32 of both
+_ROW_BYTES = [schema.row_layout(columns).size for columns in TABLES.values()]
+_MAX_NODES, _MAX_RANKS, _MAX_COUNT = 2**20, 2**31 - 1, 2**62
+
+
+class StreamRate(NamedTuple):
+    samples_per_row: int
+    interval_s: float
 
 
 class Bundle(NamedTuple):
-    document: Document
-    run: Document
-    sensors: bytes = b""  # As JSON: what each stream's sensors are.
-    arrays: Sequence[Bytes] = ()
+    run: RunInfo
+    node: NodeSummary
+    sensors: bytes  # See `sensors_by_stream`.
+    streams: list[StreamRate]
+    arrays: Sequence[Bytes]  # A timeline with no gap leaves its `gaps` empty.
+    is_big_endian: bool = sys.byteorder == "big"
 
 
-def as_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+class _Contents(NamedTuple):
+    """The first line of JSON."""
+
+    node: NodeSummary
+    streams: list[StreamRate]
+    array_bytes: list[int]
+    is_big_endian: bool
 
 
 def encode(bundle: Bundle) -> bytes:
     sizes = [len(array) for array in bundle.arrays]
-    own = as_json(bundle.document | {"array_bytes": sizes})
-    text = b"\n".join((own, as_json(bundle.run), bundle.sensors))
+    contents = _Contents(bundle.node, bundle.streams, sizes, bundle.is_big_endian)
+    text = f"{typed_json.dumps(contents)}\n{typed_json.dumps(bundle.run)}\n".encode()
+    text += bundle.sensors
     checksum = zlib.crc32(text)
     for array in bundle.arrays:
         checksum = zlib.crc32(array, checksum)
     return b"".join((_HEAD.pack(_MAGIC, len(text), sum(sizes), checksum), text, *bundle.arrays))
 
 
-def of_loss(run: Document, name: str, why: str, ranks: Sequence[int] = ()) -> Bundle:
-    return Bundle({"name": name, "ranks": sorted(set(ranks)), "lost": why}, run)
-
-
-def node_identity(run: Document, node: int, ranks: list[int]) -> Document:
-    """What is known of a node before its sensors are."""
-    lists: Document = {key: [] for key in ("guest_ranks", "doubts", "shortcomings", "unshown")}
-    return {"run": run, "node": node, "name": os.uname().nodename, "ranks": ranks, **lists}
-
-
-def identity(told: Record) -> Document:
-    """The same, from what a node's lowest rank says of it."""
-    run = json.loads(told.text("run")) | {"nodes": told.number("nodes")}
-    own = node_identity(run, told.number("node"), list(map(int, told.all("rank"))))
-    own.update(name=told.text("host"), guest_ranks=list(map(int, told.all("guest"))))
-    if told.text("card"):
-        own["name"] = "R{}-C{}-M{}-N{}".format(*told.number("card").to_bytes(4, "big"))
-        if told.number("hosts") < _HOSTS_PER_CARD:
-            own["doubts"].append(
-                "the job has only part of a node card. EMON measures all its "
-                f"{_HOSTS_PER_CARD} compute nodes, so the others' energy is in the total."
-            )
-    return own
-
-
-def as_told(own: Document) -> Document:
-    """The fields from which `identity` would make it again."""
-    return {
-        "run": json.dumps(own["run"]),
-        "nodes": own["run"]["nodes"],
-        "node": own["node"],
-        "host": own["name"],
-        "rank": own["ranks"],
-    }
-
-
 def decode(data: bytes | bytearray) -> Bundle:
+    """Raises Error unless the bundle is intact, and has the shape that the writer relies on.
+
+    The numbers of sensors and regions in its rows are checked later, for many nodes at once.
+    """
     if len(data) < _HEAD.size or _size(data) != len(data):
         raise Error("the bundle is cut short")
-    magic, text_bytes, array_bytes, checksum = _HEAD.unpack_from(data)
+    magic, text_bytes, _, checksum = _HEAD.unpack_from(data)
     body = memoryview(data)[_HEAD.size :]
     try:
-        if magic == _NOTICE_MAGIC:
-            told = Record.decode(body)
-            own = identity(told)
-            ranks = own["ranks"] + own["guest_ranks"]
-            return of_loss(own["run"], own["name"], told.text("lost"), ranks)
-        if zlib.crc32(body) != checksum:
-            raise ValueError
-        text, run, sensors = bytes(body[:text_bytes]).split(b"\n")
-        document = json.loads(text)
-        arrays, start = [], text_bytes
-        for size in document.pop("array_bytes"):
-            arrays.append(body[start : start + size])
-            start += size
-        if sum(map(len, arrays)) != array_bytes:
-            raise ValueError
-        return Bundle(document, _run(run), sensors, arrays)
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+        if magic == _LOST_NODE_MAGIC:
+            bundle = _from_lost_node_record(Record.decode(body))
+        elif zlib.crc32(body) == checksum:
+            bundle = _from_lines(bytes(body[:text_bytes]), body[text_bytes:])
+        else:
+            raise Error(DAMAGED)
+        if not _has_sane_counts(bundle) or not _has_its_arrays(bundle):
+            raise Error(DAMAGED)
+    except (ValueError, LookupError, OverflowError, struct.error):
         raise Error(DAMAGED) from None
-
-
-@lru_cache(maxsize=4)
-def _run(text: bytes) -> Document:
-    return dict(json.loads(text))
+    return bundle
 
 
 def take_whole(stream: bytearray) -> Iterator[Bundle]:
@@ -129,10 +105,73 @@ def take_whole(stream: bytearray) -> Iterator[Bundle]:
         yield decode(data)
 
 
+def lost_node(run: RunInfo, name: str, why: str, ranks: Iterable[int] = ()) -> Bundle:
+    """Returns a bundle that keeps the place of a node with no data."""
+    node = NodeSummary(NodeRow(name), [], {}, [], [Diagnostic(Code.NODE_LOST, why)], is_lost=True)
+    arrays = dict.fromkeys(TABLES, b"")
+    rows = (RankNodeRow(rank) for rank in sorted(set(ranks)))
+    arrays["rank_nodes"] = schema.pack(TABLES["rank_nodes"], rows)
+    return Bundle(run, node, b"[]", [], list(arrays.values()))
+
+
+@lru_cache(maxsize=64)
+def sensors_by_stream(text: bytes) -> list[list[SensorRow]]:
+    return typed_json.loads(list[list[SensorRow]], text)
+
+
+@lru_cache(maxsize=4)
+def _run(text: bytes) -> RunInfo:
+    return typed_json.loads(RunInfo, text)
+
+
 def _size(data: bytes | bytearray) -> int:
     magic, text_bytes, array_bytes, _ = _HEAD.unpack_from(data)
-    if magic[:5] == _MAGIC[:5] and b"2" <= magic[6:7] <= b"9":
-        raise Error("the bundle is from a later version of moneq")
-    if magic not in (_MAGIC, _NOTICE_MAGIC):
-        raise Error("this is not a moneq bundle")
-    return int(_HEAD.size + text_bytes + array_bytes)
+    if magic in (_MAGIC, _LOST_NODE_MAGIC):
+        return int(_HEAD.size + text_bytes + array_bytes)
+    if magic.startswith(b"MONEQ"):
+        raise Error("another version of moneq made the bundle, and only that can recover it")
+    raise Error("this is not a moneq bundle")
+
+
+def _from_lost_node_record(fields: Record) -> Bundle:
+    node = node_from_record(fields)
+    if min((*node.ranks, *node.guest_ranks), default=0) < 0:
+        raise Error(DAMAGED)
+    return lost_node(node.run, node.name, fields.text("lost"), (*node.ranks, *node.guest_ranks))
+
+
+def _from_lines(text: bytes, array_data: memoryview) -> Bundle:
+    first_line, run, sensors = text.split(b"\n")
+    contents = typed_json.loads(_Contents, first_line)
+    arrays, start = [], 0
+    for size in contents.array_bytes:
+        arrays.append(array_data[start : start + size])
+        start += size
+    if sum(map(len, arrays)) != len(array_data):
+        raise Error(DAMAGED)
+    return Bundle(
+        _run(run), contents.node, sensors, contents.streams, arrays, contents.is_big_endian
+    )
+
+
+def _has_sane_counts(bundle: Bundle) -> bool:
+    counts = [bundle.node.row.tagging_ranks]
+    counts += [region.calls for region in bundle.node.regions]
+    counts += [stream.samples_per_row for stream in bundle.streams]
+    return (
+        0 <= min(counts) <= max(counts) <= _MAX_COUNT
+        and 0 <= bundle.run.ranks <= _MAX_RANKS
+        and 0 <= bundle.run.nodes <= _MAX_NODES
+    )
+
+
+def _has_its_arrays(bundle: Bundle) -> bool:
+    streams, sizes = sensors_by_stream(bundle.sensors), list(map(len, bundle.arrays))
+    expected = [sizes[i] - sizes[i] % row_bytes for i, row_bytes in enumerate(_ROW_BYTES)]
+    for sensors in streams:
+        row_bytes = schema.timeline_row_bytes(len(sensors))
+        rows = sizes[len(expected)] // row_bytes[0]
+        expected += [rows * size for size in row_bytes]
+        if not sizes[len(expected) - 1]:
+            expected[-1] = 0  # It has no gap.
+    return sizes == expected and len(streams) == len(bundle.streams) and all(streams)

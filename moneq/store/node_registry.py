@@ -1,4 +1,4 @@
-"""Which nodes a run has, when no MPI could count them. Each signs in its folder of parts."""
+"""Which nodes a run has, when no MPI could count them. Each registers in the staging folder."""
 
 import os
 import re
@@ -8,41 +8,43 @@ from typing import NamedTuple
 from moneq.common import private_files
 
 
-class Signature(NamedTuple):
+class NodeEntry(NamedTuple):
     ranks: int
     machine: str  # The same for two nodes that read the same sensors.
 
 
-def sign(parts: str, node: int, signature: Signature, host: str) -> None:
-    """The name holds all but the host, so that one listing reads the whole roll."""
-    with open(_path(parts, node, signature), "xb", buffering=0) as file, suppress(OSError):
+def register(folder: str, node: int, entry: NodeEntry, host: str) -> None:
+    """Adds a node. Its file's name holds all but the host, so that one listing reads them all."""
+    with open(_path(folder, node, entry), "xb", buffering=0) as file, suppress(OSError):
         file.write(os.fsencode(host))
 
 
-def has_signed(parts: str, node: int, signature: Signature) -> bool:
-    return os.path.exists(_path(parts, node, signature))
+def is_registered(folder: str, node: int, entry: NodeEntry) -> bool:
+    return os.path.exists(_path(folder, node, entry))
 
 
-def withdraw(parts: str, node: int, signature: Signature) -> None:
-    os.unlink(_path(parts, node, signature))
+def unregister(folder: str, node: int, entry: NodeEntry) -> None:
+    os.unlink(_path(folder, node, entry))
 
 
-def signatures(parts: str) -> dict[int, Signature]:
+def entries(folder: str) -> dict[int, NodeEntry]:
+    """Returns those of all nodes, by their numbers."""
     pattern = re.compile(r"node-([0-9]{1,9})\.([0-9]{1,9})\.(\w+)\.signed")
-    matches = map(pattern.fullmatch, os.listdir(parts))
-    return {int(match[1]): Signature(int(match[2]), match[3]) for match in matches if match}
+    matches = map(pattern.fullmatch, os.listdir(folder))
+    return {int(match[1]): NodeEntry(int(match[2]), match[3]) for match in matches if match}
 
 
-def host(parts: str, node: int, signature: Signature) -> str:
+def host(folder: str, node: int, entry: NodeEntry) -> str:
+    """Returns a node's name, or "" if it cannot be read."""
     try:
-        return os.fsdecode(private_files.read_whole(_path(parts, node, signature)))
+        return os.fsdecode(private_files.read_whole(_path(folder, node, entry)))
     except OSError:
         return ""
 
 
-def signed_ranks(parts: str) -> int:
-    return sum(signature.ranks for signature in signatures(parts).values())
+def registered_ranks(folder: str) -> int:
+    return sum(entry.ranks for entry in entries(folder).values())
 
 
-def _path(parts: str, node: int, signature: Signature) -> str:
-    return os.path.join(parts, f"node-{node}.{signature.ranks}.{signature.machine}.signed")
+def _path(folder: str, node: int, entry: NodeEntry) -> str:
+    return os.path.join(folder, f"node-{node}.{entry.ranks}.{entry.machine}.signed")

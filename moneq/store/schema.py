@@ -1,9 +1,14 @@
-"""The tables of the file: each column's name, type and unit."""
+"""What a run's file holds. Each table has a record for its rows, whose fields are its columns.
+
+To add a column, raise FORMAT_VERSION and add a field that is annotated with `Since`. Files of
+earlier versions then read as if they had its default. A new table or attribute is added alike.
+"""
 
 import struct
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
+from math import nan
+from typing import Annotated, Any, NamedTuple
 
 FORMAT = "moneq"
 FORMAT_VERSION = 1
@@ -11,128 +16,237 @@ FORMAT_VERSION = 1
 TEXT = "text"  # UTF-8, as wide as the table's longest.
 
 
-class Column(NamedTuple):
-    name: str
+class Stored(NamedTuple):
+    """Annotates a field with its form in the file."""
+
     type: str
     unit: str = ""
     row_of: str = ""  # The table that this column is a row number of.
 
 
-def _text(name: str) -> Column:
-    return Column(name, TEXT)
+class Since(NamedTuple):
+    """Annotates a field with the first format version that has it."""
+
+    version: int
 
 
-def _count(name: str) -> Column:
-    return Column(name, "<i8")
+Text = Annotated[str, Stored(TEXT)]
+Flag = Annotated[bool, Stored("?")]
+Number = Annotated[int, Stored("<i4")]
+Count = Annotated[int, Stored("<i8")]
+Seconds = Annotated[float, Stored("<f8", "s")]
+Joules = Annotated[float, Stored("<f8", "J")]
+Watts = Annotated[float, Stored("<f8", "W")]
+Events = Annotated[float, Stored("<f8", "events")]
+InSensorUnit = Annotated[float, Stored("<f8", "the sensor's")]
+NodeNumber = Annotated[int, Stored("<i4", row_of="nodes")]
+RegionNumber = Annotated[int, Stored("<i4", row_of="regions")]
+SensorNumber = Annotated[int, Stored("<i4", row_of="sensors")]
 
 
-def _flag(name: str) -> Column:
-    return Column(name, "?")
+class Attributes(NamedTuple):
+    """The attributes of the file's root, beside `format` and `format_version`."""
+
+    moneq_version: Text = ""
+    run_id: Text = ""
+    command: Text = ""
+    settings: Text = "{}"  # As JSON.
+    ranks: Count = 0
+    complete: Flag = False
+    estimated: Flag = False
+    missing: Text = ""  # A comma list.
+    start_unix_s: Seconds = nan
+    duration_s: Seconds = nan
+    energy_j: Joules = nan
+    untagged_j: Joules = nan
 
 
-def _seconds(name: str) -> Column:
-    return Column(name, "<f8", "s")
+class WarningRow(NamedTuple):
+    text: Text = ""
 
 
-def _joules(name: str) -> Column:
-    return Column(name, "<f8", "J")
+class KindRow(NamedTuple):
+    kind: Text = ""
+    energy_j: Joules = nan
 
 
-def _events(name: str) -> Column:
-    return Column(name, "<f8", "events")
+class RegionRow(NamedTuple):
+    name: Text = ""
+    calls: Count = 0
+    time_s: Seconds = nan
+    energy_j: Joules = nan
+    self_j: Joules = nan
+    too_short: Flag = False
+    left_open: Flag = False
+    uncertainty_j: Joules = nan
+    fitted_power_w: Watts = nan
+    fitted_low_w: Watts = nan
+    fitted_high_w: Watts = nan
 
 
-def _in_sensor_unit(name: str) -> Column:
-    return Column(name, "<f8", "the sensor's")
+class NodeRow(NamedTuple):
+    name: Text = ""
+    complete: Flag = False
+    estimated: Flag = False
+    tagging_ranks: Count = 0
+    start_s: Seconds = nan
+    duration_s: Seconds = nan
+    energy_j: Joules = nan
+    untagged_j: Joules = nan
+    cpu_time_s: Seconds = nan
+    clock_offset_s: Seconds = nan
+    clock_error_s: Seconds = nan
+    shared: Flag = False
 
 
-_RANK = Column("rank", "<i4")
-_NODE = Column("node", "<i4", row_of="nodes")
-_REGION = Column("region", "<i4", row_of="regions")
-_SENSOR = Column("sensor", "<i4", row_of="sensors")
-_TIMELINE = Column("timeline", "<i4")
-_ENERGIES = (_joules("energy_j"), _joules("self_j"))
+class SensorRow(NamedTuple):
+    backend: Text = ""
+    name: Text = ""
+    kind: Text = ""
+    unit: Text = ""
+    device: Text = ""
+    part_of: Text = ""
+    limits: Text = ""
+    resolution: InSensorUnit = nan
+    wraps_at: InSensorUnit = nan
+    refresh_s: Seconds = nan
+    timeline: Number = 0
+    column: Number = 0
+    model: Text = ""
+    includes: Text = ""
 
-TABLES: dict[str, tuple[Column, ...]] = {
-    "warnings": (_text("text"),),
-    "kinds": (_text("kind"), _joules("energy_j")),
-    "regions": (
-        _text("name"),
-        _count("calls"),
-        _seconds("time_s"),
-        *_ENERGIES,
-        _flag("too_short"),
-        _flag("left_open"),
-        _joules("uncertainty_j"),
-        *(Column(f"fitted_{name}_w", "<f8", "W") for name in ("power", "low", "high")),
-    ),
-    "nodes": (
-        _text("name"),
-        _flag("complete"),
-        _flag("estimated"),
-        _count("tagging_ranks"),
-        _seconds("start_s"),
-        _seconds("duration_s"),
-        _joules("energy_j"),
-        _joules("untagged_j"),
-        _seconds("cpu_time_s"),
-        _seconds("clock_offset_s"),
-        _seconds("clock_error_s"),
-        _flag("shared"),
-    ),
-    "sensors": (
-        *map(_text, ("backend", "name", "kind", "unit", "device", "part_of", "limits")),
-        _in_sensor_unit("resolution"),
-        _in_sensor_unit("wraps_at"),
-        _seconds("refresh_s"),
-        _TIMELINE,
-        Column("column", "<i4"),
-        _text("model"),
-        _text("includes"),
-    ),
-    "rank_nodes": (_RANK, _NODE),
-    "node_sensors": (
-        _NODE,
-        _SENSOR,
-        _flag("counted"),
-        _joules("energy_j"),
-        _in_sensor_unit("mean"),
-        _in_sensor_unit("peak"),
-        *map(_count, ("samples", "missed_ticks", "gaps", "resets")),
-        _seconds("lost_s"),
-    ),
-    "node_regions": (_NODE, _REGION, *_ENERGIES),
-    "sensor_regions": (_NODE, _SENSOR, _REGION, *_ENERGIES),
-    "counter_regions": (_NODE, _SENSOR, _REGION, *map(_events, ("count", "self_count"))),
-    "rank_regions": (_RANK, _REGION, _count("calls"), _seconds("time_s"), _seconds("self_s")),
-    "calls": (_RANK, _REGION, Column("thread", "<i4"), _seconds("start_s"), _seconds("end_s")),
-    "streams": (
-        _NODE,
-        _TIMELINE,
-        *map(_count, ("first_row", "rows", "samples_per_row")),
-        _seconds("interval_s"),
-    ),
+
+class RankNodeRow(NamedTuple):
+    rank: Number = 0
+    node: NodeNumber = 0
+
+
+class NodeSensorRow(NamedTuple):
+    node: NodeNumber = 0
+    sensor: SensorNumber = 0
+    counted: Flag = False
+    energy_j: Joules = nan
+    mean: InSensorUnit = nan
+    peak: InSensorUnit = nan
+    samples: Count = 0
+    missed_ticks: Count = 0
+    gaps: Count = 0
+    resets: Count = 0
+    lost_s: Seconds = nan
+
+
+class NodeRegionRow(NamedTuple):
+    node: NodeNumber = 0
+    region: RegionNumber = 0
+    energy_j: Joules = nan
+    self_j: Joules = nan
+
+
+class SensorRegionRow(NamedTuple):
+    node: NodeNumber = 0
+    sensor: SensorNumber = 0
+    region: RegionNumber = 0
+    energy_j: Joules = nan
+    self_j: Joules = nan
+
+
+class CounterRegionRow(NamedTuple):
+    node: NodeNumber = 0
+    sensor: SensorNumber = 0
+    region: RegionNumber = 0
+    count: Events = nan  # type: ignore[assignment]  # It hides tuple.count.
+    self_count: Events = nan
+
+
+class RankRegionRow(NamedTuple):
+    rank: Number = 0
+    region: RegionNumber = 0
+    calls: Count = 0
+    time_s: Seconds = nan
+    self_s: Seconds = nan
+
+
+class CallRow(NamedTuple):
+    rank: Number = 0
+    region: RegionNumber = 0
+    thread: Number = 0
+    start_s: Seconds = nan
+    end_s: Seconds = nan
+
+
+class StreamRow(NamedTuple):
+    node: NodeNumber = 0
+    timeline: Number = 0
+    first_row: Count = 0
+    rows: Count = 0
+    samples_per_row: Count = 0
+    interval_s: Seconds = nan
+
+
+class Column(NamedTuple):
+    name: str
+    type: str
+    unit: str
+    row_of: str
+    default: Any
+    since: int
+
+
+def columns_of(record: Any) -> tuple[Column, ...]:
+    columns = []
+    for name, annotation in record.__annotations__.items():
+        stored, *since = annotation.__metadata__
+        version = since[0].version if since else 1
+        default = record._field_defaults[name]
+        columns.append(Column(name, stored.type, stored.unit, stored.row_of, default, version))
+    return tuple(columns)
+
+
+ATTRIBUTES = columns_of(Attributes)
+TABLES = {
+    "warnings": columns_of(WarningRow),
+    "kinds": columns_of(KindRow),
+    "regions": columns_of(RegionRow),
+    "nodes": columns_of(NodeRow),
+    "sensors": columns_of(SensorRow),
+    "rank_nodes": columns_of(RankNodeRow),
+    "node_sensors": columns_of(NodeSensorRow),
+    "node_regions": columns_of(NodeRegionRow),
+    "sensor_regions": columns_of(SensorRegionRow),
+    "counter_regions": columns_of(CounterRegionRow),
+    "rank_regions": columns_of(RankRegionRow),
+    "calls": columns_of(CallRow),
+    "streams": columns_of(StreamRow),
 }
+# These have no text, and may grow to millions of rows. Nodes send them ready for the file.
+LONG_TABLES = (
+    "rank_nodes",
+    "node_sensors",
+    "node_regions",
+    "sensor_regions",
+    "counter_regions",
+    "rank_regions",
+    "calls",
+)
 
-# Nodes send these too. The file keeps only what store/write/uncertainty.py makes of them.
-ALL_TABLES = TABLES | {
-    "errors": (
-        _REGION,
-        *map(_joules, ("bias_j", "systematic_j")),
-        Column("variance_j2", "<f8", "J2"),
-        _joules("prior_j"),
-        _flag("is_fitted"),
-    )
-}
+# The datasets of a timeline. All but the first have a column for each sensor.
+TIMELINE_ARRAYS = {"time_s": "<f8", "value": "<f8", "peak": "<f4", "gaps": "<u4"}
+
+_STRUCT_CODES = {"<i4": "i", "<i8": "q", "<u4": "I", "<f4": "f", "<f8": "d", "?": "?"}
 
 
 @cache
-def row_layout(table: str) -> struct.Struct:
-    """Of a table with no text, in this machine's byte order."""
-    codes = {"<i4": "i", "<i8": "q", "<f8": "d", "?": "?"}
-    return struct.Struct("=" + "".join(codes[column.type] for column in ALL_TABLES[table]))
+def timeline_row_bytes(sensors: int) -> tuple[int, ...]:
+    """Returns the size of a row in each of a timeline's datasets."""
+    time_bytes, *cell_bytes = (struct.calcsize(_STRUCT_CODES[t]) for t in TIMELINE_ARRAYS.values())
+    return time_bytes, *(size * sensors for size in cell_bytes)
 
 
-def pack(table: str, rows: Iterable[Sequence[object]]) -> bytes:
-    layout = row_layout(table)
+def row_layout(columns: Iterable[Column]) -> struct.Struct:
+    """Returns the layout of a row with no text, in this machine's byte order."""
+    return struct.Struct("=" + "".join(_STRUCT_CODES[column.type] for column in columns))
+
+
+def pack(columns: Iterable[Column], rows: Iterable[Sequence[object]]) -> bytes:
+    layout = row_layout(columns)
     return b"".join([layout.pack(*row) for row in rows])

@@ -1,11 +1,14 @@
-"""A run's folder of parts, beside its output. It holds what the nodes have saved so far.
+"""A run's staging folder, OUTPUT.<id>.parts. It holds what the nodes have saved so far.
 
 node-N.bundle      all that the node recorded
 node-N.checkpoint  what it had at some moment
-node-N.*.signed    the roll of a job without MPI, as in moneq/store/node_registry.py
+node-N.*.signed    the nodes of a job without MPI, as in node_registry.py
+notice             the description of such a job, until it is posted for its other agents
+remade             exists if somebody removed the folder, and so perhaps some of those nodes
 names              the nodes' names in a job with MPI, a line each
 spool              the folder that has node 0's spool, if it is an unusual one
 rank-left          exists once some rank is certain never to join the gather
+elected            is made by the node that found itself the last, and will merge
 merging            is touched by whoever merges, for as long as that takes
 *.tmp              what is being written
 """
@@ -16,23 +19,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from moneq.common import private_files
-from moneq.common.files import parts_folder, remove, remove_folder
+from moneq.common.files import remove, remove_folder
 
 BUNDLE, CHECKPOINT = "bundle", "checkpoint"
 NAMES, SPOOL_PLACE, DEPARTURE_MARKER = "names", "spool", "rank-left"
 
 _MERGING, _DRAFT = "merging", "file-"
-_PIECE = re.compile(r"node-(0|[1-9][0-9]{0,8})\.(?:bundle|checkpoint)(?:\.tmp)?")
+_NODE_FILE = re.compile(r"node-(0|[1-9][0-9]{0,8})\.(?:bundle|checkpoint)(?:\.tmp)?")
 _HEARTBEAT_S = 0.2
 # Some file systems keep times in whole seconds.
 _ABANDONED_S = 3.0
-
-
-def of(run: dict[str, Any]) -> str:
-    return parts_folder(run["output"], run["id"])
 
 
 def path_of(folder: str, node: int, kind: str) -> str:
@@ -44,27 +42,27 @@ def save(folder: str, node: int, kind: str, bundle: bytes) -> None:
     private_files.write_whole(path_of(folder, node, kind), bundle)
 
 
-def pieces(folder: str) -> dict[int, list[str]]:
-    """By node. A file whose writer was killed before it could rename it may be whole."""
+def node_files(folder: str) -> dict[int, list[str]]:
+    """Returns the paths by node. One whose writer was killed before its rename may be whole."""
     found: dict[int, list[str]] = {}
     for name in sorted(os.listdir(folder)):
-        if match := _PIECE.fullmatch(name):
+        if match := _NODE_FILE.fullmatch(name):
             found.setdefault(int(match[1]), []).append(f"{folder}/{name}")
     return found
 
 
 def saved_nodes(folder: str) -> set[int]:
-    return {node for node, paths in pieces(folder).items() if paths[0].endswith(f".{BUNDLE}")}
+    return {node for node, paths in node_files(folder).items() if paths[0].endswith(f".{BUNDLE}")}
 
 
 def save_note(folder: str, name: str, text: str) -> None:
-    """It only helps a recovery, so a failure is ignored."""
+    """Saves one of the small files that only help a recovery, so a failure is ignored."""
     with suppress(OSError):
         private_files.make_folder(folder)
         private_files.write_whole(os.path.join(folder, name), os.fsencode(text), is_durable=False)
 
 
-def note(folder: str, name: str) -> str:
+def read_note(folder: str, name: str) -> str:
     try:
         private_files.check_folder(folder)
         return os.fsdecode(private_files.read_whole(os.path.join(folder, name)))
@@ -72,15 +70,15 @@ def note(folder: str, name: str) -> str:
         return ""
 
 
-def tidy(folder: str, *paths: str) -> None:
-    """Removes these, and the folder if they were the last."""
+def remove_files(folder: str, *paths: str) -> None:
+    """Removes these files, and the folder if they were the last."""
     remove(*paths)
     with suppress(OSError):
         os.rmdir(folder)
 
 
 def move(source: str, target: str) -> None:
-    """To another file system. Nothing goes until all has been copied."""
+    """Moves the folder, even to another file system. Nothing goes until all has been copied."""
     private_files.make_folder(target)
     names = [n for n in os.listdir(source) if n in (NAMES, SPOOL_PLACE) or n.startswith("node-")]
     for name in names:
@@ -91,7 +89,7 @@ def move(source: str, target: str) -> None:
 
 
 def draft_name(folder: str) -> str:
-    """For the run's file, until it is published."""
+    """Returns a name for the run's file until it is published."""
     return os.path.join(folder, f"{_DRAFT}{os.urandom(6).hex()}.tmp")
 
 
@@ -110,18 +108,18 @@ def merging(folder: str, on_wait: Callable[[], object]) -> Iterator[None]:
             break
     is_done = threading.Event()
 
-    def beat() -> None:
+    def heartbeat() -> None:
         while not is_done.wait(_HEARTBEAT_S):
             with suppress(OSError):
                 os.utime(descriptor)
 
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+    thread = threading.Thread(target=heartbeat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         is_done.set()
-        heart.join()
+        thread.join()
         os.close(descriptor)
         remove(lock)
 
@@ -137,6 +135,7 @@ def _await_writers(folder: str, on_wait: Callable[[], object]) -> None:
 
 
 def _writing(folder: str) -> dict[str, tuple[int, int]]:
+    """Returns the time and size of each file that is being written."""
     state = {}
     for name in os.listdir(folder):
         if name == _MERGING or name.startswith(_DRAFT) or name.endswith(f".{BUNDLE}.tmp"):

@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from moneq.common.errors import PARTLY_METERED, TOO_SHORT
-from moneq.common.text import plural, printable, quantity, share, some_of
+from moneq.common.text import plural, printable, quantity, share
 
 if TYPE_CHECKING:
     from moneq.store.read.run import Run
@@ -16,26 +15,13 @@ _BRIEF_REGIONS = 5
 _BRIEF_WARNINGS = 5
 
 
-def partly_metered(metered: int, nodes: int) -> list[str]:
-    return [
-        f"only {metered} of {nodes} nodes {PARTLY_METERED}, so their totals cover more than the "
-        "others' do."
-    ] * (0 < metered < nodes)
-
-
-def too_short(names: Sequence[str], remedy: str) -> list[str]:
-    return [
-        f"{TOO_SHORT} {some_of(names)}. Calls under two samples long get their neighbours' "
-        f"power. {remedy}, or tag a longer part."
-    ] * bool(names)
-
-
 def _coverage(run: Run) -> str:
     counted = run.sensors[run.node_sensors["sensor"][run.node_sensors["counted"]]]
     return "whole node" if all(counted["kind"] == "node") else " + ".join(run.by_kind_j)
 
 
 def headline(run: Run) -> str:
+    """Returns the run's energy, time and size in one line."""
     size = f"on {plural(len(run.nodes), 'node')}, {plural(run.ranks, 'rank')}"
     duration = quantity(run.duration_s, "s")
     if math.isnan(run.energy_j):
@@ -49,7 +35,7 @@ def headline(run: Run) -> str:
 
 
 def by_energy(run: Run) -> list[int]:
-    """The rows of `run.regions`, costliest first."""
+    """Returns the row numbers of `run.regions`, costliest first."""
     keys = [
         (0.0 if math.isnan(r["energy_j"]) else -r["energy_j"], -r["time_s"]) for r in run.regions
     ]
@@ -57,6 +43,7 @@ def by_energy(run: Run) -> list[int]:
 
 
 def brief(run: Run, warnings: Sequence[str], path: str) -> str:
+    """Returns the lines that tell the user of a file that has just been written."""
     lines = [headline(run)]
     for region in run.regions[by_energy(run)[:_BRIEF_REGIONS]]:
         energy_j = region["energy_j"]

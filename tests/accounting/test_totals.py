@@ -26,7 +26,7 @@ from planted import Node, set_text, wait_until
 import moneq
 from moneq.accounting.health import Fault, fault
 from moneq.accounting.sensor import Sensor, SensorStats
-from moneq.accounting.totals import Total
+from moneq.accounting.totals import NodeTotal
 from moneq.backends.contract import Backend, completed
 from moneq.common.hardware import NODE, PART_KINDS
 
@@ -161,9 +161,7 @@ def backend(name):
 
 def meter(source, name, kind, integral, unit="J", still=(0, 0), seconds=10, **declared):
     sensor = completed(Sensor(name, kind, unit, time.time, resolution=1, **declared), source)
-    return SensorStats(
-        source, sensor, 1, integral, covered_s=seconds, still_s=still[0], resumed=still[1]
-    )
+    return SensorStats(sensor, 1, integral, covered_s=seconds, still_s=still[0], resumed=still[1])
 
 
 @pytest.mark.parametrize(
@@ -185,7 +183,7 @@ def test_frozen_means_still_for_two_seconds_while_energy_flowed(
         meter(source, "power", "gpu", 200 * seconds, "W", **common),
     ]
     assert fault(meters[0], meters) == (Fault.FROZEN if is_frozen else None)
-    assert Total(meters).by_kind_j() == {"gpu": 200 * seconds if is_frozen else counter_j}
+    assert NodeTotal(meters).by_kind_j() == {"gpu": 200 * seconds if is_frozen else counter_j}
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -216,7 +214,7 @@ def test_no_choice_of_sensors_counts_any_hardware_twice(seed):
         meters = [one for one in meters if chance.random() < share]
         chance.shuffle(meters)
 
-        total = Total(meters)
+        total = NodeTotal(meters)
         total_j = int(total.joules(total.counted))
         assert set(f"{total_j:x}") <= {"0", "1"}
         assert set(f"{int(total.joules(total.parts)):x}") <= {"0", "1"}

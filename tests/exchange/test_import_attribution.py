@@ -24,12 +24,12 @@ from logs import (
 
 import moneq
 from moneq.accounting.sensor import Sensor
+from moneq.accounting.uncertainty import RegionError, bound_j
 from moneq.analysis import spans
 from moneq.exchange.importers.build import energy_curve, sorted_log
-from moneq.exchange.importers.build.accumulator import Account
-from moneq.exchange.importers.build.attribution import Charger, Rank
-from moneq.exchange.importers.build.region_totals import Ledger
-from moneq.store.write.run_file import table
+from moneq.exchange.importers.build.accumulator import Accumulator, Readings
+from moneq.exchange.importers.build.attribution import Attributor, RankCalls
+from moneq.store.read.arrays import table
 
 INTO = ("--into", "run.h5")
 SECONDS = np.arange(-3.5, 14)
@@ -259,16 +259,16 @@ def simulated_error(rng, unit):
     watts += np.repeat(rng.normal(0, rng.uniform(1, 15), len(watts)), hold)[: len(watts)]
     edges_s = np.cumsum(lengths)[:-1] / ticks
     calls = table("calls", len(edges_s) // 2, start_s=edges_s[::2], end_s=edges_s[1::2])
-    charger = Charger([Rank(0, calls, table("rank_regions", 0))], 0, len(watts) / ticks)
+    attributor = Attributor([RankCalls(0, calls, table("rank_regions", 0))], 0, len(watts) / ticks)
 
     values = (np.cumsum(watts) - watts) / ticks if unit == "J" else watts
     values, times_s = values[::ticks, None], np.arange(0, len(watts), ticks) / ticks
-    curve = charger.curve(1.0, unit == "W")
-    curve.add(times_s, Account([METER._replace(unit=unit)]).add(times_s, values).joules[:, 0])
-    charge, ledger = charger.charge(curve.finish()), Ledger(planted_log([], CALLS[:1]), None)
-    ledger.add_errors(charger.regions, charge, [])
-    error_j = charge.energy[0] - watts[is_inside].sum() / ticks
-    return abs(error_j), ledger.regions()["uncertainty_j"][0]
+    curve = attributor.curve(1.0, unit == "W")
+    added = Accumulator([METER._replace(unit=unit)]).add(Readings(times_s, values))
+    curve.add(times_s, added.joules[:, 0])
+    found = attributor.attribute(curve)
+    error = RegionError(**{name: own[0] for name, own in found.errors.items()})
+    return abs(found.energy_j[0] - watts[is_inside].sum() / ticks), bound_j(error)
 
 
 @pytest.mark.parametrize("unit", ["J", "W"])

@@ -2,14 +2,13 @@
 
 import json
 import random
-import shutil
 import struct
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from harness import TESTS, command, joules, measuring, program, regions, report
+from harness import command, joules, measuring, program, regions, report
 from planted import burn, wait_until
 from simulation import MS, START_NS, Node, counter, described, write
 
@@ -17,12 +16,10 @@ import moneq
 from moneq.accounting.sensor import Sensor
 from moneq.agent.server.handshake import Member
 from moneq.agent.server.node import Opening
-from moneq.common import protocol
-from moneq.store import schema
-from moneq.store.bundle import TABLES, Bundle, as_json, decode, encode, take_whole
-from moneq.store.write import bundle_writer, datasets
-
-SAMPLE = TESTS / "samples/bundle-1"
+from moneq.common import protocol, typed_json
+from moneq.store import staging
+from moneq.store.bundle import TABLES, decode, encode, sensors_by_stream, take_whole
+from moneq.store.write import datasets, run_file
 
 
 def recorded(built, samples=20, names=("a", "b"), width=2, fails=False, calls=1):
@@ -50,7 +47,7 @@ def recorded(built, samples=20, names=("a", "b"), width=2, fails=False, calls=1)
 @pytest.mark.parametrize("seed", range(6))
 def test_unlike_nodes_keep_their_own_numbers_across_batches_and_chunks(built, monkeypatch, seed):
     chance = random.Random(seed)
-    monkeypatch.setattr(bundle_writer, "_BATCH_BYTES", chance.choice([1, 20_000, 2**23]))
+    monkeypatch.setattr(run_file, "BATCH_BYTES", chance.choice([1, 20_000, 2**23]))
     kinds = [
         {
             "samples": chance.randrange(10, 400),
@@ -96,13 +93,12 @@ def test_the_checksum_is_the_one_that_hdf5_computes(seed):
 
 def test_a_node_of_the_other_byte_order_reads_the_same(built):
     bundle = decode(recorded(built, fails=True).bundle())
-    types = [[(c.name, c.type) for c in schema.ALL_TABLES[table]] for table in TABLES]
+    types = [[(c.name, c.type) for c in TABLES[table]] for table in TABLES]
     arrays = [
         np.frombuffer(array, dtype).byteswap().tobytes()
         for array, dtype in zip(bundle.arrays, types + ["f8", "f8", "f4", "u4"] * 2, strict=True)
     ]
-    other = {"<": ">", ">": "<"}[bundle.document["byte_order"]]
-    swapped = bundle._replace(document=bundle.document | {"byte_order": other}, arrays=arrays)
+    swapped = bundle._replace(is_big_endian=not bundle.is_big_endian, arrays=arrays)
 
     def contents(one):
         run = write([encode(one)])
@@ -139,7 +135,13 @@ def test_the_jobs_limit_holds_and_changes_no_sum(built, seed):
 
 @pytest.mark.parametrize("mpi", [True, False], ids=["with MPI", "without"])
 def test_the_limit_is_a_setting(package, mpi):
-    source = "moneq.Initialize(output='run.h5', interval='1ms'); time.sleep(0.3); moneq.Finalize()"
+    source = """
+        moneq.Initialize(output="run.h5", interval="1ms")
+        for _ in range(100):
+            with moneq.tag("step"):
+                time.sleep(0.003)
+        moneq.Finalize()
+    """
     result = program(source, ranks=2, mpi=mpi, env={"MONEQ_TIMELINE_LIMIT": "2K"})
     assert result.stderr.count("the timelines were thinned") == 1
     assert 0 < timeline_bytes() <= 2048
@@ -166,8 +168,10 @@ def test_many_lacking_nodes_are_counted_and_named(built):
     assert run.warnings[0].startswith("the file lacks 19 of 20 nodes: node 1, node 2, ")
 
 
-def test_the_sample_of_version_1_is_recovered_whole():
-    shutil.copytree(SAMPLE, "run.h5.0123456789ab.parts")
+def test_a_job_is_recovered_from_bundles_and_checkpoints_alike(built):
+    run, node = described(3, 3), recorded(built)
+    staging.save(run.staging_folder, 0, staging.BUNDLE, node.bundle(run, 0))
+    staging.save(run.staging_folder, 1, staging.CHECKPOINT, node.bundle(run, 1))
     command("recover", "run.h5")
     assert [node["energy_j"] for node in report()["nodes"]] == [joules(57), joules(57), None]
     assert regions(report()) == joules({"a": 6, "b": 6})
@@ -179,26 +183,23 @@ def test_a_bundle_is_text_and_numbers(package):
         burn(package, 1)
         wait_until(lambda: list(Path().glob("*.parts/*.checkpoint")))
         data = next(Path().glob("*.parts/*.checkpoint")).read_bytes()
-    _, text_bytes, array_bytes, _ = struct.unpack_from("<8sQQI", data)
-    own, run, sensors = map(json.loads, data[28 : 28 + text_bytes].split(b"\n"))
-    assert (sum(own["array_bytes"]), run["nodes"]) == (array_bytes, 1)
-    assert sensors[0][0]["name"] == "package-0"
+    bundle = decode(data)
+    text = data.removesuffix(b"".join(bundle.arrays))
+    assert len([json.loads(line) for line in text[text.index(b"[[[") :].split(b"\n")]) == 3
+    assert (bundle.run.nodes, sensors_by_stream(bundle.sensors)[0][0].name) == (1, "package-0")
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_bundles_come_out_of_a_stream_however_it_is_cut(seed):
+def test_bundles_come_out_of_a_stream_however_it_is_cut(built, seed):
     chance = random.Random(seed)
-    sent = [
-        Bundle({"node": n}, {}, b"[]", [chance.randbytes(chance.randrange(300))] * n)
-        for n in range(6)
-    ]
-    data, stream, received = b"".join(map(encode, sent)), bytearray(), []
+    sent = [recorded(built, samples=chance.randrange(3, 40)).bundle(node=n) for n in range(6)]
+    data, stream, received = b"".join(sent), bytearray(), []
     while data:
         cut = chance.randrange(1, 400)
         stream += data[:cut]
         data = data[cut:]
         received += take_whole(stream)
-    assert (received, stream) == (sent, b"")
+    assert (list(map(encode, received)), stream) == (sent, b"")
 
 
 def test_a_bundle_that_is_cut_or_has_any_byte_changed_is_refused(built):
@@ -211,9 +212,9 @@ def test_a_bundle_that_is_cut_or_has_any_byte_changed_is_refused(built):
                 decode(data)
 
 
-def test_a_later_versions_bundle_is_called_that(built):
-    with pytest.raises(moneq.Error, match="later version"):
-        decode(recorded(built).bundle().replace(b"MONEQB1", b"MONEQB2"))
+def test_another_versions_bundle_is_called_that(built):
+    with pytest.raises(moneq.Error, match="another version"):
+        decode(recorded(built).bundle().replace(b"MONEQB2", b"MONEQB1"))
 
 
 ODD_VALUES = [
@@ -252,9 +253,11 @@ def mutated(value, chance):
 
 def forged(bundle, chance):
     """Its checksum is right."""
-    part = chance.choice(["document", "document", "run", "sensors", "arrays", "rows", "notice"])
+    part = chance.choice(["node", "node", "streams", "run", "sensors", "arrays", "rows", "notice"])
     if part == "sensors":
-        bundle = bundle._replace(sensors=as_json(mutated(json.loads(bundle.sensors), chance)))
+        bundle = bundle._replace(
+            sensors=json.dumps(mutated(json.loads(bundle.sensors), chance)).encode()
+        )
     elif part == "arrays":
         arrays, place = list(bundle.arrays), chance.randrange(len(bundle.arrays))
         size = len(arrays[place])
@@ -271,8 +274,9 @@ def forged(bundle, chance):
             fields | {key: chance.choice([*ODD_VALUES, "[]", "{}"]), "lost": "gone"}
         )
         return struct.pack("<8sQQI", b"MONEQL1\n", len(body), 0, 0) + body
-    elif isinstance(changed := mutated(getattr(bundle, part), chance), dict):
-        bundle = bundle._replace(**{part: changed})
+    else:
+        plain = json.loads(typed_json.dumps(getattr(bundle, part)))
+        bundle = bundle._replace(**{part: mutated(plain, chance)})
     return encode(bundle)
 
 

@@ -12,12 +12,12 @@ from moneq.agent.discovery.inventory import Caveats
 from moneq.agent.discovery.trial import Source
 from moneq.agent.sampling.schedule import plans
 from moneq.agent.sampling.spool import Sizes, Spool
-from moneq.agent.saving.bundle_builder import Bundler
+from moneq.agent.saving.bundle_builder import BundleBuilder
 from moneq.backends.contract import Backend, completed
 from moneq.common import files
 from moneq.settings import Settings
 from moneq.store import staging
-from moneq.store.bundle import node_identity
+from moneq.store.run_info import NodeClock, NodeInfo, RunInfo
 from moneq.store.write.merge import merge
 
 MS = 10**6
@@ -36,15 +36,8 @@ def counter(read, name="package", **more):
 
 
 def described(nodes=1, ranks=1, **settings):
-    return {
-        "id": RUN_ID,
-        "output": "run.h5",
-        "command": "./simulated",
-        "settings": Settings(**settings)._asdict(),
-        "version": "0",
-        "ranks": ranks,
-        "nodes": nodes,
-    }
+    settings = Settings(**settings)._asdict()
+    return RunInfo(RUN_ID, "run.h5", "./simulated", settings, "0", ranks, nodes=nodes)
 
 
 class Node:
@@ -77,10 +70,9 @@ class Node:
 
     def bundle(self, run=None, node=0):
         ranks = [node * len(self._ranks) + index for index in range(len(self._ranks))]
-        clock = {"origin_ns": START_NS, "origin_unix_s": 0.0, "offset_s": 0.0, "error_s": 0.0}
-        identity = node_identity(run or described(), node, ranks)
-        identity |= {"name": f"n{node}", "clock": clock, "shown": []}
-        return Bundler(identity, Caveats("", [], {}), self.spool).bundle({})
+        clock = NodeClock(START_NS, origin_unix_s=0.0, offset_s=0.0, error_s=0.0)
+        info = NodeInfo(run or described(), node, f"n{node}", ranks, clock=clock)
+        return BundleBuilder(info, Caveats("", [], {}), self.spool).build()
 
 
 def write(bundles):

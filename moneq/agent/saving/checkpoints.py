@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from moneq.agent.saving import downsampling
-from moneq.common.protocol import Json
+from moneq.settings import Settings
 from moneq.store import staging
+from moneq.store.run_info import (
+    NodeInfo,
+)
 
 # Batch systems send these to every process of a job. The program may catch them and still
 # finalize, so the agent goes by its ranks alone, and takes them as a warning.
@@ -24,17 +26,17 @@ _FIRST_HASTE_S = 1.0
 _CLOSING_TIMEOUT_S = 2.0
 
 
-def period_s(identity: Json) -> float:
-    usual_s = max(_USUAL_PERIOD_S, downsampling.node_count(identity) / _MOST_PER_SECOND)
-    return float(identity["run"]["settings"]["checkpoint"] or usual_s)
+def period_s(identity: NodeInfo) -> float:
+    usual_s = max(_USUAL_PERIOD_S, identity.job_nodes() / _MOST_PER_SECOND)
+    return float(Settings(**identity.run.settings).checkpoint or usual_s)
 
 
 class Checkpoints:
     """They have their own thread, since a shared file system can block for minutes."""
 
-    def __init__(self, identity: Json, take: Callable[[bool], bytes]) -> None:
+    def __init__(self, identity: NodeInfo, take: Callable[[bool], bytes]) -> None:
         """`take` gives a bundle, with its timelines or without."""
-        self._parts, self._node, self._take = staging.of(identity["run"]), identity["node"], take
+        self._parts, self._node, self._take = identity.run.staging_folder, identity.number, take
         self._period_s = period_s(identity)
         self._saving = threading.Lock()
         self._is_closed = self._has_tried = False

@@ -17,10 +17,12 @@ from moneq.agent.sampling.spool import MANIFEST, Spool
 from moneq.agent.saving import via_files
 from moneq.agent.saving.spool_owner import Keeper
 from moneq.backends.machine import list_folder
-from moneq.common import private_files
+from moneq.common import private_files, typed_json
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error, cause
 from moneq.common.protocol import Json
 from moneq.store import staging
+from moneq.store.run_info import NodeInfo
 
 _NAME = r"moneq-(?:[0-9a-f]{12}-[0-9]+|check-[0-9a-f]{12})"
 _KILLED = "the agent was killed"
@@ -45,9 +47,9 @@ class Stray:
             )
             if self.manifest["version"] != spool.VERSION:
                 raise Error("another version of moneq made it, and only that can recover it")
-            self.identity: Json = self.manifest["identity"]
-            self.output: str = self.identity["run"]["output"] or ""
-            self.run_id: str = self.identity["run"]["id"]
+            self.identity = typed_json.loads(NodeInfo, self.manifest["identity"])
+            self.output: str = self.identity.run.output
+            self.run_id: str = self.identity.run.id
             self.ranks = {i: processes.Rank(pid, start) for i, pid, start in self.manifest["ranks"]}
             host, boot = self.manifest["machine"]
         except _DAMAGE:
@@ -69,7 +71,7 @@ class Stray:
 
     def bundle(self) -> bytes:
         try:
-            return via_files.saved_bundle(self.folder, self.identity["node"]) or Heir(self).stop()
+            return via_files.saved_bundle(self.folder, self.identity.number) or Heir(self).stop()
         except (OSError, *_DAMAGE) as error:
             raise Error(f"it is damaged ({cause(error)})") from None
 
@@ -100,8 +102,8 @@ class Heir(Keeper):
         bundler, notes = self.bundler(), self.ending()
         if not self.spool.end_ns:
             loss = f"{self._why}, so the node's energy ends after {bundler.duration_s:.4g} s."
-            notes["shown" if self._is_shown else "losses"] = [loss]
-        return bundler.bundle(notes)
+            notes.append(Diagnostic(Code.AGENT_LOST, loss, self._why, is_shown=self._is_shown))
+        return bundler.build(notes)
 
     def rescue(self) -> Json:
         outcome = super().rescue()
@@ -164,7 +166,7 @@ def await_sweep() -> None:
 
 def _clear(folder: str) -> None:
     if not os.path.exists(os.path.join(folder, MANIFEST)):
-        if time.time() - os.stat(folder).st_mtime > _UNBORN_S and not staging.pieces(folder):
+        if time.time() - os.stat(folder).st_mtime > _UNBORN_S and not staging.node_files(folder):
             with claim(folder) as is_free:
                 if is_free:
                     spool.remove(folder)
@@ -178,6 +180,6 @@ def _clear(folder: str) -> None:
         if not stray.output:
             spool.remove(folder)
         elif os.path.isdir(os.path.dirname(stray.output)):
-            stray.move_to(staging.of(stray.identity["run"]))
+            stray.move_to(stray.identity.run.staging_folder)
         else:  # Its user may have meant that folder to go, or this job may not have it mounted.
             stray.compact()

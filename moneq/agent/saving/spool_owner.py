@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING
 from moneq.agent import processes
 from moneq.agent.discovery.inventory import Caveats
 from moneq.agent.sampling.spool import MANIFEST, VERSION, Spool, remove
-from moneq.common import private_files
+from moneq.common import private_files, typed_json
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.protocol import Json
 from moneq.store import staging
+from moneq.store.run_info import NodeInfo
 
 if TYPE_CHECKING:  # The first sample need not wait for what saves the data.
-    from moneq.agent.saving.bundle_builder import Bundler
+    from moneq.agent.saving.bundle_builder import BundleBuilder
 
 
 class Keeper:
     def __init__(
-        self, identity: Json, caveats: Caveats, spool: Spool, ranks: dict[int, processes.Rank]
+        self, identity: NodeInfo, caveats: Caveats, spool: Spool, ranks: dict[int, processes.Rank]
     ) -> None:
         self.identity, self.caveats, self.spool = identity, caveats, spool
         self.ranks = ranks  # By the index of their clocks.
@@ -30,7 +32,7 @@ class Keeper:
         manifest = {
             "version": VERSION,
             "machine": processes.machine(),
-            "identity": self.identity,
+            "identity": typed_json.dumps(self.identity),
             "ranks": [(index, rank.pid, rank.start_time) for index, rank in self.ranks.items()],
             "caveats": self.caveats.to_json(),
             "spool": self.spool.describe(),
@@ -39,20 +41,20 @@ class Keeper:
         with suppress(OSError):  # The spool is full, so checkpoints must do.
             private_files.write_whole(path, json.dumps(manifest).encode(), is_durable=False)
 
-    def bundler(self) -> "Bundler":
-        from moneq.agent.saving.bundle_builder import Bundler
+    def bundler(self) -> "BundleBuilder":
+        from moneq.agent.saving.bundle_builder import BundleBuilder
 
-        return Bundler(self.identity, self.caveats, self.spool)
+        return BundleBuilder(self.identity, self.caveats, self.spool)
 
     def stop(self) -> bytes:
         """The node's bundle."""
-        return self.bundler().bundle(self.ending())
+        return self.bundler().build(self.ending())
 
-    def ending(self) -> dict[str, list[str]]:
+    def ending(self) -> list[Diagnostic]:
         if all(map(self.spool.clocks.has_finalized, self.ranks)):
-            return {}
-        how = "was killed" if self.identity["is_wrapped"] else "ended without Finalize"
-        return {"shortcomings": [f"the program {how}."]}
+            return []
+        how = "was killed" if self.identity.is_wrapped else "ended without Finalize"
+        return [Diagnostic(Code.NO_FINALIZE, f"the program {how}.")]
 
     def review(self) -> None:
         """Called about once a second, if it `needs_review`."""
@@ -73,7 +75,7 @@ class Keeper:
     def rescue(self) -> Json:
         from moneq.agent.saving import via_files
 
-        if not self.spool.start_ns or not self.identity["run"]["output"]:
+        if not self.spool.start_ns or not self.identity.run.output:
             self.discard()
             return {}
         bundle = self.stop()
@@ -85,10 +87,10 @@ class Keeper:
         return True
 
     def discard(self) -> None:
-        run, node = self.identity["run"], self.identity["node"]
-        if (self.end_checkpoints() or node == 0) and run["output"] and self.spool.start_ns:
-            parts = staging.of(run)
+        run, node = self.identity.run, self.identity.number
+        if (self.end_checkpoints() or node == 0) and run.output and self.spool.start_ns:
+            parts = run.staging_folder
             checkpoint = staging.path_of(parts, node, staging.CHECKPOINT)
             notes = [os.path.join(parts, name) for name in (staging.NAMES, staging.SPOOL_PLACE)]
-            staging.tidy(parts, checkpoint, f"{checkpoint}.tmp", *notes * (node == 0))
+            staging.remove_files(parts, checkpoint, f"{checkpoint}.tmp", *notes * (node == 0))
         remove(self.spool.folder)

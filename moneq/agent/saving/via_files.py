@@ -13,58 +13,60 @@ from moneq.common.files import remove
 from moneq.common.protocol import Json
 from moneq.store import node_registry, staging
 from moneq.store.bundle import decode
+from moneq.store.run_info import (
+    NodeInfo,
+    RunInfo,
+)
 
 _ELECTED, _REMADE = "elected", "remade"
 _OTHER_PLACE = "With `--to FILE` it writes to another place."
 
 
-def save(bundle: bytes, identity: Json, spool: str, is_heir: bool) -> Json:
+def save(bundle: bytes, identity: NodeInfo, spool: str, is_heir: bool) -> Json:
     """Returns what was published if this node made the file, or else a `problem`."""
-    run = identity["run"]
+    run = identity.run
     try:
-        deposit(bundle, identity, staging.of(run))
+        deposit(bundle, identity, run.staging_folder)
     except OSError as error:
         compact(bundle, identity, spool)
         problem = (
-            f"cannot save beside {run['output']} ({cause(error)}). The data stays in "
+            f"cannot save beside {run.output} ({cause(error)}). The data stays in "
             f"{os.path.dirname(spool)} on the job's nodes. Mend that, and run `moneq recover` on "
             f"the file's path there, before they are wiped. {_OTHER_PLACE}"
         )
         return {"problem": problem, "has_failed": True}
-    result = _merge_if_last(run, identity["node"], is_heir)
+    result = _merge_if_last(run, identity.number, is_heir)
     remove_spool(spool)  # Only now, so that an heir can take over if this agent dies merging.
     return result
 
 
-def deposit(bundle: bytes, identity: Json, parts: str) -> None:
+def deposit(bundle: bytes, identity: NodeInfo, parts: str) -> None:
     """One that the node's own agent made stays, as it knew more than its spool tells."""
-    node = identity["node"]
+    node = identity.number
     if saved_bundle(parts, node) is None:
         staging.save(parts, node, staging.BUNDLE, bundle)
-    if "signature" in identity:
-        signature = node_registry.Signature(*identity["signature"])
-        if not node_registry.has_signed(parts, node, signature):  # Somebody removed the folder.
-            _touch(os.path.join(parts, _REMADE))
-            node_registry.sign(parts, node, signature, identity["name"])
+    if identity.entry and not node_registry.is_registered(parts, node, identity.entry):
+        _touch(os.path.join(parts, _REMADE))  # Somebody removed the folder.
+        node_registry.register(parts, node, identity.entry, identity.name)
 
 
 def saved_bundle(folder: str, node: int) -> bytes | None:
     with suppress(OSError, Error):
         data = private_files.read_whole(staging.path_of(folder, node, staging.BUNDLE))
-        return None if "lost" in decode(data).document else data
+        return None if decode(data).node.is_lost else data
     return None
 
 
-def compact(bundle: bytes, identity: Json, spool: str) -> None:
+def compact(bundle: bytes, identity: NodeInfo, spool: str) -> None:
     """Leaves a bundle in the spool in place of its arrays, which are mostly empty."""
     with suppress(OSError):
-        staging.save(spool, identity["node"], staging.BUNDLE, bundle)
+        staging.save(spool, identity.number, staging.BUNDLE, bundle)
         arrays = (name for name in os.listdir(spool) if name.startswith(("stream-", "clocks")))
         remove(*(os.path.join(spool, name) for name in arrays))
 
 
-def _merge_if_last(run: Json, node: int, is_heir: bool) -> Json:
-    output, parts = run["output"], staging.of(run)
+def _merge_if_last(run: RunInfo, node: int, is_heir: bool) -> Json:
+    output, parts = run.output, run.staging_folder
     recover = f"run `moneq recover` on {output}."
     try:
         if not _is_last(parts, run, node):
@@ -94,18 +96,18 @@ def _touch(path: str) -> bool:
     return True
 
 
-def _is_last(parts: str, run: Json, node: int) -> bool:
-    if count := run["nodes"]:
+def _is_last(parts: str, run: RunInfo, node: int) -> bool:
+    if count := run.nodes:
         # Most nodes soon meet one that is absent. Each listing them all would be quadratic.
         others = ((node + step) % count for step in range(1, count))
         return all(os.path.exists(staging.path_of(parts, n, staging.BUNDLE)) for n in others)
 
     def have_all_saved() -> bool:
-        return staging.saved_nodes(parts) >= node_registry.signatures(parts).keys()
+        return staging.saved_nodes(parts) >= node_registry.entries(parts).keys()
 
     if (
         os.path.exists(os.path.join(parts, _REMADE))
-        and node_registry.signed_ranks(parts) < run["ranks"]
+        and node_registry.registered_ranks(parts) < run.ranks
     ):
         return False
     while have_all_saved():

@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from moneq.agent.imports import import_installed
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.files import remove
 from moneq.store import staging
-from moneq.store.bundle import Bundle, take_whole
 
 if TYPE_CHECKING:
-    from moneq.store.write.bundle_writer import Published, Writer
+    from moneq.store.bundle import Bundle
+    from moneq.store.write.bundle_writer import BundleWriter, Published
 
 
 def import_writer() -> None:
@@ -36,20 +37,20 @@ def outcome(published: "Published") -> dict[str, Any]:
 class Publisher:
     def __init__(self) -> None:
         self._stream = bytearray()
-        self._writer: Writer | None = None
+        self._writer: BundleWriter | None = None
         self._nodes = 0
         self._used: list[str] = []  # Files that stand in for lost nodes.
 
     def write(self, piece: bytearray) -> None:
         import_writer()
-        from moneq.store.bundle_check import check
-        from moneq.store.write.bundle_writer import Writer
+        from moneq.store.bundle import take_whole
+        from moneq.store.write.bundle_writer import BundleWriter
 
         self._stream += piece
-        for bundle in map(check, take_whole(self._stream)):
+        for bundle in take_whole(self._stream):
             run = bundle.run
-            self._writer = self._writer or Writer(run["output"], staging.of(run), run)
-            self._writer.add(self._stand_in(bundle) if "lost" in bundle.document else bundle)
+            self._writer = self._writer or BundleWriter(run.output, run.staging_folder, run)
+            self._writer.add(self._stand_in(bundle) if bundle.node.is_lost else bundle)
             self._nodes += 1
 
     def publish(self) -> dict[str, Any]:
@@ -59,17 +60,18 @@ class Publisher:
         remove(*self._used)
         return outcome(published)
 
-    def _stand_in(self, notice: Bundle) -> Bundle:
+    def _stand_in(self, notice: "Bundle") -> "Bundle":
         """What a lost node had saved, if anything."""
-        from moneq.store.write.merge import best_piece
+        from moneq.store.write.merge import best_saved
 
-        parts, kinds = staging.of(notice.run), (staging.BUNDLE, staging.CHECKPOINT)
+        parts, kinds = notice.run.staging_folder, (staging.BUNDLE, staging.CHECKPOINT)
         paths = [staging.path_of(parts, self._nodes, kind) for kind in kinds]
-        saved = best_piece(paths, notice.run["id"]).bundle
-        if not saved or "lost" in saved.document:
+        saved = best_saved(paths, notice.run.id).bundle
+        if not saved or saved.node.is_lost:
             return notice
         self._used += paths
-        saved.document["losses"].append("the node's agent and its spool were lost.")
+        loss = Diagnostic(Code.AGENT_LOST, "the node's agent and its spool were lost.")
+        saved.node.diagnostics.append(loss)
         return saved
 
     def abandon(self) -> None:

@@ -12,11 +12,15 @@ from moneq.agent.imports import add_installed_path
 from moneq.agent.redaction import redact_command
 from moneq.agent.server import output_path
 from moneq.backends import entry_points
-from moneq.common import gpu_visibility
+from moneq.common import gpu_visibility, typed_json
 from moneq.common.diagnostics import Diagnostic
 from moneq.common.gpu_visibility import View
 from moneq.common.protocol import Json, Record
+from moneq.settings import Settings
 from moneq.store import staging
+from moneq.store.run_info import (
+    RunInfo,
+)
 
 # A rank that waits for the merge gives it this much longer to answer.
 _MERGE_MS_PER_RANK = 10
@@ -53,7 +57,7 @@ class Introduction:
         stems = [os.path.join(self.settings.sysroot, stem) for stem in gpu_visibility.DEVICE_STEMS]
         return {"gpu_variable": gpu_visibility.VARIABLES, "device_stem": stems}
 
-    def describe(self, ranks: int, is_strict: bool, problems: list[Diagnostic]) -> Json | None:
+    def describe(self, ranks: int, is_strict: bool, problems: list[Diagnostic]) -> RunInfo | None:
         """The run, for all its nodes. None if its file could be written nowhere."""
         words = self.facts.all("word") or processes.command_of(self.facts.number("pid"))
         run_id, output = os.urandom(6).hex(), None
@@ -62,30 +66,24 @@ class Introduction:
             output = output_path.choose(self.settings.output, program, run_id, problems)
             if not output:
                 return None
-        return {
-            "id": run_id,
-            "output": output,
-            "command": shlex.join(redact_command(words)),
-            "settings": self.settings._asdict(),
-            "version": VERSION,
-            "ranks": ranks,
-            "strict": is_strict,
-        }
+        command = shlex.join(redact_command(words))
+        settings = self.settings._asdict()
+        return RunInfo(run_id, output or "", command, settings, VERSION, ranks, is_strict)
 
 
-def for_ranks(run: Json) -> Json:
+def for_ranks(run: RunInfo) -> Json:
     """What the core needs to know of a run, since it reads no JSON."""
-    parts = run["output"] and staging.of(run)
+    parts = run.staging_folder if run.output else None
     return {
-        "output": run["output"],
+        "output": run.output or None,
         "parts": parts,
         "marker": parts and os.path.join(parts, staging.DEPARTURE_MARKER),
         "names": parts and os.path.join(parts, staging.NAMES),
-        "quiet": run["settings"]["quiet"],
-        "merge_ms": _MERGE_MS_PER_RANK * run["ranks"],
+        "quiet": Settings(**run.settings).quiet,
+        "merge_ms": _MERGE_MS_PER_RANK * run.ranks,
     }
 
 
-def for_agents(run: Json) -> Json:
+def for_agents(run: RunInfo) -> Json:
     # One agent looks for plug-ins, or thousands would each open every package's files.
-    return {"run": json.dumps(run), "plugins": json.dumps(entry_points.installed())}
+    return {"run": typed_json.dumps(run), "plugins": json.dumps(entry_points.installed())}

@@ -14,11 +14,11 @@ from moneq.agent.server import bgq_domains, handshake, output_path
 from moneq.agent.server.handshake import Introduction, Member
 from moneq.agent.server.node import Node, Opening
 from moneq.common import protocol
-from moneq.common.diagnostics import Diagnostic, messages
+from moneq.common.diagnostics import Diagnostic, messages, setup_problem
 from moneq.common.errors import Error, cause
 from moneq.common.protocol import Json, Record
 from moneq.store import staging
-from moneq.store.bundle import identity
+from moneq.store.run_info import NodeClock, RunInfo, node_from_record
 
 
 class Service:
@@ -124,21 +124,25 @@ class Service:
             node, answers = request.split("members")
             _, *members = answers.split("rank")
             plugins = json.loads(node.text("plugins"))
-            self._opening = Opening(identity(node), own, list(map(Member.of, members)), plugins)
+            self._opening = Opening(
+                node_from_record(node), own, list(map(Member.of, members)), plugins
+            )
             if invitation := self._opening.invitation():
                 return invitation
         if not self._opening:
             raise Error("no run is open")
         self._node = opened = Node(self._opening)
-        is_strict = opened.identity["run"]["strict"]
+        is_strict = opened.identity.run.is_strict
         return opened.places() | {"problem": messages(opened.problems, is_strict)}
 
     def _answer_for(self, node: Keeper, kind: bytes, request: Record) -> Json | bytes:
         match kind:
             case protocol.START if isinstance(node, Node):
-                _prepare_output(node.identity["run"], request)
-                node.identity["node"] = request.number("node")
-                node.start(_aligned_clock(request), request.all("shown"))
+                _prepare_output(node.identity.run, request)
+                node.identity = node.identity._replace(number=request.number("node"))
+                node.start(
+                    _aligned_clock(request), map(setup_problem, request.all("shown")), is_shown=True
+                )
             case protocol.DOMAINS if isinstance(node, Node):
                 return bgq_domains.reading(node.recording)
             case protocol.STOP:
@@ -157,23 +161,23 @@ class Service:
         return {}
 
 
-def _prepare_output(run: Json, request: Record) -> None:
+def _prepare_output(run: RunInfo, request: Record) -> None:
     if request.number("owns_output"):
-        output_path.move_earlier_file(run["output"])
-    if run["output"] and len(names := request.all("name")) > 1:
-        staging.save_note(staging.of(run), staging.NAMES, "\n".join(names))
+        output_path.move_earlier_file(run.output)
+    if run.output and len(names := request.all("name")) > 1:
+        staging.save_note(run.staging_folder, staging.NAMES, "\n".join(names))
 
 
-def _aligned_clock(times: Record) -> Json:
+def _aligned_clock(times: Record) -> NodeClock:
     """The run's origin on this node's clock, and how this node's wall clock differs."""
     origin_ns = times.number("origin_ns") + times.number("offset_ns")
     since_ns = times.number("monotonic_ns") - origin_ns
-    return {
-        "origin_ns": origin_ns,
-        "origin_unix_s": times.number("origin_unix_ns") * 1e-9,
-        "offset_s": (times.number("unix_ns") - since_ns - times.number("origin_unix_ns")) * 1e-9,
-        "error_s": times.number("error_ns") * 1e-9,
-    }
+    return NodeClock(
+        origin_ns=origin_ns,
+        origin_unix_s=times.number("origin_unix_ns") * 1e-9,
+        offset_s=(times.number("unix_ns") - since_ns - times.number("origin_unix_ns")) * 1e-9,
+        error_s=times.number("error_ns") * 1e-9,
+    )
 
 
 def _nameless_file(data: bytes, spool: str) -> int:

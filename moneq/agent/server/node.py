@@ -1,7 +1,7 @@
 """A node's part in a run: finding its sensors, recording, and taking checkpoints."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 
 from moneq.agent import processes
@@ -13,10 +13,11 @@ from moneq.agent.saving import via_mpi
 from moneq.agent.saving.checkpoints import Checkpoints
 from moneq.agent.saving.spool_owner import Keeper
 from moneq.agent.server.handshake import Introduction, Member
-from moneq.common.diagnostics import Diagnostic, setup_problem
+from moneq.common.diagnostics import Code, Diagnostic, setup_problem
 from moneq.common.errors import Error, cause
 from moneq.common.protocol import Json
 from moneq.store import staging
+from moneq.store.run_info import NodeClock, NodeInfo
 
 MOST_RANKS = 4096
 # Clocks for latecomers, and for the programs under `moneq run`. They cost nothing until claimed.
@@ -33,7 +34,7 @@ class Opening:
 
     def __init__(
         self,
-        identity: Json,
+        identity: NodeInfo,
         own: Introduction,
         members: Sequence[Member],
         plugins: Mapping[str, str],
@@ -43,8 +44,9 @@ class Opening:
                 f"a node can have {MOST_RANKS} ranks, and this one has {len(members)}. Initialize "
                 "on a communicator with fewer"
             )
+        if own.facts.text("is_unjoined"):
+            identity = identity.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _UNJOINED))
         self.identity, self.introduction, self.members = identity, own, members
-        identity["doubts"] += [_UNJOINED] * bool(own.facts.text("is_unjoined"))
         pids = [member.pid for member in members]
         self.ranks = {index: processes.Rank(pid) for index, pid in enumerate(pids)}
         self.has_chosen_cpus = processes.take_cpu_set(pids, own.settings.agent_cpus)
@@ -78,13 +80,15 @@ class Node(Keeper):
     def __init__(self, opening: Opening, expects_more: bool = False) -> None:
         own = opening.introduction
         identity, ranks = opening.identity, opening.ranks
-        identity["is_wrapped"] = own.is_wrapper
+        identity = identity._replace(is_wrapped=own.is_wrapper)
         self._views = [member.view for member in opening.members]
         self._checkpoints: Checkpoints | None = None
-        self._shown = own.facts.all("shown")
+        self._shown = [
+            setup_problem(text)._replace(is_shown=True) for text in own.facts.all("shown")
+        ]
         self.survey = opening.conclude()
         self.problems = list(_problems(opening, self.survey))
-        name = f"moneq-{identity['run']['id']}-{min(identity['ranks'])}"
+        name = f"moneq-{identity.run.id}-{min(identity.ranks)}"
         spares = _SPARE_RANKS + len(ranks) if expects_more or own.is_wrapper else 0
         self.recording = recorder.prepare(
             self.survey.sources, own.settings, len(ranks), name, self.problems, spares
@@ -100,11 +104,13 @@ class Node(Keeper):
     def places(self) -> Json:
         return {"clocks": self.recording.clocks_path, "spool": self.recording.folder}
 
-    def start(self, clock: Json, shown: list[str]) -> None:
-        self.identity.update(clock=clock, shown=self._shown + shown)
-        run, place = self.identity["run"], os.path.dirname(self.recording.folder)
-        if run["output"] and self.identity["node"] == 0 and place not in spool.USUAL_PLACES:
-            staging.save_note(staging.of(run), staging.SPOOL_PLACE, place)
+    def start(self, clock: NodeClock, problems: Iterable[Diagnostic], is_shown: bool) -> None:
+        """Takes the first sample. `is_shown` if a rank prints the `problems` of Initialize."""
+        found = (setup_problem(one.message())._replace(is_shown=is_shown) for one in problems)
+        self.identity = self.identity._replace(clock=clock).with_diagnostics(*self._shown, *found)
+        run, place = self.identity.run, os.path.dirname(self.recording.folder)
+        if run.output and self.identity.number == 0 and place not in spool.USUAL_PLACES:
+            staging.save_note(run.staging_folder, staging.SPOOL_PLACE, place)
         self.recording.start()
         self.write_manifest()
 
@@ -116,9 +122,9 @@ class Node(Keeper):
             orphans,
         )
 
-        if self.identity["run"]["output"]:
+        if self.identity.run.output:
             self._checkpoints = Checkpoints(self.identity, self._checkpoint)
-            if self.identity["node"] == 0:
+            if self.identity.number == 0:
                 via_mpi.preload()
         orphans.sweep(self.recording.folder)
 
@@ -131,8 +137,10 @@ class Node(Keeper):
             f"the node's data ends at its last checkpoint, after {bundler.duration_s:.4g} s. Its "
             "spool may have more: run `moneq recover` on that node."
         )
-        notes = self.ending() if has_ended else {"shortcomings": [shortcoming]}
-        return bundler.bundle(notes, has_timelines or has_ended)
+        notes = (
+            self.ending() if has_ended else [Diagnostic(Code.UNFINISHED, shortcoming, "checkpoint")]
+        )
+        return bundler.build(notes, has_timelines or has_ended)
 
     def admit(self, member: Member) -> int:
         """Adds a rank that has come after the start. Returns the index of its clocks."""
@@ -142,17 +150,20 @@ class Node(Keeper):
             try:
                 source.reader.follow(member.pid)
             except OSError as error:
-                self.identity["doubts"].append(
+                self._warn_of_late_rank(
                     f"{source.sensor.name} lacks a rank that came late ({cause(error)})."
                 )
         has_gpus = any(source.sensor.kind == "gpu" for source in self.survey.sources)
         if has_gpus and member.view not in self._views:
-            self.identity["doubts"].append(
+            self._warn_of_late_rank(
                 "a rank called Initialize too late for its own GPUs to be counted. Call it "
                 "before any long work."
             )
         self.write_manifest()
         return index
+
+    def _warn_of_late_rank(self, text: str) -> None:
+        self.identity = self.identity.with_diagnostics(Diagnostic(Code.LATE_RANK, text))
 
     def stop(self) -> bytes:
         self.recording.stop()
@@ -175,7 +186,7 @@ def _problems(opening: Opening, survey: Survey) -> Iterator[Diagnostic]:
             "allocation.",
             "the agent shares the job's CPUs",
         )
-    is_strict = opening.identity["run"]["strict"]
+    is_strict = opening.identity.run.is_strict
     if not survey.in_total:
         yield setup_problem(
             "no power sensor can be read, so no energy is recorded. Add estimate to "

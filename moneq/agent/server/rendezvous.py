@@ -4,7 +4,6 @@ The first posts its description in a hidden folder beside the output, and the ot
 Each signs the run's roll. The notice comes down once the roll holds every rank.
 """
 
-import json
 import os
 import time
 import zlib
@@ -12,11 +11,12 @@ from contextlib import suppress
 
 from moneq.agent import processes
 from moneq.backends.machine import list_folder
-from moneq.common import files, private_files
+from moneq.common import files, private_files, typed_json
 from moneq.common.errors import Error, cause
-from moneq.common.protocol import Json, Record
+from moneq.common.protocol import Record
 from moneq.store import node_registry, staging
-from moneq.store.node_registry import Signature
+from moneq.store.node_registry import NodeEntry
+from moneq.store.run_info import RunInfo
 
 # A run whose roll is short stays open at least this long, and takes newcomers at most this long.
 _SHORTEST_OPEN_S = 5.0
@@ -24,13 +24,13 @@ _LONGEST_OPEN_S = 600.0
 _TRIES = 8
 
 
-def signature(ranks: int, sysroot: str) -> Signature:
-    return Signature(ranks, _digest([*processes.machine(), os.path.realpath(sysroot)]))
+def signature(ranks: int, sysroot: str) -> NodeEntry:
+    return NodeEntry(ranks, _digest([*processes.machine(), os.path.realpath(sysroot)]))
 
 
-def enrol(own: Json, facts: Record, node: int, signed: Signature) -> Json:
+def enrol(own: RunInfo, facts: Record, node: int, signed: NodeEntry) -> RunInfo:
     """Returns the run that this node has joined, which is `own` if it was the first."""
-    board = os.path.join(os.path.dirname(own["output"]), f".moneq-{_job_key(facts)}")
+    board = os.path.join(os.path.dirname(own.output), f".moneq-{_job_key(facts)}")
     try:
         private_files.refuse_planted(board)
         for _ in range(_TRIES):
@@ -39,7 +39,7 @@ def enrol(own: Json, facts: Record, node: int, signed: Signature) -> Json:
                 if run := _join(os.path.join(board, str(number)), node, signed):
                     return run
             notice = os.path.join(board, str(max(numbers, default=0) + 1))
-            if run := _post(own | {"nodes": 0, "notice": notice}, node, signed):
+            if run := _post(own._replace(descriptor_path=notice), node, signed):
                 return run
         raise OSError(0, "other agents keep changing it")
     except OSError as error:
@@ -49,44 +49,44 @@ def enrol(own: Json, facts: Record, node: int, signed: Signature) -> Json:
         ) from None
 
 
-def has_twin(run: Json, node: int, signed: Signature) -> bool:
+def has_twin(run: RunInfo, node: int, signed: NodeEntry) -> bool:
     with suppress(OSError):
-        others = node_registry.signatures(staging.of(run)).items()
+        others = node_registry.entries(run.staging_folder).items()
         return any(number != node and other.machine == signed.machine for number, other in others)
     return False
 
 
-def withdraw(run: Json, node: int, signed: Signature) -> None:
+def withdraw(run: RunInfo, node: int, signed: NodeEntry) -> None:
     """For a node that will save nothing, so that the others do not wait for it."""
     with suppress(OSError):
-        node_registry.withdraw(staging.of(run), node, signed)
-        os.rmdir(staging.of(run))
+        node_registry.unregister(run.staging_folder, node, signed)
+        os.rmdir(run.staging_folder)
         close(run)
 
 
-def may_grow(run: Json) -> bool:
+def may_grow(run: RunInfo) -> bool:
     """A short run can end on one node before it has begun on another."""
     return _age_s(run) < _SHORTEST_OPEN_S and not _is_full(run)
 
 
-def close(run: Json) -> None:
+def close(run: RunInfo) -> None:
     with suppress(OSError, ValueError):
-        if _read(run["notice"])["id"] == run["id"]:  # A later run may have the number by now.
-            os.unlink(run["notice"])
+        if _read(run.descriptor_path).id == run.id:  # A later run may have the number by now.
+            os.unlink(run.descriptor_path)
     with suppress(OSError):
-        os.rmdir(os.path.dirname(run["notice"]))
+        os.rmdir(os.path.dirname(run.descriptor_path))
 
 
-def _join(notice: str, node: int, signed: Signature) -> Json | None:
+def _join(notice: str, node: int, signed: NodeEntry) -> RunInfo | None:
     try:
         run = _read(notice)
     except (FileNotFoundError, ValueError):
         return None
     with suppress(FileNotFoundError):
-        if node in staging.saved_nodes(staging.of(run)):  # It is this node's previous run.
+        if node in staging.saved_nodes(run.staging_folder):  # It is this node's previous run.
             return None
-        if _age_s(run) < _LONGEST_OPEN_S and node not in node_registry.signatures(staging.of(run)):
-            node_registry.sign(staging.of(run), node, signed, os.uname().nodename)
+        if _age_s(run) < _LONGEST_OPEN_S and node not in node_registry.entries(run.staging_folder):
+            node_registry.register(run.staging_folder, node, signed, os.uname().nodename)
             if _is_full(run):
                 close(run)
             return run
@@ -94,38 +94,38 @@ def _join(notice: str, node: int, signed: Signature) -> Json | None:
     return None
 
 
-def _post(run: Json, node: int, signed: Signature) -> Json | None:
-    run["origin_unix_s"] = time.time()
-    draft = os.path.join(staging.of(run), "notice")
-    private_files.make_folder(staging.of(run))
+def _post(run: RunInfo, node: int, signed: NodeEntry) -> RunInfo | None:
+    run = run._replace(origin_unix_s=time.time())
+    draft = os.path.join(run.staging_folder, "notice")
+    private_files.make_folder(run.staging_folder)
     try:
-        node_registry.sign(staging.of(run), node, signed, os.uname().nodename)
+        node_registry.register(run.staging_folder, node, signed, os.uname().nodename)
         with open(draft, "x") as file:
-            json.dump(run, file)
+            file.write(typed_json.dumps(run))
         with suppress(FileNotFoundError):  # Another agent has just removed the empty board.
-            os.makedirs(os.path.dirname(run["notice"]), 0o700, exist_ok=True)
-            if files.move_if_free(draft, run["notice"]):
+            os.makedirs(os.path.dirname(run.descriptor_path), 0o700, exist_ok=True)
+            if files.move_if_free(draft, run.descriptor_path):
                 return run
     except OSError:
-        files.remove_folder(staging.of(run))
+        files.remove_folder(run.staging_folder)
         raise
-    files.remove_folder(staging.of(run))
+    files.remove_folder(run.staging_folder)
     return None
 
 
-def _read(notice: str) -> Json:
+def _read(notice: str) -> RunInfo:
     with open(notice, "rb") as file:
         if os.fstat(file.fileno()).st_uid != os.geteuid():  # It says where this agent will write.
             raise OSError(0, "it belongs to another user")
-        return dict(json.load(file))
+        return typed_json.loads(RunInfo, file.read())
 
 
-def _age_s(run: Json) -> float:
-    return abs(time.time() - float(run["origin_unix_s"]))
+def _age_s(run: RunInfo) -> float:
+    return abs(time.time() - (run.origin_unix_s or 0.0))
 
 
-def _is_full(run: Json) -> bool:
-    return 0 < int(run["ranks"]) <= node_registry.signed_ranks(staging.of(run))
+def _is_full(run: RunInfo) -> bool:
+    return 0 < run.ranks <= node_registry.registered_ranks(run.staging_folder)
 
 
 def _job_key(facts: Record) -> str:

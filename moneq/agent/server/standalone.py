@@ -10,9 +10,9 @@ from moneq.agent.server.handshake import Introduction, Member
 from moneq.agent.server.listener import Caller, Door, job_size
 from moneq.agent.server.node import Node, Opening
 from moneq.backends import entry_points
-from moneq.common.diagnostics import Diagnostic, messages, setup_problem
+from moneq.common.diagnostics import Code, Diagnostic, messages, setup_problem
 from moneq.common.protocol import Json, Record
-from moneq.store import bundle
+from moneq.store.run_info import NodeClock, RunInfo, node_to_record, this_node
 
 # Which GPUs are the job's depends on all its ranks. But a program may call Initialize on only
 # some, so the run starts without the rest once none has come for this long.
@@ -78,15 +78,16 @@ class Host:
             return None
 
         signed = rendezvous.signature(self._door.local_size or len(members), own.settings.sysroot)
-        is_whole_job = signed.ranks == described["ranks"] or not described["output"]
+        is_whole_job = signed.ranks == described.ranks or not described.output
         number = 0 if is_whole_job else min(member.rank for member in members)
-        run: Json = described | {"nodes": 1}
+        run = described._replace(nodes=1)
         if not is_whole_job:
             run = rendezvous.enrol(described, own.facts, number, signed)
-        identity = bundle.node_identity(run, number, [member.rank for member in members])
+        identity = this_node(run, number, [member.rank for member in members])
         if not is_whole_job:
-            identity["signature"] = signed
-            identity["doubts"] += [_TWINS] * rendezvous.has_twin(run, number, signed)
+            identity = identity._replace(entry=signed)
+            if rendezvous.has_twin(run, number, signed):
+                identity = identity.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _TWINS))
         node = None
         try:
             node = self._prepare(
@@ -96,8 +97,8 @@ class Host:
             if not node and not is_whole_job:
                 rendezvous.withdraw(run, number, signed)
         if node:
-            if run["id"] == described["id"]:
-                output_path.move_earlier_file(run["output"])
+            if run.id == described.id:
+                output_path.move_earlier_file(run.output)
             self._start(node, present, problems)
         return node
 
@@ -135,17 +136,16 @@ class Host:
             caller.reply(self._welcome | answer | {"speaks": caller is _lowest(present)})
 
     def _start(self, node: Node, present: list[Caller], problems: list[Diagnostic]) -> None:
-        run = node.identity["run"]
+        run = node.identity.run
         # Only the node of rank 0 prints, or each of thousands would. The summary has the rest.
-        speaks = node.identity["node"] == 0
-        node.identity["unshown"] = [] if speaks else messages(problems)
-        node.start(_clock(run), messages(problems) if speaks else [])
+        speaks = node.identity.number == 0
+        node.start(_clock(run), problems, is_shown=speaks)
         notes = list(_introduction_of(_lowest(present)).notes)
         if self._door.is_open:
             notes.append(_late_start(len(present), self._door.local_size))
         self._welcome |= handshake.for_ranks(run) | node.places()
-        if run["nodes"] != 1:  # For the notice that ranks leave if this agent dies.
-            self._welcome |= bundle.as_told(node.identity)
+        if run.nodes != 1:  # For the notice that ranks leave if this agent dies.
+            self._welcome |= node_to_record(node.identity)
         first = {"is_monitor": True, "speaks": speaks, "problem": messages(problems), "note": notes}
         lowest = _lowest(present)
         for index, caller in enumerate(present):
@@ -184,14 +184,14 @@ def _late_start(present: int, expected: int | None) -> str:
     )
 
 
-def _clock(run: Json) -> Json:
+def _clock(run: RunInfo) -> NodeClock:
     """With no MPI to compare clocks through, nodes go by their wall clocks."""
     monotonic_ns, unix_s = time.monotonic_ns(), time.time()
-    origin_unix_s = run.get("origin_unix_s", unix_s)
-    error_s = 0.0 if run["nodes"] == 1 else math.nan
-    return {
-        "origin_ns": monotonic_ns - round((unix_s - origin_unix_s) * 1e9),
-        "origin_unix_s": origin_unix_s,
-        "offset_s": error_s,
-        "error_s": error_s,
-    }
+    origin_unix_s = run.origin_unix_s or unix_s
+    error_s = 0.0 if run.nodes == 1 else math.nan
+    return NodeClock(
+        origin_ns=monotonic_ns - round((unix_s - origin_unix_s) * 1e9),
+        origin_unix_s=origin_unix_s,
+        offset_s=error_s,
+        error_s=error_s,
+    )

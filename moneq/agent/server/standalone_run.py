@@ -7,6 +7,7 @@ from moneq.agent.server.handshake import Member
 from moneq.agent.server.listener import Caller, Door
 from moneq.agent.server.node import Node
 from moneq.common import protocol
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
 from moneq.common.protocol import Json, Record
 
@@ -69,10 +70,11 @@ class Attendant:
         node = self._node
         came, expected = len(node.ranks), self._door.local_size or 0
         if came < expected:
-            node.identity["shortcomings"] = [
+            text = (
                 f"only {came} of the node's {expected} processes called Initialize. The others' "
                 "own GPUs and CPU time are left out. Call it in all of them."
-            ]
+            )
+            node.identity = node.identity.with_diagnostics(Diagnostic(Code.RANKS_ABSENT, text))
         # A rank detaches before it says so, and the last one must be there to hear the outcome.
         deadline = time.monotonic() + _REVIEW_S
         node.recording.stop()

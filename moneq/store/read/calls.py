@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
+from moneq.store.read.hdf5 import read_table
 from moneq.store.read.run import Run, Table, reopened
 
 
 def read_calls(run: Run, start: int, end: int) -> Table:
     with reopened(run) as file:
-        calls: Table = file["calls"][start:end]
-        if np.any((calls["region"] < 0) | (calls["region"] >= len(run.regions))):
-            raise ValueError("calls refers to a row that regions lacks")
-        return calls
+        return read_table(file, "calls", slice(start, end))
 
 
 def call_slabs(run: Run, size: int) -> Iterator[Table]:

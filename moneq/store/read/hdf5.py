@@ -2,16 +2,16 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
 from moneq.common.errors import Error, cause
 from moneq.store import schema
+from moneq.store.read.arrays import Table, table
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NOT_OURS = "is not a moneq file. Give the .h5 file that Finalize wrote."
@@ -38,20 +38,31 @@ def opened(path: str) -> Iterator[h5py.File]:
         ) from None
 
 
-def read_table(file: h5py.File, name: str) -> NDArray[np.void]:
-    """A table as a structured array, with its text as `str`."""
-    columns = schema.TABLES[name]
-    stored = file[name][()]
-    dtype = [(c.name, "O" if c.type == schema.TEXT else c.type) for c in columns]
-    table = np.empty(len(stored), dtype)
+def read_attributes(file: h5py.File) -> schema.Attributes:
+    """Reads the root's attributes. One that is newer than the file has its default."""
+    stored = _stored(file, schema.ATTRIBUTES)
+    return schema.Attributes(**{c.name: type(c.default)(file.attrs[c.name]) for c in stored})
+
+
+def read_table(file: h5py.File, name: str, part: slice = slice(None)) -> Table:
+    """Reads a table, or a part of it. A column that is newer than the file has its default."""
+    if not (columns := _stored(file, schema.TABLES[name])):
+        return table(name, 0)
+    stored = file[name][part]
+    rows = table(name, len(stored))
     for column in columns:
         values: Any = stored[column.name]
         if column.type == schema.TEXT:
             values = [bytes(text).decode(errors="replace") for text in values]
         elif column.row_of and np.any((values < 0) | (values >= len(file[column.row_of]))):
             raise ValueError(f"{name} refers to a row that {column.row_of} lacks")
-        table[column.name] = values
-    return table
+        rows[column.name] = values
+    return rows
+
+
+def _stored(file: h5py.File, columns: Sequence[schema.Column]) -> list[schema.Column]:
+    """Returns those of the columns that the file's format version has."""
+    return [c for c in columns if c.since == 1 or c.since <= file.attrs["format_version"]]
 
 
 def _open(path: str, stack: ExitStack) -> h5py.File:

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 from moneq.common.errors import Error
 from moneq.common.extras import needed_for
 from moneq.store import summary
-from moneq.store.read.hdf5 import opened, read_table
+from moneq.store.read.arrays import Table as Table
+from moneq.store.read.hdf5 import opened, read_attributes, read_table
 
 if TYPE_CHECKING:
     import pandas
-
-Table = NDArray[np.void]
 
 
 @dataclass(frozen=True, eq=False)  # No tuple, since unpacking would fix the number of its fields.
@@ -36,24 +35,20 @@ class Timeline:
 
 
 class Run:
-    """Sums are read at once. The larger tables and the samples are read when first used."""
+    """A run's file. Sums are read at once, and the larger tables and samples when first used."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         given = os.fsdecode(path)
         self.path = os.path.abspath(given)
         with opened(given) as file:
-            facts = file.attrs
-            self.run_id = str(facts["run_id"])
-            self.command = str(facts["command"])
-            self.settings: dict[str, Any] = json.loads(facts["settings"])
-            self.ranks = int(facts["ranks"])
-            self.complete = bool(facts["complete"])
-            self.estimated = bool(facts["estimated"])
-            self.missing = [kind for kind in str(facts["missing"]).split(",") if kind]
-            self.start_unix_s = float(facts["start_unix_s"])
-            self.duration_s = float(facts["duration_s"])
-            self.energy_j = float(facts["energy_j"])
-            self.untagged_j = float(facts["untagged_j"])
+            attributes = read_attributes(file)
+            self.run_id, self.command = attributes.run_id, attributes.command
+            self.settings: dict[str, Any] = json.loads(attributes.settings)
+            self.ranks = attributes.ranks
+            self.complete, self.estimated = attributes.complete, attributes.estimated
+            self.missing = [kind for kind in attributes.missing.split(",") if kind]
+            self.start_unix_s, self.duration_s = attributes.start_unix_s, attributes.duration_s
+            self.energy_j, self.untagged_j = attributes.energy_j, attributes.untagged_j
             self.by_kind_j: dict[str, float] = dict(read_table(file, "kinds").tolist())
             self.warnings: list[str] = read_table(file, "warnings")["text"].tolist()
             self.regions = read_table(file, "regions")
@@ -93,7 +88,7 @@ class Run:
         return self._table("streams")
 
     def timeline(self, sensor: str, node: int = 0) -> Timeline:
-        """The samples of a sensor, named as `package-0` or as `powercap/package-0`."""
+        """Returns the samples of a sensor, named as `package-0` or as `powercap/package-0`."""
         described = self._sensor(sensor, node)
         streams = self.streams
         own = (streams["node"] == node) & (streams["timeline"] == described["timeline"])
@@ -106,7 +101,7 @@ class Run:
         return Timeline(unit, time_s, value, power_of(unit, time_s, value, peak), peak, gaps)
 
     def to_pandas(self, table: str = "samples") -> "pandas.DataFrame":
-        """`samples`, `regions`, `nodes` or another table, with names in place of row numbers."""
+        """Returns `samples`, `regions` or another table, with names in place of row numbers."""
         with needed_for("Run.to_pandas"):
             import pandas
 
@@ -132,6 +127,7 @@ class Run:
 
 @contextmanager
 def reopened(run: Run) -> Iterator[h5py.File]:
+    """Opens the run's file again, and raises Error if another run has taken its name."""
     with opened(run.path) as file:
         if file.attrs["run_id"] != run.run_id:
             raise Error(f"{run.path} now holds another run. Load this one from its numbered name.")
@@ -139,7 +135,7 @@ def reopened(run: Run) -> Iterator[h5py.File]:
 
 
 def read_rows(run: Run, timeline: int, rows: slice, columns: int | slice) -> list[NDArray[Any]]:
-    """Their `time_s`, `value`, `peak` and `gaps`."""
+    """Reads the `time_s`, `value`, `peak` and `gaps` of some rows of a timeline."""
     with reopened(run) as file:
         group = file[f"timelines/{timeline}"]
         cells = [group[name][rows, columns] for name in ("value", "peak", "gaps")]
@@ -149,6 +145,7 @@ def read_rows(run: Run, timeline: int, rows: slice, columns: int | slice) -> lis
 def power_of(
     unit: str, time_s: NDArray[np.float64], value: NDArray[np.float64], peak: NDArray[np.float32]
 ) -> NDArray[np.float64]:
+    """Returns each row's mean power, or NaN for a sensor of something else."""
     if unit == "W":
         return value.copy()
     power_w = np.full(len(value), np.nan)

@@ -17,10 +17,12 @@ _BATCH_CELLS = 2**18
 class Series(NamedTuple):
     """One sensor on one node."""
 
-    sensor: dict[str, Any]  # Its row of `Run.sensors`.
+    number: int  # In `Run.sensors`.
+    sensor: dict[str, Any]  # That row.
     counted: bool
     estimated: bool
     is_merged: bool  # Its rows are means of several samples.
+    row_s: float  # The time that a row is meant to cover.
     timeline: Timeline
     energy_j: Floats  # Since the good row before. NaN where that is unknown, or is no energy.
 
@@ -29,7 +31,7 @@ class Series(NamedTuple):
         return f"{self.sensor['backend']}/{self.sensor['name']}"
 
     def joules_so_far(self) -> tuple[NDArray[np.intp], Floats]:
-        """The rows at which that is known, and what it is there. Empty if it has no energy."""
+        """Returns the rows at which the joules since the start are known, and those joules."""
         is_measured = ~np.isnan(self.energy_j)
         rows = np.flatnonzero((is_measured | ~np.isnan(self.timeline.value)) & is_measured.any())
         if len(rows) and is_measured[rows[0]]:  # A merged row, whose joules began before it.
@@ -44,13 +46,14 @@ class Node(NamedTuple):
 
 
 def node_names(run: Run) -> list[str]:
-    """Nodes that share a host's name also get their numbers, so that no two are taken for one."""
+    """Returns a distinct name for each node. Those that share a host's get their numbers too."""
     names = run.nodes["name"].tolist()
     uses = Counter(names)
     return [name if uses[name] == 1 else f"{name}#{number}" for number, name in enumerate(names)]
 
 
 def by_node(run: Run) -> Iterator[Node]:
+    """Yields the nodes in order. It reads a batch of them at a time."""
     names, is_estimated = node_names(run), run.nodes["estimated"].tolist()
     sensors = [
         dict(zip(run.sensors.dtype.names or (), row, strict=True)) for row in run.sensors.tolist()
@@ -60,17 +63,18 @@ def by_node(run: Run) -> Iterator[Node]:
     edges = np.flatnonzero(np.diff(np.cumsum(cells) // _BATCH_CELLS)) + 1
     for batch in np.split(np.arange(len(names)), edges):
         sums = _keyed(run.node_sensors, batch, "sensor", ["counted", "energy_j"])
-        strides = _keyed(run.streams, batch, "timeline", ["samples_per_row"])
+        rates = _keyed(run.streams, batch, "timeline", ["samples_per_row", "interval_s"])
         found = defaultdict(list)
         for stream in samples(run, batch.tolist()):
             for column, number in enumerate(stream.sensors.tolist()):
                 node, sensor, timeline = stream.node, sensors[number], stream.timeline(column)
                 counted, total_j = sums[node, number]
                 estimated = sensor["backend"] == "estimate" or (counted and is_estimated[node])
-                is_merged = strides[node, sensor["timeline"]][0] > 1
+                per_row, interval_s = rates[node, sensor["timeline"]]
+                is_merged, row_s = per_row > 1, per_row * interval_s
                 energy_j = _row_energies(timeline, is_merged, total_j)
                 found[node].append(
-                    Series(sensor, counted, estimated, is_merged, timeline, energy_j)
+                    Series(number, sensor, counted, estimated, is_merged, row_s, timeline, energy_j)
                 )
         yield from (Node(node, names[node], found[node]) for node in batch.tolist())
 
@@ -83,7 +87,7 @@ def _keyed(
 
 
 def _row_energies(timeline: Timeline, is_merged: bool, total_j: float) -> Floats:
-    """They add up to `total_j`, which the sampler summed from every single sample."""
+    """Returns each row's joules, scaled to `total_j`, which is the sum of every single sample."""
     time_s, value = timeline.time_s, timeline.value
     energy_j = np.full(len(value), np.nan)
     good = np.flatnonzero(~np.isnan(value))

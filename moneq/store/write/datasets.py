@@ -6,21 +6,19 @@ from typing import Any
 
 import h5py
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from moneq.common.errors import Error
 from moneq.common.protocol import Bytes
-from moneq.store import bundle
-from moneq.store.schema import ALL_TABLES, TABLES, TEXT
+from moneq.store.schema import TABLES, TEXT
 
-_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2**12, 2**20
+_MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 2**12, 2**20
 _SUM_COLUMNS = 512
 _TEXT = h5py.string_dtype()
 _TEXT_TYPE = h5py.h5t.py_create(_TEXT, logical=True)
 
 
 def to_utf8(text: str) -> bytes:
-    """A path or an argument that was not valid text keeps its bytes as escapes."""
+    """Encodes text. A path or an argument that was not valid text keeps its bytes as escapes."""
     return text.encode(errors="backslashreplace")
 
 
@@ -28,12 +26,11 @@ def to_attribute(text: str) -> str:
     return to_utf8(text).decode().replace("\0", "\\x00")
 
 
-def little_endian(data: Bytes, dtype: np.dtype[Any], byte_order: str) -> Bytes:
-    return data if byte_order == "<" else np.frombuffer(data, dtype).byteswap().tobytes()
-
-
 def fletcher32(data: Bytes) -> bytes:
-    """As HDF5's filter appends it. That one is slower."""
+    """Returns the checksum that HDF5's filter appends to a chunk, and verifies on each read.
+
+    That filter takes over twice as long, which would add a fifth to a large job's Finalize.
+    """
     padding = -len(data) % (2 * _SUM_COLUMNS)
     padded = b"".join((data, bytes(padding))) if padding else data
     words = np.frombuffer(padded, "<u2").reshape(-1, _SUM_COLUMNS)
@@ -48,7 +45,10 @@ def fletcher32(data: Bytes) -> bytes:
 
 
 class GrowingArray:
-    """It holds no HDF5 object between writes, since a job may have thousands of these."""
+    """A dataset that rows are appended to.
+
+    It holds no HDF5 object between writes, since a job may have thousands of these.
+    """
 
     def __init__(
         self,
@@ -82,11 +82,11 @@ class GrowingArray:
                 start, data = start + count, data[size:]
 
     def grow(self, rows: int, is_last: bool) -> h5py.h5d.DatasetID | None:
-        """By rows of zeros, which take no room. Returns the dataset if it has new rows."""
+        """Appends rows of zeros, which take no room. Returns the dataset if it has new rows."""
         dataset = None
         if not self._chunk_rows and (rows or is_last):
             dataset = self._create(
-                rows if is_last else max(rows, _SMALLEST_CHUNK_BYTES // self.row_bytes)
+                rows if is_last else max(rows, _MIN_CHUNK_BYTES // self.row_bytes)
             )
         if not rows:
             return None
@@ -96,8 +96,8 @@ class GrowingArray:
         return dataset
 
     def _create(self, rows: int) -> h5py.h5d.DatasetID:
-        """Through h5py's low level, as its high level would be a third of a small Finalize."""
-        self._chunk_rows = max(min(rows, _LARGEST_CHUNK_BYTES // self.row_bytes), 1)
+        """Uses h5py's low level, as its high level would be a third of a small Finalize."""
+        self._chunk_rows = max(min(rows, _MAX_CHUNK_BYTES // self.row_bytes), 1)
         layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         layout.set_chunk((self._chunk_rows, *self._row_shape))
         layout.set_obj_track_times(False)
@@ -136,73 +136,17 @@ def table_array(file: h5py.File, name: str, text_widths: Sequence[int] = ()) -> 
     return GrowingArray(file, name, dtype, [column.unit for column in columns])
 
 
-class Table:
-    """One of the schema's short tables. It is written at the end, when its widths are known."""
-
-    def __init__(self, file: h5py.File, name: str) -> None:
-        self._file, self._name = file, name
-        self._columns = [column.name for column in TABLES[name]]
-        self._rows: list[tuple[Any, ...]] = []
-
-    def add(self, values: dict[str, Any]) -> None:
-        """Takes a value for each column, and ignores others."""
-        self._rows.append(tuple(map(values.__getitem__, self._columns)))
-
-    def close(self) -> None:
-        texts = [i for i, column in enumerate(TABLES[self._name]) if column.type == TEXT]
-        columns = [[row[i] for row in self._rows] for i in range(len(self._columns))]
-        widths = [1] * len(columns)
-        for i in texts:
-            columns[i] = list(map(to_utf8, columns[i]))
-            widths[i] = max([1, *map(len, columns[i])])
-        array = table_array(self._file, self._name, widths)
-        rows = np.empty(len(self._rows), array.dtype)
-        for name, values in zip(self._columns, columns, strict=True):
-            rows[name] = values
-        array.write([rows.tobytes()], is_last=True)
-
-
-class Numbering:
-    """For a batch of nodes: the file's number for each of their own sensors, or regions."""
-
-    def __init__(self) -> None:
-        self._numbers: list[int] = []
-        self._counts: list[int] = []
-
-    def add(self, numbers: Sequence[int]) -> None:
-        self._numbers += numbers
-        self._counts.append(len(numbers))
-
-    def translate(self, own: NDArray[Any], places: NDArray[Any], first_node: int) -> NDArray[Any]:
-        """`places` has the place in the batch of each one's node."""
-        counts = np.array(self._counts, int)
-        if len(wrong := places[(own < 0) | (own >= counts[places])]):
-            raise Error(f"on node {first_node + wrong[0]}, {bundle.DAMAGED}")
-        translated: NDArray[Any] = np.array(self._numbers, int)[
-            (np.cumsum(counts) - counts)[places] + own
-        ]
-        return translated
-
-
-class PackedRows:
-    """A table's rows as the nodes have packed them. Many nodes' are renumbered at once."""
-
-    def __init__(self, name: str) -> None:
-        self._dtype = np.dtype([(column.name, column.type) for column in ALL_TABLES[name]])
-        self._batch: list[Bytes] = []
-
-    def add(self, rows: Bytes, byte_order: str) -> None:
-        """Once for each node."""
-        self._batch.append(little_endian(rows, self._dtype, byte_order))
-
-    def take(self, first_node: int, numberings: dict[str, Numbering]) -> NDArray[np.void]:
-        counts = np.array(list(map(len, self._batch)), int) // self._dtype.itemsize
-        places = np.repeat(np.arange(len(counts)), counts)
-        data, self._batch = bytearray().join(self._batch), []
-        rows = np.frombuffer(data, self._dtype)
-        for column in rows.dtype.names or ():
-            if column == "node":
-                rows[column] = first_node + places
-            elif column in numberings:
-                rows[column] = numberings[column].translate(rows[column], places, first_node)
-        return rows
+def write_table(file: h5py.File, name: str, rows: Sequence[Sequence[Any]]) -> None:
+    """Writes a whole table, with each column of text as wide as its longest."""
+    columns = TABLES[name]
+    values = [[row[i] for row in rows] for i in range(len(columns))]
+    widths = [1] * len(columns)
+    for i, column in enumerate(columns):
+        if column.type == TEXT:
+            values[i] = list(map(to_utf8, values[i]))
+            widths[i] = max([1, *map(len, values[i])])
+    array = table_array(file, name, widths)
+    table = np.empty(len(rows), array.dtype)
+    for column, own in zip(columns, values, strict=True):
+        table[column.name] = own
+    array.write([table.tobytes()], is_last=True)

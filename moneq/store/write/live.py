@@ -7,21 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from moneq.common import private_files
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
 from moneq.common.files import parts_folder
 from moneq.store import staging
 from moneq.store.read.run import Run
 from moneq.store.write import merge
 
-_UNFINISHED = (
+_UNFINISHED = Diagnostic(
+    Code.UNFINISHED,
     "this is the latest checkpoint of a run that has not written its file. If its job has ended, "
-    "run `moneq recover`."
+    "run `moneq recover`.",
 )
 
 
 @contextmanager
 def latest(path: str, track: merge.Tracker = iter) -> Iterator[Run]:
-    """The file, or else a private merge of the checkpoints. The job's own files are only read."""
+    """Yields the file, or else a private merge of the checkpoints, which are only read."""
     output = os.path.realpath(path)
     if os.path.exists(output) or not (folders := _newest_first(output)):
         yield Run(path)
@@ -39,13 +41,13 @@ def _newest_first(output: str) -> list[str]:
 
 
 def _merge(parts: str, output: str, scratch: str, track: merge.Tracker) -> str:
-    """Empty if there is nothing to merge, or if the job has published its file meanwhile."""
+    """Returns the merged file, or "" if there is nothing or the job has published meanwhile."""
     draft = os.path.join(scratch, os.path.basename(output))
     try:
         private_files.check_folder(parts)
-        if not staging.pieces(parts):
+        if not staging.node_files(parts):
             return ""
-        published, _ = merge.write(parts, draft, track, scratch, _UNFINISHED)
+        published = merge.write(parts, draft, track, scratch, _UNFINISHED).published
     except (Error, OSError):
         if not os.path.exists(output):
             raise

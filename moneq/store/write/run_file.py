@@ -1,160 +1,154 @@
-"""A run's file that is put together from tables and samples, and not from bundles."""
+"""Writes a run's HDF5 file, a batch of rows at a time. Recorded and imported runs both use it."""
 
-import math
-import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import h5py
-import numpy as np
-from numpy.typing import NDArray
 
-from moneq.common import files
-from moneq.common.errors import Error, cause
+from moneq.common.diagnostics import Diagnostic
+from moneq.common.protocol import Bytes
 from moneq.store import schema
-from moneq.store.read.run import Run, Table, reopened
-from moneq.store.write import datasets
-from moneq.store.write.datasets import GrowingArray, to_attribute
+from moneq.store.read.arrays import Table
+from moneq.store.read.run import Run, reopened
+from moneq.store.schema import Attributes, KindRow, NodeRow, RegionRow, SensorRow, StreamRow
+from moneq.store.write.datasets import GrowingArray, table_array, to_attribute, write_table
 from moneq.store.write.sink import Sink
 
-_BATCH_BYTES = 2**22
+BATCH_BYTES = 2**23
 
 
-def table(name: str, count: int, /, **values: Any) -> Table:
-    """Rows as `Run` has them. A column that is not given is NaN, zero or empty."""
-    rows = _blank_row(name).repeat(count)
-    for column in values.keys() & (rows.dtype.names or ()):
-        rows[column] = values[column]
-    return rows
+class TimelineWriter:
+    """The samples of one set of sensors. Nodes that have the same ones follow each other in it."""
 
+    def __init__(
+        self, file: h5py.File, number: int, sensors: Sequence[SensorRow], first_sensor: int
+    ) -> None:
+        self.number, self.rows = number, 0
+        self.sensor_numbers = range(first_sensor, first_sensor + len(sensors))
+        group = f"timelines/{number}"
+        names = [to_attribute(f"{sensor.backend}/{sensor.name}") for sensor in sensors]
+        file.create_group(group).attrs["sensors"] = names
 
-@cache
-def _blank_row(name: str) -> Table:
-    columns = schema.TABLES[name]
-    blanks = tuple({schema.TEXT: "", "<f8": math.nan}.get(c.type, 0) for c in columns)
-    return np.array([blanks], [(c.name, "O" if c.type == schema.TEXT else c.type) for c in columns])
+        def array(name: str, units: list[str], width: int) -> GrowingArray:
+            dtype = schema.TIMELINE_ARRAYS[name]
+            return GrowingArray(file, f"{group}/{name}", dtype, units, width, name == "gaps")
 
-
-class Draft:
-    """It starts with the sensors and samples of `base`, under the same numbers."""
-
-    def __init__(self, file: h5py.File, base: Run | None) -> None:
-        self._file = file
-        self._batches: dict[GrowingArray, list[bytes]] = {}
-        self._batch_bytes = 0
-        self._texts: dict[str, datasets.Table] = {}
-        self._numbers: dict[str, GrowingArray] = {}
-        for name, columns in schema.TABLES.items():
-            if any(column.type == schema.TEXT for column in columns):
-                self._texts[name] = datasets.Table(file, name)
-            else:
-                units = [column.unit for column in columns]
-                self._numbers[name] = self._array(name, table(name, 0).dtype, units)
-        self._timelines: dict[int, list[GrowingArray]] = {}
-        self.timeline_rows: dict[int, int] = {}
-        self._sensors = 0
-        if not base:
-            file.create_group("timelines")
-            return
-        with reopened(base) as source:
-            source.copy("timelines", file)
-        self.add("sensors", base.sensors)
-        self.add("streams", base.streams)
-        self._sensors = len(base.sensors)
-
-    def add(self, name: str, rows: Table) -> None:
-        if name in self._numbers:
-            self._append(self._numbers[name], rows)
-            return
-        for row in rows.tolist():
-            self._texts[name].add(dict(zip(rows.dtype.names or (), row, strict=True)))
-
-    def add_timeline(self, sensors: Table) -> tuple[int, range]:
-        """Returns its number, and those of its sensors."""
-        number, width = len(self._file["timelines"]), len(sensors)
-        sensors["timeline"], sensors["column"] = number, range(width)
-        self.add("sensors", sensors)
-        self._sensors += width
-        name, units = f"timelines/{number}", sensors["unit"].tolist()
-        titles = [to_attribute("/".join(names)) for names in sensors[["backend", "name"]].tolist()]
-        self._file.create_group(name).attrs["sensors"] = titles
-        self.timeline_rows[number] = 0
-        self._timelines[number] = [
-            self._array(f"{name}/time_s", "<f8", ["s"]),
-            self._array(f"{name}/value", "<f8", units, width),
-            self._array(f"{name}/peak", "<f4", ["W" if u == "J" else u for u in units], width),
-            self._array(f"{name}/gaps", "<u4", [""] * width, width, True),
+        units = [to_attribute(sensor.unit) for sensor in sensors]
+        self._dense = [
+            array("time_s", ["s"], 0),
+            array("value", units, len(units)),
+            array("peak", ["W" if unit == "J" else unit for unit in units], len(units)),
         ]
-        return number, range(self._sensors - width, self._sensors)
+        self._gaps = array("gaps", [""] * len(units), len(units))
+        self._batch: list[Sequence[Bytes]] = []
 
-    def add_samples(self, timeline: int, arrays: Sequence[NDArray[Any]]) -> None:
-        """Its `time_s`, `value`, `peak` and `gaps`."""
-        self.timeline_rows[timeline] += len(arrays[0])
-        for array, rows in zip(self._timelines[timeline], arrays, strict=True):
-            self._append(array, rows)
+    def add(self, blocks: Sequence[Bytes]) -> None:
+        self._batch.append(blocks)
+        self.rows += self._rows_in(blocks)
 
-    def finish(self, facts: Mapping[str, Any]) -> None:
-        self._flush(is_last=True)
-        for rows in self._texts.values():
-            rows.close()
-        texts = {key: to_attribute(fact) for key, fact in facts.items() if isinstance(fact, str)}
-        version = {"format": schema.FORMAT, "format_version": schema.FORMAT_VERSION}
-        self._file.attrs.update({**facts, **texts, **version})
+    def flush(self, is_last: bool) -> None:
+        batch, self._batch = self._batch, []
+        for position, array in enumerate(self._dense):
+            array.write([blocks[position] for blocks in batch], is_last)
+        if any(len(blocks[-1]) for blocks in batch):
+            size = self._gaps.row_bytes
+            self._gaps.write([b[-1] or bytes(self._rows_in(b) * size) for b in batch], is_last)
+        else:
+            self._gaps.grow(sum(map(self._rows_in, batch)), is_last)
 
-    def _array(self, *description: Any) -> GrowingArray:
-        array = GrowingArray(self._file, *description)
-        self._batches[array] = []
-        return array
-
-    def _append(self, array: GrowingArray, rows: NDArray[Any]) -> None:
-        self._batches[array].append(data := rows.astype(array.dtype, copy=False).tobytes())
-        self._batch_bytes += len(data)
-        if self._batch_bytes >= _BATCH_BYTES:
-            self._flush(is_last=False)
-
-    def _flush(self, is_last: bool) -> None:
-        for array, batch in self._batches.items():
-            if batch or is_last:
-                array.write(batch, is_last)
-                batch.clear()
-        self._batch_bytes = 0
+    def _rows_in(self, blocks: Sequence[Bytes]) -> int:
+        return len(blocks[0]) // self._dense[0].row_bytes
 
 
-@contextmanager
-def workplace(output: str) -> Iterator[str]:
-    """A folder beside the output, since that of temporary files is often in memory."""
-    if output.endswith("/") or (os.path.exists(output) and not os.path.isfile(output)):
-        raise Error(f"{output} is not a plain file. Give the name of a file to write.")
-    try:
-        beside = os.path.dirname(os.path.realpath(output))
-        with tempfile.TemporaryDirectory(prefix=".moneq-", dir=beside) as folder:
-            yield folder
-    except OSError as error:
-        raise Error(f"cannot write {output} ({cause(error)}). Name another place.") from None
+class RunFileWriter:
+    """Call `finish` or `abandon` in the end, and `flush` whenever `pending_bytes` is large."""
 
+    def __init__(self, path: str) -> None:
+        self._sink = Sink(path, "x+")
+        # Version 1.8 has checksums for its own records, and every cluster can read it.
+        self._file = h5py.File(self._sink, "w", libver=("v108", "v108"), rdcc_nbytes=0)
+        self._long_tables = {name: table_array(self._file, name) for name in schema.LONG_TABLES}
+        self._batches: dict[str, list[Bytes]] = {name: [] for name in schema.LONG_TABLES}
+        self._timelines: dict[object, TimelineWriter] = {}
+        self._unflushed: dict[TimelineWriter, None] = {}
+        self.pending_bytes = 0
+        # These are short, and are written at the end, when the widths of their text are known.
+        self._nodes: list[NodeRow] = []
+        self._sensors: list[SensorRow] = []
+        self._streams: list[StreamRow] = []
 
-@contextmanager
-def drafting(path: str, base: Run | None) -> Iterator[Draft]:
-    with Sink(path, "x+") as sink:
-        file = h5py.File(sink, "w", libver=("v108", "v108"), rdcc_nbytes=0)
-        try:
-            yield Draft(file, base)
-        except BaseException:
-            with suppress(Exception):
-                file.close()
-            sink.check()
-            raise
+    def copy_samples(self, run: Run) -> None:
+        """Starts the file with the sensors and timelines of `run`, under the same numbers."""
+        with reopened(run) as source:
+            source.copy("timelines", self._file)
+        self._sensors += map(SensorRow._make, run.sensors.tolist())
+        self._streams += map(StreamRow._make, run.streams.tolist())
+
+    def add_node(self, node: NodeRow) -> None:
+        self._nodes.append(node)
+
+    def add_stream(self, stream: StreamRow) -> None:
+        self._streams.append(stream)
+
+    def add_rows(self, table: str, rows: Table) -> None:
+        """Adds to one of the schema's long tables."""
+        data = rows.astype(self._long_tables[table].dtype, order="C", copy=False).view("u1").data
+        self._batches[table].append(data)
+        self.pending_bytes += len(data)
+
+    def timeline(self, sensors: Sequence[SensorRow]) -> TimelineWriter:
+        """Returns the timeline of these sensors, which is new if no node has had them yet."""
+        # How often a sensor updates may differ by node. A repr lets NaN equal NaN.
+        key = repr([sensor._replace(refresh_s=0) for sensor in sensors])
+        if key not in self._timelines:
+            number = len(self._file.require_group("timelines"))
+            self._timelines[key] = TimelineWriter(self._file, number, sensors, len(self._sensors))
+            self._sensors += (s._replace(timeline=number, column=i) for i, s in enumerate(sensors))
+        return self._timelines[key]
+
+    def add_samples(self, timeline: TimelineWriter, blocks: Sequence[Bytes]) -> None:
+        """Adds rows, as a block for each of `schema.TIMELINE_ARRAYS`. That of gaps may be empty."""
+        timeline.add(blocks)
+        self._unflushed[timeline] = None
+        self.pending_bytes += sum(map(len, blocks))
+
+    def flush(self, is_last: bool = False) -> None:
+        for name, batch in self._batches.items():
+            self._long_tables[name].write(batch, is_last)
+            batch.clear()
+        for timeline in self._timelines.values() if is_last else self._unflushed:
+            timeline.flush(is_last)
+        self._unflushed, self.pending_bytes = {}, 0
+        self._sink.write_back()
+
+    def finish(
+        self,
+        attributes: Attributes,
+        regions: Sequence[RegionRow],
+        by_kind_j: Mapping[str, float],
+        diagnostics: Iterable[Diagnostic],
+    ) -> None:
+        """Writes the job's sums, and returns when the file is on the disk."""
+        self.flush(is_last=True)
+        file = self._file
+        file.require_group("timelines")
+        write_table(file, "warnings", [schema.WarningRow(d.message()) for d in diagnostics])
+        write_table(file, "kinds", list(map(KindRow._make, by_kind_j.items())))
+        write_table(file, "regions", regions)
+        write_table(file, "nodes", self._nodes)
+        write_table(file, "sensors", self._sensors)
+        write_table(file, "streams", self._streams)
+        values: dict[str, Any] = {"format": schema.FORMAT, "format_version": schema.FORMAT_VERSION}
+        for name, value in (values | attributes._asdict()).items():
+            file.attrs[name] = to_attribute(value) if isinstance(value, str) else value
         file.close()
-        sink.finish()
+        self._sink.finish()
 
-
-def publish(draft: str, output: str) -> str | None:
-    """Returns the numbered name that an earlier file has moved to."""
-    output, moved = os.path.realpath(output), None
-    while not files.move_if_free(draft, output):
-        with suppress(FileNotFoundError):  # Another import has just moved it.
-            moved = files.move_to_free_name(output, output)
-    return moved
+    def abandon(self) -> OSError | None:
+        """Closes the file. Returns the write that failed, which HDF5 was not told of, if any."""
+        with suppress(Exception):
+            self._file.close()
+        with suppress(OSError):
+            self._sink.close()
+        return self._sink.error

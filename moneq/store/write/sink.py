@@ -1,4 +1,4 @@
-"""The file under HDF5's writes."""
+"""The file object that HDF5 writes through."""
 
 import io
 import os
@@ -12,27 +12,27 @@ class Sink(io.FileIO):
     Once HDF5 has seen a write fail, as on a full disk, it crashes the process at its next call.
     """
 
-    _error: OSError | None = None
+    error: OSError | None = None
 
     def write(self, data: Any, /) -> int:
         rest = whole = memoryview(data).cast("B")
         try:
-            while len(rest) and not self._error:
+            while len(rest) and not self.error:
                 rest = rest[super().write(rest) :]
         except OSError as error:
-            self._error = error
+            self.error = error
         return len(whole)
 
     def truncate(self, size: int | None = None, /) -> int:
         try:
             return super().truncate(size)
         except OSError as error:
-            self._error = self._error or error
+            self.error = self.error or error
             return size or 0
 
     def check(self) -> None:
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     def write_back(self) -> None:
         """Has the disk work while the next batch is made, and keeps the page cache small."""
@@ -41,7 +41,7 @@ class Sink(io.FileIO):
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
-        """The spool is removed next, so this must be on the disk and not only on its way."""
+        """Syncs and closes. The spool is removed next, so the data must really be on the disk."""
         self.check()
         os.fsync(self.fileno())
         self.close()

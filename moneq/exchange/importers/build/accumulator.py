@@ -1,23 +1,31 @@
 """From a stream's readings to its timeline and sums, by the rules that the sampler has."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moneq.accounting.sensor import Sensor
-from moneq.store.read.arrays import Floats
+from moneq.store.read.arrays import Floats, table
 from moneq.store.read.run import Table
-from moneq.store.write.run_file import table
+from moneq.store.schema import TIMELINE_ARRAYS
 
-Piece = tuple[Floats, Floats]  # Times, and a row of values for each.
-
-_MOST_WATTS = 1e6  # A counter that leaps ahead faster is not believed.
+_MAX_WATTS = 1e6  # A counter that leaps ahead faster is not believed.
 
 
-def clipped(pieces: Iterable[Piece], start_s: float, end_s: float) -> Iterator[Piece]:
-    """With a row at each edge that the samples cross. Of rows with one time, the first stays."""
+class Readings(NamedTuple):
+    """Some of a stream's samples."""
+
+    time_s: Floats
+    values: Floats  # A row for each time, and a column for each sensor.
+
+
+def clipped(pieces: Iterable[Readings], start_s: float, end_s: float) -> Iterator[Readings]:
+    """Yields the rows between two times, and one at each that the samples cross.
+
+    Of rows with one time, the first stays.
+    """
     last = np.empty((0, 0))
     for piece in pieces:
         rows = np.column_stack(piece)
@@ -32,16 +40,16 @@ def clipped(pieces: Iterable[Piece], start_s: float, end_s: float) -> Iterator[P
                 rows = np.insert(rows, after, [edge_s, *edge[1:]], axis=0)
         rows = rows[known:]
         if len(rows := rows[(rows[:, 0] >= start_s) & (rows[:, 0] <= end_s)]):
-            yield rows[:, 0], rows[:, 1:]
+            yield Readings(rows[:, 0], rows[:, 1:])
 
 
-class Advance(NamedTuple):
-    timeline: tuple[NDArray[Any], ...]  # As in the file.
+class AddedRows(NamedTuple):
+    timeline: list[bytes]  # As the file has them.
     joules: Floats  # So far. NaN in a gap.
 
 
-class Account:
-    """Each array has an entry for each sensor."""
+class Accumulator:
+    """Integrates a stream's readings. Each of its arrays has an entry for each sensor."""
 
     def __init__(self, sensors: Sequence[Sensor]) -> None:
         self._is_counter = np.array([sensor.unit == "J" for sensor in sensors])
@@ -51,9 +59,10 @@ class Account:
         self._latest = np.stack([unread, unread, zeros])  # A good reading, its time and its step.
         self._peak, self._rows = unread, 0
         self._joules = self._total = self._readings = self._resets = zeros
-        self.covered_s = self.longest_s = zeros
+        self.covered_s = self.longest_gap_s = zeros
 
-    def add(self, time_s: Floats, values: Floats) -> Advance:
+    def add(self, readings: Readings) -> AddedRows:
+        time_s, values = readings
         # Meters log a failure as -1 or less, and a counter's as 0. Noise can dip just under 0 W.
         is_false = self._is_energy & (values <= -1)
         if self._has_counters:
@@ -63,12 +72,12 @@ class Account:
         is_good = ~np.isnan(values)
         places = None if is_good.all() else _latest_good(is_good)
 
-        def before(kind: int, now: Floats) -> Floats:
-            """At each row's previous good reading."""
+        def before(entry: int, now: Floats) -> Floats:
+            """Returns what `now` was at each row's previous good reading."""
             rows = np.empty((len(values) + 1, values.shape[1]))
-            rows[0], rows[1:] = self._latest[kind], now
+            rows[0], rows[1:] = self._latest[entry], now
             filled = rows if places is None else np.take_along_axis(rows, places, 0)
-            self._latest[kind] = filled[-1]
+            self._latest[entry] = filled[-1]
             return filled[:-1]
 
         previous = before(0, values)
@@ -79,7 +88,7 @@ class Account:
             # If it leaps back to where it was, the step down was a false reading.
             fall = np.fmin(before(2, step), 0)
             step = np.where(step + fall >= 0, step + fall, step)
-            is_reset = self._is_counter & ((step < 0) | (step > _MOST_WATTS * np.fmax(span_s, 1)))
+            is_reset = self._is_counter & ((step < 0) | (step > _MAX_WATTS * np.fmax(span_s, 1)))
             is_known &= ~is_reset
             amount = np.where(self._is_counter, step, amount)
             level = np.where(self._is_counter, np.where(is_known, step / span_s, np.nan), values)
@@ -87,7 +96,7 @@ class Account:
 
         known_s = np.where(is_known, span_s, 0)
         self.covered_s = self.covered_s + known_s.sum(0)
-        self.longest_s = np.maximum(self.longest_s, known_s.max(0))
+        self.longest_gap_s = np.maximum(self.longest_gap_s, known_s.max(0))
         self._joules, self._rows = joules[-1].copy(), self._rows + len(values)
         self._total = self._total + np.where(is_good, values, 0).sum(0)
         self._readings = self._readings + is_good.sum(0)
@@ -95,10 +104,15 @@ class Account:
         self._peak = np.fmax(self._peak, np.fmax.reduce(level))
         joules[~is_good] = np.nan
         shown = np.where(self._is_counter, joules, values)
-        return Advance((time_s, shown, level, ~is_good | is_reset), joules)
+        arrays = zip(
+            (time_s, shown, level, ~is_good | is_reset), TIMELINE_ARRAYS.values(), strict=True
+        )
+        return AddedRows(
+            [array.astype(dtype, copy=False).tobytes() for array, dtype in arrays], joules
+        )
 
     def sums(self, duration_s: float) -> Table:
-        """Rows of `node_sensors`. Readings other than power all weigh the same."""
+        """Returns rows of `node_sensors`. Readings other than power all weigh the same."""
         has_energy = self._is_energy & (self.covered_s > 0)
         with np.errstate(invalid="ignore"):
             level = np.where(self._is_counter, np.nan, self._total / self._readings)
@@ -118,6 +132,6 @@ class Account:
 
 
 def _latest_good(is_good: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """For a row 0 that stands for all earlier ones, and then for each row: its latest good one."""
+    """Returns each row's latest good row, after a row 0 that stands for all earlier ones."""
     places = np.vstack([np.zeros_like(is_good[0]), is_good]) * np.arange(len(is_good) + 1)[:, None]
     return np.asarray(np.maximum.accumulate(places))

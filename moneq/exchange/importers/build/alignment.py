@@ -12,11 +12,11 @@ import numpy as np
 from moneq.accounting.sensor import Sensor
 from moneq.common.errors import Error
 from moneq.common.text import plural, printable, some_of
-from moneq.exchange.importers.build.sorted_log import Gathered
+from moneq.exchange.importers.build.sorted_log import SortedLog
 from moneq.exchange.importers.log import Options
-from moneq.store.read.arrays import Floats
+from moneq.store.read.arrays import Floats, table
 from moneq.store.read.run import Run, Table
-from moneq.store.write.run_file import table
+from moneq.store.schema import NodeRow
 
 _UNNAMED = "unknown"
 _LOCAL = "the log's times have no zone, and are taken as this machine's. If not, give --timezone."
@@ -24,21 +24,24 @@ _ON_NODE_CLOCKS = ("nvidia-smi", "ldms")
 _ZONE_STEPS_S, _WIDEST_ZONES_S = (3600, 1800, 900), 26 * 3600
 
 
-class Frame(NamedTuple):
+class Alignment(NamedTuple):
+    """The file's nodes and ranks, and which of the log's streams and ranks each has."""
+
     start_unix_s: float
-    nodes: Table
+    nodes: list[NodeRow]
     rank_nodes: Table
     shifts_s: Floats  # By node: from the log's times to the file's.
     streams: dict[int, list[int]]  # The log's, by node.
     ranks: dict[int, list[int]]  # The log's, by the file's rank.
 
 
-def alone(gathered: Gathered, offset_s: float, name: str | None) -> Frame:
-    log = gathered.log
+def alone(sorted_log: SortedLog, offset_s: float, name: str | None) -> Alignment:
+    """Gives a log its own nodes, and times from its first sample."""
+    log = sorted_log.log
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for stream, span in gathered.spans.items():
+    for stream, span in sorted_log.spans.items():
         spans[log.streams[stream].node].append(span)
-    for rank, span in gathered.rank_spans.items():
+    for rank, span in sorted_log.rank_spans.items():
         spans[log.rank_nodes[rank]].append(span)
     _check_single(name, list(spans))
     if log.is_in_local_time and time.localtime(log.origin_unix_s).tm_gmtoff:
@@ -47,44 +50,46 @@ def alone(gathered: Gathered, offset_s: float, name: str | None) -> Frame:
     start_s, end_s = (
         np.array([edge(spans[host]) for host in numbers]) for edge in (np.min, np.max)
     )
-    nodes = table(
-        "nodes",
-        len(numbers),
-        name=[name or host or _UNNAMED for host in numbers],
-        complete=True,
-        start_s=start_s - start_s.min(),
-        duration_s=end_s - start_s,
-    )
+    nodes = [
+        NodeRow(
+            name=name or host or _UNNAMED,
+            complete=True,
+            start_s=float(start_s[number] - start_s.min()),
+            duration_s=float(end_s[number] - start_s[number]),
+        )
+        for host, number in numbers.items()
+    ]
     ranks = {
         rank: numbers[host] for rank, host in sorted(log.rank_nodes.items()) if host in numbers
     }
-    return Frame(
+    return Alignment(
         log.origin_unix_s + start_s.min() + offset_s,
         nodes,
         table("rank_nodes", len(ranks), rank=list(ranks), node=list(ranks.values())),
         np.full(len(nodes), -start_s.min()),
-        _streams(gathered, numbers),
-        {rank: [rank] for rank in gathered.rank_spans},
+        _streams(sorted_log, numbers),
+        {rank: [rank] for rank in sorted_log.rank_spans},
     )
 
 
 def into(
-    run: Run, gathered: Gathered, offset_s: float | None, name: str | None, options: Options
-) -> Frame:
-    log, node_of_rank = gathered.log, dict(run.rank_nodes.tolist())
-    numbers = _nodes(run, gathered, name, node_of_rank)
+    run: Run, sorted_log: SortedLog, offset_s: float | None, name: str | None, options: Options
+) -> Alignment:
+    """Places a log on a run's nodes and times. Raises Error if they do not meet."""
+    log, node_of_rank = sorted_log.log, dict(run.rank_nodes.tolist())
+    numbers = _nodes(run, sorted_log, name, node_of_rank)
     lowest = {node: rank for rank, node in sorted(node_of_rank.items(), reverse=True)}
     ranks = defaultdict(list)
-    for rank in gathered.rank_spans:
+    for rank in sorted_log.rank_spans:
         node = numbers.get(log.rank_nodes[rank])
         if log.rank_nodes.keys() == node_of_rank.keys() or node_of_rank.get(rank, -1) == node:
             ranks[rank].append(rank)
         elif node is not None:
             ranks[lowest[node]].append(rank)
 
-    streams = _streams(gathered, numbers)
-    spans = [gathered.spans[stream] for own in streams.values() for stream in own]
-    spans += [gathered.rank_spans[rank] for own in ranks.values() for rank in own]
+    streams = _streams(sorted_log, numbers)
+    spans = [sorted_log.spans[stream] for own in streams.values() for stream in own]
+    spans += [sorted_log.rank_spans[rank] for own in ranks.values() for rank in own]
     first_s, last_s = float(np.min(spans)), float(np.max(spans))
     if math.isnan(shift_s := log.origin_unix_s - run.start_unix_s):
         if offset_s is None:
@@ -99,24 +104,25 @@ def into(
     # In another zone, a shorter log would have missed the run.
     if log.is_in_local_time and last_s - first_s + run.duration_s > _ZONE_STEPS_S[0]:
         log.warnings.append(_LOCAL)
-    ahead_s = np.nan_to_num(run.nodes["clock_offset_s"]) * (log.backend in _ON_NODE_CLOCKS)
+    shifts_s = np.full(len(run.nodes), shift_s)
+    if log.backend in _ON_NODE_CLOCKS:
+        shifts_s -= np.nan_to_num(run.nodes["clock_offset_s"])
     if streams and (absent := [n for i, n in enumerate(run.nodes["name"]) if i not in streams]):
         log.warnings.append(
             f"the log has no samples of {len(absent)} of the run's {plural(len(run.nodes), 'node')}"
             f": {some_of(absent)}."
         )
-    return Frame(
-        run.start_unix_s, run.nodes.copy(), run.rank_nodes, shift_s - ahead_s, streams, ranks
-    )
+    nodes = list(map(NodeRow._make, run.nodes.tolist()))
+    return Alignment(run.start_unix_s, nodes, run.rank_nodes, shifts_s, streams, ranks)
 
 
-def _streams(gathered: Gathered, numbers: dict[str, int]) -> dict[int, list[int]]:
+def _streams(sorted_log: SortedLog, numbers: dict[str, int]) -> dict[int, list[int]]:
     streams = defaultdict(list)
-    for stream in sorted(gathered.spans, key=lambda s: gathered.log.streams[s].sensors[0].name):
-        host = gathered.log.streams[stream].node
-        if host in numbers and gathered.columns(stream):
+    for stream in sorted(sorted_log.spans, key=lambda s: sorted_log.log.streams[s].sensors[0].name):
+        host = sorted_log.log.streams[stream].node
+        if host in numbers and sorted_log.sensors(stream):
             streams[numbers[host]].append(stream)
-    if not streams and not gathered.rank_spans:
+    if not streams and not sorted_log.rank_spans:
         raise Error("every value in the log is blank. Check what its tool was asked to record.")
     return dict(streams)
 
@@ -131,10 +137,10 @@ def _short(host: str) -> str:
 
 
 def _nodes(
-    run: Run, gathered: Gathered, name: str | None, node_of_rank: dict[int, int]
+    run: Run, sorted_log: SortedLog, name: str | None, node_of_rank: dict[int, int]
 ) -> dict[str, int]:
-    """The run's node for each of the log's that it has."""
-    log, names = gathered.log, run.nodes["name"].tolist()
+    """Returns the run's node for each of the log's that it has."""
+    log, names = sorted_log.log, run.nodes["name"].tolist()
     hosts = list(dict.fromkeys([*(s.node for s in log.streams), *log.rank_nodes.values()]))
     _check_single(name, hosts)
     by_name = defaultdict(list)
@@ -168,6 +174,7 @@ def _nodes(
 
 
 def _apart(run: Run, first_s: float, last_s: float, offset_s: float, options: Options) -> str:
+    """Says how far a log is from the run, and which option would bring them together."""
     where = f"ends {-last_s:.6g} s before the run starts"
     if last_s > 0:
         where = f"starts {first_s - run.duration_s:.6g} s after the run ends"
@@ -179,24 +186,26 @@ def _apart(run: Run, first_s: float, last_s: float, offset_s: float, options: Op
             assumed = start.astimezone(options.timezone).utcoffset() or timedelta()
             hours, seconds = divmod(abs(ahead_s := int(assumed.total_seconds()) - more_s), 3600)
             zone = f"--timezone {'-' if ahead_s < 0 else '+'}{hours:02}:{seconds // 60:02} or "
-            return (
-                f"{problem} It would with {zone * (hours < 15)}--offset {offset_s + more_s:.12g}."
-            )
+            if hours > 14:  # There is no such zone.
+                zone = ""
+            return f"{problem} It would with {zone}--offset {offset_s + more_s:.12g}."
     return (
         f"{problem} Check --timezone, or give --offset {offset_s - first_s:.3f} if both started "
         "together."
     )
 
 
-def renamed(streams: list[tuple[Sensor, ...]], recorded: Table) -> list[tuple[Sensor, ...]]:
+def with_recorded_gpu_names(
+    streams: list[list[Sensor]], recorded: list[Sensor]
+) -> list[list[Sensor]]:
     """Gives GPUs the run's names for them, if both have the same number of NVIDIA's.
 
     NVIDIA's tools number GPUs by their PCI addresses, but only among those that they may open.
     """
-    is_gpu = (recorded["backend"] == "nvml") & (recorded["kind"] == "gpu")
-    theirs = sorted({d for d in recorded["device"][is_gpu] if not d.endswith("-memory")})
+    devices = {s.device for s in recorded if s.backend == "nvml" and s.kind == "gpu"}
+    theirs = sorted(device for device in devices if not device.endswith("-memory"))
     ours = {s.device for sensors in streams for s in sensors if re.fullmatch(r"gpu-\d+", s.device)}
     names = {f"gpu-{number}": device for number, device in enumerate(theirs)}
     if ours != names.keys():
         return streams
-    return [tuple(s._replace(device=names.get(s.device, s.device)) for s in own) for own in streams]
+    return [[s._replace(device=names.get(s.device, s.device)) for s in own] for own in streams]

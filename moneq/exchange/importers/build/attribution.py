@@ -1,52 +1,51 @@
-"""Charges a node's sensors to regions from single calls, by the rules in docs/numbers.md."""
+"""Attributes a node's sensors to regions from single calls, as the sampler does from timers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.attribution import sharing_ranks
 from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis import spans
 from moneq.analysis.spans import Spans
-from moneq.exchange.importers.build.energy_curve import Curve, Shares, edges_of
-from moneq.store.read.arrays import Floats
+from moneq.exchange.importers.build.energy_curve import EnergyCurve, edges_of
+from moneq.store.read.arrays import Flags, Floats, table
 from moneq.store.read.run import Table
-from moneq.store.write.run_file import table
 
 
-class Charge(NamedTuple):
-    """Joules for each of a node's regions. The last three are as in `Shares`."""
+class Attribution(NamedTuple):
+    """One sensor's part in each of a node's regions."""
 
-    energy: Floats
-    own: Floats
-    blind: Floats
-    bias: Floats
-    noise: Floats
+    energy_j: Floats
+    self_j: Floats
+    errors: dict[str, Floats]  # By the fields of a RegionError.
+    is_too_short: Flags
 
 
-class Rank(NamedTuple):
-    number: int
+class RankCalls(NamedTuple):
+    rank: int
     calls: Table
-    clocks: Table  # Its rows of a run's `rank_regions`, which count the calls that are not there.
+    times: (
+        Table  # Its rows of a run's `rank_regions`, which also count the calls that are not kept.
+    )
 
 
-class Charger:
-    """Its arrays have a row for each rank that tags, and a column for each of `regions`."""
+class Attributor:
+    """Gives out a sensor's joules. Its arrays go by the ranks that tag, and then by `regions`."""
 
-    def __init__(self, ranks: Sequence[Rank], start_s: float, end_s: float) -> None:
-        self._ranks = [rank.number for rank in ranks]
-        used = [rows["region"] for rank in ranks for rows in (rank.calls, rank.clocks)]
+    def __init__(self, ranks: Sequence[RankCalls], start_s: float, end_s: float) -> None:
+        self.ranks = [rank.rank for rank in ranks]
+        used = [rows["region"] for rank in ranks for rows in (rank.calls, rank.times)]
         self.regions = np.unique(np.concatenate([np.empty(0, int), *used]))
         count = len(self.regions)
         # A rank owns spans as each region, as each one's own, and untagged before and after its
         # last call.
         self._shape = len(ranks), 2 * count + 2
         self._calls, self._unlogged = np.zeros((2, len(ranks), count), int)
-        stated_s, owned = (
-            np.zeros((2, len(ranks), count)),
-            [Spans(self.regions[:0], *np.empty((2, 0)))],
-        )
-        for row, (_, calls, clocks) in enumerate(ranks):
+        stated_s = np.zeros((2, len(ranks), count))
+        owned = [Spans(self.regions[:0], *np.empty((2, 0)))]
+        for row, (_, calls, times) in enumerate(ranks):
             calls = calls.copy()
             calls["region"] = self.regions.searchsorted(calls["region"])
             for edge in ("start_s", "end_s"):
@@ -58,12 +57,12 @@ class Charger:
             for part in (inside, own._replace(owner=owner)):
                 owned.append(part._replace(owner=part.owner + row * self._shape[1]))
 
-            places = self.regions.searchsorted(clocks["region"])
+            places = self.regions.searchsorted(times["region"])
             logged = np.bincount(calls["region"], minlength=count)
-            self._calls[row] = np.maximum(np.bincount(places, clocks["calls"], count), logged)
+            self._calls[row] = np.maximum(np.bincount(places, times["calls"], count), logged)
             self._unlogged[row] = self._calls[row] - logged
             for stated, column in zip(stated_s, ("time_s", "self_s"), strict=True):
-                np.maximum.at(stated[row], places, clocks[column])
+                np.maximum.at(stated[row], places, times[column])
 
         joined = Spans(*map(np.concatenate, zip(*owned, strict=True)))
         self._edges = edges_of(joined, self._shape[0] * self._shape[1])
@@ -76,6 +75,7 @@ class Charger:
 
     @property
     def cut_regions(self) -> list[int]:
+        """The regions of which the run did not keep every call."""
         return list(self.regions[self._unlogged.any(0)].tolist())
 
     def rank_regions(self) -> Table:
@@ -83,22 +83,20 @@ class Charger:
         return table(
             "rank_regions",
             len(row),
-            rank=np.array(self._ranks, int)[row],
+            rank=np.array(self.ranks, int)[row],
             region=self.regions[column],
             calls=self._calls[row, column],
             time_s=self._inside_s[row, column],
             self_s=self._own_s[row, column],
         )
 
-    def too_short(self, interval_s: float) -> list[int]:
-        shortest_s = self._calls.sum(0) * SAMPLES_PER_CALL * interval_s
-        return list(self.regions[self._inside_s.sum(0) < shortest_s].tolist())
+    def curve(self, interval_s: float, is_gauge: bool) -> EnergyCurve:
+        return EnergyCurve(self._edges, interval_s, is_gauge)
 
-    def curve(self, interval_s: float, is_gauge: bool) -> Curve:
-        return Curve(self._edges, interval_s, is_gauge)
-
-    def charge(self, shares: Shares) -> Charge:
-        energy, own, free = self._parts(shares.energy)
+    def attribute(self, curve: EnergyCurve) -> Attribution:
+        """Returns each region's part of a sensor, once `curve` has had all its samples."""
+        by_owner = curve.finish()
+        energy, own, free = self._parts(by_owner.energy_j)
         total = (own.sum(1) + free.sum(1))[:, None]
 
         # Calls that the log lacks came after its last one, as far as there is room for them.
@@ -111,13 +109,23 @@ class Charger:
         guessed += self._lacking_inner_s * _ratio(own.sum(1)[:, None] - own, others_s)
         energy = np.clip(energy + guessed, own, total)
 
-        blind, bias, noise = (self._parts(share)[0] for share in shares[1:])
+        unresolved_j, bias_j, noise_j = (self._parts(part)[0] for part in by_owner[1:])
         # What is not seen can only have been mistaken for the rest of the run.
-        blind = np.minimum(blind + guessed, total - energy)
-        sharers = max(len(self._ranks), 1)
-        return Charge(*(part.sum(0) / sharers for part in (energy, own, blind, bias, noise)))
+        unresolved_j = np.minimum(unresolved_j + guessed, total - energy)
+
+        def share(by_rank: Floats) -> Floats:
+            return np.asarray(by_rank.sum(0) / sharing_ranks(len(self.ranks)))
+
+        errors = {
+            "unresolved_j": share(unresolved_j),
+            "bias_j": share(bias_j),
+            "variance_j2": share(noise_j) ** 2,
+        }
+        shortest_s = self._calls.sum(0) * SAMPLES_PER_CALL * curve.interval_s
+        return Attribution(share(energy), share(own), errors, self._inside_s.sum(0) < shortest_s)
 
     def _parts(self, by_owner: Floats) -> list[Floats]:
+        """Splits the owners' values into those inside regions, regions' own, and untagged."""
         count = len(self.regions)
         return np.hsplit(by_owner.reshape(self._shape), [count, 2 * count])
 

@@ -11,8 +11,8 @@ from moneq.store.read.arrays import Floats, Integers
 _SLAB_EDGES = 2**18
 
 
-class Edges(NamedTuple):
-    """In order of time."""
+class SpanEdges(NamedTuple):
+    """The starts and ends of spans, in order of time."""
 
     time_s: Floats
     sign: Integers  # 1 at a span's end, and -1 at its start.
@@ -21,28 +21,28 @@ class Edges(NamedTuple):
     owners: int
 
 
-def edges_of(spans: Spans, owners: int) -> Edges:
+def edges_of(spans: Spans, owners: int) -> SpanEdges:
     time_s = np.concatenate([spans.start_s, spans.end_s])
     order = np.argsort(time_s, kind="stable")
     span, sign = order % max(len(spans.owner), 1), np.where(order < len(spans.owner), -1, 1)
     length_s = (spans.end_s - spans.start_s)[span]
-    return Edges(time_s[order], sign.astype(np.int8), spans.owner[span], length_s, owners)
+    return SpanEdges(time_s[order], sign.astype(np.int8), spans.owner[span], length_s, owners)
 
 
-class Shares(NamedTuple):
+class SpanEnergies(NamedTuple):
     """Joules for each owner of spans."""
 
-    energy: Floats
-    blind: Floats  # Of spans that are too short for the sensor.
-    bias: Floats  # What it lacks if the power steps at the edges.
-    noise: Floats  # One standard deviation.
+    energy_j: Floats
+    unresolved_j: Floats  # Of spans that are too short for the sensor.
+    bias_j: Floats  # What it lacks if the power steps at the edges.
+    noise_j: Floats  # One standard deviation.
 
 
-class Curve:
+class EnergyCurve:
     """Takes a sensor's joules so far, a piece at a time. Power is constant between samples."""
 
-    def __init__(self, edges: Edges, interval_s: float, is_gauge: bool) -> None:
-        self._edges, self._interval_s, self._is_gauge = edges, interval_s, is_gauge
+    def __init__(self, edges: SpanEdges, interval_s: float, is_gauge: bool) -> None:
+        self._edges, self.interval_s, self._is_gauge = edges, interval_s, is_gauge
         self._done = 0
         self._time_s, self._joules = np.empty(0), np.empty(0)
         self._sums = np.zeros((4, edges.owners))
@@ -55,15 +55,15 @@ class Curve:
         if len(self._time_s) > 2:  # An edge needs the interval after its own.
             self._read(int(self._edges.time_s.searchsorted(self._time_s[-2])))
 
-    def finish(self) -> Shares:
+    def finish(self) -> SpanEnergies:
         self._time_s, self._joules = self._time_s[-3:], self._joules[-3:]
         if len(self._time_s) > 1:
             self._read(len(self._edges.time_s))
-        energy, blind, bias, exposure = self._sums
+        energy, unresolved, bias, exposure = self._sums
         squares, count = self._squares[0 if self._squares[0, 1] else 1]
         # Neighbouring means differ by twice their variance, or by half where they share a reading.
         variance = squares / max(count, 1) * (2 if self._is_gauge else 0.5)
-        return Shares(energy, blind, bias, np.sqrt(variance * exposure))
+        return SpanEnergies(energy, unresolved, bias, np.sqrt(variance * exposure))
 
     def _read(self, upto: int) -> None:
         power_w = np.diff(self._joules) / np.diff(self._time_s)
@@ -84,13 +84,13 @@ class Curve:
         # The part of its interval that is inside the span is likely to be like the next one inside.
         at = np.clip(samples_s.searchsorted(time_s, "right") - 1, 0, len(power_w) - 1)
         inner = np.clip(at - sign.astype(int), 0, len(power_w) - 1)
-        is_long = length_s >= SAMPLES_PER_CALL * self._interval_s
+        is_long = length_s >= SAMPLES_PER_CALL * self.interval_s
         is_seen = is_long & (time_s >= samples_s[0]) & (time_s <= samples_s[-1])
         part_s = np.where(sign > 0, time_s - samples_s[at], samples_s[at + 1] - time_s) * is_seen
         # A counter is unsure only at the edges. A gauge misses what happens between any readings.
         exposure = part_s * (samples_s[at + 1] - samples_s[at] + part_s)
         if self._is_gauge:
-            exposure = is_long * length_s / 2 * self._interval_s
+            exposure = is_long * length_s / 2 * self.interval_s
         terms = joules, joules * ~is_long, (power_w[inner] - power_w[at]) * part_s, exposure
         self._sums += [np.bincount(edges.owner[slab], term, edges.owners) for term in terms]
         return np.compress(is_seen, at)

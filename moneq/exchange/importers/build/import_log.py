@@ -8,12 +8,13 @@ from typing import NamedTuple
 from moneq.common.errors import Error
 from moneq.common.text import printable
 from moneq.exchange.importers.build import alignment
-from moneq.exchange.importers.build.run_builder import Composer
-from moneq.exchange.importers.build.sorted_log import Gathered
+from moneq.exchange.importers.build.run_builder import RunBuilder
+from moneq.exchange.importers.build.sorted_log import SortedLog
 from moneq.exchange.importers.log import Log, Options
+from moneq.store.publish import Conflict, drafting, publish
 from moneq.store.read.run import Run
 from moneq.store.summary import brief
-from moneq.store.write import run_file
+from moneq.store.write.run_file import RunFileWriter
 
 
 class Placing(NamedTuple):
@@ -32,21 +33,25 @@ def write(
     command: str,
     track: Callable[[range], Iterable[int]] = iter,
 ) -> str:
-    """Returns what to tell the user."""
+    """Writes and publishes the file, and returns what to tell the user."""
     run, offset_s, node = placing
-    with run_file.workplace(output) as folder, tempfile.TemporaryFile(dir=folder) as scratch:
-        gathered = Gathered(log, scratch)
-        if not gathered.spans and not gathered.rank_spans:
+    with drafting(output) as draft, tempfile.TemporaryFile(dir=os.path.dirname(draft)) as scratch:
+        sorted_log = SortedLog(log, scratch)
+        if not sorted_log.spans and not sorted_log.rank_spans:
             raise Error("the log has no samples. Check what its tool was asked to record.")
         if run:
-            frame = alignment.into(run, gathered, offset_s, node, options)
+            aligned = alignment.into(run, sorted_log, offset_s, node, options)
         else:
-            frame = alignment.alone(gathered, offset_s or 0.0, node)
-        path = os.path.join(folder, "draft.h5")
-        with run_file.drafting(path, run) as file:
-            Composer(file, gathered, frame, run).write(command, track)
-        written = Run(path)  # Reading it back shows that it is whole.
-        news = [text for text in written.warnings if not run or text not in run.warnings]
-        summary = brief(written, news, output)
-        moved = run_file.publish(path, output)
-    return summary + (f", and the earlier file is now {printable(moved)}" if moved else "")
+            aligned = alignment.alone(sorted_log, offset_s or 0.0, node)
+        file = RunFileWriter(draft)
+        try:
+            RunBuilder(file, sorted_log, aligned, run).write(command, track)
+        except BaseException as error:
+            raise file.abandon() or error from None
+        written = Run(draft)  # Reading it back shows that it is whole.
+        new = [text for text in written.warnings if not run or text not in run.warnings]
+        summary = brief(written, new, output)
+        placed = publish(draft, os.path.realpath(output), lambda _: Conflict.MOVE_IT)
+    if placed.moved_to:
+        return f"{summary}, and the earlier file is now {printable(placed.moved_to)}"
+    return summary

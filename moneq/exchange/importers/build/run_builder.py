@@ -1,224 +1,260 @@
 """Fills an imported file, node by node, from a log and from the run that it goes into."""
 
+import itertools
 import json
-import math
 import secrets
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from moneq._version import VERSION
-from moneq.accounting.job_totals import Warnings
-from moneq.common.errors import ESTIMATED, PARTLY_METERED, TOO_SHORT
-from moneq.exchange.importers.build import alignment, node_sensors
-from moneq.exchange.importers.build.alignment import Frame
-from moneq.exchange.importers.build.attribution import Charger, Rank
-from moneq.exchange.importers.build.node_sensors import Importer, Metered
-from moneq.exchange.importers.build.region_totals import Ledger
-from moneq.exchange.importers.build.sorted_log import Gathered
-from moneq.exchange.importers.build.totals import Count, settled
+from moneq.accounting.attribution import untagged_j
+from moneq.common.diagnostics import Code, Diagnostic
+from moneq.exchange.importers.build.accumulator import Readings
+from moneq.exchange.importers.build.alignment import Alignment, with_recorded_gpu_names
+from moneq.exchange.importers.build.attribution import Attribution, Attributor, RankCalls
+from moneq.exchange.importers.build.node_sensors import NodeSensors, recorded_sensors
+from moneq.exchange.importers.build.regions import Regions
+from moneq.exchange.importers.build.sorted_log import SortedLog
+from moneq.exchange.importers.build.totals import CombinedTotal, scaled_kinds
 from moneq.settings import Settings
-from moneq.store.read.run import Run, Table
-from moneq.store.summary import partly_metered
-from moneq.store.write.run_file import Draft, table
+from moneq.store.node_summary import NodeSummary
+from moneq.store.read import format_1
+from moneq.store.read.arrays import Table, table
+from moneq.store.read.run import Run
+from moneq.store.read.sensors import sensors_of
+from moneq.store.read.series import by_node
+from moneq.store.schema import NodeRow, RegionRow
+from moneq.store.write import run_file
+from moneq.store.write.job_totals import JobTotals
+from moneq.store.write.run_file import RunFileWriter
 
-_SKEW_STEPS = 1.5  # Within a log, streams start and end about an interval apart.
+_SKEW_INTERVALS = 1.5  # Within a log, streams start and end about an interval apart.
 
 
-def _by(rows: Table, column: str) -> Callable[[int], Table]:
+def _grouped(rows: Table, column: str) -> Callable[[int], Table]:
+    """Returns a function that gives the rows with one value in `column`."""
     rows = rows[np.argsort(rows[column], kind="stable")]
     keys = rows[column].astype(int)
     return lambda key: rows[slice(*keys.searchsorted([key, key + 1]))]
 
 
-class Composer:
-    def __init__(self, draft: Draft, gathered: Gathered, frame: Frame, run: Run | None) -> None:
-        self._draft, self._gathered, self._frame, self._run = draft, gathered, frame, run
+class RunBuilder:
+    def __init__(
+        self, file: RunFileWriter, log: SortedLog, alignment: Alignment, run: Run | None
+    ) -> None:
+        self._file, self._log, self._alignment, self._run = file, log, alignment, run
 
         def recorded(name: str) -> Table:
             return getattr(run, name) if run else table(name, 0)
 
-        self._sensors = recorded("sensors")
-        self._sums = _by(recorded("node_sensors"), "node")
-        self._charges = _by(recorded("sensor_regions"), "node")
-        self._counts = _by(recorded("counter_regions"), "node")
-        self._ranks = _by(frame.rank_nodes, "node")
-        self._calls = _by(recorded("calls"), "rank")
-        self._clocks = _by(recorded("rank_regions"), "rank")
-        self._importer = Importer(gathered, draft, set(self._sensors["backend"]))
-        self._ledger, self._doubts = Ledger(gathered.log, run), Warnings()
-        self._by_kind_j: Counter[str] = Counter(run.by_kind_j if run else {})
-        self._missing = set() if run else set(gathered.log.missing)
-        self._metered_nodes, self._longest_s = 0, frame.nodes["duration_s"].max()
+        self._sums = _grouped(recorded("node_sensors"), "node")
+        self._sensor_regions = _grouped(recorded("sensor_regions"), "node")
+        self._counter_regions = _grouped(recorded("counter_regions"), "node")
+        self._calls = _grouped(recorded("calls"), "rank")
+        self._rank_regions = _grouped(recorded("rank_regions"), "rank")
+        self._ranks = _grouped(alignment.rank_nodes, "node")
+        self._sensors = sensors_of(run) if run else []
+        self._timelines = by_node(run) if run else iter(())
+
+        backend, taken = log.log.backend, {sensor.backend for sensor in self._sensors}
+        names = itertools.chain([backend], (f"{backend}-{n}" for n in itertools.count(2)))
+        self._backend = next(name for name in names if name not in taken)
+        self._longest_s = max(node.duration_s for node in alignment.nodes)
+        self._regions, self._totals = Regions(log.log, run), JobTotals("Sample more often")
+        for region in self._regions.rows:
+            self._totals.add_region(region)
+        if run:
+            file.copy_samples(run)
+            self._totals.by_kind_j.update(run.by_kind_j)
+        # These are of the node that is being added.
+        self._node_regions: list[RegionRow] = []
+        self._node_diagnostics: list[Diagnostic] = []
 
     def write(self, command: str, track: Callable[[range], Iterable[int]]) -> None:
-        frame, draft, run, nodes = self._frame, self._draft, self._run, self._frame.nodes
-        for number in track(range(len(nodes))):
+        run, log, totals = self._run, self._log.log, self._totals
+        for number in track(range(len(self._alignment.nodes))):
             self._add_node(number)
-        has_energy = ~np.isnan(nodes["energy_j"])
-        energy_j, untagged_j = (
-            nodes[column][has_energy].sum() if has_energy.any() else math.nan
-            for column in ("energy_j", "untagged_j")
+            if self._file.pending_bytes >= run_file.BATCH_BYTES:
+                self._file.flush()
+        self._file.add_rows("rank_nodes", self._alignment.rank_nodes)
+        sums = totals.attributes()
+        attributes = sums._replace(
+            moneq_version=VERSION,
+            run_id=secrets.token_hex(6),
+            command=run.command if run else command,
+            settings=json.dumps(run.settings if run else Settings()._asdict()),
+            ranks=run.ranks if run else len(self._alignment.rank_nodes),
+            complete=run.complete if run else log.is_complete,
         )
-        kinds, warnings = settled(dict(self._by_kind_j), energy_j), self._warnings()
-        draft.add("nodes", nodes)
-        draft.add("rank_nodes", frame.rank_nodes)
-        draft.add("regions", self._ledger.regions())
-        draft.add("kinds", table("kinds", len(kinds), kind=[*kinds], energy_j=[*kinds.values()]))
-        draft.add("warnings", table("warnings", len(warnings), text=warnings))
-        draft.finish(
-            {
-                "moneq_version": VERSION,
-                "run_id": secrets.token_hex(6),
-                "command": run.command if run else command,
-                "settings": json.dumps(run.settings if run else Settings()._asdict()),
-                "ranks": run.ranks if run else len(frame.rank_nodes),
-                "complete": run.complete if run else self._gathered.log.is_complete,
-                "estimated": nodes["estimated"].any(),
-                "missing": ",".join(sorted(self._missing)),
-                "start_unix_s": frame.start_unix_s,
-                "duration_s": run.duration_s if run else self._longest_s,
-                "energy_j": energy_j,
-                "untagged_j": untagged_j,
-            }
+        self._file.finish(
+            attributes,
+            self._regions.with_recorded_errors(totals.regions()),
+            scaled_kinds(totals.by_kind_j, sums.energy_j),
+            self._diagnostics(sums.estimated),
         )
 
     def _add_node(self, number: int) -> None:
-        node, sums = self._frame.nodes[number], self._sums(number)
+        node, sums, run = self._alignment.nodes[number], self._sums(number), self._run
+        self._node_regions, self._node_diagnostics = [], []
         ranks = self._ranks(number)["rank"].tolist()
         # The log's calls change who shares the node, and which region is a rank's latest.
-        has_new_calls = any(rank in self._frame.ranks for rank in ranks)
-        metered = Metered(number, node, self._charger(number, ranks, has_new_calls))
-        self._import_streams(metered, sums)
-        recorded = list(node_sensors.recorded(self._run, sums)) if self._run else []
-        if self._run and has_new_calls:
-            node_sensors.charge_again(metered, self._run, recorded)
+        has_new_calls = any(rank in self._alignment.ranks for rank in ranks)
+        attributor = self._add_calls(number, ranks, has_new_calls)
+        sensors = NodeSensors(number, node, attributor)
+        self._import_streams(number, sensors, sums)
+        recorded = list(recorded_sensors(self._sensors, sums, node))
+        kept = self._sensor_regions(number)
+        if has_new_calls:
+            node, kept = node._replace(tagging_ranks=len(attributor.ranks)), kept[:0]
+        if has_new_calls and recorded:
+            timelines = next(own for own in self._timelines if own.number == number).series
+            numbers = {one.number for one in recorded}
+            sensors.attribute_again(series for series in timelines if series.number in numbers)
 
-        before = [r for r in recorded if r.number in sums["sensor"][sums["counted"]]]
-        count = Count(recorded, before, node["estimated"], metered.readings, node["duration_s"])
-        counted = [reading.number for reading in count.counted]
-        sums = np.concatenate([sums, *metered.sums])
+        total = CombinedTotal(recorded, sensors.imported, node.duration_s)
+        counted = [one.number for one in total.counted]
+        sums = np.concatenate([sums, *sensors.sums])
         sums["counted"] = np.isin(sums["sensor"], counted)
-        self._draft.add("node_sensors", sums)
-        tagged_j = self._add_charges(
-            metered, counted, self._charges(number)[: 0 if has_new_calls else None]
+        self._file.add_rows("node_sensors", sums)
+        self._file.add_rows("counter_regions", self._counter_regions(number))
+        tagged_j = self._add_energies(number, attributor, sensors.attributions, counted, kept)
+        node = node._replace(
+            estimated=total.is_estimated,
+            energy_j=total.energy_j,
+            untagged_j=untagged_j(total.energy_j, tagged_j),
         )
-        self._draft.add("counter_regions", self._counts(number))
-        node["energy_j"], node["estimated"] = count.energy_j, count.is_estimated
-        node["untagged_j"] = np.maximum(count.energy_j - tagged_j, 0)
+        self._file.add_node(node)
 
-        self._by_kind_j.update(count.by_kind_j)
-        self._missing |= count.missing(set(self._run.missing if self._run else ()))
-        self._metered_nodes += count.is_metered
-        self._doubts.add(list(count.doubts(0 if self._run else _SKEW_STEPS)), node["name"])
-        if not self._run:
-            self._doubts.add(list(self._shortfall(metered, count)), node["name"])
+        self._node_diagnostics += total.diagnostics(0 if run else _SKEW_INTERVALS)
+        missing = total.missing(run.missing if run else ())
+        if not run:
+            self._node_diagnostics += self._shortfall(node, total)
+            missing += self._log.log.missing
+        summary = NodeSummary(
+            node,
+            self._node_regions,
+            total.added_by_kind_j,
+            missing,
+            self._node_diagnostics,
+            is_metered=total.is_metered,
+            origin_unix_s=self._alignment.start_unix_s,
+        )
+        self._totals.add_node(summary)
 
-    def _shortfall(self, metered: Metered, count: Count) -> Iterable[str]:
-        """With no run, a node lasts as long as its samples do, so no sensor would lack time."""
-        if not count.counted:
-            yield "the log gives no energy: that takes two good readings of power or energy."
-        elif self._longest_s - metered.duration_s > 2 * _SKEW_STEPS * count.counted[0].interval_s:
-            yield (
-                f"the log has samples for only {metered.duration_s:.6g} s, against "
+    def _shortfall(self, node: NodeRow, total: CombinedTotal) -> Iterator[Diagnostic]:
+        """Reports a node with few samples. With no run it lasts as they do, so none seem lost."""
+        if not total.counted:
+            text = "the log gives no energy: that takes two good readings of power or energy."
+            yield Diagnostic(Code.LOG, text)
+            return
+        slack_s = 2 * _SKEW_INTERVALS * total.counted[0].stats.interval_s
+        if self._longest_s - node.duration_s > slack_s:
+            text = (
+                f"the log has samples for only {node.duration_s:.6g} s, against "
                 f"{self._longest_s:.6g} s on another node, and the total lacks the rest."
             )
+            yield Diagnostic(Code.LOG, text, subject="the node's samples")
 
-    def _charger(self, number: int, ranks: list[int], has_new_calls: bool) -> Charger:
-        """Also writes the calls and clocks of the node's ranks."""
-        node = self._frame.nodes[number]
-        start_s, end_s = node["start_s"], node["start_s"] + node["duration_s"]
-        tagging = []
+    def _add_calls(self, number: int, ranks: list[int], has_new_calls: bool) -> Attributor:
+        """Writes the calls and times of a node's ranks. Returns what attributes energy to them."""
+        node, tagging = self._alignment.nodes[number], []
         for rank in ranks:
-            new = [self._gathered.calls(own) for own in self._frame.ranks.get(rank, ())]
-            calls = np.concatenate(
-                [self._calls(rank), *(self._placed(c, rank, number) for c in new)]
-            )
-            self._draft.add("calls", calls)
-            if len(calls) or len(self._clocks(rank)):
-                tagging.append(Rank(rank, calls, self._clocks(rank)))
-        is_needed = has_new_calls or number in self._frame.streams
-        charger = Charger(tagging * is_needed, start_s, end_s)
+            logged = map(self._log.calls, self._alignment.ranks.get(rank, ()))
+            new = (self._aligned(calls, rank, number) for calls in logged)
+            calls = np.concatenate([self._calls(rank), *new])
+            self._file.add_rows("calls", calls)
+            if len(calls) or len(self._rank_regions(rank)):
+                tagging.append(RankCalls(rank, calls, self._rank_regions(rank)))
+        is_needed = has_new_calls or number in self._alignment.streams
+        end_s = node.start_s + node.duration_s
+        attributor = Attributor(tagging if is_needed else [], node.start_s, end_s)
         if has_new_calls:
-            node["tagging_ranks"] = len(tagging)
-            self._draft.add("rank_regions", clocks := charger.rank_regions())
-            self._ledger.add_clocks(clocks[np.isin(clocks["region"], self._ledger.numbers)])
-            return charger
+            self._file.add_rows("rank_regions", times := attributor.rank_regions())
+            of_log = times[np.isin(times["region"], self._regions.numbers)]
+            for region, count, time_s in of_log[["region", "calls", "time_s"]].tolist():
+                self._node_regions.append(RegionRow(self._regions.rows[region].name, count, time_s))
+            return attributor
         for rank in ranks:
-            self._draft.add("rank_regions", self._clocks(rank))
-        if is_needed and node["tagging_ranks"] > len(tagging):
+            self._file.add_rows("rank_regions", self._rank_regions(rank))
+        if is_needed and node.tagging_ranks > len(tagging):
             text = "processes that tagged as one rank share that rank's part of the log's energy."
-            self._doubts.add([text], node["name"])
-        return charger
+            self._node_diagnostics.append(Diagnostic(Code.CALLS_APPROXIMATE, text))
+        return attributor
 
-    def _placed(self, calls: Table, rank: int, number: int) -> Table:
-        """The log's, with the file's numbers and times."""
-        node, shift_s = self._frame.nodes[number], self._frame.shifts_s[number]
-        calls["rank"], calls["region"] = rank, self._ledger.numbers[calls["region"]]
+    def _aligned(self, calls: Table, rank: int, number: int) -> Table:
+        """Returns a log's calls with the file's numbers and times."""
+        node, shift_s = self._alignment.nodes[number], self._alignment.shifts_s[number]
+        calls["rank"], calls["region"] = rank, self._regions.numbers[calls["region"]]
         calls = calls[calls["region"] >= 0]
-        start_s, end_s = node["start_s"], node["start_s"] + node["duration_s"]
+        start_s, end_s = node.start_s, node.start_s + node.duration_s
         early_s, late_s = calls["start_s"] + shift_s, calls["end_s"] + shift_s
         calls["start_s"], calls["end_s"] = early_s.clip(start_s, end_s), late_s.clip(start_s, end_s)
         if not self._run:
             return calls
         if (early_s < start_s).any() or (late_s > end_s).any():
             text = "the log has calls outside the run, and only their time within it is charged."
-            self._doubts.add([text], node["name"])
+            self._node_diagnostics.append(Diagnostic(Code.LOG, text))
         return np.compress((late_s >= start_s) & (early_s <= end_s), calls)
 
-    def _import_streams(self, metered: Metered, recorded: Table) -> None:
-        gathered, streams = self._gathered, self._frame.streams.get(metered.number, [])
-        sensors = [
-            tuple(gathered.log.streams[stream].sensors[c] for c in gathered.columns(stream))
-            for stream in streams
-        ]
-        sensors = alignment.renamed(sensors, self._sensors[recorded["sensor"]])
-        for stream, own in zip(streams, sensors, strict=True):
-            self._importer.add(metered, stream, own, self._frame.shifts_s[metered.number])
-        if len(metered.sums) < len(streams):
+    def _import_streams(self, number: int, sensors: NodeSensors, recorded: Table) -> None:
+        log, streams = self._log, self._alignment.streams.get(number, [])
+        declared = with_recorded_gpu_names(
+            [[s._replace(backend=self._backend) for s in log.sensors(own)] for own in streams],
+            [self._sensors[row] for row in recorded["sensor"]],
+        )
+        shift_s = self._alignment.shifts_s[number]
+        for stream, own in zip(streams, declared, strict=True):
+            pieces = (Readings(p.time_s + shift_s, p.values) for p in log.samples(stream))
+            sensors.import_stream(self._file, own, pieces)
+        if len(sensors.sums) < len(streams):
             text = "the log has sensors with no sample during the run, which are left out."
-            self._doubts.add([text], self._frame.nodes["name"][metered.number])
+            self._node_diagnostics.append(Diagnostic(Code.LOG, text))
 
-    def _add_charges(self, metered: Metered, counted: list[int], kept: Table) -> float:
-        """`kept` are the run's rows of `sensor_regions`. Returns the joules that are tagged."""
-        charger, ledger, node = metered.charger, self._ledger, metered.number
-        ledger.keep(kept["region"][np.isin(kept["sensor"], counted)])
-        parts, regions = [kept], charger.regions
-        if not len(kept) and not metered.charges:
+    def _add_energies(
+        self,
+        node: int,
+        attributor: Attributor,
+        attributions: dict[int, Attribution],
+        counted: list[int],
+        kept: Table,
+    ) -> float:
+        """Writes the regions' joules, with the run's rows in `kept`. Returns those of all."""
+        if not len(kept) and not attributions:
             return 0.0
-        for sensor, charge in metered.charges.items():
-            energies = {"energy_j": charge.energy, "self_j": charge.own}
-            parts.append(
-                table(
-                    "sensor_regions",
-                    len(regions),
-                    node=node,
-                    sensor=sensor,
-                    region=regions,
-                    **energies,
-                )
-            )
-            ledger.add_cut(charger.cut_regions)
+        regions, own = self._regions, attributor.regions
+        self._node_regions += regions.keep(kept["region"][np.isin(kept["sensor"], counted)])
+        parts = [kept]
+        for sensor, attribution in attributions.items():
+            rows = table("sensor_regions", len(own), node=node, sensor=sensor, region=own)
+            rows["energy_j"], rows["self_j"] = attribution.energy_j, attribution.self_j
+            parts.append(rows)
+            regions.is_cut[attributor.cut_regions] = True
             if sensor in counted:
-                ledger.add_errors(regions, charge, charger.too_short(metered.intervals_s[sensor]))
-        self._draft.add("sensor_regions", rows := np.concatenate(parts))
+                regions.is_attributed[own] = True
+                self._totals.add_errors(own, attribution.errors)
+                for region in own[attribution.is_too_short].tolist():
+                    self._node_regions.append(RegionRow(regions.rows[region].name, too_short=True))
+        self._file.add_rows("sensor_regions", rows := np.concatenate(parts))
 
         rows = rows[np.isin(rows["sensor"], counted)]
-        regions, places = np.unique(rows["region"], return_inverse=True)
-        totals = table("node_regions", len(regions), node=node, region=regions)
+        numbers, places = np.unique(rows["region"], return_inverse=True)
+        sums = table("node_regions", len(numbers), node=node, region=numbers)
         for column in ("energy_j", "self_j"):
-            totals[column] = np.bincount(places, rows[column])
-        self._draft.add("node_regions", totals)
-        ledger.add_energies(totals)
-        return float(totals["self_j"].sum())
+            sums[column] = np.bincount(places, rows[column])
+        self._file.add_rows("node_regions", sums)
+        for region, energy_j, self_j in sums[["region", "energy_j", "self_j"]].tolist():
+            name = regions.rows[region].name
+            self._node_regions.append(RegionRow(name, energy_j=energy_j, self_j=self_j))
+        return float(sums["self_j"].sum())
 
-    def _warnings(self) -> list[str]:
-        nodes = self._frame.nodes
-        # The first two are said again if they still hold.
-        stale = (TOO_SHORT, PARTLY_METERED, *[ESTIMATED] * (not nodes["estimated"].any()))
-        earlier = [*(self._run.warnings if self._run else ()), *self._gathered.log.warnings]
-        warnings = [text for text in dict.fromkeys(earlier) if not any(s in text for s in stale)]
-        warnings += self._doubts.worded(len(nodes))
-        warnings += partly_metered(self._metered_nodes, len(nodes))
-        return [*warnings, *self._ledger.warnings()]
+    def _diagnostics(self, is_estimated: bool) -> Iterable[Diagnostic]:
+        log = self._log.log
+        outdated = {Code.TOO_SHORT, Code.PARTLY_METERED}  # They are said again if they still hold.
+        if not is_estimated:
+            outdated.add(Code.ESTIMATED)
+        earlier = [*(self._run.warnings if self._run else ()), *log.run_warnings]
+        diagnostics = [one for one in map(format_1.diagnostic, earlier) if one.code not in outdated]
+        diagnostics += (Diagnostic(Code.LOG, text) for text in log.warnings)
+        diagnostics += self._totals.diagnostics(self._regions.diagnostics())
+        return {diagnostic.text: diagnostic for diagnostic in diagnostics}.values()

@@ -8,16 +8,17 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from moneq.accounting.sensor import Sensor
+from moneq.exchange.importers.build.accumulator import Readings
 from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, Samples
-from moneq.store.read.arrays import Floats, Integers
+from moneq.store.read.arrays import Floats, Integers, table
 from moneq.store.read.run import Table
-from moneq.store.write.run_file import table
 
 _BATCH_BYTES = 2**23
 
 
-class _Spill:
-    """Rows of one shape by key. Those of one key stay in their order."""
+class Spill:
+    """Keeps rows of one shape in a file, by key. Those of one key stay in their order."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -45,6 +46,7 @@ class _Spill:
         self._file.flush()
 
     def pieces(self, key: int) -> Iterator[NDArray[Any]]:
+        """Yields the key's rows. Call `flush` first."""
         data, size = bytearray(), CHUNK_ROWS * self._like.nbytes
         for present, offsets in self._batches:
             place = present.searchsorted(key)
@@ -61,7 +63,7 @@ class _Spill:
         return np.frombuffer(data, self._like.dtype).reshape(-1, *self._like.shape[1:])
 
 
-class Gathered:
+class SortedLog:
     """A whole log. `spans` and `rank_spans` have the first and last time of streams and ranks."""
 
     def __init__(self, log: Log, scratch: BinaryIO) -> None:
@@ -69,9 +71,9 @@ class Gathered:
         self.spans: dict[int, tuple[float, float]] = {}
         self.rank_spans: dict[int, tuple[float, float]] = {}
         self._scratch = scratch
-        self._samples: dict[int, _Spill] = {}  # By their number of sensors.
+        self._samples: dict[int, Spill] = {}  # By their number of sensors.
         self._is_read: dict[int, NDArray[np.bool_]] = {}
-        self._calls = _Spill(scratch)
+        self._calls = Spill(scratch)
         for chunk in log.chunks:
             if len(chunk[0]) and isinstance(chunk, Samples):
                 self._add_samples(chunk)
@@ -83,7 +85,7 @@ class Gathered:
 
     def _add_samples(self, chunk: Samples) -> None:
         width = chunk.values.shape[1]
-        spill = self._samples.setdefault(width, _Spill(self._scratch))
+        spill = self._samples.setdefault(width, Spill(self._scratch))
         spill.add(chunk.stream, np.column_stack([chunk.time_s, chunk.values]))
         _widen(self.spans, chunk.stream, chunk.time_s, chunk.time_s)
         is_read = self._is_read.get(width, np.zeros((0, width), bool))
@@ -92,16 +94,19 @@ class Gathered:
             is_read[chunk.stream[~np.isnan(values)], column] = True
         self._is_read[width] = is_read
 
-    def columns(self, stream: int) -> list[int]:
-        """Those of its sensors that ever had a value."""
+    def _columns(self, stream: int) -> list[int]:
+        """Returns the positions of the stream's sensors that ever had a value."""
         is_read = self._is_read[len(self.log.streams[stream].sensors)][stream]
         return list(np.flatnonzero(is_read).tolist())
 
-    def samples(self, stream: int) -> Iterator[tuple[Floats, Floats]]:
-        """Its times, and the values in `columns`, a piece at a time."""
-        columns = np.add(self.columns(stream), 1)
+    def sensors(self, stream: int) -> list[Sensor]:
+        return [self.log.streams[stream].sensors[column] for column in self._columns(stream)]
+
+    def samples(self, stream: int) -> Iterator[Readings]:
+        """Yields the readings of `sensors(stream)`, a piece at a time."""
+        columns = np.add(self._columns(stream), 1)
         for rows in self._samples[len(self.log.streams[stream].sensors)].pieces(stream):
-            yield rows[:, 0], rows[:, columns]
+            yield Readings(rows[:, 0], rows[:, columns])
 
     def calls(self, rank: int) -> Table:
         return np.concatenate([table("calls", 0), *self._calls.pieces(rank)])
@@ -110,6 +115,7 @@ class Gathered:
 def _widen(
     spans: dict[int, tuple[float, float]], keys: Integers, start_s: Floats, end_s: Floats
 ) -> None:
+    """Widens the span of each key to hold these times."""
     order = np.argsort(keys, kind="stable")
     present, starts = np.unique(keys[order], return_index=True)
     firsts = np.minimum.reduceat(start_s[order], starts).tolist()

@@ -1,181 +1,151 @@
-"""Which sensors make a node's total, once a log's are beside the run's."""
+"""The order of preference between a log's sensors and a run's. The rest is as in a live run."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from moneq.accounting.sensor import Sensor
+from moneq.accounting import checks
+from moneq.accounting.health import LOSS_TOLERANCE
+from moneq.accounting.sensor import Sensor, SensorStats
+from moneq.accounting.totals import NodeTotal
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.hardware import NODE, PART_KINDS
 
-_BEARABLE_SHARE = 0.01  # Of the run, that a meter may lack and still replace a measurement.
-_TOLERATED_EXCESS, _TOLERATED_DIFFERENCE = 1.05, 0.1
-_LONG_STEPS = 10
+_LONG_GAP_INTERVALS = 10
 
 
-class Reading(NamedTuple):
-    """An energy sensor that gave something."""
+class FileSensor(NamedTuple):
+    """A sensor of power or energy that gave something."""
 
-    number: int  # In the file.
-    sensor: Sensor
-    energy_j: float
-    lost_s: float
-    interval_s: float = math.nan
-    longest_s: float = 0.0  # Between two good readings.
-    gaps: int = 0
-    resets: int = 0
+    number: int  # Its row in the file's table of sensors.
+    stats: SensorStats
+    was_counted: bool = False  # By the run.
+    longest_gap_s: float = 0.0  # Between two good readings of a log.
+
+    @property
+    def sensor(self) -> Sensor:
+        return self.stats.sensor
 
 
-class Count:
-    """`recorded` are the run's sensors, of which it counted `before`."""
+class CombinedTotal:
+    """A node's total, once the `imported` sensors are beside those that the run `recorded`."""
 
     def __init__(
-        self,
-        recorded: Sequence[Reading],
-        before: Sequence[Reading],
-        is_estimated: bool,
-        imported: Sequence[Reading],
-        duration_s: float,
+        self, recorded: Sequence[FileSensor], imported: Sequence[FileSensor], duration_s: float
     ) -> None:
-        self._imported, self._duration_s = imported, duration_s
-        self.warnings: list[str] = []
-        usable = [r for r in imported if r.sensor.device and r.sensor.kind != "other"]
-        usable = [r for r in usable if r.energy_j and not (before and r.sensor.is_estimate)]
-        meters = [r for r in self._disjoint(usable) if r.sensor.kind == NODE]
-        parts = self._disjoint([r for r in usable if r.sensor.kind != NODE])
-        measured = [] if is_estimated else [r for r in before if r.energy_j]
+        self._recorded, self._imported, self._duration_s = recorded, imported, duration_s
+        self._counted_before = [one for one in recorded if one.was_counted]
+        self._live_before = [one for one in self._counted_before if one.stats.integral]
+        self._measured = [one.sensor for one in self._live_before if not one.sensor.is_estimate]
+        self._unused: dict[str, Diagnostic] = {}  # By device.
 
-        # The run knows best which devices of a kind are the job's, and what its modules hold.
-        known = set() if is_estimated else {r.sensor.kind for r in recorded if r.energy_j}
-        has_module = any(r.sensor.kind == "other" for r in measured)
-        new = [r for r in parts if r.sensor.kind not in known and not has_module]
-        self.by_kind_j: dict[str, float] = defaultdict(float)  # What is added to the run's.
+        candidates = list(self._recorded_candidates())
+        before = NodeTotal([one.stats for one in candidates])
+        new = sorted(imported, key=self._preference)
+        self._total = NodeTotal([*before.stats, *map(self._as_candidate, new)])
+        self._candidates = candidates + new
+        self._added = [self._candidates[i] for i in self._total.counted if i >= len(candidates)]
 
-        if any(r.sensor.kind == NODE for r in measured):
-            self.counted = list(before)
-            self._add(new, 1.0)
-            self.by_kind_j["other"] -= _joules(new)
-        elif meters and (not measured or meters[0].lost_s <= _BEARABLE_SHARE * duration_s):
-            self.counted = meters
-            self._add(before, -1.0)
-            self._split(meters[0], measured + new)
-        elif new:
-            self.counted = measured + new
-            self._add(before, -1.0)
-            self._add(self.counted, 1.0)
-        else:
-            self.counted = list(before)
-
-        self.added = [r for r in self.counted if r in imported]
-        self.is_estimated = self.added[0].sensor.is_estimate if self.added else is_estimated
-        self.is_metered = any(r.sensor.kind == NODE for r in self.counted)
-        if not self.is_metered:
-            devices = {r.sensor.device for r in recorded}
-            self.warnings += [
-                f"{r.sensor.name} is not counted, as it may be a device that the run measured."
-                for r in parts
-                if r not in new and r.sensor.device not in devices
-            ] + [
-                f"{r.sensor.name} lacks {r.lost_s:.3g} s of the run, so the run's own sensors are "
-                "counted and not this meter. Check --offset and --timezone."
-                for r in meters
-            ]
+        self.counted = self._counted_before
+        if self._added:
+            self.counted = [self._candidates[i] for i in self._total.counted]
+        self.is_estimated = any(one.sensor.is_estimate for one in self.counted)
+        self.is_metered = not self.is_estimated and any(c.sensor.kind == NODE for c in self.counted)
+        # A file has the split by kind only for the whole job, so this is the change to that.
+        self.added_by_kind_j = self._total.by_kind_j()
+        for kind, energy_j in before.by_kind_j().items():
+            self.added_by_kind_j[kind] = self.added_by_kind_j.get(kind, 0.0) - energy_j
 
     @property
     def energy_j(self) -> float:
-        return _joules(self.counted) if self.counted else math.nan
+        return sum(one.stats.integral for one in self.counted) if self.counted else math.nan
 
-    def missing(self, before: set[str]) -> set[str]:
-        """`before` is what the whole run lacked, which this node may or may not have."""
+    def missing(self, before: Sequence[str]) -> list[str]:
+        """Returns the kinds that are lacking. The run lacked `before`, though maybe not here."""
         if self.is_estimated:
-            return set()
-        if not self.added:
-            return set() if self.is_metered and NODE not in before else before
-        kinds = {r.sensor.kind for r in self.counted}
-        lacking = set() if self.is_metered else (before | {"cpu"} - kinds)
-        lacking -= {r.sensor.kind for r in self.added}
-        return lacking | {r.sensor.kind for r in self.added if self._is_mostly_lost(r)}
+            return []
+        if not self._added:
+            return [] if self.is_metered and NODE not in before else list(before)
+        kinds = set(before) - {one.sensor.kind for one in self._added}
+        return self._total.missing(Sensor(kind, kind, "J", device=kind) for kind in kinds)
 
-    def doubts(self, slack_steps: float) -> Iterator[str]:
-        """A sensor may lack `slack_steps` of its intervals without a word."""
-        yield from self.warnings
-        for reading in self._imported:
-            name, is_counted = reading.sensor.name, reading in self.added
-            if reading.resets or reading.lost_s > slack_steps * reading.interval_s:
-                why = "was reset, and " if reading.resets else ""
-                what = "the total and the regions lack" if is_counted else "its regions lack"
-                yield (
-                    f"the log covers only part of the run: {name} {why}has nothing for "
-                    f"{reading.lost_s:.3g} s, so {what} that energy."
-                )
-            if is_counted and reading.longest_s > _LONG_STEPS * reading.interval_s:
-                yield f"{name} has no reading for {reading.longest_s:.3g} s, which is bridged."
-            elif is_counted and reading.gaps > reading.resets:
-                yield f"{name} has blank or failed readings, which are bridged."
-            if not reading.energy_j and (reading.sensor.unit == "J" or not self.counted):
-                yield f"{name} gives 0 J, so it is not counted."
-            if is_counted and reading.sensor.unit == "J":
-                yield from self._disagreement(reading)
+    def diagnostics(self, slack_intervals: float) -> Iterator[Diagnostic]:
+        """Reports what the log lacks. A sensor may lack `slack_intervals` without a word."""
+        if not self.is_metered:
+            # That a log repeats one of the run's own devices is no news.
+            known = {one.sensor.device for one in self._recorded} - {NODE}
+            yield from (reason for device, reason in self._unused.items() if device not in known)
+        if any(self._candidates[i] in self._added for i in self._total.wholes):
+            yield from checks.contradicted_whole(self._total, "Check --unit and --offset.")
+        for one in self._imported:
+            yield from self._gaps(one, slack_intervals)
+        remedy = "Check --interval, or choose with --column."
+        yield from checks.contradicted_counters(self._total, remedy)
 
-    def _disagreement(self, counter: Reading) -> Iterator[str]:
-        alike = (r for r in self._imported if r.sensor.device == counter.sensor.device)
-        for power in [r for r in alike if r.sensor.unit == "W"][:1]:
-            if not math.isclose(power.energy_j, counter.energy_j, rel_tol=_TOLERATED_DIFFERENCE):
-                yield (
-                    f"{counter.sensor.name} gives {counter.energy_j:.4g} J, but "
-                    f"{power.sensor.name} integrates to {power.energy_j:.4g} J. The counter is "
-                    "counted. Check --interval, or choose with --column."
-                )
+    def _recorded_candidates(self) -> Iterator[FileSensor]:
+        """Yields what the run counted, and the parts that only split a whole."""
+        yield from self._live_before
+        if any(sensor.kind not in PART_KINDS for sensor in self._measured):
+            for one in self._recorded:
+                if not one.was_counted and one.sensor.kind in PART_KINDS:
+                    part = one.sensor._replace(is_unassigned=True)
+                    yield one._replace(stats=one.stats._replace(sensor=part))
 
-    def _add(self, readings: Sequence[Reading], factor: float) -> None:
-        for reading in readings:
-            self.by_kind_j[reading.sensor.kind] += factor * reading.energy_j
+    def _preference(self, one: FileSensor) -> tuple[float, bool]:
+        """Puts the sensor that lacks least first, and among equals a counter."""
+        return one.stats.lost_s // (LOSS_TOLERANCE * self._duration_s), one.sensor.unit != "J"
 
-    def _split(self, meter: Reading, parts: Sequence[Reading]) -> None:
-        parts_j = _joules(parts)
-        self._add(parts, min(meter.energy_j / parts_j, 1.0) if parts else 0.0)
-        self.by_kind_j["other"] += max(meter.energy_j - parts_j, 0.0)
-        if parts_j > meter.energy_j * _TOLERATED_EXCESS:
-            self.warnings.append(
-                f"{meter.sensor.name} gives {meter.energy_j:.4g} J, which is less than the "
-                f"{parts_j:.4g} J of its parts. The split by kind is scaled to fit. Check --unit "
-                "and --offset."
+    def _as_candidate(self, one: FileSensor) -> SensorStats:
+        """Returns a log's sensor, marked as not to be counted where the run knows better."""
+        stats, sensor = one.stats, one.sensor
+        is_usable = sensor.is_countable and bool(stats.integral)
+        if sensor.is_estimate and self._counted_before:
+            is_usable = False
+        if is_usable and (reason := self._reason_against(stats)):
+            self._unused.setdefault(sensor.device, reason)
+            is_usable = False
+        # A log's estimate has parts that split it, as a measurement has.
+        return stats._replace(sensor=sensor._replace(is_summable=is_usable, is_estimate=False))
+
+    def _reason_against(self, stats: SensorStats) -> Diagnostic | None:
+        sensor = stats.sensor
+        if sensor.kind == NODE:
+            if not self._measured or stats.lost_s <= LOSS_TOLERANCE * self._duration_s:
+                return None
+            text = (
+                f"{sensor.name} lacks {stats.lost_s:.3g} s of the run, so the run's own sensors "
+                "are counted and not this meter. Check --offset and --timezone."
             )
+            return Diagnostic(Code.NOT_COUNTED, text, subject=sensor.name)
+        # The run knows best which devices of a kind are the job's, and what its modules hold.
+        live = [r.sensor for r in self._recorded if r.stats.integral and not r.sensor.is_estimate]
+        is_known = any(other.kind in (sensor.kind, *sensor.includes) for other in live)
+        if not is_known and not any(other.kind == "other" for other in self._measured):
+            return None
+        text = f"{sensor.name} is not counted, as it may be a device that the run measured."
+        return Diagnostic(Code.NOT_COUNTED, text)
 
-    def _is_mostly_lost(self, reading: Reading) -> bool:
-        return reading.lost_s > self._duration_s / 2
-
-    def _disjoint(self, readings: Sequence[Reading]) -> list[Reading]:
-        """The widest that do not overlap. Of those on one device, the one that lacks least."""
-        parents = {r.sensor.device: r.sensor.part_of for r in readings}
-
-        def holders(reading: Reading) -> list[str]:
-            devices = [reading.sensor.device]
-            while (parent := parents.get(devices[-1]) or NODE) not in devices:
-                devices.append(parent)
-            return devices
-
-        def preference(r: Reading) -> tuple[float, ...]:
-            lost = r.lost_s // (_BEARABLE_SHARE * self._duration_s)
-            return self._is_mostly_lost(r), len(holders(r)), lost, r.sensor.unit != "J"
-
-        chosen: list[Reading] = []
-        for one in sorted(readings, key=preference):
-            if not any(
-                one.sensor.device in holders(other) or other.sensor.device in holders(one)
-                for other in chosen
-            ):
-                chosen.append(one)
-        return chosen
-
-
-def _joules(readings: Sequence[Reading]) -> float:
-    return sum(reading.energy_j for reading in readings)
+    def _gaps(self, one: FileSensor, slack_intervals: float) -> Iterator[Diagnostic]:
+        stats, name, is_counted = one.stats, one.sensor.name, one in self._added
+        if stats.resets or stats.lost_s > slack_intervals * stats.interval_s:
+            why = "was reset, and " if stats.resets else ""
+            what = "the total and the regions lack" if is_counted else "its regions lack"
+            text = (
+                f"the log covers only part of the run: {name} {why}has nothing for "
+                f"{stats.lost_s:.3g} s, so {what} that energy."
+            )
+            yield Diagnostic(Code.SENSOR_GAP, text, subject=f"{name} {why}{what}")
+        if is_counted and one.longest_gap_s > _LONG_GAP_INTERVALS * stats.interval_s:
+            text = f"{name} has no reading for {one.longest_gap_s:.3g} s, which is bridged."
+            yield Diagnostic(Code.LOG, text, subject=name)
+        elif is_counted and stats.gaps > stats.resets:
+            yield Diagnostic(Code.LOG, f"{name} has blank or failed readings, which are bridged.")
+        if not stats.integral and (one.sensor.unit == "J" or not self.counted):
+            yield Diagnostic(Code.NOT_COUNTED, f"{name} gives 0 J, so it is not counted.")
 
 
-def settled(by_kind_j: dict[str, float], energy_j: float) -> dict[str, float]:
-    """Without kinds that have dropped out, and scaled to the total where parts read more."""
-    kept = {
-        k: by_kind_j[k] for k in (*PART_KINDS, "other") if by_kind_j.get(k, 0) > 1e-12 * energy_j
-    }
-    return {kind: joules * (energy_j / sum(kept.values())) for kind, joules in kept.items()}
+def scaled_kinds(by_kind_j: dict[str, float], energy_j: float) -> dict[str, float]:
+    """Returns the job's split without the kinds that have dropped out, scaled to its total."""
+    kinds = [kind for kind in (*PART_KINDS, "other") if by_kind_j.get(kind, 0) > 1e-12 * energy_j]
+    sum_j = sum(by_kind_j[kind] for kind in kinds)
+    return {kind: by_kind_j[kind] * (energy_j / sum_j) for kind in kinds}

@@ -1,0 +1,73 @@
+"""Typed records as JSON, and back. A NamedTuple is an array of its fields.
+
+The agent uses this before its first sample, so it cannot wait for a library to be imported.
+"""
+
+import json
+from collections.abc import Callable
+from enum import Enum
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+T = TypeVar("T")
+_Converter = Callable[[Any], Any]
+
+
+def dumps(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def loads(kind: type[T], text: str | bytes | bytearray) -> T:
+    """Parses what `dumps` made of a `kind`. Raises ValueError if it is anything else."""
+    try:
+        result: T = _converter(kind)(json.loads(text))  # type: ignore[arg-type]
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(error) from None
+    return result
+
+
+@cache
+def _converter(kind: Any) -> _Converter:
+    """Returns a function that checks a parsed value against an annotation, and converts it."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind in (Any, object):
+        return lambda value: value
+    if origin is Annotated:
+        return _converter(arguments[0])
+    if origin is None:
+        return _class_converter(kind)
+    item = _converter(arguments[1] if origin is dict else arguments[0])
+    if origin is dict:
+        return lambda value: {key: item(own) for key, own in _expect(dict, value).items()}
+    if origin is UnionType and arguments[1:] == (NoneType,):
+        return lambda value: None if value is None else item(value)
+    assert origin is list or arguments[1:] == (...,), f"{kind} has no form in JSON"
+    return lambda value: origin(map(item, _expect(list, value)))
+
+
+def _class_converter(kind: Any) -> _Converter:
+    if kind is bool or issubclass(kind, Enum):
+        return kind  # type: ignore[no-any-return]
+    if kind is float:
+        return lambda value: float(value) if type(value) is int else _expect(float, value)
+    if not issubclass(kind, tuple):
+        return lambda value: _expect(kind, value)
+
+    fields = list(kind.__annotations__.values())
+    converters = list(map(_converter, fields))
+    types = [get_args(field)[0] if get_origin(field) is Annotated else field for field in fields]
+
+    def convert(values: Any) -> Any:
+        # A large job has millions of flat records, so all their types are first compared at once.
+        if list(map(type, _expect(list, values))) != types:
+            values = [field(value) for field, value in zip(converters, values, strict=True)]
+        return tuple.__new__(kind, values)
+
+    return convert
+
+
+def _expect(kind: type, value: object) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"a {type(value).__name__} is no {kind.__name__}")
+    return value

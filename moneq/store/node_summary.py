@@ -1,0 +1,37 @@
+"""What one node adds to the job's sums, whether an agent recorded it or a log did."""
+
+import math
+from typing import NamedTuple
+
+from moneq.accounting.sensor import Sensor
+from moneq.common.diagnostics import Diagnostic
+from moneq.store.schema import NodeRow, RegionRow, SensorRow
+
+
+class NodeSummary(NamedTuple):
+    row: NodeRow
+    regions: list[RegionRow]  # With the node's own sums, and no uncertainty or fit.
+    by_kind_j: dict[str, float]
+    missing: list[str]
+    diagnostics: list[Diagnostic]
+    is_metered: bool = False  # Its total is that of a whole-node meter.
+    is_lost: bool = False  # Nothing is known of it but its name and its ranks.
+    origin_unix_s: float = math.nan
+
+
+def sensor_row(sensor: Sensor) -> SensorRow:
+    """Returns what the file keeps of a sensor. The writer fills in its timeline and column."""
+    return SensorRow(
+        backend=sensor.backend,
+        name=sensor.name,
+        kind=sensor.kind,
+        unit=sensor.unit,
+        device=sensor.device,
+        part_of=sensor.part_of,
+        limits=sensor.limits,
+        resolution=float(sensor.resolution),
+        wraps_at=float(sensor.wraps_at * sensor.scale) if sensor.wraps_at else math.nan,
+        refresh_s=float(sensor.refresh_s),
+        model=sensor.model,
+        includes=",".join(sensor.includes),
+    )

@@ -1,0 +1,37 @@
+"""Typed records come back from JSON as they were, and nothing else passes for one."""
+
+import math
+import random
+
+import pytest
+
+from moneq.common import typed_json
+from moneq.common.diagnostics import Code, Diagnostic
+from moneq.store.node_registry import NodeEntry
+from moneq.store.run_info import NodeClock, NodeInfo, RunInfo
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_nested_record_comes_back_with_its_types(seed):
+    chance = random.Random(seed)
+    text = "".join(chance.choices('a"\\\n\0é\udcff', k=12))
+    node = NodeInfo(
+        RunInfo(text, "", text, {"interval": {"*": 0.5}}, "1", chance.randrange(2**40)),
+        number=3,
+        name=text,
+        ranks=chance.sample(range(99), seed),
+        clock=NodeClock(2**62, chance.random(), math.inf, math.nan),
+        entry=chance.choice([None, NodeEntry(2, text)]),
+        diagnostics=tuple(Diagnostic(chance.choice(list(Code)), text) for _ in range(seed)),
+    )
+    assert repr(typed_json.loads(NodeInfo, typed_json.dumps(node))) == repr(node)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "{}", "[2]", '[2,"a",3]', '["2","a"]', '[2.0,"a"]', '[true,"a"]', "[" * 10**5],
+    ids=lambda text: text[:12],
+)
+def test_another_shape_is_refused(text):
+    with pytest.raises(ValueError):  # noqa: PT011
+        typed_json.loads(NodeEntry, text)
