@@ -1,4 +1,4 @@
-"""AMD GPUs: from gpu_metrics, through stand-in libraries, and through Debian's real one."""
+"""AMD GPUs: from gpu_metrics, through stub libraries, and through Debian's real one."""
 
 import os
 import subprocess
@@ -20,6 +20,7 @@ from harness import (
     report,
     sampled_s,
     sensors,
+    slow_cases,
 )
 from planted import count_reads, overwrite, set_text, write
 
@@ -42,7 +43,7 @@ READINGS = {
 }
 
 
-@pytest.fixture(params=LIBRARIES)
+@pytest.fixture(params=["rocm_smi 6", "amd_smi 7", *slow_cases("rocm_smi 5", "amd_smi 6")])
 def library(request, install, monkeypatch):
     install(request.param)
     monkeypatch.setenv("MONEQ_BACKENDS", request.param.split()[0])
@@ -54,7 +55,7 @@ def means(run):
     return {name: mean for name, mean in own.items() if name not in ("energy", "power-instant")}
 
 
-@pytest.mark.parametrize("backend", ["rocm_smi", "amd_smi"])
+@pytest.mark.parametrize("backend", ["rocm_smi", *slow_cases("amd_smi")])
 @pytest.mark.parametrize("revision", [revision for revision in TABLES if revision < 9])
 def test_each_table_gives_every_reading_with_no_library(revision, backend, rig):
     amd_die(rig, revision=revision)
@@ -63,6 +64,7 @@ def test_each_table_gives_every_reading_with_no_library(revision, backend, rig):
     assert (run["energy_j"], means(run)) == (joules(256 * rig.joules), pytest.approx(READINGS))
 
 
+@pytest.mark.slow
 def test_the_library_is_left_alone_where_the_table_is_known(rig, library):
     amd_die(rig)
     function = "rsmi_init" if "rocm" in library else "amdsmi_init"
@@ -70,7 +72,7 @@ def test_the_library_is_left_alone_where_the_table_is_known(rig, library):
     assert (counted(available()["sensors"]), starts()) == ([f"{FIRST}/energy"], 0)
 
 
-@pytest.mark.parametrize("is_mi300", [0, 1])
+@pytest.mark.parametrize("is_mi300", [0, *slow_cases(1)])
 def test_each_library_gives_every_reading_and_the_true_unit(is_mi300, rig, library):
     amd_in_library(rig, is_mi300=is_mi300 * (library != "rocm_smi 5"))
     with measuring() as run:
@@ -78,6 +80,7 @@ def test_each_library_gives_every_reading_and_the_true_unit(is_mi300, rig, libra
     assert (run["energy_j"], means(run)) == (joules(256 * rig.joules), pytest.approx(READINGS))
 
 
+@pytest.mark.slow
 def test_a_clock_level_out_of_bounds_is_no_reading(rig, library):
     amd_in_library(rig, level=2**31)
     assert f"{FIRST}/clock" not in [sensor["name"] for sensor in available()["sensors"]]
@@ -117,7 +120,7 @@ def test_the_counter_passes_32_bits_whether_it_wraps_there_or_not(bits, rig):
     assert (run["energy_j"], rig.warnings(run)) == (joules(256 * rig.joules), [])
 
 
-@pytest.mark.parametrize("damage", [b"\x78\0\1\x09" + bytes(116), b"\xff" * 120, b""])
+@pytest.mark.parametrize("damage", [b"\x78\0\1\x09" + bytes(116), *slow_cases(b"\xff" * 120, b"")])
 def test_a_table_that_changes_its_layout_or_is_empty_is_a_gap(damage, rig):
     metrics = amd_die(rig)
     with measuring(backends="rocm_smi") as run:
@@ -134,6 +137,7 @@ def test_an_unknown_table_is_never_guessed_at(rig):
     assert run["energy_j"] == pytest.approx(256 * run["duration_s"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_old_library_is_not_asked_for_a_table_that_it_aborts_on(rig, install):
     install("rocm_smi 5")
     amd_die(rig, revision=9, model=MI300X)
@@ -167,6 +171,7 @@ def test_eight_dies_are_four_cards(four_cards, rig):
     assert (watts, len(counted(sensors(run))), rig.warnings(run)) == (joules(358), 4, [])
 
 
+@pytest.mark.slow
 def test_a_job_on_the_second_die_gets_the_card_marked_as_shared(four_cards, rig, monkeypatch):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1")
     watts, run = four_cards()
@@ -179,13 +184,15 @@ def test_a_job_on_the_second_die_gets_the_card_marked_as_shared(four_cards, rig,
     ("variables", "buses"),
     [
         ({"ROCR_VISIBLE_DEVICES": "2,3,7"}, "c3 c7"),
-        ({"HIP_VISIBLE_DEVICES": "4"}, "c5"),
-        ({"CUDA_VISIBLE_DEVICES": "4"}, "c5"),
         ({"GPU_DEVICE_ORDINAL": "4"}, "c5"),
-        ({"ROCR_VISIBLE_DEVICES": "2,7", "HIP_VISIBLE_DEVICES": "1"}, "c7"),
-        ({"ROCR_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}, "c3"),
-        ({"ROCR_VISIBLE_DEVICES": "GPU-0000000000abc005"}, "c5"),
-        ({"ROCR_VISIBLE_DEVICES": ""}, ""),
+        *slow_cases(
+            ({"HIP_VISIBLE_DEVICES": "4"}, "c5"),
+            ({"CUDA_VISIBLE_DEVICES": "4"}, "c5"),
+            ({"ROCR_VISIBLE_DEVICES": "2,7", "HIP_VISIBLE_DEVICES": "1"}, "c7"),
+            ({"ROCR_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}, "c3"),
+            ({"ROCR_VISIBLE_DEVICES": "GPU-0000000000abc005"}, "c5"),
+            ({"ROCR_VISIBLE_DEVICES": ""}, ""),
+        ),
     ],
 )
 def test_each_of_rocms_variables_chooses_cards(variables, buses, rig):
@@ -194,6 +201,7 @@ def test_each_of_rocms_variables_chooses_cards(variables, buses, rig):
     assert [name[5:7] for name in counted(listed)] == buses.split()
 
 
+@pytest.mark.slow
 def test_the_runtimes_order_is_not_that_of_the_bus(rig):
     for number, node in enumerate((1, 0)):
         amd_die(rig, number, revision=6, model=MI300X, node=node)
@@ -201,7 +209,7 @@ def test_the_runtimes_order_is_not_that_of_the_bus(rig):
     assert counted(listed) == ["0000:c2:00.0/energy"]
 
 
-def test_the_silent_die_may_come_first(rig):
+def test_the_die_that_reads_zero_may_come_first(rig):
     for number, watts in enumerate((0, 89, 0, 93)):
         amd_die(rig, number, watts)
     listed = available(env={"ROCR_VISIBLE_DEVICES": "2"})["sensors"]
@@ -218,7 +226,9 @@ def test_partitions_count_their_socket_once(visible, is_shared, rig, monkeypatch
     with measuring() as run:
         rig.run(0.15)
     assert run["energy_j"] == joules(512 * rig.joules)
-    assert ["some of its partitions" in text for text in rig.warnings(run)] == [True] * is_shared
+    assert ["some of its partitions" in text for text in rig.warnings(run)] == (
+        [True] if is_shared else []
+    )
 
 
 def test_a_librarys_partitions_of_an_apu_count_once_and_hold_the_cpu(rig, library, monkeypatch):
@@ -231,6 +241,7 @@ def test_a_librarys_partitions_of_an_apu_count_once_and_hold_the_cpu(rig, librar
     assert (run["by_kind_j"], run["missing"]) == ({"gpu": joules(256 * rig.joules)}, [])
 
 
+@pytest.mark.slow
 def test_a_counter_that_repeats_its_first_value_gives_way_to_power(rig, install):
     install("rocm_smi 6")
     amd_in_library(rig, watts=200)
@@ -241,6 +252,7 @@ def test_a_counter_that_repeats_its_first_value_gives_way_to_power(rig, install)
     assert "frozen" in rig.warnings(run)[0]
 
 
+@pytest.mark.slow
 def test_a_laptops_apu_is_not_added_to_its_package(rig, library, monkeypatch):
     monkeypatch.delenv("MONEQ_BACKENDS")
     rig.rapl(16)
@@ -308,6 +320,7 @@ def test_the_real_library_gives_what_the_files_give(with_real_library):
     assert (counted(sensors(run)), run["warnings"]) == ([f"{FIRST}/energy"], [])
 
 
+@pytest.mark.slow
 def test_the_real_library_sets_a_cap_and_restores_it(with_real_library):
     path = f"tree/sys/devices/{FIRST}/hwmon/hwmon50/power1_cap"
     words = ["-m", "moneq", "cap", "--gpu", "300", "cp", path, "during"]
@@ -315,6 +328,7 @@ def test_the_real_library_sets_a_cap_and_restores_it(with_real_library):
     assert [int(Path(file).read_text()) for file in ("during", path)] == [300 * 10**6, 500 * 10**6]
 
 
+@pytest.mark.slow
 def test_the_real_library_aborts_on_a_new_table_and_the_run_goes_on(with_real_library, rig):
     rig.rapl(64)
     run, _, said = with_real_library(watts=[256], revision=6)
@@ -326,12 +340,14 @@ def test_the_real_library_aborts_on_a_new_table_and_the_run_goes_on(with_real_li
     )
 
 
+@pytest.mark.slow
 def test_the_real_librarys_mutex_stops_its_own_sensors_alone(with_real_library):
     run, _, said = with_real_library(during=HOLD_MUTEX)
     assert f"{FIRST}/energy could not be read" in said
     assert run["complete"]
 
 
+@pytest.mark.slow
 def test_the_files_are_read_while_another_process_holds_the_mutex(with_real_library):
     run, seconds, _ = with_real_library(before=HOLD_MUTEX, MONEQ_SYSROOT="/")
     assert (run["energy_j"], run["missing"]) == (joules((64 + 256) * seconds), [])

@@ -6,12 +6,13 @@ import random
 import shutil
 
 import pytest
-from harness import ROOT, available, measuring, sensors
+from harness import ROOT, available, measuring, sensors, slow_cases
 from machines import MACHINES
 from planted import set_text, write
 
-from moneq.backends import NAMES, entry_points
-from moneq.backends.contract import load_backend
+from moneq.backends import BACKENDS, NAMES, entry_points
+from moneq.backends.contract import Backend, load_backend
+from moneq.settings import Settings
 
 PLUGINS = entry_points.installed()
 EXAMPLE = (ROOT / "examples/plugin/moneq_battery.py").read_text()
@@ -36,7 +37,11 @@ HOMES = {
 }
 
 
-@pytest.fixture(params=[*NAMES, "battery", *(name for name in PLUGINS if name != "battery")])
+# One for each way to read: files, a vendor's library, the job's processes and a plug-in.
+QUICK = ["powercap", "nvml", "proc", "battery"]
+
+
+@pytest.fixture(params=[*QUICK, *slow_cases(*(n for n in (*NAMES, *PLUGINS) if n not in QUICK))])
 def backend(request, plugins):
     if request.param == "battery":
         plugins("battery", EXAMPLE, "Battery")
@@ -85,6 +90,7 @@ def test_without_its_hardware_it_says_why_and_what_to_do_and_prints_nothing(back
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_its_sensors_are_described_whole_and_the_same_each_time(home):
     names = [sensor["name"] for sensor in home["sensors"]]
     assert home["unavailable"] == []
@@ -110,6 +116,7 @@ def test_it_is_sampled_without_gaps_and_gives_back_the_planted_power(backend, ho
         assert run["energy_j"] == pytest.approx(watts * seconds, rel=0.01)
 
 
+@pytest.mark.slow
 def test_it_writes_to_no_file_of_the_machine(home, rig):
     before = [(path, path.stat().st_mtime_ns) for path in files_under(rig.root)]
     with measuring():
@@ -117,6 +124,7 @@ def test_it_writes_to_no_file_of_the_machine(home, rig):
     assert [(path, path.stat().st_mtime_ns) for path in files_under(rig.root)] == before
 
 
+@pytest.mark.slow
 def test_garbage_or_missing_files_cost_sensors_and_break_nothing(home, rig, tmp_path):
     chance = random.Random(0)
     shutil.copytree(rig.root, tmp_path / "whole", symlinks=True)
@@ -131,6 +139,13 @@ def test_garbage_or_missing_files_cost_sensors_and_break_nothing(home, rig, tmp_
         found = available(env={"MONEQ_SYSROOT": tmp_path / "spoilt"})
         assert not [e for e in found["unavailable"] if e["reason"].startswith("it failed")]
         shutil.rmtree(tmp_path / "spoilt")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_row_of_each_of_ours_agrees_with_its_class(name):
+    has_power_limits = type(load_backend(name)).power_limits is not Backend.power_limits
+    assert BACKENDS[name].has_power_limits == has_power_limits
+    assert BACKENDS[name].opt_in_setting in ("", *Settings._fields)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -6,7 +6,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import MONEQ_RUN, available, command, execute, measuring, program, report, sensors
+from harness import (
+    MONEQ_RUN,
+    available,
+    command,
+    execute,
+    measuring,
+    program,
+    report,
+    sensors,
+    slow_cases,
+)
 from planted import SPIN, write
 
 import moneq
@@ -55,6 +65,7 @@ def test_all_ranks_threads_and_children_are_counted_once():
     assert totals()["task-clock"] * 1e-9 == pytest.approx(cpu_time_s, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_program_under_moneq_run_is_counted_once_though_it_joins_the_run():
     source = f"{SPIN}import moneq; moneq.Initialize(); spin(0.4); moneq.Finalize()"
     execute([*MONEQ_RUN, "-o", "run.h5", "--counters", "1", "--", sys.executable, "-c", source])
@@ -62,6 +73,7 @@ def test_a_program_under_moneq_run_is_counted_once_though_it_joins_the_run():
     assert totals()["task-clock"] * 1e-9 == pytest.approx(cpu_time_s, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_rank_that_comes_late_is_counted_from_then_on():
     source = f"""
     exec({SPIN!r})
@@ -70,14 +82,14 @@ def test_a_rank_that_comes_late_is_counted_from_then_on():
         wait_until(lambda: os.path.exists("begun"))
     moneq.Initialize(output="run.h5", counters="task-clock")
     open("begun", "w").close()
-    spin(0.4 * is_late)
+    spin(0.4 if is_late else 0)
     moneq.Finalize()
     """
     program(source, ranks=2, mpi=False)
     assert 0.38 < totals()["task-clock"] * 1e-9 < 0.7
 
 
-def test_events_are_charged_to_regions_like_energy(package):
+def test_events_are_attributed_to_regions_like_energy(package):
     source = """
     import mmap
     moneq.Initialize(output="run.h5", counters="faults", interval="counters=5ms")
@@ -103,6 +115,7 @@ def test_events_are_charged_to_regions_like_energy(package):
     assert "page-faults" in command("report", "run.h5").stdout.partition("Counts")[2]
 
 
+@pytest.mark.slow
 def test_counts_outlive_a_job_that_is_killed_whole():
     source = f"""
     from harness import agents
@@ -119,7 +132,7 @@ def test_counts_outlive_a_job_that_is_killed_whole():
     assert counts()["work"]["task-clock"] * 1e-9 == pytest.approx(0.3, rel=0.2)
 
 
-@pytest.mark.parametrize("share", [1, 0.25])
+@pytest.mark.parametrize("share", [0.25, *slow_cases(1)])
 def test_hardware_events_are_scaled_for_the_time_that_they_had_no_counter(pmu, share):
     pmu(share, cycles=2.5, instructions=4, cache_misses=0.01)
     with measuring(output="run.h5", counters=True), moneq.tag("work"):

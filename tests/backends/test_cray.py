@@ -12,6 +12,7 @@ from planted import count_reads, script, set_text
 import moneq
 
 
+@pytest.mark.timing
 def test_a_repeated_scan_is_no_time_of_zero_energy(rig):
     """Sampled a hundred times per scan, short regions between two scans still get their share."""
     cray = Cray(rig, {"": 640})

@@ -1,4 +1,4 @@
-"""Blue Gene/Q, through the real shim on a stand-in for IBM's header."""
+"""Blue Gene/Q, through the real shim on a stub of IBM's header."""
 
 import time
 
@@ -61,6 +61,7 @@ def test_each_node_card_has_one_agent_and_counts_once(rig, install):
     assert "only part of a node card" in run["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_card_whose_meter_fails_says_that_its_other_hosts_are_not_measured(rig, install):
     install("emon")
     set_text(node_card(rig) / "setup.fault", "error 5")
@@ -70,6 +71,7 @@ def test_a_card_whose_meter_fails_says_that_its_other_hosts_are_not_measured(rig
     assert "only one of its hosts is measured" in result.stderr
 
 
+@pytest.mark.slow
 def test_without_emon_each_host_keeps_its_agent(rig, install):
     install("emon")
     node_card(rig)

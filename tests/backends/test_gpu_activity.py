@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 from fake_gpus import ACTIVITY, gh200, nvidia
-from harness import available, counted, joules, measuring, program, report, sensors
+from harness import available, counted, joules, measuring, program, report, sensors, slow_cases
 from planted import count_reads, set_text, write
 
 import moneq
@@ -13,7 +13,7 @@ import moneq
 FIRST, SECOND = "0000:01:00.0", "0000:02:00.0"
 
 
-@pytest.fixture(params=["gpm", "gpm 11.8", "dcgm", "embedded dcgm"])
+@pytest.fixture(params=["gpm", "dcgm", *slow_cases("gpm 11.8", "embedded dcgm")])
 def route(request, rig, install, monkeypatch):
     """Plants a GPU, and gives its folder and the back end that should record its activity."""
     install("old nvml" if "11.8" in request.param else "nvml")
@@ -54,11 +54,13 @@ def test_planted_activity_comes_back_beside_the_energy(route, rig):
     assert "NVIDIA A100" in moneq.load("run.h5").sensors["model"]
 
 
+@pytest.mark.slow
 def test_moneq_sensors_shows_the_activity_now(route):
     values = {sensor["name"]: sensor["value"] for sensor in available()["sensors"]}
     assert {pipe: values[f"{FIRST}/{pipe}_active"] for pipe in ACTIVITY} == pytest.approx(ACTIVITY)
 
 
+@pytest.mark.slow
 def test_a_pipe_that_the_gpu_lacks_is_no_number(route, rig):
     (route[0] / "tensor").unlink()
     with measuring(output="run.h5") as run:
@@ -67,6 +69,7 @@ def test_a_pipe_that_the_gpu_lacks_is_no_number(route, rig):
     assert sensors(run)[f"{FIRST}/fp64_active"]["mean"] == pytest.approx(ACTIVITY["fp64"])
 
 
+@pytest.mark.timing
 def test_each_row_is_the_mean_since_the_row_before(rig, libraries):
     folder = nvidia(rig, gpm=1, fp64_after=0, **ACTIVITY | {"fp64": 1})
     with measuring(output="run.h5", interval="nvml=400ms") as run:
@@ -78,7 +81,7 @@ def test_each_row_is_the_mean_since_the_row_before(rig, libraries):
     assert line("fp64").value[[1, -1]].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("interval", ["1ms", "nvml=10ms"])
+@pytest.mark.parametrize("interval", ["1ms", *slow_cases("nvml=10ms")])
 def test_gpm_is_never_asked_about_too_short_a_time(rig, libraries, interval):
     nvidia(rig, gpm=1, **ACTIVITY)
     with measuring(output="run.h5", interval=interval):
@@ -107,12 +110,14 @@ def test_dcgm_takes_no_counters_unless_it_is_asked_to(rig, libraries):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, {FIRST: "nvml"}),
         ({"gpu_activity": True}, {FIRST: "nvml", SECOND: "dcgm"}),
-        ({"gpu_activity": True, "backends": "nvml"}, {FIRST: "nvml", SECOND: "dcgm"}),
-        ({"backends": "nvml,dcgm"}, {FIRST: "nvml", SECOND: "dcgm"}),
-        ({"backends": "dcgm"}, {FIRST: "dcgm", SECOND: "dcgm"}),
         ({"gpu_activity": False, "backends": "nvml,dcgm"}, {}),
+        *slow_cases(
+            ({}, {FIRST: "nvml"}),
+            ({"gpu_activity": True, "backends": "nvml"}, {FIRST: "nvml", SECOND: "dcgm"}),
+            ({"backends": "nvml,dcgm"}, {FIRST: "nvml", SECOND: "dcgm"}),
+            ({"backends": "dcgm"}, {FIRST: "dcgm", SECOND: "dcgm"}),
+        ),
     ],
 )
 def test_one_back_end_has_each_gpus_activity_and_its_energy_counts_once(
@@ -146,6 +151,7 @@ def test_dcgm_leaves_other_jobs_gpus_alone(rig, libraries, monkeypatch):
 
 
 @pytest.mark.parametrize("plant", [lambda rig: nvidia(rig, watts=280, counts=0), gh200])
+@pytest.mark.slow
 def test_dcgm_integrates_power_where_its_counter_is_blank_or_wider_than_the_gpu(
     rig, libraries, plant
 ):
@@ -157,7 +163,10 @@ def test_dcgm_integrates_power_where_its_counter_is_blank_or_wider_than_the_gpu(
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("error -34", "another profiler"), ("error -29", "needs root"), ("segfault", "crashed")],
+    [
+        ("error -34", "another profiler"),
+        *slow_cases(("error -29", "needs root"), ("segfault", "crashed")),
+    ],
 )
 def test_counters_that_cannot_be_had_are_one_warning_and_cost_no_energy(
     rig, libraries, fault, words
@@ -178,7 +187,7 @@ def test_asking_for_activity_without_dcgm_says_what_to_install(rig, install):
     assert ["datacenter-gpu-manager" in warning for warning in rig.warnings(run)] == [True]
 
 
-@pytest.mark.parametrize(("file", "seconds"), [("paused", 0.7), ("stalled", 2.2)])
+@pytest.mark.parametrize(("file", "seconds"), [("paused", 0.7), *slow_cases(("stalled", 2.2))])
 def test_a_paused_or_stalled_engine_gives_gaps_and_no_zeros(rig, libraries, file, seconds):
     folder = nvidia(rig, **ACTIVITY)
     with measuring(output="run.h5", gpu_activity=True, interval="dcgm=200ms") as run:
@@ -190,6 +199,7 @@ def test_a_paused_or_stalled_engine_gives_gaps_and_no_zeros(rig, libraries, file
     assert line("fp64").gaps[-2:].all()
 
 
+@pytest.mark.slow
 def test_each_rank_that_sees_only_its_gpu_gets_its_activity(rig, libraries):
     for number in range(2):
         nvidia(rig, number, **ACTIVITY | {"fp64": (number + 1) / 4})

@@ -1,10 +1,10 @@
-"""Intel GPUs, through a stand-in that is compiled against Level Zero's header."""
+"""Intel GPUs, through a stub library that is compiled against Level Zero's header."""
 
 import time
 
 import pytest
 from fake_gpus import intel
-from harness import available, counted, joules, measuring, sensors
+from harness import available, counted, joules, measuring, sensors, slow_cases
 from machines import aurora
 from planted import count_reads, set_text
 
@@ -59,6 +59,7 @@ def test_an_integrated_gpu_is_not_added_to_its_package(rig, install):
     assert counted(available()["sensors"]) == ["package-0"]
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_is_not_asked_again(rig, install):
     install("level_zero")
     folder = intel(rig, watts=[512])
@@ -73,12 +74,14 @@ def test_a_lost_gpu_is_not_asked_again(rig, install):
 @pytest.mark.parametrize(
     ("mask", "hierarchy", "expected", "shared"),
     [
-        ("", "", 6, 0),
         ("2,3", "FLAT", 1, 0),
-        ("2,3", "COMPOSITE", 2, 0),
         ("1,2", "", 2, 2),
-        ("4.0, 4.1,5.1", "", 2, 1),
-        ("0,1,12,x", "", 1, 0),
+        *slow_cases(
+            ("", "", 6, 0),
+            ("2,3", "COMPOSITE", 2, 0),
+            ("4.0, 4.1,5.1", "", 2, 1),
+            ("0,1,12,x", "", 1, 0),
+        ),
     ],
 )
 def test_the_mask_chooses_gpus_or_tiles(

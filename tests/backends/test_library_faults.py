@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from fake_gpus import amd_in_library, nvidia
-from harness import agents, available, counted, joules, measuring, regions, sensors
+from harness import agents, available, counted, joules, measuring, regions, sensors, slow_cases
 from planted import set_text, wait_until
 
 import moneq
@@ -24,7 +24,7 @@ def gpu(rig, install):
     return nvidia(rig, 0, 128)
 
 
-@pytest.mark.parametrize("fault", ["segfault", "abort", "exit"])
+@pytest.mark.parametrize("fault", ["segfault", *slow_cases("abort", "exit")])
 @pytest.mark.parametrize("function", ["load", "nvmlInit_v2", ENERGY])
 def test_a_crash_at_the_start_is_one_warning(function, fault, gpu, rig, capfd):
     set_text(gpu / f"{function}.fault", fault)
@@ -37,7 +37,7 @@ def test_a_crash_at_the_start_is_one_warning(function, fault, gpu, rig, capfd):
     assert not list(Path().glob("core*"))
 
 
-@pytest.mark.parametrize("fault", ["segfault", "abort", "exit", "block"])
+@pytest.mark.parametrize("fault", ["segfault", *slow_cases("abort", "exit", "block")])
 def test_in_mid_run_what_was_read_is_kept_and_other_libraries_go_on(fault, gpu, rig, install):
     install("mic")
     rig.device(0, inst=113_000_000)
@@ -72,6 +72,7 @@ def test_one_gpu_that_hangs_holds_up_no_other(gpu, rig):
     assert run["energy_j"] == joules((64 + 256) * rig.joules)
 
 
+@pytest.mark.slow
 def test_a_library_that_hangs_as_it_loads_is_given_up_and_killed(gpu, rig, capfd):
     set_text(gpu / "load.fault", "block")
     with measuring() as run:
@@ -81,6 +82,7 @@ def test_a_library_that_hangs_as_it_loads_is_given_up_and_killed(gpu, rig, capfd
     assert (run["energy_j"], run["missing"]) == (joules(64 * rig.joules), ["gpu"])
 
 
+@pytest.mark.slow
 def test_a_dead_librarys_power_leaves_the_live_total(rig, install):
     install("nvml")
     gpu = nvidia(rig, watts=150, counts=0)
@@ -103,13 +105,14 @@ def test_when_one_of_amds_libraries_crashes_the_other_is_used(rig, install, capf
 def test_a_hanging_library_ends_with_its_agent(gpu):
     moneq.Initialize(interval="10ms")
     set_text(gpu / "all.fault", "block")
-    (agent,), (deputy,) = agents(deputies=False), set(agents()) - set(agents(deputies=False))
-    os.kill(deputy, signal.SIGSTOP)
+    (agent,), (worker,) = agents(deputies=False), set(agents()) - set(agents(deputies=False))
+    os.kill(worker, signal.SIGSTOP)
     os.kill(agent, signal.SIGKILL)
     assert not moneq.load(moneq.Finalize()).complete
     wait_until(lambda: not agents())
 
 
+@pytest.mark.slow
 def test_moneq_sensors_survives_a_crash_too(gpu):
     set_text(gpu / "nvmlInit_v2.fault", "abort")
     found = available()

@@ -4,12 +4,15 @@ import statistics
 
 import pytest
 from fake_meters import Cray
-from harness import available, counted, joules, measuring, sampled_s, sensors
+from harness import available, counted, joules, measuring, sampled_s, sensors, slow_cases
 from machines import MACHINES, W, power9_chip
 from planted import set_text
 
+# Between them they have counters and power, a node's meter, a superchip and a GPU of two dies.
+QUICK = ["Intel server", "POWER9", "Jetson Orin NX", "GH200", "Frontier"]
 
-@pytest.mark.parametrize("title", MACHINES)
+
+@pytest.mark.parametrize("title", [*QUICK, *slow_cases(*(t for t in MACHINES if t not in QUICK))])
 def test_the_total_is_the_planted_energy_split_by_kind(title, rig, install):
     machine = MACHINES[title]
     machine.plant(rig)
@@ -63,6 +66,7 @@ def test_of_two_meters_of_one_node_the_first_is_counted(rig):
     assert run["warnings"] == []
 
 
+@pytest.mark.slow
 def test_a_cray_meter_goes_before_an_acpi_meter(rig):
     rig.chip("power_meter", power1_average=700 * W)
     Cray(rig, {"": 640})
@@ -81,6 +85,7 @@ def test_a_sentinel_is_a_gap_and_not_megawatts(rig):
     assert run["energy_j"] == pytest.approx(200 * run["duration_s"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_meter_that_only_gives_the_sentinel_is_not_the_total(rig):
     rig.rapl(64)
     rig.chip("power_meter", power1_average=4294967295000)
@@ -110,6 +115,7 @@ def test_an_unknown_chip_is_shown_and_not_counted(rig):
     )
 
 
+@pytest.mark.slow
 def test_the_tree_of_a_real_cray_counts_only_its_node_meter(field_tree):
     field_tree("ceems")
     listed = available()["sensors"]
@@ -119,6 +125,7 @@ def test_the_tree_of_a_real_cray_counts_only_its_node_meter(field_tree):
     assert [values[f"{domain}_power"] for domain in domains] == [83, 75, 99, 197, 263, 123]
 
 
+@pytest.mark.slow
 def test_the_chips_of_a_real_tree_have_no_power_sensor(field_tree):
     field_tree("node_exporter")
     found = available()

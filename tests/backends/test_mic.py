@@ -75,6 +75,7 @@ def test_an_empty_file_or_a_zero_is_a_gap(rig, failure):
     assert (run["warnings"], run["missing"]) == ([], [])
 
 
+@pytest.mark.slow
 def test_an_unavailable_temperature_is_left_out_on_the_card(rig):
     (micras(rig) / "temp").write_text("57 3\n0 3\n31 0\n")
     names = [sensor["name"] for sensor in available()["sensors"]]
@@ -99,6 +100,7 @@ def test_the_card_is_asked_once_for_each_sample(rig, install):
     assert 2 < reads() <= sensors(run)["mic0-inst"]["samples"] + 1
 
 
+@pytest.mark.slow
 def test_a_missing_function_costs_one_sensor(rig, install):
     install("old mic")
     rig.device(inst=113 * W)
@@ -117,6 +119,7 @@ def test_a_card_that_does_not_open_is_missing_from_the_total(rig, install, capfd
     assert (counted(sensors(run)), run["missing"]) == (["mic1-inst", "package-0"], ["gpu"])
 
 
+@pytest.mark.slow
 def test_a_library_with_no_driver_behind_it_is_quietly_unavailable(rig, install, capfd):
     install("mic")
     rig.device(**{"mic_get_devices.fault": "error 7"})

@@ -4,7 +4,7 @@ import os
 import time
 
 import pytest
-from harness import available, command, counted, joules, measuring, regions, sensors
+from harness import available, command, counted, joules, measuring, regions, sensors, slow_cases
 from planted import SPIN, burn, set_text, write
 
 import moneq
@@ -45,6 +45,7 @@ def test_it_gives_the_models_energy_and_states_its_error():
     assert "estimated" in command("report", "run.h5").stdout.partition("\n")[0]
 
 
+@pytest.mark.slow
 def test_terms_follow_the_frequency_and_the_hardware_counters(pmu, node):
     pmu(0.5, instructions=3)
     node.frequencies(dict.fromkeys(os.sched_getaffinity(0), 2e9))
@@ -55,6 +56,7 @@ def test_terms_follow_the_frequency_and_the_hardware_counters(pmu, node):
     assert run["by_kind_j"] == pytest.approx({"cpu": watts * run["duration_s"]}, rel=0.05)
 
 
+@pytest.mark.slow
 def test_use_outside_the_fitted_range_is_a_warning_and_power_is_never_negative():
     model = saved(Term(1.0, {}), Term(-1e-6, {"task-clock": 1}), ranges={"task-clock": (0, 1e5)})
     with measuring(model=model) as run:
@@ -82,8 +84,10 @@ def test_a_node_that_lacks_an_input_says_so_and_goes_by_cpu_time(pmu, name):
     [
         (lambda: "absent.json", "Check the path"),
         (lambda: saved(IDLE, target="time"), "Give a model of power"),
-        (lambda: saved(Term(1.0, {"L1D_CACHE_ACCESS": 1})), "'L1D_CACHE_ACCESS', which moneq"),
-        (lambda: saved(Term(1.0, {"MHz": 1}), frequency="MHz"), "'MHz', which moneq"),
+        *slow_cases(
+            (lambda: saved(Term(1.0, {"L1D_CACHE_ACCESS": 1})), "'L1D_CACHE_ACCESS', which moneq"),
+            (lambda: saved(Term(1.0, {"MHz": 1}), frequency="MHz"), "'MHz', which moneq"),
+        ),
     ],
 )
 def test_a_model_that_cannot_serve_is_refused_with_the_reason(make, words):

@@ -5,7 +5,16 @@ import shutil
 import time
 
 import pytest
-from harness import as_ordinary_user, available, counted, joules, measuring, regions, sensors
+from harness import (
+    as_ordinary_user,
+    available,
+    counted,
+    joules,
+    measuring,
+    regions,
+    sensors,
+    slow_cases,
+)
 from planted import AMD
 
 import moneq
@@ -47,12 +56,14 @@ def test_perf_says_so_if_its_list_of_cpus_is_garbage(node, cpumask):
     [
         (0x8F, DRAM, "dram-0", 4.0),
         (0x3F, DRAM, "dram-0", 1.0),
-        (0x55, DRAM, "dram-0", 1.0),
-        (0x2D, DRAM, "dram-0", 4.0),
-        (0x3F, PACKAGE, "package-0", 4.0),
         (0x8F, PSYS, "psys", 65536.0),
-        (0x9E, PSYS, "psys", 4.0),
         (0x37, PACKAGE, "package-0", 65536 * 2**14 * 1e-6),
+        *slow_cases(
+            (0x55, DRAM, "dram-0", 1.0),
+            (0x2D, DRAM, "dram-0", 4.0),
+            (0x3F, PACKAGE, "package-0", 4.0),
+            (0x9E, PSYS, "psys", 4.0),
+        ),
     ],
 )
 def test_the_unit_depends_on_the_model(node, model, address, name, expected):
@@ -181,6 +192,7 @@ def test_perf_counters_give_their_constant_power_to_the_run_and_its_regions(node
     ("places", "expected"),
     [([(0, 0), (0, 1)], ["package-0"]), ([(0, 0), (1, 0)], ["package-0", "package-1"])],
 )
+@pytest.mark.slow
 def test_perf_opens_one_counter_per_amd_package(node, perf_access, places, expected):
     if os.cpu_count() < 2:
         pytest.skip("needs two CPUs")

@@ -1,11 +1,21 @@
-"""NVIDIA GPUs, through a stand-in that is compiled against NVIDIA's header."""
+"""NVIDIA GPUs, through a stub library that is compiled against NVIDIA's header."""
 
 import json
 import time
 
 import pytest
 from fake_gpus import gh200, nvidia, uuid
-from harness import available, command, counted, joules, measuring, regions, sampled_s, sensors
+from harness import (
+    available,
+    command,
+    counted,
+    joules,
+    measuring,
+    regions,
+    sampled_s,
+    sensors,
+    slow_cases,
+)
 from machines import grace_socket
 from planted import count_reads, set_text, wait_until, write
 
@@ -61,7 +71,7 @@ def test_new_and_old_drivers_give_every_reading_in_its_unit(library, own, rig, i
     assert (run["estimated"], run["missing"], run["warnings"]) == (False, ["cpu"], [])
 
 
-@pytest.mark.parametrize("value_type", [0, 1, 3])
+@pytest.mark.parametrize("value_type", [0, *slow_cases(1, 3)])
 def test_a_field_is_decoded_by_its_own_type(value_type, rig, nvml):
     nvidia(rig, watts=200, value_type=value_type)
     values = {sensor["name"]: sensor["value"] for sensor in available()["sensors"]}
@@ -84,7 +94,9 @@ def test_planted_energy_falls_to_its_region(rig, nvml):
     assert regions(run) == {"upload": joules(70), "kernel": joules(930)}
 
 
-@pytest.mark.parametrize(("library", "name"), [("nvml", "power-instant"), ("old nvml", "power")])
+@pytest.mark.parametrize(
+    ("library", "name"), [("nvml", "power-instant"), *slow_cases(("old nvml", "power"))]
+)
 def test_without_a_counter_power_is_integrated_and_marked_so(library, name, rig, install, capfd):
     install(library)
     nvidia(rig, watts=150, counts=0)
@@ -105,6 +117,7 @@ def test_a_gpu_with_no_power_reading_at_all_is_missing(rig, nvml, capfd):
     assert run["missing"] == ["gpu"]
 
 
+@pytest.mark.slow
 def test_a_frozen_counter_gives_way_to_power(rig, nvml):
     nvidia(rig, watts=200)
     with measuring(output="run.h5") as run:
@@ -147,19 +160,21 @@ def test_a_driver_reload_is_a_gap_and_not_negative(rig, nvml):
 @pytest.mark.parametrize(
     ("value", "expected"),
     [
-        (None, list(range(8))),
-        ("3", [3]),
         (" 6, 1", [1, 6]),
-        ("GPU-8932f937", [0]),
-        (uuid(5).upper(), [5]),
-        ("GPU-8932", []),  # It could be any of them.
         ("MIG-2-c6d4f1ef", [2]),
-        (f"MIG-{uuid(2)}/1/0", [2]),
         ("0,9,1", [0]),
-        ("1,-1,2", [1]),
-        ("", []),
-        ("NoDevFiles", []),
         pytest.param("1," * 50_000, [1], id="long"),
+        *slow_cases(
+            (None, list(range(8))),
+            ("3", [3]),
+            ("GPU-8932f937", [0]),
+            (uuid(5).upper(), [5]),
+            ("GPU-8932", []),  # It could be any of them.
+            (f"MIG-{uuid(2)}/1/0", [2]),
+            ("1,-1,2", [1]),
+            ("", []),
+            ("NoDevFiles", []),
+        ),
     ],
 )
 def test_only_the_gpus_that_the_job_may_use_are_counted(value, expected, rig, nvml, monkeypatch):
@@ -176,6 +191,7 @@ def test_only_the_gpus_that_the_job_may_use_are_counted(value, expected, rig, nv
     assert (shown, run["missing"]) == ([joules(100 * rig.joules)] * 8, [])
 
 
+@pytest.mark.slow
 def test_with_only_other_jobs_gpus_the_energy_is_estimated(rig, nvml):
     nvidia(rig)
     listed = available(env={"CUDA_VISIBLE_DEVICES": ""})["sensors"]
@@ -183,7 +199,7 @@ def test_with_only_other_jobs_gpus_the_energy_is_estimated(rig, nvml):
     assert listed[0]["scope"] == f"gpu-{FIRST}, not this job's"
 
 
-def test_cudas_numbers_follow_the_bus_and_a_mix_of_models_is_doubted(rig, nvml, monkeypatch):
+def test_cudas_numbers_follow_the_bus_and_a_mix_of_models_is_a_warning(rig, nvml, monkeypatch):
     nvidia(rig, 0, bus=9, model="NVIDIA T400")
     nvidia(rig, 1, bus=2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
@@ -206,6 +222,7 @@ def test_four_mig_slices_count_their_board_once(rig, nvml, monkeypatch):
     assert [f"gpu-{FIRST} is shared" in text for text in run["warnings"]] == [True]
 
 
+@pytest.mark.slow
 def test_one_uuid_that_is_listed_four_times_counts_once(rig, nvml):
     for number in range(4):
         nvidia(rig, number, 52.7, counts=0, uuid=uuid(0), bus=1)
@@ -214,13 +231,14 @@ def test_one_uuid_that_is_listed_four_times_counts_once(rig, nvml):
     assert run["energy_j"] == pytest.approx(52.7 * run["duration_s"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_refused_handle_costs_only_that_gpu_and_no_address_leaves_the_uuid(rig, nvml):
     set_text(nvidia(rig, 0) / "nvmlDeviceGetHandleByIndex_v2.fault", "error 4")
     set_text(nvidia(rig, 1) / "nvmlDeviceGetPciInfo_v3.fault", "error 3")
     assert counted(available(env={"CUDA_VISIBLE_DEVICES": "0"})["sensors"]) == [f"{uuid(1)}/energy"]
 
 
-@pytest.mark.parametrize("library", ["nvml", "old nvml"])
+@pytest.mark.parametrize("library", ["nvml", *slow_cases("old nvml")])
 @pytest.mark.parametrize("domain", [9, 0])
 def test_a_superchip_counts_once_with_its_grace(library, domain, rig, install):
     install(library)
@@ -233,6 +251,7 @@ def test_a_superchip_counts_once_with_its_grace(library, domain, rig, install):
     assert counted(sensors(run)) == [f"{domain:04x}:01:00.0/module-energy"]
 
 
+@pytest.mark.slow
 def test_a_superchip_whose_gpu_scope_fails_is_still_measured(rig, nvml, capfd):
     gh200(rig, power=-1)
     with measuring() as run:
@@ -241,6 +260,7 @@ def test_a_superchip_whose_gpu_scope_fails_is_still_measured(rig, nvml, capfd):
     assert (run["by_kind_j"], run["missing"]) == ({"other": joules(400 * rig.joules)}, [])
 
 
+@pytest.mark.slow
 def test_of_another_jobs_superchip_only_the_cpu_is_counted(rig, nvml):
     for socket in range(2):
         grace_socket(rig, socket, Grace=100, Module=400)
@@ -297,17 +317,20 @@ def test_a_library_that_does_not_start_matters_only_if_there_is_a_gpu(
 
 
 @pytest.mark.parametrize("name", ["sensors", "cap"])
+@pytest.mark.slow
 def test_what_the_library_prints_stays_out_of_a_commands_output(name, rig, nvml):
     nvidia(rig)
     result = command(name, "--json")
     assert (FIRST in str(json.loads(result.stdout)), result.stderr) == (True, "")
 
 
+@pytest.mark.slow
 def test_the_check_tests_gpus_too(rig, nvml):
     nvidia(rig)
     assert f"nvml/{FIRST}/energy: It was frozen" in command("sensors", "--check", status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_slow_driver_loses_nothing_at_the_edges(rig, nvml):
     set_text(nvidia(rig) / f"{ENERGY}.fault", "slow 150")
     with measuring(strict=True) as run:
@@ -315,6 +338,7 @@ def test_a_slow_driver_loses_nothing_at_the_edges(rig, nvml):
     assert run["energy_j"] == joules(256 * rig.joules)
 
 
+@pytest.mark.slow
 def test_the_report_has_each_gpus_energy_and_one_row_for_their_fans(rig, nvml):
     for number, fan in enumerate((40, 60)):
         nvidia(rig, number, fan=fan)

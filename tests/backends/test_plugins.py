@@ -4,7 +4,17 @@ import time
 from importlib.metadata import distributions
 
 import pytest
-from harness import available, command, counted, joules, measuring, program, report, sensors
+from harness import (
+    available,
+    command,
+    counted,
+    joules,
+    measuring,
+    program,
+    report,
+    sensors,
+    slow_cases,
+)
 from planted import set_text, write
 
 from moneq.backends import entry_points
@@ -72,7 +82,9 @@ def test_a_second_route_to_a_device_counts_once_and_no_device_is_only_shown(plug
     assert counted(available()["sensors"]) == ["package-0"]
 
 
-@pytest.mark.parametrize("answer", ["1 / 0", "None", "'12'", "float('nan')", "1e30", "exit(3)"])
+@pytest.mark.parametrize(
+    "answer", ["1 / 0", "float('nan')", *slow_cases("None", "'12'", "1e30", "exit(3)")]
+)
 def test_a_function_that_fails_or_gives_no_number_is_a_gap(plugins, answer):
     flaky = f"lambda: 20 if next(turns) != 3 else {answer}"
     body = f'turns = iter(range(10**6)); yield Sensor("flaky", "node", "W", {flaky})'
@@ -86,17 +98,25 @@ def test_a_function_that_fails_or_gives_no_number_is_a_gap(plugins, answer):
     ("source", "cause"),
     [
         ("import no_such_module", "No module named 'no_such_module'"),
-        ("raise SystemExit(3)", "SystemExit: 3"),
-        ("Meter = 5", "is no moneq.plugin.Backend"),
         (METER.format("yield 1 / 0"), "ZeroDivisionError"),
-        (METER.format("yield 5"), "no Sensor"),
         (METER.format('yield Sensor("a", "fpga", "W", float)'), "kind must be one of node,"),
-        (METER.format('yield Sensor("a", "cpu", "mW", float)'), "unit must be one of J, W"),
-        (METER.format('yield Sensor("a", "cpu", "W", "/sys/a")'), "probe must be"),
-        (METER.format('yield Sensor("a", "cpu", "W", float, scale=0)'), "scale must be above 0"),
-        (METER.format('yield Sensor("a", "cpu", "W", float, 1e-6)'), "positional arguments"),
-        (METER.format('yield Sensor("a", "gpu", "W", float, is_unassigned=1)'), "is_unassigned"),
-        (METER.format('while True: yield Sensor("a", "cpu", "W", float)'), "2048 sensors"),
+        *slow_cases(
+            ("raise SystemExit(3)", "SystemExit: 3"),
+            ("Meter = 5", "is no moneq.plugin.Backend"),
+            (METER.format("yield 5"), "no Sensor"),
+            (METER.format('yield Sensor("a", "cpu", "mW", float)'), "unit must be one of J, W"),
+            (METER.format('yield Sensor("a", "cpu", "W", "/sys/a")'), "probe must be"),
+            (
+                METER.format('yield Sensor("a", "cpu", "W", float, scale=0)'),
+                "scale must be above 0",
+            ),
+            (METER.format('yield Sensor("a", "cpu", "W", float, 1e-6)'), "positional arguments"),
+            (
+                METER.format('yield Sensor("a", "gpu", "W", float, is_unassigned=1)'),
+                "is_unassigned",
+            ),
+            (METER.format('while True: yield Sensor("a", "cpu", "W", float)'), "2048 sensors"),
+        ),
     ],
 )
 def test_a_broken_plug_in_is_one_warning_that_names_the_cause(
@@ -111,6 +131,7 @@ def test_a_broken_plug_in_is_one_warning_that_names_the_cause(
     assert run["energy_j"] == joules(30)
 
 
+@pytest.mark.slow
 def test_a_plug_in_that_hangs_while_it_looks_costs_only_itself(plugins, package):
     plugins("hangs", METER.format("yield time.sleep(1000)"))
     with measuring() as run:
@@ -119,6 +140,7 @@ def test_a_plug_in_that_hangs_while_it_looks_costs_only_itself(plugins, package)
     assert "hangs: it failed (no answer in" in run["warnings"][0]
 
 
+@pytest.mark.slow
 def test_what_a_plug_in_prints_does_not_reach_the_program(plugins, capfd):
     plugins("chatty", METER.format('yield Sensor("a", "node", "W", lambda: print("x" * 999) or 5)'))
     with measuring(quiet=True, interval="1ms") as run:

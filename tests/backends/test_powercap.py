@@ -14,6 +14,7 @@ from harness import (
     regions,
     report,
     sensors,
+    slow_cases,
 )
 from planted import AMD, DRAM_RANGE_UJ, INTEL, await_sample, burn, wait_until
 
@@ -50,7 +51,9 @@ def test_a_reset_is_a_gap_and_a_new_baseline(node, package, range_uj):
     assert "package-1 was reset" in run["warnings"][0]
 
 
-@pytest.mark.parametrize("failure", ["", "N/A", "12abc", "-5", "9" * 25, "262143328911"])
+@pytest.mark.parametrize(
+    "failure", ["", "262143328911", *slow_cases("N/A", "12abc", "-5", "9" * 25)]
+)
 def test_a_failed_read_is_a_gap_and_the_next_read_bridges_it(node, failure):
     zone = node.zone("intel-rapl:0", "package-0", 5_000_000_000)
     witness = node.zone("intel-rapl:1", "package-1")
@@ -105,6 +108,7 @@ def test_dies_add_up_only_where_each_has_its_own_counter(node, vendor, expected)
     assert run["energy_j"] == joules(expected)
 
 
+@pytest.mark.slow
 def test_identity_comes_from_the_name_alone(node):
     node.zone("intel-rapl:0", "package-0-die-3")
     node.zone("intel-rapl:a", "package-10")
@@ -167,6 +171,7 @@ def test_a_sensor_that_vanishes_costs_only_itself_from_then_on(node, package, re
     assert "dram-0 could not be read, so the total lacks" in run["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_sensor_that_returns_as_a_new_file_is_bridged(node, package):
     other = node.zone("intel-rapl:1", "package-1", 1_000_000)
     with measuring(interval="1ms") as run:
@@ -178,6 +183,7 @@ def test_a_sensor_that_returns_as_a_new_file_is_bridged(node, package):
     assert (run["energy_j"], run["warnings"]) == (joules(40), [])
 
 
+@pytest.mark.slow
 def test_a_counter_that_a_daemon_republishes_by_renaming_is_followed(package):
     with measuring() as run:
         for step in range(1, 4):
@@ -187,6 +193,7 @@ def test_a_counter_that_a_daemon_republishes_by_renaming_is_followed(package):
     assert (run["energy_j"], sensors(run)["package-0"]["gaps"]) == (joules(30), 0)
 
 
+@pytest.mark.slow
 def test_a_counter_that_never_moves_is_called_out(package):
     with measuring() as run:
         time.sleep(2.1)
@@ -198,16 +205,18 @@ def test_a_counter_that_never_moves_is_called_out(package):
     ("tree", "in_total", "shown_only"),
     [
         ("node_exporter", {"package-0": 240422.366267}, ["core-0"]),
-        ("procfs", {"package-0": 240422.366267, "package-10": 240422.366267}, ["core-0"]),
-        (
-            "ceems",
-            {
-                "package-0": 258218.293244,
-                "dram-0": 24468.409791,
-                "package-1": 130570.505826,
-                "dram-1": 64930.394974,
-            },
-            [],
+        *slow_cases(
+            ("procfs", {"package-0": 240422.366267, "package-10": 240422.366267}, ["core-0"]),
+            (
+                "ceems",
+                {
+                    "package-0": 258218.293244,
+                    "dram-0": 24468.409791,
+                    "package-1": 130570.505826,
+                    "dram-1": 64930.394974,
+                },
+                [],
+            ),
         ),
     ],
 )
@@ -219,6 +228,7 @@ def test_trees_of_real_machines_give_their_zones(field_tree, tree, in_total, sho
     assert len(listed) == len(in_total) + len(shown_only)
 
 
+@pytest.mark.slow
 def test_energy_planted_in_a_real_tree_counts_each_dram_zone_once(field_tree):
     node = field_tree("ceems")
     with measuring(backends="powercap") as run:

@@ -7,7 +7,17 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import available, command, counted, measuring, program, regions, report, sensors
+from harness import (
+    available,
+    command,
+    counted,
+    measuring,
+    program,
+    regions,
+    report,
+    sensors,
+    slow_cases,
+)
 from planted import write
 
 import moneq
@@ -72,7 +82,7 @@ moneq.Finalize()
     assert report()["nodes"][0]["cpu_time_s"] == cpu_seconds(used)
 
 
-@pytest.mark.parametrize(("children", "each_s"), [(1, 0.5), (100, 0.004)])
+@pytest.mark.parametrize(("children", "each_s"), [(1, 0.5), *slow_cases((100, 0.004))])
 def test_children_count_once_however_briefly_they_live(children, each_s):
     result = program(
         SPIN
@@ -105,6 +115,7 @@ moneq.Finalize()
     assert regions(report())["children"] == cpu_seconds(used)
 
 
+@pytest.mark.slow
 def test_a_worker_that_was_started_earlier_counts_from_initialize_on():
     if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
         pytest.skip("this kernel does not list a process's children")
@@ -181,10 +192,12 @@ def test_the_rating_comes_from_powercap_where_its_counter_is_locked(node):
     ("name", "smt", "watts"),
     [
         ("AMD EPYC 7763 64-Core Processor", 2, 280 / 128),
-        ("AMD EPYC 7763 64-Core Processor", 1, 280 / 64),
-        ("Intel(R) Xeon(R) Gold 6248 CPU @ 2.50GHz", 2, 150 / 40),
-        ("Intel(R) Xeon(R) CPU E5-2680 v4 @ 2.40GHz", 1, 120 / 14),
         ("Intel(R) Xeon(R) Gold 6248R CPU @ 3.00GHz", 2, 3.5),
+        *slow_cases(
+            ("AMD EPYC 7763 64-Core Processor", 1, 280 / 64),
+            ("Intel(R) Xeon(R) Gold 6248 CPU @ 2.50GHz", 2, 150 / 40),
+            ("Intel(R) Xeon(R) CPU E5-2680 v4 @ 2.40GHz", 1, 120 / 14),
+        ),
     ],
 )
 def test_the_rating_otherwise_comes_from_the_model(node, name, smt, watts):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from fake_gpus import amd_in_library, mi250x_cards, nvidia, uuid
-from harness import as_ordinary_user, command, execute, measuring
+from harness import as_ordinary_user, command, execute, measuring, slow_cases
 from planted import count_reads, set_text, wait_until, write
 
 CAP = [sys.executable, "-m", "moneq", "cap"]
@@ -98,7 +98,9 @@ def test_it_says_how_to_restore_by_hand_before_any_change(limits):
     assert values(limits) == BEFORE
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, *slow_cases(signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)]
+)
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_reaches_the_command_and_the_limits_come_back(send, number, limits):
     with capped(*BOTH, *WAIT, start_new_session=True) as process:
@@ -151,12 +153,14 @@ def test_a_signal_while_the_limits_are_set_keeps_the_command_from_running(limits
             1,
             "cannot take 99 W. Nothing was changed. Use from 100 to",
         ),
-        (("--gpu", "250", "--cpu", "206"), 1, "Use from 1 to 205 W"),
         (("--cpu", "150", "--memory", "20"), 1, "no memory with a power limit"),
-        (("--gpu", "0"), 2, "Use watts from 1"),
-        (("--gpu", "nan"), 2, "Use watts from 1"),
-        (("--gpu", "250kW"), 2, "Use watts from 1"),
-        ((), 2, "give a limit and a command"),
+        *slow_cases(
+            (("--gpu", "250", "--cpu", "206"), 1, "Use from 1 to 205 W"),
+            (("--gpu", "0"), 2, "Use watts from 1"),
+            (("--gpu", "nan"), 2, "Use watts from 1"),
+            (("--gpu", "250kW"), 2, "Use watts from 1"),
+            ((), 2, "give a limit and a command"),
+        ),
     ],
 )
 def test_a_refusal_writes_nothing_and_runs_nothing(words, status, said, limits):
@@ -220,7 +224,7 @@ def test_an_amd_card_is_capped_through_its_first_die(rig):
     assert (values(files), "is shared" in result.stderr) == (["500000000", "0"] * 2, True)
 
 
-@pytest.mark.parametrize("library", ["rocm_smi 6", "amd_smi 7"])
+@pytest.mark.parametrize("library", ["amd_smi 7", *slow_cases("rocm_smi 6")])
 def test_amds_libraries_set_it_too_and_leave_no_variable_behind(library, rig, install):
     install(library)
     limit = amd_in_library(rig, limit=500_000_000) / "limit"

@@ -1,4 +1,4 @@
-/* Stands in for libamd_smi of ROCm 6, or with ROCM_7 of ROCm 7. No package has its header, so the
+/* A stub of libamd_smi of ROCm 6, or with ROCM_7 of ROCm 7. No package has its header, so the
  * types are declared here. Define AMDSMI_HEADER to compile it against a real one instead. */
 #include <stdint.h>
 

@@ -1,4 +1,4 @@
-/* Stands in for libdcgm.so.4. No package has DCGM's headers, so the layouts are declared here.
+/* A stub of libdcgm.so.4. No package has DCGM's headers, so the layouts are declared here.
  *
  * Like the real engine, it sees all of the node's GPUs, numbers them in its own way, and keeps only
  * the fields that are watched, at the pace of their watch. `no-engine` says that none is running.

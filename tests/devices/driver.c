@@ -1,4 +1,4 @@
-/* Stands in for a kernel driver behind a planted file, as a preloaded library.
+/* A stub of a kernel driver behind a planted file, as a preloaded library.
  *
  * A file that starts with "!" holds answers, separated by "|", which successive reads get in turn:
  *   error N       fails with errno N

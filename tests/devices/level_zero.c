@@ -1,4 +1,4 @@
-/* Stands in for libze_loader.so.1, compiled against Level Zero's header. With OLD_LOADER it lacks
+/* A stub of libze_loader.so.1, compiled against Level Zero's header. With OLD_LOADER it lacks
  * zesInit and what came after it, as Debian 12's does.
  *
  * A handle is a GPU's number and a part: 0 for the whole GPU, and from 1 its tiles.

@@ -1,4 +1,4 @@
-/* Stands in for libmicmgmt. It aborts on a snapshot that is leaked or used after it is freed. */
+/* A stub of libmicmgmt. It aborts on a snapshot that is leaked or used after it is freed. */
 #include <stdint.h>
 
 #include "planted.h"

@@ -1,4 +1,4 @@
-/* Stands in for libnvidia-ml.so.1. It is compiled against NVIDIA's header, 13.5 or 11.8, and has
+/* A stub of libnvidia-ml.so.1. It is compiled against NVIDIA's header, 13.5 or 11.8, and has
  * only the functions that that version has.
  *
  * Like a device cgroup, $PLANTED_GPUS (digits) and the files dev/nvidiaN hide GPUs, and the rest

@@ -1,4 +1,4 @@
-/* Stand-in libraries take their readings and their faults from $MONEQ_SYSROOT/devices/. */
+/* Stub libraries take their readings and their faults from $MONEQ_SYSROOT/devices/. */
 #ifndef PLANTED_H
 #define PLANTED_H
 

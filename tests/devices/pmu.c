@@ -1,4 +1,4 @@
-/* Stands in for a processor's counters, as a preloaded library.
+/* A stub of a processor's counters, as a preloaded library.
  *
  * A hardware event is really the thread's CPU clock, times the events per nanosecond in the planted
  * file event-TYPE-CONFIG. It has a counter for only the planted `share` of its time.

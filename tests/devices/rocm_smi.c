@@ -1,4 +1,4 @@
-/* Stands in for librocm_smi64. It is compiled against the header of 5.2.3. With ROCM_6 it has
+/* A stub of librocm_smi64. It is compiled against the header of 5.2.3. With ROCM_6 it has
  * the one function and the one layout by which later versions differ. */
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-"""Simulated GPUs: what the stand-in libraries read, and the sysfs tree of AMD's driver."""
+"""Simulated GPUs: what the stub libraries read, and the sysfs tree of AMD's driver."""
 
 import struct
 
@@ -46,7 +46,7 @@ def gh200(rig, socket=0, module=400, gpu=280, **values):
 def amd_in_library(rig, number=0, watts=256, counts=None, **values):
     folder = _device(rig, number, {"bus": 0xC1 + number, "watts": watts, "model": MI250X} | values)
     if counts != 0:
-        rig.counter(folder / "energy", counts or watts, 2**16, start=10**9 * bool(watts))
+        rig.counter(folder / "energy", counts or watts, 2**16, start=10**9 if watts else 0)
     return folder
 
 
@@ -109,7 +109,7 @@ def amd_die(rig, number=0, watts=256, revision=3, model=MI250X, partitions=1, bu
     chip = {"name": "amdgpu", "in0_label": "vddgfx", "power1_label": "PPT"}
     for index, (label, degrees) in enumerate({"edge": 41, "junction": 52, "mem": 47}.items(), 1):
         chip |= {f"temp{index}_label": label, f"temp{index}_input": degrees * 1000}
-    chip |= {"power1_cap": 500 * 10**6 * bool(watts), "power1_cap_max": 560 * 10**6}
+    chip |= {"power1_cap": 500 * 10**6 if watts else 0, "power1_cap_max": 560 * 10**6}
     for name, value in (chip | {"power1_cap_min": 100 * 10**6}).items():
         write(hwmon / name, value)
     write(hwmon / f"power1_{'input' if revision > 3 else 'average'}", round(watts * 1e6))
@@ -124,7 +124,7 @@ def amd_die(rig, number=0, watts=256, revision=3, model=MI250X, partitions=1, bu
         facts |= {"simd_arrays_per_engine": 1, "array_count": 8, "cu_per_simd_array": 14}
         write(kfd / "properties", "\n".join(f"{name} {value}" for name, value in facts.items()))
     kind = type("Metrics", (Metrics,), {"revision": revision})
-    return rig.counter(folder / "gpu_metrics", watts, 2**16, 10**9 * bool(watts), kind)
+    return rig.counter(folder / "gpu_metrics", watts, 2**16, 10**9 if watts else 0, kind)
 
 
 def mi250x_cards(rig, *watts):

@@ -94,7 +94,7 @@ class Rig:
         return folder
 
     def device(self, number=0, **values):
-        """A device behind a stand-in library. Its folder also takes faults."""
+        """A device behind a stub library. Its folder also takes faults."""
         folder = self.root / f"devices/{number}"
         folder.mkdir(parents=True, exist_ok=True)
         for name, value in values.items():
@@ -116,7 +116,7 @@ class Cray:
         self.watts = dict(watts)
         self.counters = {
             domain: rig.counter(
-                self._path(domain, "energy"), w, 1, 12044825101 * bool(w), CrayCounter
+                self._path(domain, "energy"), w, 1, 12044825101 if w else 0, CrayCounter
             )
             for domain, w in watts.items()
         }
@@ -134,7 +134,7 @@ class Cray:
     def scan(self):
         if self.is_stuck:
             return
-        stamp = f" {7810213855886 + round(self.rig.joules * 1e6)} us" * self.timestamps
+        stamp = f" {7810213855886 + round(self.rig.joules * 1e6)} us" if self.timestamps else ""
         for domain, counter in self.counters.items():
             # Padded with NUL bytes, as some systems do.
             overwrite(counter.path, f"{counter.count} J{stamp}\n".ljust(64, "\0").encode())

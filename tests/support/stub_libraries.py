@@ -1,4 +1,4 @@
-"""Builds the libraries in devices/, which stand in for drivers and for vendors' libraries."""
+"""Builds the libraries in devices/, which are stubs of drivers and of vendors' libraries."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-/* Stands in for IBM's header. No process is on compute card 0, which the original MonEQ needs. */
+/* A stub of IBM's header. No process is on compute card 0, which the original MonEQ needs. */
 #define __INLINE__ static inline
 
 __INLINE__ int bg_decodeComputeCardCoreOnNodeBoardUCI(uint64_t uci, unsigned *row, unsigned *column,

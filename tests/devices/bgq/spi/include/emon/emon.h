@@ -1,4 +1,4 @@
-/* Stands in for IBM's header: inline functions, and globals that one file must define. */
+/* A stub of IBM's header: inline functions, and globals that one file must define. */
 #include "planted.h"
 
 #ifdef EMON_DEFINE_GLOBALS

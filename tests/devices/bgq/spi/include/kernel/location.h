@@ -1,4 +1,4 @@
-/* Stands in for IBM's header. A process is on the node card that $PLANTED_CARD names. */
+/* A stub of IBM's header. A process is on the node card that $PLANTED_CARD names. */
 #include <stdlib.h>
 
 typedef struct {
