@@ -42,19 +42,27 @@ def test_the_commands_and_options_that_a_page_names_exist(page):
 
 @each_page
 def test_the_tests_and_sources_that_a_page_names_exist(page):
-    folders = "bench|docs|examples|include|moneq|native|tests"
-    for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/*.-]+\.\w+", page.read_text("utf-8")):
+    folders = "bench|docs|examples|include|moneq|native|tests|tools"
+    files_and_folders = rf"(?<![\w/.-])(?:{folders})/[\w/*.-]+(?:\.\w+|/(?=`))"
+    for path in re.findall(files_and_folders, page.read_text("utf-8")):
         assert any(ROOT.glob(path)), path
 
 
 def test_the_table_of_settings_has_every_setting():
-    rows = re.findall(r"^\| `(MONEQ_\w+)`", (ROOT / "docs/usage.md").read_text("utf-8"), re.M)
+    text = (ROOT / "docs/reference/settings.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(MONEQ_\w+)`", text, re.M)
     assert set(re.findall(r"MONEQ_\w+", help_of("run"))) <= set(rows)
+
+
+def test_the_table_of_commands_has_every_command():
+    text = (ROOT / "docs/reference/commands.md").read_text("utf-8")
+    listed = re.findall(r"^    (\w+) ", help_of(), re.M)
+    assert set(re.findall(r"^\| `moneq (\w+)", text, re.M)) == set(listed)
 
 
 def test_the_plug_in_on_its_page_is_the_example():
     first = {}
-    for snippet in snippets(ROOT / "docs/plugins.md"):
+    for snippet in snippets(ROOT / "docs/reference/plugins.md"):
         first.setdefault(snippet.language, snippet.text)
     for language, file in {"python": "moneq_battery.py", "toml": "pyproject.toml"}.items():
         assert (ROOT / "examples/plugin" / file).read_text().endswith(first[language])

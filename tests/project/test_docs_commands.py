@@ -7,14 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from docs_inputs import STAND_INS, Stage
+from docs_inputs import STUB_PROGRAMS, PageInputs
 from docs_pages import PAGES, program_of, snippets
 from harness import ROOT, TESTS, execute, launch, report
 from toolchains import find_mpi, needs, on_path
 
 # A program that is in neither of these is refused, so a page cannot reach the network unseen.
 RUN_HERE = {"moneq", "python", "mpiexec", "mpicc", "mpicxx", "mpifort", "cmake", "make"}
-RUN_HERE |= {"export", ".", "mkdir", "echo", *STAND_INS}
+RUN_HERE |= {"export", ".", "mkdir", "echo", *STUB_PROGRAMS}
 ELSEWHERE = {
     # It needs a package index.
     "pip": "project/test_install.py::test_every_pip_command_in_the_docs",
@@ -26,16 +26,23 @@ ELSEWHERE = {
 }
 OPEN_MPI = {"OMPI_MCA_rmaps_base_oversubscribe": 1, "OMPI_MCA_oob_tcp_if_include": "lo"}
 SOURCES = {"c": "app.c", "fortran": "app.f90"}  # The page's own commands build them.
-# Output is compared with the real one here. test_docs.py checks the other two.
-NOT_PROGRAMS = {"text", "mention", "toml"}
+# Text is compared with the real output here, and test_docs.py checks mentions and TOML.
+NOT_PROGRAMS = {"text", "mention", "toml", "mermaid"}
+# The pages that `make test` follows. The others record several runs first, or compile programs.
+QUICK_PAGES = {"usage.md", "gpus.md", "recovery.md", "commands.md", "format.md", "plugins.md"}
 
 
 def commands_of(page):
     return [line for snippet in snippets(page) for line in snippet.commands]
 
 
-def needs_toolchain(page):
-    return any(re.search(r"mpifort|mpicxx|cmake| -x ", line) for line in commands_of(page))
+def marks_of(page):
+    marks = []
+    if any(re.search(r"mpifort|mpicxx|cmake| -x ", line) for line in commands_of(page)):
+        marks.append(pytest.mark.toolchains)
+    if page.name not in QUICK_PAGES:
+        marks.append(pytest.mark.slow)
+    return marks
 
 
 def table_heads(text):
@@ -61,8 +68,11 @@ class Reader:
 
     def _type(self, line):
         program = program_of(line)
-        if program == "make":
-            # Only its plan: CI runs the demo and the tests, and a benchmark takes minutes.
+        if line == "make demo":
+            # The environment is the one that runs this test, so it must not be installed again.
+            self._run(["make", "-f", ROOT / "Makefile", "--assume-old=.venv/.installed", "demo"])
+        elif program == "make":
+            # Only its plan is checked: CI runs the tests, and a benchmark takes minutes.
             assert not re.search(r"[;&|<>`$]", line)
             execute(["make", "-n", "-C", ROOT, *shlex.split(line)[1:]], env={"MAKEFLAGS": ""})
         elif program in ("export", "."):
@@ -73,7 +83,7 @@ class Reader:
             self._run(["bash", "-eo", "pipefail", "-c", script], " -x " in line)
 
     def _run(self, words, is_open_mpi=False):
-        variables = self._variables
+        variables = self._variables | {"MAKEFLAGS": ""}
         if is_open_mpi:
             variables = variables | on_path(find_mpi("openmpi"), "openmpi") | OPEN_MPI
         result = execute(words, env=variables, input="")
@@ -96,24 +106,18 @@ def test_the_tests_that_take_the_other_commands_exist():
         assert f"def {name}(" in (TESTS / file).read_text()
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(p, marks=[pytest.mark.toolchains] * needs_toolchain(p), id=p.name)
-        for p in PAGES
-    ],
-)
+@pytest.mark.parametrize("page", [pytest.param(p, marks=marks_of(p), id=p.name) for p in PAGES])
 def test_a_reader_can_follow_the_page(page, rig, request):
     launch(1)
-    stage = Stage(rig, request)
-    stage.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    inputs = PageInputs(rig, request)
+    inputs.variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     if any("mpifort" in line for line in commands_of(page)):
         needs("cmake", "cmake")
         needs("pkg-config", "pkgconf")
-        stage.variables |= on_path(find_mpi(language="fortran"))
-    stage.variables["PATH"] = f"{Path.cwd()}/stand-ins:{stage.variables['PATH']}"
-    with stage.set_for(page):
-        given, reader = set(Path().rglob("*.h5")), Reader(stage.variables)
+        inputs.variables |= on_path(find_mpi(language="fortran"))
+    inputs.variables["PATH"] = f"{Path.cwd()}/stubs:{inputs.variables['PATH']}"
+    with inputs.set_for(page):
+        given, reader = set(Path().rglob("*.h5")), Reader(inputs.variables)
         for snippet in snippets(page):
             reader.follow(snippet)
     for path in set(Path().rglob("*.h5")) - given:

@@ -31,7 +31,7 @@ moneq.Finalize()
 """
 DMON = "#Entity POWER TENSO DRAMA FP64A FP32A FP16A\nID W\n" + "GPU 0 250 0 0.5 0.4 0.1 0\n" * 9
 # Tools that need root or a GPU. The first two run the rest of their line as the same user.
-STAND_INS = {
+STUB_PROGRAMS = {
     "sudo": '[ "$1" = -E ] && shift\ncase $1 in chown | */moneq) exec "$@" ;; *) exit 1 ;; esac',
     "runuser": '[ "$1 $3" = "-u --" ] && shift 3 && exec "$@"',
     "dcgmi": f"printf '{DMON}'",
@@ -43,8 +43,8 @@ def executable(path, text):
     Path(path).chmod(0o755)
 
 
-class Stage:
-    """A node with RAPL, and a folder with a program. A page's method adds what else it needs."""
+class PageInputs:
+    """Sets up a node with RAPL and a folder with a program. `_for_PAGE` adds what a page needs."""
 
     def __init__(self, rig, request):
         self._rig, self._fixture = rig, request.getfixturevalue
@@ -52,13 +52,14 @@ class Stage:
         rig.rapl(100, dram=[20])
         for name in ("app", "solver"):
             executable(name, f"#!{sys.executable}{PROGRAM}")
-        for name, line in STAND_INS.items():
-            executable(f"stand-ins/{name}", f"#!/bin/sh\n{line}")
+        for name, line in STUB_PROGRAMS.items():
+            executable(f"stubs/{name}", f"#!/bin/sh\n{line}")
         shutil.copytree(ROOT / "examples", "examples")
         Path(".venv").symlink_to(sys.prefix)
 
     @contextmanager
     def set_for(self, page):
+        """Adds the page's own inputs, and keeps the fake sensors running during the block."""
         is_over = threading.Event()
 
         def draw():
@@ -96,13 +97,16 @@ class Stage:
             self._record(f"new{number}.h5", backends="powercap")
         self._record(seconds=0.5)
 
-    def _for_counters(self):
-        self._fixture("pmu")(1, cycles=3, instructions=2, **{"LLC-load-misses": 0.01})
-        self._fixture("perf_events")
-        shutil.copy(TESTS / "samples/model-1.json", "power.json")
-
     def _for_export(self):
+        self._record()
+
+    def _for_format(self):
+        shutil.copy(TESTS / "samples/format-1.h5", "run.h5")
+
+    def _for_import(self):
         run = self._record()
+        times_s = run.start_unix_s + np.arange(-1, 3, 0.05)
+        Path("meter.csv").write_text("time,power_w\n" + "".join(f"{t:.3f},200\n" for t in times_s))
         with trace(date_s=run.start_unix_s) as written:
             thread = written.thread(host=run.nodes[0]["name"])
             written.calls(thread, ("assemble", 0, 100))
@@ -111,15 +115,10 @@ class Stage:
         for path in Path().glob("traces*"):
             path.rename("scorep-run" / path)
 
-    def _for_format(self):
-        shutil.copy(TESTS / "samples/format-1.h5", "run.h5")
-
-    def _for_import(self):
-        times_s = self._record().start_unix_s + np.arange(-1, 3, 0.05)
-        Path("meter.csv").write_text("time,power_w\n" + "".join(f"{t:.3f},200\n" for t in times_s))
-
     def _for_models(self):
+        self._fixture("pmu")(1, cycles=3, instructions=2, **{"LLC-load-misses": 0.01})
         self._fixture("perf_events")
+        shutil.copy(TESTS / "samples/model-1.json", "power.json")
         Path("runs").mkdir()
         for number, hertz in enumerate((1.2e9, 1.8e9, 2.8e9)):
             self._rig.node.frequencies(dict.fromkeys(range(os.cpu_count()), hertz))
@@ -140,14 +139,6 @@ class Stage:
         for file, text in battery.items():
             write(self._rig.root / "sys/class/power_supply/BAT0" / file, text)
 
-    def _for_power_limits(self):
-        self._gpu(limit=400000)
-        zone = self._rig.node["intel-rapl:0"].folder
-        write(zone / "enabled", 1)
-        write(zone / "constraint_0_name", "long_term")
-        for file in ("power_limit_uw", "max_power_uw"):
-            write(zone / f"constraint_0_{file}", 205 * 10**6)
-
     def _for_recovery(self):
         self._record()
 
@@ -160,3 +151,11 @@ class Stage:
         Path("old.txt").write_text(DMON)
         header = "#Time,ProducerName,job_id,gpu_id,power_usage,fp64_active,dram_active\n"
         Path("ldms.csv").write_text(header + "".join(f"{n},n1,7,0,250,0.4,0.5\n" for n in range(9)))
+
+    def _for_sensors(self):
+        self._gpu(limit=400000)
+        zone = self._rig.node["intel-rapl:0"].folder
+        write(zone / "enabled", 1)
+        write(zone / "constraint_0_name", "long_term")
+        for file in ("power_limit_uw", "max_power_uw"):
+            write(zone / f"constraint_0_{file}", 205 * 10**6)

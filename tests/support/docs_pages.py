@@ -1,4 +1,4 @@
-"""The README and docs/ as data: their blocks, commands, links and headings."""
+"""The README, the changelog and docs/ as data: their blocks, commands, links and headings."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harness import ROOT
 from markdown_it import MarkdownIt
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Code within a sentence or a table is a command if it starts with one of these, and goes on.
 _PROGRAMS = "moneq|make|pip|pytest|python|export|cmake|mpiexec|mpicc|mpicxx|mpifort|srun|torchrun"
 _VARIABLES = r"(?:\w+=\S* )*"
@@ -20,13 +20,15 @@ _MENTION = re.compile(
 
 
 class Snippet(NamedTuple):
+    """A block of code on a page, or a command within its text."""
+
     language: str  # "sh" for a command in the text, and "mention" for the name of one.
     text: str
     line: int
 
     @property
     def commands(self):
-        """Without comments. A script with its own #! line is one command."""
+        """Returns its shell commands, without comments. A script with a #! line is one command."""
         if self.language != "sh":
             return []
         if self.text.startswith("#!"):
@@ -41,6 +43,7 @@ def _tokens(page):
 
 
 def snippets(page):
+    """Yields the page's blocks and inline commands, in order."""
     for token in _tokens(page):
         if token.type in ("fence", "code_block"):
             yield Snippet(token.info, token.content, token.map[0] + 1)
@@ -51,16 +54,18 @@ def snippets(page):
 
 
 def program_of(command):
+    """Returns the first word of a command, after any variables that it sets."""
     return re.sub(f"^{_VARIABLES}", "", command).split()[0]
 
 
 def commands(*programs):
-    """Those of every page that start one of these programs, once each."""
+    """Returns the commands of all pages that start one of these programs, once each."""
     every = (line for page in PAGES for snippet in snippets(page) for line in snippet.commands)
     return list(dict.fromkeys(line for line in every if program_of(line) in programs))
 
 
 def links(page):
+    """Yields the target of every link and image on the page."""
     for token in _tokens(page):
         for part in (token, *(token.children or ())):
             if part.type in ("html_block", "html_inline"):
@@ -69,7 +74,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them of headings."""
+    """Returns the anchors that GitHub makes of the page's headings."""
     found = set()
     for opening, heading in pairwise(_tokens(page)):
         if opening.type == "heading_open":
