@@ -1,1 +1,1 @@
-"""Bundles to HDF5 and back. docs/format.md describes the file."""
+"""The run's file, and the bundles that it is made from. docs/reference/format.md describes it."""

@@ -37,6 +37,7 @@ def ticks():
     return len(moneq.load("run.h5").timeline("package-0").time_s)
 
 
+@pytest.mark.timing
 @pytest.mark.usefixtures("driver")
 def test_the_edges_of_50_ms_regions_are_read_in_a_real_run(package):
     summary, truth_j = drawing(package, [("solve", 50, 200), ("", 33, 80)], 25)
@@ -49,6 +50,7 @@ def test_the_edges_of_50_ms_regions_are_read_in_a_real_run(package):
     print(f"error {region['energy_j'] / truth_j['solve'] - 1:+.2%}")
 
 
+@pytest.mark.timing
 @pytest.mark.usefixtures("driver")
 def test_the_power_of_3_and_4_ms_regions_is_fitted_in_a_real_run(package):
     summary, _ = drawing(package, ALTERNATING, 400)
@@ -68,6 +70,7 @@ def test_a_hot_loop_asks_for_no_samples(package):
     assert sensors(summary)["package-0"]["samples"] - ticks() <= 2 + ticks() // 10
 
 
+@pytest.mark.timing
 def test_every_fast_stream_takes_the_sample_that_a_tag_asks_for(package, plugins):
     plugins(
         "fast",
@@ -151,7 +154,7 @@ def test_a_failure_or_a_reset_at_an_edge_is_left_to_the_next_tick(built, reading
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_alternating_regions_are_told_apart_where_plain_charging_cannot(built, seed):
+def test_alternating_regions_are_told_apart_where_plain_attribution_cannot(built, seed):
     chance = random.Random(seed)
     phases = repeated(chance, ALTERNATING, 2000, jitter=0.02 * (seed % 2))
     found = measured(built, chance, phases, HALF_MS, ranks=1 + seed % 3)
@@ -202,7 +205,7 @@ def test_there_is_no_fit_where_the_samples_cannot_tell(built, steps, device):
         assert abs(row["energy_j"] - truth_j) < row["uncertainty_j"]
 
 
-def test_ranks_that_stay_in_different_regions_are_no_cause_for_doubt(built):
+def test_ranks_that_stay_in_different_regions_are_no_cause_for_uncertainty(built):
     now = [0]
     node = Node(built, [counter(lambda: now[0] // 10, refresh_s=0.001)], ranks=2)
     for now[0] in range(0, 2000 * MS + 1, 10 * MS):
@@ -253,11 +256,18 @@ def workload(kind, chance):
 
 
 KINDS = [
-    *("single calls", "long calls", "short calls", "nested calls", "rare calls", "tiny calls"),
-    *("a slow counter", "a power reading"),
+    "single calls",
+    "long calls",
+    "short calls",
+    "nested calls",
+    "rare calls",
+    "tiny calls",
+    "a slow counter",
+    "a power reading",
 ]
 
 
+@pytest.mark.slow
 def test_the_truth_is_within_the_uncertainty_90_to_99_percent_of_the_time(built):
     hits, fit_hits = {kind: [] for kind in KINDS}, []
     for seed in range(400):

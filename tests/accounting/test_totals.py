@@ -140,6 +140,7 @@ def test_nodes_whose_totals_cover_different_things_are_called_out(tmp_path):
     assert report()["warnings"][0].startswith("only 2 of 3 nodes have a whole-node meter")
 
 
+@pytest.mark.timing
 def test_other_programs_on_the_node_are_warned_of(rig):
     rig.rapl(64)
     spin = [sys.executable, "-c", "while True: pass"]

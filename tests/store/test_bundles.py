@@ -280,7 +280,7 @@ def forged(bundle, chance):
     return encode(bundle)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_a_forged_bundle_is_left_out_or_refused_and_harms_no_other_node(built, seed):
     chance, node = random.Random(seed), recorded(built, samples=5, fails=True)
     good, other = node.bundle(described(2, 2)), decode(node.bundle(described(2, 2), 1))

@@ -129,6 +129,7 @@ def test_a_bad_file_is_refused_by_name(make, reason):
     assert (result.stdout, result.stderr) == ("", f"moneq: {refusal.value}\n")
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_never_changes_a_number_unnoticed():
     def numbers(path):
         summary = report(path)
@@ -147,7 +148,7 @@ def test_a_flipped_bit_never_changes_a_number_unnoticed():
 
 
 def test_the_format_page_names_every_table_column_and_attribute():
-    page = (ROOT / "docs/format.md").read_text()
+    page = (ROOT / "docs/reference/format.md").read_text()
     with h5py.File(SAMPLE) as file:
         names = {*file.attrs, *TABLES, *(c.name for table in TABLES.values() for c in table)}
     assert [name for name in sorted(names) if f"`{name}`" not in page] == []

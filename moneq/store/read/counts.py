@@ -6,7 +6,7 @@ from moneq.store.read.run import Run
 
 
 def by_region(run: Run) -> list[dict[str, float]]:
-    """For each row of `run.regions`: each counter's events, summed over the nodes."""
+    """Returns each counter's events, summed over the nodes, for each row of `run.regions`."""
     counts: list[dict[str, float]] = [{} for _ in run.regions]
     if "Hz" not in run.sensors["unit"]:
         return counts  # Without opening the file again.

@@ -29,7 +29,7 @@ class Samples(NamedTuple):
 
 
 def samples(run: Run, nodes: Collection[int] | None = None) -> Iterator[Samples]:
-    """In the order of the file: one group of sensors after another, and each by node."""
+    """Yields the streams in the order of the file, which is by timeline and then by node."""
     streams = run.streams
     if nodes is not None:
         streams = streams[np.isin(streams["node"], list(nodes))]

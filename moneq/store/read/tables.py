@@ -12,10 +12,7 @@ from moneq.store.read.series import Node, Series, by_node, node_names
 
 Columns = dict[str, NDArray[Any]]  # Text is `str` in arrays of objects.
 
-TABLES = (
-    *("samples", "regions", "nodes", "node_sensors", "node_regions", "sensor_regions"),
-    *("counter_regions", "rank_regions", "rank_nodes", "calls"),
-)
+TABLES = ("samples", "regions", "nodes", *schema.LONG_TABLES)
 
 _BATCH_ROWS = 2**16
 _LABELS = {
@@ -29,6 +26,7 @@ _FIGURES = {
 
 
 def whole(run: Run, table: str) -> Columns:
+    """Returns the columns of one of `TABLES`. Raises KeyError for another name."""
     if table not in TABLES:
         raise KeyError(f"there is no table {table!r}. Use one of {', '.join(TABLES)}.")
     if table != "samples":
@@ -40,7 +38,7 @@ def whole(run: Run, table: str) -> Columns:
 
 
 def sample_batches(nodes: Iterable[Node]) -> Iterator[Columns]:
-    """At least one, so that a table with no rows still has its columns."""
+    """Yields the table `samples` in at least one batch, so that an empty one has its columns."""
     labels: list[tuple[Any, ...]] = []
     figures: list[list[NDArray[Any]]] = []
     rows = 0
