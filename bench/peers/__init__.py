@@ -1,4 +1,4 @@
-"""moneq beside other energy profilers, on the same planted sensors. See docs/development/performance.md."""
+"""moneq beside other energy profilers, on the same planted sensors. See The performance page."""
 
 from peers.accuracy import accuracy_sheets
 from peers.cost import cost_sheets
