@@ -9,7 +9,7 @@ from moneq.backends import ALL_BACKENDS, NAMES
 from moneq.common.diagnostics import Diagnostic, setup_problem
 from moneq.common.errors import Error
 
-SHORTEST_INTERVAL_S = 0.001
+MIN_INTERVAL_S = 0.001
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*"
 _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "min": 60.0, "h": 3600.0}
@@ -17,12 +17,11 @@ _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
-_LONGEST_TEXT = 4096
-_HIGHEST_CPU = 8191  # The most that Linux can be built for.
+_MAX_TEXT_LENGTH = 4096
 
 
 class Settings(NamedTuple):
-    """Plain JSON values, since they travel to the agent and into the file."""
+    """A run's settings. They are plain JSON values, since they go to the agent and the file."""
 
     output: str | None = None
     interval: dict[str, float] | None = None  # Seconds, by back end or for ALL_BACKENDS.
@@ -42,6 +41,15 @@ class Settings(NamedTuple):
     agent_cpus: list[int] | None = None
 
 
+class Setting(NamedTuple):
+    """How one setting is parsed, and how it is described to the user."""
+
+    parser: Callable[[object], Any]  # Raises ValueError, or Error if it can say more.
+    forms: str  # The valid values, for an error message.
+    metavar: str  # Its value's name in `moneq run --help`. Empty if the option takes none.
+    about: str
+
+
 class Resolved(NamedTuple):
     settings: Settings
     problems: list[Diagnostic]  # Bad variables, which were ignored.
@@ -50,7 +58,7 @@ class Resolved(NamedTuple):
 
 def _text(value: object) -> str:
     text = str(value).strip().lower()
-    if isinstance(value, bytes) or len(text) > _LONGEST_TEXT:
+    if isinstance(value, bytes) or len(text) > _MAX_TEXT_LENGTH:
         raise ValueError
     return text
 
@@ -62,7 +70,7 @@ def _quantity(value: object, unit_pattern: str) -> tuple[float, str]:
     return float(match[1]), match[2] or ""
 
 
-def _within(number: float, lowest: float, highest: float) -> float:
+def _in_range(number: float, lowest: float, highest: float) -> float:
     if not lowest <= number <= highest:
         raise ValueError
     return number
@@ -80,7 +88,7 @@ def _items(value: object) -> list[str]:
 
 
 def _known_backends(named: Collection[str] = ()) -> tuple[str, ...]:
-    """Looks for plug-ins only if it must."""
+    """Returns the names of the back ends. It looks for plug-ins only if it must."""
     if named and set(named) <= {*NAMES, ALL_BACKENDS}:
         return NAMES
     from moneq.backends.entry_points import installed
@@ -88,9 +96,9 @@ def _known_backends(named: Collection[str] = ()) -> tuple[str, ...]:
     return (*NAMES, *installed())
 
 
-def _time(value: object, shortest_s: float) -> float:
+def _time(value: object, min_s: float) -> float:
     number, unit = _quantity(value, "(s|ms|us|min|h)?")
-    return _within(round(number * _SECONDS[unit], 9), shortest_s, 86400)
+    return _in_range(round(number * _SECONDS[unit], 9), min_s, 86400)
 
 
 def _interval(value: object) -> dict[str, float]:
@@ -100,7 +108,7 @@ def _interval(value: object) -> dict[str, float]:
         name = name.strip() if equals else ALL_BACKENDS
         if name in intervals or name not in (*_known_backends([name]), ALL_BACKENDS):
             raise ValueError
-        intervals[name] = _time(duration, SHORTEST_INTERVAL_S)
+        intervals[name] = _time(duration, MIN_INTERVAL_S)
     return intervals
 
 
@@ -112,31 +120,28 @@ def _backends(value: object) -> list[str]:
     return [name for name in known if name in names]
 
 
-def _size(value: object, most: int) -> int:
+def _size(value: object, max_bytes: int) -> int:
     number, unit = _quantity(value, "(?:([kmgt])i?)?b?")
-    return int(_within(number * _BYTES[unit], 2**10, most))
+    return int(_in_range(number * _BYTES[unit], 2**10, max_bytes))
 
 
 def _tag_limit(value: object) -> int:
     text = _text(value)
     if not re.fullmatch(r"\d{1,9}|\d{1,3}([,_]\d{3}){1,2}", text, re.ASCII):
         raise ValueError
-    return int(_within(int(re.sub("[,_]", "", text)), 0, 1_000_000))
+    return int(_in_range(int(re.sub("[,_]", "", text)), 0, 1_000_000))
 
 
 def _cpus(value: object) -> list[int]:
-    cpus: set[int] = set()
-    for item in _items(list(value[:_LONGEST_TEXT]) if isinstance(value, range) else value):
-        match = re.fullmatch(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?", item, re.ASCII)
-        if not match:
-            raise ValueError
-        first, last = int(match[1]), int(match[2] or match[1])
-        cpus.update(range(first, int(_within(last, first, _HIGHEST_CPU)) + 1))
-    return sorted(cpus)
+    from moneq.backends.machine import parse_cpu_list
+
+    if isinstance(value, range):
+        value = list(value[:_MAX_TEXT_LENGTH])
+    return parse_cpu_list(",".join(_items(value)))
 
 
 def _watts(value: object) -> float:
-    return _within(_quantity(value, "(w)?")[0], 0.001, 1000)
+    return _in_range(_quantity(value, "(w)?")[0], 0.001, 1000)
 
 
 def _switch(value: object) -> bool:
@@ -149,10 +154,11 @@ def _path(value: object) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise ValueError
     path = os.fsdecode(value)
-    if not path or "\0" in path or len(os.fsencode(path)) > _LONGEST_TEXT:
+    if not path or "\0" in path or len(os.fsencode(path)) > _MAX_TEXT_LENGTH:
         raise ValueError
-    # A closing slash says that a folder is meant, and abspath would drop it.
-    return os.path.abspath(os.path.expanduser(path)).rstrip("/") + "/" * path.endswith("/") or "/"
+    absolute = os.path.abspath(os.path.expanduser(path)).rstrip("/")
+    # A closing slash says that a folder is meant, and abspath has dropped it.
+    return f"{absolute}/" if path.endswith("/") or not absolute else absolute
 
 
 def _folder(value: object) -> str:
@@ -185,59 +191,122 @@ def _model(value: object) -> str:
 
 _COUNTER_FORMS = "1, or up to 16 perf events, such as cycles,instructions,LLC-load-misses,r01c2"
 _SWITCH_FORMS = "1 or 0 (or true, false, yes, no, on, off)"
-_PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
-    "output": (_path, "the path of a file, such as run.h5"),
-    "interval": (
+
+SETTINGS: dict[str, Setting] = {
+    "output": Setting(
+        _path,
+        "the path of a file, such as run.h5",
+        "FILE",
+        "the HDF5 file, or an existing folder for it",
+    ),
+    "interval": Setting(
         _interval,
         "a time from 1ms to 24 hours, such as 10ms or 0.5 (seconds), or one for each back "
         "end, such as powercap=1ms,proc=100ms",
+        "TIME",
+        "between samples: 10ms, 0.5, or powercap=1ms,nvml=100ms",
     ),
-    "backends": (_backends, "a comma list of {backends}"),
-    "memory": (lambda value: _size(value, 2**32), "a size from 1K to 4G, such as 256K or 16M"),
-    "tag_limit": (_tag_limit, "a whole number from 0 to 1000000"),
-    "spool": (_path, "the path of a node-local folder"),
-    "sysroot": (_folder, "an existing folder that holds sys, dev and proc"),
-    "strict": (_switch, _SWITCH_FORMS),
-    "quiet": (_switch, _SWITCH_FORMS),
-    "estimate_watts": (_watts, "watts per hardware thread from 0.001 to 1000, such as 3.5"),
-    "checkpoint": (lambda value: _time(value, 0.1), "a time from 100ms to 24 hours, such as 5min"),
-    "timeline_limit": (lambda value: _size(value, 2**50), "a size from 1K to 1024T, such as 2G"),
-    "counters": (_counters, _COUNTER_FORMS),
-    "gpu_activity": (_switch, _SWITCH_FORMS),
-    "model": (_model, "the file that `moneq model fit -o` wrote"),
-    "agent_cpus": (_cpus, "CPU numbers and ranges, such as 63 or 62-63,126-127"),
+    "backends": Setting(
+        _backends,
+        "a comma list of {backends}",
+        "LIST",
+        "the back ends to use, such as powercap,nvml",
+    ),
+    "memory": Setting(
+        lambda value: _size(value, 2**32),
+        "a size from 1K to 4G, such as 256K or 16M",
+        "SIZE",
+        "timeline memory per node, such as 16M",
+    ),
+    "tag_limit": Setting(
+        _tag_limit,
+        "a whole number from 0 to 1000000",
+        "N",
+        "single calls kept per rank for the timeline",
+    ),
+    "timeline_limit": Setting(
+        lambda value: _size(value, 2**50),
+        "a size from 1K to 1024T, such as 2G",
+        "SIZE",
+        "the most that the whole job's timelines take in the file",
+    ),
+    "checkpoint": Setting(
+        lambda value: _time(value, 0.1),
+        "a time from 100ms to 24 hours, such as 5min",
+        "TIME",
+        "between checkpoints, such as 5min",
+    ),
+    "spool": Setting(
+        _path, "the path of a node-local folder", "FOLDER", "a node-local folder for the samples"
+    ),
+    "sysroot": Setting(
+        _folder,
+        "an existing folder that holds sys, dev and proc",
+        "FOLDER",
+        "where /sys, /dev and /proc/cpuinfo are looked up",
+    ),
+    "estimate_watts": Setting(
+        _watts,
+        "watts per hardware thread from 0.001 to 1000, such as 3.5",
+        "W",
+        "watts per hardware thread, where no sensor can be read",
+    ),
+    "model": Setting(
+        _model,
+        "the file that `moneq model fit -o` wrote",
+        "FILE",
+        "a fitted model of power, where no sensor can be read",
+    ),
+    "counters": Setting(
+        _counters,
+        _COUNTER_FORMS,
+        "LIST",
+        "perf events to record, such as cycles,instructions, or 1",
+    ),
+    "gpu_activity": Setting(
+        _switch, _SWITCH_FORMS, "1|0", "record GPU pipe activity, through DCGM if need be"
+    ),
+    "agent_cpus": Setting(
+        _cpus,
+        "CPU numbers and ranges, such as 63 or 62-63,126-127",
+        "LIST",
+        "the CPUs that the sampler runs on, such as 63 or 62-63,126-127",
+    ),
+    "strict": Setting(_switch, _SWITCH_FORMS, "", "make no sensor, or any failure, an error"),
+    "quiet": Setting(_switch, _SWITCH_FORMS, "", "print no summary"),
 }
 
 
 def parse(name: str, value: object, label: str) -> Any:
-    parser, forms = _PARSERS[name]
+    """Returns a setting's value, or raises ValueError. `label` is how the user spelled its name."""
     try:
-        return parser(value)
+        return SETTINGS[name].parser(value)
     except Error as error:
-        raise ValueError(f"{label}={_shown(value)} is not valid: {error}") from None
+        raise ValueError(f"{label}={_abridged(value)} is not valid: {error}") from None
     except (ValueError, OverflowError, OSError):
+        forms = SETTINGS[name].forms
         if "{backends}" in forms:
             forms = forms.format(backends=", ".join(_known_backends()))
-        raise ValueError(f"{label}={_shown(value)} is not valid. Use {forms}.") from None
+        raise ValueError(f"{label}={_abridged(value)} is not valid. Use {forms}.") from None
 
 
-def _shown(value: object) -> str:
+def _abridged(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def parse_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
-    """Raises TypeError for an unknown name, and ValueError for a bad value."""
+    """Parses Initialize's keywords. An unknown name is a TypeError, a bad value a ValueError."""
     for name in keywords:
-        if name not in _PARSERS:
-            raise TypeError(f"{name!r} is not a setting. Use one of {', '.join(_PARSERS)}.")
+        if name not in SETTINGS:
+            raise TypeError(f"{name!r} is not a setting. Use one of {', '.join(SETTINGS)}.")
     return {name: parse(name, value, name) for name, value in keywords.items() if value is not None}
 
 
 def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Resolved:
     """Lays the variables over parsed keywords, so that a job script has the last word."""
     values, overrides = dict(keywords), []
-    variables = {f"MONEQ_{name.upper()}": name for name in _PARSERS}
+    variables = {f"MONEQ_{name.upper()}": name for name in SETTINGS}
     problems = _misspellings(environment, list(variables))
     for variable, name in variables.items():
         text = environment.get(variable, "").strip()

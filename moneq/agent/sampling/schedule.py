@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moneq import _sampler
 from moneq.agent.discovery.trial import Source
 from moneq.backends.contract import chosen_interval_s
-from moneq.settings import SHORTEST_INTERVAL_S, Settings
+from moneq.settings import MIN_INTERVAL_S, Settings
 
 _SHORTEST_DEFAULT_INTERVAL_S = 0.01
 # A failing sensor is still tried this often, in seconds or in ticks, whichever is longer.
@@ -62,7 +62,7 @@ def _plan(sources: list[Source], settings: Settings) -> Plan:
         ),
         86400,
     )
-    samples_per_row = min(math.ceil(row_s / safe_s), int(row_s / SHORTEST_INTERVAL_S + 1e-6))
+    samples_per_row = min(math.ceil(row_s / safe_s), int(row_s / MIN_INTERVAL_S + 1e-6))
     interval_s = row_s / samples_per_row
     rest = min(max(_LONGEST_REST_S / interval_s, _LONGEST_REST_TICKS), safe_s / interval_s - 1)
     has_counter = any(sensor.is_counter for sensor in sensors)
