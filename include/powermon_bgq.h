@@ -15,7 +15,7 @@
 #include "bgq_err.h"
 #include "moneq.h"
 
-/* Neither is a limit any more. */
+/* The original's limits, for programs that name them. Neither limits moneq. */
 #define MAX_SAMPLES 16384
 #define MAX_TAGS 1000
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import TypedDict, final, type_check_only
+from typing import NamedTuple, TypedDict, final, type_check_only
 
 from typing_extensions import disjoint_base
 
@@ -51,6 +51,19 @@ class Sums(TypedDict):
     level: float
     still_ns: int
     resumed: float
+
+class RegionTimes(NamedTuple):
+    region: int
+    calls: int
+    inside_ns: int
+    self_ns: int
+    left_open: bool
+
+class TimelineColumns(NamedTuple):
+    time_s: bytes
+    value: bytes
+    peak: bytes
+    gaps: bytes
 
 @disjoint_base
 class Reader:
@@ -132,7 +145,7 @@ class CheckedReader(Reader):
 
 @final
 class FreshReader(Reader):
-    def __init__(self, value: Reader, stamp: Reader, patience_ns: int) -> None: ...
+    def __init__(self, value: Reader, stamp: Reader, timeout_ns: int) -> None: ...
 
 @final
 class MeanReader(Reader):
@@ -186,7 +199,7 @@ class Clocks:
     def has_left(self, index: int) -> bool: ...
     def has_finalized(self, index: int) -> bool: ...
     def name(self, region: int) -> bytes: ...
-    def times(self, index: int, end_ns: int) -> list[tuple[int, int, int, int, bool]]: ...
+    def times(self, index: int, end_ns: int) -> list[RegionTimes]: ...
     def parents(self, index: int) -> dict[int, int]: ...
     @property
     def asked_ns(self) -> int: ...
@@ -254,6 +267,4 @@ class Stream:
     def fitted(self) -> Fitted: ...
     @property
     def row_count(self) -> int: ...
-    def export(
-        self, origin_ns: int = ..., stride: int = ...
-    ) -> tuple[bytes, bytes, bytes, bytes]: ...
+    def export(self, origin_ns: int = ..., stride: int = ...) -> TimelineColumns: ...

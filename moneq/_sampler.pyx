@@ -1,15 +1,38 @@
 """The sampler: one thread, SIGALRM timer and preallocated array for each group of sensors.
 
 Nothing that a sample runs takes the GIL or allocates memory, unless a vendor's library or a
-plug-in's Python function does.
+plug-in's Python function does. The included parts are one module, and share the imports below.
 """
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.errno cimport (
+    EAGAIN, EBADMSG, EBUSY, EIO, ENODATA, ENODEV, ENOSPC, ENOSYS, EPROTO, ESRCH, errno,
+)
+from libc.math cimport INFINITY, NAN, fabs, fmaxf, isnan, llround, pow
 from libc.signal cimport SIGALRM
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport (
+    INT64_MAX, int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
+)
+from libc.stdio cimport SEEK_END, snprintf
+from libc.stdlib cimport strtoll
+from libc.string cimport memcmp, memcpy, memmove, memset, strchr, strerror, strrchr
+from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
+from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_EXCL, O_NONBLOCK, O_RDONLY, O_RDWR, open as open_fd
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
+    mmap, munmap,
+)
+from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit, setrlimit
 from posix.signal cimport SIG_SETMASK, sigaddset, sigemptyset, sigfillset, sigset_t
-from posix.unistd cimport usleep
+from posix.stat cimport fstat, struct_stat
+from posix.time cimport clock_gettime, timespec
+from posix.types cimport clockid_t, off_t, pid_t
+from posix.unistd cimport close, ftruncate, getpid, lseek, pread, read as read_fd, sysconf, usleep
+
+from collections import namedtuple
+from os import fsencode, listdir
 
 include "_sampler_parts/system.pxi"
 include "_sampler_parts/timers.pxi"
@@ -33,16 +56,16 @@ include "_sampler_parts/stream_file.pxi"
 
 
 cdef enum:
-    # Nothing bridges a failure of the first or the last read, so those are tried again.
+    # The first and the last read bound the run. Nothing bridges their failure, so they are retried.
     BOUND_TRIES = 5
     BOUND_PAUSE_US = 200
     BOUND_RETRY_NS = 10000000
     SLOW_READS_NS = 1000000
-    LONGEST_USUAL_READS_NS = 500000000
+    MAX_USUAL_READS_NS = 500000000
 
 
 @cython.final
-cdef class Stream(Ledger):
+cdef class Stream(StreamFile):
     """Samples `channels` into a new file at `path`.
 
     A failing sensor rests for up to `longest_rest` ticks. `reusable_ns` is for a stream with no
@@ -56,7 +79,7 @@ cdef class Stream(Ledger):
 
     cdef Memory scratch
     cdef tuple channels
-    cdef Listener listener  # None unless tags can ask for samples.
+    cdef EdgeListener listener  # None unless tags can ask for samples.
     cdef input_t *inputs
     cdef uint64_t longest_rest
     cdef int64_t reusable_ns
@@ -80,7 +103,7 @@ cdef class Stream(Ledger):
         self.longest_rest, self.reusable_ns = longest_rest, reusable_ns
         self.channels = tuple(channels)
         refresh_ns = refresh_ns or interval_ns
-        Ledger.__init__(
+        StreamFile.__init__(
             self, path, self.channels, clocks, interval_ns, timeline_bytes, samples_per_row,
             slot, exists, refresh_ns, resolution_j,
         )
@@ -88,105 +111,107 @@ cdef class Stream(Ledger):
         self.inputs = <input_t *>self.scratch.start
         for column, channel in enumerate(self.channels):
             self.inputs[column].reader = <void *>channel.reader
-            if is_meter(&channel.account) and 2 * refresh_ns <= interval_ns:
-                self.listener = Listener(clocks, slot, interval_ns, refresh_ns)
+            if is_energy_counter(&channel.accumulator) and 2 * refresh_ns <= interval_ns:
+                self.listener = EdgeListener(clocks, slot, interval_ns, refresh_ns)
         if self.listener is not None and not exists:
-            self.listener.enrol()
+            self.listener.announce()
         sem_init(&self.has_begun, 0, 0)
         sem_init(&self.has_ended, 0, 0)
 
     cdef inline bint read_inputs(self) noexcept nogil:
-        """Returns whether any of them has news."""
-        cdef bint has_news = False
+        """Reads every sensor, and returns whether any gave a fresh reading."""
+        cdef bint is_fresh = False
         cdef size_t column
         for column in range(self.columns):
-            has_news |= poll(&self.inputs[column], &self.accounts[column], self.longest_rest)
+            is_fresh |= poll(&self.inputs[column], &self.accumulators[column], self.longest_rest)
         for column in range(self.columns):
             (<Reader>self.inputs[column].reader).finish()
-        return has_news
+        return is_fresh
 
     cdef inline int64_t end_reads(self) noexcept nogil:
         cdef int64_t now_ns = moneq_now_ns()
         self.reads_ended_ns = now_ns
         self.reads_ns, self.reads_began_ns = now_ns - self.reads_began_ns, 0
-        if self.slowest_reads_ns < self.reads_ns <= LONGEST_USUAL_READS_NS:
+        if self.slowest_reads_ns < self.reads_ns <= MAX_USUAL_READS_NS:
             self.slowest_reads_ns = self.reads_ns
         return now_ns
 
-    cdef inline void sample(self, bint has_news, int64_t now_ns) noexcept nogil:
-        if has_news:
-            self.book(self.inputs, now_ns, False)
+    cdef inline void sample(self, bint is_fresh, int64_t now_ns) noexcept nogil:
+        if is_fresh:
+            self.record(self.inputs, now_ns, False)
         else:
-            self.pass_over(now_ns)
+            self.skip_stale_sample(now_ns)
             self.end_sample()
 
-    cdef void read_meters(self) noexcept nogil:
+    cdef void read_energy_counters(self) noexcept nogil:
         cdef input_t *source
         cdef size_t column
         for column in range(self.columns):
             source = &self.inputs[column]
-            source.has_news = (
-                is_meter(&self.accounts[column]) and not source.failed_ticks
-                and poll(source, &self.accounts[column], 0)
+            source.is_fresh = (
+                is_energy_counter(&self.accumulators[column]) and not source.failed_ticks
+                and poll(source, &self.accumulators[column], 0)
             )
         for column in range(self.columns):
             (<Reader>self.inputs[column].reader).finish()
 
-    cdef void answer_tag(self) noexcept nogil:
+    cdef void sample_for_tag(self) noexcept nogil:
+        """Takes the sample that a tag has requested, if the budget allows it."""
         cdef int64_t now_ns = moneq_now_ns()
         if self.listener.accepts(now_ns, self.header.latest_ns):
             self.reads_began_ns = now_ns
-            self.read_meters()
+            self.read_energy_counters()
             now_ns = self.end_reads()
             if not (load_u32(self.must_stop) or load_u32(self.header.is_ending)):
-                self.book_edge(self.inputs, now_ns, self.listener.asked_ns(now_ns))
+                self.record_edge(self.inputs, now_ns, self.listener.asked_ns(now_ns))
 
-    cdef bint read_insistently(self) noexcept nogil:
-        cdef bint has_news = False, has_failure
+    cdef bint read_with_retries(self) noexcept nogil:
+        cdef bint is_fresh = False, has_failure
         cdef size_t column
         cdef int _try
         for _try in range(BOUND_TRIES):
             for column in range(self.columns):
                 self.inputs[column].rest_ticks = 0
-            has_news |= self.read_inputs()
+            is_fresh |= self.read_inputs()
             has_failure = False
             for column in range(self.columns):
                 has_failure |= not (
-                    self.inputs[column].reading.is_good or self.accounts[column].is_mean
+                    self.inputs[column].reading.is_good or self.accumulators[column].is_mean
                 )
             if not has_failure or moneq_now_ns() - self.reads_began_ns > BOUND_RETRY_NS:
                 break
             usleep(BOUND_PAUSE_US)
-        return has_news
+        return is_fresh
 
     cdef void sample_last(self) noexcept nogil:
         cdef int64_t now_ns = moneq_now_ns()
-        cdef bint has_news
+        cdef bint is_fresh
         if self.reads_ns < SLOW_READS_NS or now_ns - self.reads_ended_ns >= self.reusable_ns:
             self.reads_began_ns = now_ns
-            has_news = self.read_insistently()
+            is_fresh = self.read_with_retries()
             now_ns = self.end_reads()
-            if not has_news:
-                self.pass_over(now_ns)
-        self.book(self.inputs, max(self.bound_date(now_ns), self.header.latest_ns + 1), True)
+            if not is_fresh:
+                self.skip_stale_sample(now_ns)
+        now_ns = max(self.bound_time_ns(now_ns), self.header.latest_ns + 1)
+        self.record(self.inputs, now_ns, True)
 
-    cdef int64_t bound_date(self, int64_t now_ns) noexcept nogil:
-        """Power is integrated over the run itself, however slow its first and last read are."""
-        if self.reusable_ns and now_ns - self.bound_ns < LONGEST_USUAL_READS_NS:
+    cdef int64_t bound_time_ns(self, int64_t now_ns) noexcept nogil:
+        """Dates a first or last sample so that power spans just the run, however slow the read."""
+        if self.reusable_ns and now_ns - self.bound_ns < MAX_USUAL_READS_NS:
             return self.bound_ns
         return now_ns
 
     cdef inline bint tick(self) noexcept nogil:
-        """Returns whether the run goes on."""
+        """Takes one regular sample, and returns whether the run goes on."""
         self.reads_began_ns = moneq_now_ns()
         if self.listener is not None:
             self.listener.renew(self.reads_began_ns)
-        cdef bint has_news = self.read_inputs()
+        cdef bint is_fresh = self.read_inputs()
         self.end_reads()
         if load_u32(self.must_stop):  # These reads ended after the run did.
             return False
         if not load_u32(self.header.is_ending):
-            self.sample(has_news, self.reads_ended_ns)
+            self.sample(is_fresh, self.reads_ended_ns)
         return True
 
     cdef void run(self) noexcept nogil:
@@ -198,8 +223,8 @@ cdef class Stream(Ledger):
         sigaddset(&signals, SIGALRM)
         self.thread_id = syscall(SYS_gettid)
         self.reads_began_ns = moneq_now_ns()
-        self.read_insistently()
-        self.book(self.inputs, self.bound_date(self.end_reads()), False)
+        self.read_with_retries()
+        self.record(self.inputs, self.bound_time_ns(self.end_reads()), False)
         self.timer_error = start_alarm(&timer, self.header.interval_ns, origin_ns, moneq_now_ns())
         if self.listener is not None:
             sigaddset(&signals, MONEQ_EDGE_SIGNAL)
@@ -210,7 +235,7 @@ cdef class Stream(Ledger):
             if load_u32(self.must_stop):
                 break
             if signal != SIGALRM:
-                self.answer_tag()
+                self.sample_for_tag()
             elif not take_tick(<void *>self):
                 break
         self.sample_last()
@@ -227,7 +252,7 @@ cdef class Stream(Ledger):
         cdef int error = pthread_create(&self.thread, NULL, run_stream, <void *>self)
         pthread_sigmask(SIG_SETMASK, &before, NULL)
         if error:
-            fail(error)
+            raise_errno(error)
         self.is_running = True
         Py_INCREF(self)  # The thread's own reference: a read may block for ever.
 
@@ -235,11 +260,11 @@ cdef class Stream(Ledger):
         """Returns whether the first sample was taken in time."""
         cdef bint has_begun = await_post(&self.has_begun, timeout_s)
         if has_begun and self.timer_error:
-            fail(self.timer_error)
+            raise_errno(self.timer_error)
         return has_begun
 
     def announce_end(self):
-        """Only the last sample is booked from now on, however late `stop` reaches the sampler."""
+        """Drops all further samples but the last, however late `stop` reaches the sampler."""
         store_u32(self.header.is_ending, 1)
 
     def stop(self, int64_t now_ns):
@@ -264,11 +289,11 @@ cdef class Stream(Ledger):
         if not is_asked:
             self.sample(self.read_inputs(), now_ns)
         elif self.listener is not None and self.listener.accepts(now_ns, self.header.latest_ns):
-            self.read_meters()
-            self.book_edge(self.inputs, now_ns, self.listener.asked_ns(now_ns))
+            self.read_energy_counters()
+            self.record_edge(self.inputs, now_ns, self.listener.asked_ns(now_ns))
 
     def reading_times(self):
-        """The seconds that the reads in progress have taken, and the most that is usual."""
+        """Returns the seconds that the reads in progress have taken, and the most that is usual."""
         cdef int64_t began_ns = self.reads_began_ns
         return (moneq_now_ns() - began_ns if began_ns else 0) * 1e-9, self.slowest_reads_ns * 1e-9
 

@@ -1,6 +1,4 @@
-# From raw reads to sums: counters are unwrapped, and gauges are integrated over time.
-
-from libc.stdint cimport int64_t, uint64_t
+# Turns a sensor's raw reads into sums: counters are unwrapped, and gauges are integrated over time.
 
 
 # No sensor is believed to draw more. It tells a wrap from a reset.
@@ -23,11 +21,12 @@ ctypedef struct reading_t:
     context_t context
 
 
-ctypedef struct account_t:
+# One sensor's accumulator. It lies in the spool, so recovery can read it.
+ctypedef struct accumulator_t:
     # What the sensor is.
     bint is_counter
-    bint is_energy  # Joules or watts, and so charged to regions.
-    bint is_events  # A counter of anything else that is charged to regions.
+    bint is_energy  # Joules or watts, and so attributed to regions.
+    bint is_events  # A counter of anything else that is attributed to regions.
     bint is_mean  # A gauge whose reading is its mean since the one before.
     bint counted
     double scale
@@ -64,154 +63,155 @@ ctypedef struct account_t:
     uint64_t resets
 
 
-cdef inline bint is_meter(account_t *account) noexcept nogil:
-    return account.is_counter and account.is_energy
+cdef inline bint is_energy_counter(accumulator_t *sensor) noexcept nogil:
+    return sensor.is_counter and sensor.is_energy
 
 
-cdef inline bint is_plausible(account_t *account, double step, int64_t span_ns) noexcept nogil:
-    return step * account.scale <= PLAUSIBLE_WATTS * max(span_ns / <double>NS_PER_S, 1.0)
+cdef inline bint is_plausible(accumulator_t *sensor, double step, int64_t span_ns) noexcept nogil:
+    return step * sensor.scale <= PLAUSIBLE_WATTS * max(span_ns / <double>NS_PER_S, 1.0)
 
 
 cdef inline outcome_t unwrap(
-    account_t *account, uint64_t raw, int64_t now_ns, uint64_t *step
+    accumulator_t *sensor, uint64_t raw, int64_t now_ns, uint64_t *step
 ) noexcept nogil:
-    """Finds how far the counter moved."""
-    cdef uint64_t before = account.raw, leap = account.leap
-    cdef uint64_t top = account.top if account.top else account.possible_top
-    account.leap = 0
+    """Sets `step` to how far the counter moved, telling a wrap from a reset or from garbage."""
+    cdef uint64_t before = sensor.raw, leap = sensor.leap
+    cdef uint64_t top = sensor.top if sensor.top else sensor.possible_top
+    sensor.leap = 0
     if raw < before:
         step[0] = top - before + raw + 1
-        if before <= top and is_plausible(account, step[0], account.span_ns):
+        if before <= top and is_plausible(sensor, step[0], sensor.span_ns):
             return ADVANCED
-        account.before_reset = before
-        account.reset_ns, account.reset_span_ns = now_ns, account.span_ns
+        sensor.before_reset = before
+        sensor.reset_ns, sensor.reset_span_ns = now_ns, sensor.span_ns
         return RESTARTED
     # If it leapt back to where it was, the reset was a false reading.
-    cdef bint was_false_reset = 0 < account.before_reset <= raw and not is_plausible(
-        account, raw - before, now_ns - account.reset_ns
+    cdef bint was_false_reset = 0 < sensor.before_reset <= raw and not is_plausible(
+        sensor, raw - before, now_ns - sensor.reset_ns
     )
-    step[0] = raw - (account.before_reset if was_false_reset else before)
-    if account.is_energy and not is_plausible(account, step[0] / LEAP_FACTOR, account.span_ns):
-        if leap and raw > leap and is_plausible(account, raw - leap, account.span_ns):
-            account.before_reset = 0
+    step[0] = raw - (sensor.before_reset if was_false_reset else before)
+    if sensor.is_energy and not is_plausible(sensor, step[0] / LEAP_FACTOR, sensor.span_ns):
+        if leap and raw > leap and is_plausible(sensor, raw - leap, sensor.span_ns):
+            sensor.before_reset = 0
             return RESTARTED  # It counts on from there, so that is its new baseline.
-        account.leap = raw
+        sensor.leap = raw
         return FAILED
     if was_false_reset:
-        account.resets -= 1
-        account.covered_ns += account.reset_span_ns
+        sensor.resets -= 1
+        sensor.covered_ns += sensor.reset_span_ns
     if raw != before:
-        account.before_reset = 0
+        sensor.before_reset = 0
     return ADVANCED
 
 
-cdef inline void stand_still(account_t *account, int64_t now_ns) noexcept nogil:
-    if now_ns - account.moved_ns > account.still_ns:
-        account.still_from_ns, account.still_ns = account.moved_ns, now_ns - account.moved_ns
-        account.resumed = 0
+cdef inline void note_standstill(accumulator_t *sensor, int64_t now_ns) noexcept nogil:
+    if now_ns - sensor.moved_ns > sensor.still_ns:
+        sensor.still_from_ns, sensor.still_ns = sensor.moved_ns, now_ns - sensor.moved_ns
+        sensor.resumed = 0
 
 
-cdef inline bint is_valid(account_t *account, int64_t raw) noexcept nogil:
-    if not account.is_counter:
-        return account.lowest <= raw * account.scale <= account.highest
-    return <uint64_t>raw <= account.top if account.top else raw >= 0
+cdef inline bint is_valid(accumulator_t *sensor, int64_t raw) noexcept nogil:
+    if not sensor.is_counter:
+        return sensor.lowest <= raw * sensor.scale <= sensor.highest
+    return <uint64_t>raw <= sensor.top if sensor.top else raw >= 0
 
 
-cdef inline outcome_t count(
-    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
+cdef inline outcome_t advance_counter(
+    accumulator_t *sensor, reading_t *reading, int64_t now_ns, int64_t interval_ns
 ) noexcept nogil:
     cdef uint64_t step = 0
     cdef outcome_t outcome = RESTARTED
-    if reading.context.epoch and account.context.epoch not in (0, reading.context.epoch):
-        account.before_reset = account.leap = 0
+    if reading.context.epoch and sensor.context.epoch not in (0, reading.context.epoch):
+        sensor.before_reset = sensor.leap = 0
     else:
-        outcome = unwrap(account, reading.raw, now_ns, &step)
+        outcome = unwrap(sensor, reading.raw, now_ns, &step)
     if outcome == RESTARTED:
-        account.resets += 1
-        account.gaps += 1
+        sensor.resets += 1
+        sensor.gaps += 1
     if outcome != ADVANCED:
         return outcome
 
-    cdef double amount = step * account.scale
-    account.counts += step
-    account.integral = account.counts * account.scale
-    account.rate = amount * NS_PER_S / account.span_ns
+    cdef double amount = step * sensor.scale
+    sensor.counts += step
+    sensor.integral = sensor.counts * sensor.scale
+    sensor.rate = amount * NS_PER_S / sensor.span_ns
     # Our ticks may straddle two of the device's updates, which its own clock knows.
-    cdef int64_t span_ns = reading.context.stamp_ns - account.context.stamp_ns
-    if span_ns <= 0 or not account.context.stamp_ns:
-        span_ns = account.span_ns
-    account.since_tick += amount
-    account.since_tick_ns += span_ns
+    cdef int64_t span_ns = reading.context.stamp_ns - sensor.context.stamp_ns
+    if span_ns <= 0 or not sensor.context.stamp_ns:
+        span_ns = sensor.span_ns
+    sensor.since_tick += amount
+    sensor.since_tick_ns += span_ns
     # One step of the counter, divided by a sliver of time, would look like a spike.
-    account.level = account.since_tick * NS_PER_S / max(account.since_tick_ns, interval_ns // 2)
+    sensor.level = sensor.since_tick * NS_PER_S / max(sensor.since_tick_ns, interval_ns // 2)
     if not step:
-        stand_still(account, now_ns)
+        note_standstill(sensor, now_ns)
         return ADVANCED
-    if account.still_from_ns == account.moved_ns:
-        account.resumed = amount
-    account.moved_ns = now_ns
+    if sensor.still_from_ns == sensor.moved_ns:
+        sensor.resumed = amount
+    sensor.moved_ns = now_ns
     return ADVANCED
 
 
 cdef inline void advance(
-    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
+    accumulator_t *sensor, reading_t *reading, int64_t now_ns, int64_t interval_ns
 ) noexcept nogil:
-    account.span_ns = max(now_ns - account.read_ns, 1)
-    account.outcome = ADVANCED if account.has_reading else RESTARTED
-    if account.is_mean and not account.read_ns:  # This one is of the time before the run.
-        account.read_ns = now_ns
+    """Adds a reading to the sensor's sums, and sets its `outcome`."""
+    sensor.span_ns = max(now_ns - sensor.read_ns, 1)
+    sensor.outcome = ADVANCED if sensor.has_reading else RESTARTED
+    if sensor.is_mean and not sensor.read_ns:  # This one is of the time before the run.
+        sensor.read_ns = now_ns
         return
     if not reading.is_good:
-        account.outcome = FAILED
-    elif account.is_mean:
-        account.outcome = ADVANCED
-        account.level = account.rate = reading.raw * account.scale
-        account.integral += account.rate * account.span_ns / NS_PER_S
-    elif not account.is_counter:
-        account.level = reading.raw * account.scale
-        if account.has_reading:
-            account.rate = (account.level + account.raw * account.scale) / 2
-            account.integral += account.rate * account.span_ns / NS_PER_S
-    elif account.has_reading:
-        account.outcome = count(account, reading, now_ns, interval_ns)
+        sensor.outcome = FAILED
+    elif sensor.is_mean:
+        sensor.outcome = ADVANCED
+        sensor.level = sensor.rate = reading.raw * sensor.scale
+        sensor.integral += sensor.rate * sensor.span_ns / NS_PER_S
+    elif not sensor.is_counter:
+        sensor.level = reading.raw * sensor.scale
+        if sensor.has_reading:
+            sensor.rate = (sensor.level + sensor.raw * sensor.scale) / 2
+            sensor.integral += sensor.rate * sensor.span_ns / NS_PER_S
+    elif sensor.has_reading:
+        sensor.outcome = advance_counter(sensor, reading, now_ns, interval_ns)
 
-    if account.outcome == FAILED:
-        account.gaps += 1
+    if sensor.outcome == FAILED:
+        sensor.gaps += 1
         return
-    if account.outcome == ADVANCED:
-        account.covered_ns += account.span_ns
+    if sensor.outcome == ADVANCED:
+        sensor.covered_ns += sensor.span_ns
     else:
-        account.moved_ns = now_ns
-    if has_level(account) and not account.level <= account.peak:
-        account.peak = account.level
-    account.has_reading, account.raw, account.read_ns = True, reading.raw, now_ns
-    account.context.stamp_ns = reading.context.stamp_ns
+        sensor.moved_ns = now_ns
+    if has_level(sensor) and not sensor.level <= sensor.peak:
+        sensor.peak = sensor.level
+    sensor.has_reading, sensor.raw, sensor.read_ns = True, reading.raw, now_ns
+    sensor.context.stamp_ns = reading.context.stamp_ns
     if reading.context.epoch:
-        account.context.epoch = reading.context.epoch
+        sensor.context.epoch = reading.context.epoch
 
 
 cdef inline void advance_at_tick(
-    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
+    accumulator_t *sensor, reading_t *reading, int64_t now_ns, int64_t interval_ns
 ) noexcept nogil:
-    advance(account, reading, now_ns, interval_ns)
-    account.since_tick, account.since_tick_ns = 0, 0
+    advance(sensor, reading, now_ns, interval_ns)
+    sensor.since_tick, sensor.since_tick_ns = 0, 0
 
 
 cdef void advance_at_edge(
-    account_t *account, reading_t *reading, int64_t now_ns, int64_t interval_ns
+    accumulator_t *sensor, reading_t *reading, int64_t now_ns, int64_t interval_ns
 ) noexcept nogil:
-    """Anything unusual is left to the next tick, whose row of the timeline can show it."""
-    cdef account_t trial = account[0]
+    """Adds an ordinary reading. Any other is left to the next tick, whose row can show it."""
+    cdef accumulator_t trial = sensor[0]
     advance(&trial, reading, now_ns, interval_ns)
     if trial.outcome == ADVANCED:
-        trial.level, trial.peak = account.level, account.peak
-        account[0] = trial
+        trial.level, trial.peak = sensor.level, sensor.peak
+        sensor[0] = trial
 
 
-cdef inline bint is_pending(account_t *account) noexcept nogil:
-    return account.outcome == FAILED or account.outcome == DEFERRED
+cdef inline bint is_pending(accumulator_t *sensor) noexcept nogil:
+    return sensor.outcome == FAILED or sensor.outcome == DEFERRED
 
 
-cdef inline bint has_level(account_t *account) noexcept nogil:
-    cdef bint is_instant = not (account.is_counter or account.is_mean)
-    return account.outcome == ADVANCED or (account.outcome == RESTARTED and is_instant)
+cdef inline bint has_level(accumulator_t *sensor) noexcept nogil:
+    cdef bint is_instant = not (sensor.is_counter or sensor.is_mean)
+    return sensor.outcome == ADVANCED or (sensor.outcome == RESTARTED and is_instant)

@@ -1,6 +1,4 @@
-# One sample's reads. A sensor that keeps failing is left alone for ever longer.
-
-from libc.stdint cimport int64_t, uint64_t
+# Reads one sensor for one sample. A sensor that keeps failing is left alone for ever longer.
 
 
 cdef enum:
@@ -13,11 +11,11 @@ ctypedef struct input_t:
     reading_t reading
     uint64_t failed_ticks
     uint64_t rest_ticks
-    bint has_news  # At an edge.
+    bint is_fresh  # Only for a sample that a tag has requested.
 
 
-cdef inline bint poll(input_t *source, account_t *account, uint64_t longest_rest) noexcept nogil:
-    """Returns whether this is news, and not the scan of the sample before."""
+cdef inline bint poll(input_t *source, accumulator_t *sensor, uint64_t longest_rest) noexcept nogil:
+    """Reads a sensor, and returns whether that is fresh, and not the scan of the sample before."""
     cdef reading_t *reading = &source.reading
     cdef reading_t before = reading[0]
     if source.rest_ticks:
@@ -25,7 +23,7 @@ cdef inline bint poll(input_t *source, account_t *account, uint64_t longest_rest
         source.failed_ticks += 1
         return not before.context.scan
     reading.is_good = (
-        (<Reader>source.reader).fetch(&reading.raw) == 0 and is_valid(account, reading.raw)
+        (<Reader>source.reader).fetch(&reading.raw) == 0 and is_valid(sensor, reading.raw)
     )
     reading.context = (<Reader>source.reader).context
     if reading.is_good:

@@ -1,20 +1,5 @@
 # The C declarations and the memory that the other parts share.
 
-cimport cython
-from libc.errno cimport EPROTO, errno
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.stdio cimport SEEK_END
-from libc.string cimport strerror
-from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_EXCL, O_RDWR, open as open_fd
-from posix.mman cimport (
-    MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
-    mmap, munmap,
-)
-from posix.types cimport off_t
-from posix.unistd cimport close, ftruncate, lseek
-
-from os import fsencode
-
 
 cdef extern from "<fcntl.h>" nogil:
     int O_NOFOLLOW
@@ -40,14 +25,14 @@ cdef enum:
     NS_PER_S = 1000000000
 
 
-cdef int fail(int error, object path=None) except -1:
+cdef int raise_errno(int error, object path=None) except -1:
     raise OSError(error, strerror(error).decode(errors="replace"), path)
 
 
 @cython.final
 @cython.internal
 cdef class Memory:
-    """Zeroed bytes: a file in the spool, or private pages if `path` is None.
+    """Maps zeroed bytes: a file in the spool, or private pages if `path` is None.
 
     The last `hole` bytes of a new file take no room until their user reserves them.
     """
@@ -61,11 +46,14 @@ cdef class Memory:
         if exists:
             sharing = MAP_SHARED
             fd = open_fd(fsencode(path), O_RDWR | O_NOFOLLOW | O_CLOEXEC)
-            error = errno if fd < 0 else EPROTO if lseek(fd, 0, SEEK_END) != <off_t>size else 0
+            if fd < 0:
+                error = errno
+            elif lseek(fd, 0, SEEK_END) != <off_t>size:
+                error = EPROTO
         elif path is not None:
             sharing = MAP_SHARED
             fd = open_fd(fsencode(path), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
-            # Reserved now, because a store to a sparse file on a full disk is a SIGBUS.
+            # It is reserved at once, because a store to a sparse file on a full disk is a SIGBUS.
             error = errno if fd < 0 else posix_fallocate(fd, 0, size - hole)
             if hole and not error and ftruncate(fd, size):
                 error = errno
@@ -79,7 +67,7 @@ cdef class Memory:
         if fd >= 0:
             close(fd)
         if error:
-            fail(error, path)
+            raise_errno(error, path)
 
     def __dealloc__(self):
         if self.start != NULL:

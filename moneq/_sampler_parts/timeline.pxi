@@ -1,9 +1,6 @@
 # The timeline: a fixed array of rows that halves its resolution whenever it is full.
 # Row 0 is the first sample. Each later row sums up the samples since the row before.
 
-from libc.math cimport NAN, fmaxf
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-
 
 ctypedef struct cell_t:
     double value  # Joules so far for an energy counter, and otherwise the row's mean.
@@ -31,11 +28,11 @@ cdef inline cell_t *row_cells(timeline_t *timeline, uint64_t row) noexcept nogil
     return <cell_t *>(row_time(timeline, row) + 1)
 
 
-cdef inline cell_t merge(
-    account_t *account, cell_t early, uint64_t early_samples, cell_t late, uint64_t late_samples
+cdef inline cell_t merge_cells(
+    accumulator_t *sensor, cell_t early, uint64_t early_samples, cell_t late, uint64_t late_samples
 ) noexcept nogil:
     cdef double early_good = early_samples - early.gaps, late_good = late_samples - late.gaps
-    if not is_meter(account):
+    if not is_energy_counter(sensor):
         if not late_good:
             late.value = early.value
         elif early_good:
@@ -45,23 +42,24 @@ cdef inline cell_t merge(
     return late
 
 
-cdef inline cell_t latest_cell(account_t *account, bint is_first) noexcept nogil:
+cdef inline cell_t latest_cell(accumulator_t *sensor, bint is_first) noexcept nogil:
     cdef cell_t cell
-    cell.value = account.level if has_level(account) else NAN
+    cell.value = sensor.level if has_level(sensor) else NAN
     cell.peak = <float>cell.value
-    cell.gaps = account.outcome == FAILED or not (is_first or has_level(account))
-    if is_meter(account) and account.outcome != FAILED:
-        cell.value = account.integral
+    cell.gaps = sensor.outcome == FAILED or not (is_first or has_level(sensor))
+    if is_energy_counter(sensor) and sensor.outcome != FAILED:
+        cell.value = sensor.integral
     return cell
 
 
-cdef void halve(timeline_t *timeline, account_t *accounts) noexcept nogil:
+cdef void halve_timeline(timeline_t *timeline, accumulator_t *accumulators) noexcept nogil:
+    """Merges each pair of rows after row 0, in place."""
     cdef uint64_t row, column, weight = timeline.samples_per_row
     cdef uint64_t rows = (timeline.capacity + 1) // 2
     for row in range(1, rows):
         for column in range(timeline.columns):
-            row_cells(timeline, row)[column] = merge(
-                &accounts[column],
+            row_cells(timeline, row)[column] = merge_cells(
+                &accumulators[column],
                 row_cells(timeline, 2 * row - 1)[column], weight,
                 row_cells(timeline, 2 * row)[column], weight,
             )
@@ -70,16 +68,16 @@ cdef void halve(timeline_t *timeline, account_t *accounts) noexcept nogil:
     store_u64(timeline.rows, rows)
 
 
-cdef inline void record(
-    timeline_t *timeline, account_t *accounts, int64_t now_ns, bint is_last
+cdef inline void append_to_timeline(
+    timeline_t *timeline, accumulator_t *accumulators, int64_t now_ns, bint is_last
 ) noexcept nogil:
     cdef cell_t *cells = row_cells(timeline, timeline.rows)
     cdef cell_t cell
-    cdef uint64_t column
+    cdef uint64_t column, earlier_samples = timeline.samples_in_row
     for column in range(timeline.columns):
-        cell = latest_cell(&accounts[column], timeline.rows == 0)
-        if timeline.samples_in_row:
-            cell = merge(&accounts[column], cells[column], timeline.samples_in_row, cell, 1)
+        cell = latest_cell(&accumulators[column], timeline.rows == 0)
+        if earlier_samples:
+            cell = merge_cells(&accumulators[column], cells[column], earlier_samples, cell, 1)
         cells[column] = cell
     row_time(timeline, timeline.rows)[0] = now_ns
     timeline.samples_in_row += 1
@@ -89,4 +87,4 @@ cdef inline void record(
     # The count moves last, because a reader believes every row below it.
     store_u64(timeline.rows, timeline.rows + 1)
     if timeline.rows == timeline.capacity and not is_last:
-        halve(timeline, accounts)
+        halve_timeline(timeline, accumulators)

@@ -1,25 +1,21 @@
-# A timeline on its way out: thinned if need be, and in the columns that the file has.
+# Copies a timeline into the columns that the run's file has, downsampled if need be.
 
-from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.math cimport isnan
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+TimelineColumns = namedtuple("TimelineColumns", "time_s value peak gaps")
 
 
 cdef inline uint64_t weight_of(cell_t cell, uint64_t samples) noexcept nogil:
-    """The last row may hold fewer samples than the others, and all of them may have failed."""
+    """Returns a cell's samples. The last row may hold fewer, and all of them may have failed."""
     return cell.gaps if isnan(cell.value) else max(samples, <uint64_t>cell.gaps + 1)
 
 
-cdef tuple export_rows(
-    timeline_t *timeline, account_t *accounts, size_t rows, size_t columns, size_t stride,
+cdef object export_rows(
+    timeline_t *timeline, accumulator_t *accumulators, size_t rows, size_t columns, size_t stride,
     int64_t origin_ns,
 ):
-    """Row 0, and then one row for each `stride` of the others."""
-    cdef size_t most = 1 + (rows + stride - 2) // stride if rows else 0
-    blocks = [
-        PyBytes_FromStringAndSize(NULL, most * size)
-        for size in (8, columns * 8, columns * 4, columns * 4)
-    ]
+    """Returns row 0, and then one row for each `stride` of the others."""
+    cdef size_t max_rows = 1 + (rows + stride - 2) // stride if rows else 0
+    widths = 8, columns * 8, columns * 4, columns * 4  # A row's bytes in each of the blocks.
+    blocks = [PyBytes_FromStringAndSize(NULL, max_rows * width) for width in widths]
     cdef double *times = <double *><char *>blocks[0]
     cdef double *values = <double *><char *>blocks[1]
     cdef float *peaks = <float *><char *>blocks[2]
@@ -39,12 +35,12 @@ cdef tuple export_rows(
                     cell, place = (<cell_t *>(source + 1))[column], (made - 1) * columns + column
                     if merged:
                         early = cell_t(values[place], peaks[place], gaps[place])
-                        cell = merge(
-                            &accounts[column], early, weight_of(early, merged * samples),
+                        cell = merge_cells(
+                            &accumulators[column], early, weight_of(early, merged * samples),
                             cell, weight_of(cell, samples),
                         )
                     values[place], peaks[place], gaps[place] = cell.value, cell.peak, cell.gaps
                 latest_ns, merged = source[0], merged + 1
                 times[made - 1] = (latest_ns - origin_ns) * 1e-9
             source = <int64_t *>(<char *>source + row_bytes(columns))
-    return tuple([block[:len(block) // max(most, <size_t>1) * made] for block in blocks])
+    return TimelineColumns(*[block[:made * width] for block, width in zip(blocks, widths)])

@@ -1,9 +1,5 @@
 # Threads, and SIGALRM timers that each signal one thread alone.
 
-from libc.stdint cimport int64_t, uint64_t
-from posix.signal cimport sigset_t
-from posix.unistd cimport usleep
-
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef unsigned long pthread_t
@@ -66,7 +62,7 @@ cdef enum:
 
 
 cdef bint await_post(sem_t *semaphore, double timeout_s) noexcept:
-    """sem_timedwait goes by the wall clock, which may be set back meanwhile."""
+    """Polls a semaphore, since sem_timedwait follows the wall clock, which may be set back."""
     cdef int64_t until_ns = moneq_now_ns() + <int64_t>(timeout_s * NS_PER_S)
     with nogil:
         while sem_trywait(semaphore) != 0:

@@ -1,5 +1,5 @@
 # cython: binding=False, embedsignature=True, embedsignature.format=clinic
-"""Python's way into the C core. A tag here costs a call and a hash, nothing more."""
+"""Python's binding of libmoneq. A tag here costs a call and a hash, nothing more."""
 
 cimport cython
 from libc.signal cimport SIGKILL
@@ -17,8 +17,7 @@ cdef extern from "Python.h":
 
 
 cdef extern from "regions/timers.h":
-    enum:
-        MONEQ_MAX_REGIONS
+    int MONEQ_MAX_REGIONS
 
 
 cdef extern from "<sys/prctl.h>":
@@ -75,7 +74,7 @@ cdef dict regions = {}
 
 
 def tag(name, *, sync=None):
-    """The region `name`, as a `with` block or as a decorator.
+    """Return the region `name`, as a `with` block or as a decorator.
 
     `sync` waits for the GPU at both edges. It is a function, or True for CuPy or PyTorch.
     """
@@ -107,7 +106,7 @@ cdef class Edges:
 @cython.final
 @cython.internal
 cdef class BoundOnce:
-    """A method of Region. `with` would otherwise allocate two bound methods on every pass."""
+    """Stands for a method of Region, for which `with` would allocate a bound one on every pass."""
 
     cdef bint is_exit
 
@@ -144,6 +143,7 @@ cdef class Region:
 
 
 def attach(path, uint32_t index):
+    """Makes this process rank `index` of the timer file at `path`."""
     cdef int error = moneq_attach(os.fsencode(path), index)
     if error:
         raise OSError(error, os.strerror(error), path)
@@ -165,7 +165,7 @@ def read():
 
 
 def die_with_parent(parent):
-    """For the child of `moneq run`, since SIGKILL cannot be passed on."""
+    """Has the child of `moneq run` killed with its parent, which cannot pass SIGKILL on."""
     prctl(PR_SET_PDEATHSIG, SIGKILL)
     if getppid() != parent:
         os.kill(os.getpid(), SIGKILL)

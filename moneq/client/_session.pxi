@@ -1,4 +1,4 @@
-# The life cycle, which is in native/. It waits, prints and calls MPI through these hooks.
+# Binds the life cycle in native/session, which waits, prints and calls MPI through these hooks.
 
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.exc cimport PyErr_CheckSignals
@@ -15,7 +15,7 @@ cdef extern from "api/binding.h":
     enum:
         MONEQ_INTERRUPTED
         MONEQ_BAD_ARGUMENT
-        MONEQ_FINALIZE_PATIENCE_MS
+        MONEQ_FINALIZE_TIMEOUT_MS
         MONEQ_ALLGATHER
     ctypedef struct moneq_operation:
         int kind, peer, bytes
@@ -42,12 +42,12 @@ cdef extern from "api/binding.h":
         const moneq_hooks *hooks
         const moneq_mpi *mpi
         void *comm
-        const char *facts
-        size_t facts_bytes
+        const char *process_info
+        size_t process_info_bytes
         const char *refusal
     int moneq_open(const moneq_caller *caller)
-    int moneq_close(int64_t patience_ms)
-    void moneq_leave(int64_t patience_ms)
+    int moneq_close(int64_t timeout_ms)
+    void moneq_leave(int64_t timeout_ms)
     void moneq_depart()
     const char *moneq_result(const char *key)
     int moneq_poll(int fd, short events, int64_t ns) nogil
@@ -57,7 +57,8 @@ cdef extern from "api/binding.h":
 cdef list interruptions = []
 
 
-cdef int failure(object error) noexcept:
+cdef int status_of(object error) noexcept:
+    """Returns the status for an exception in a hook. One that is not MPI's is kept for later."""
     if hasattr(error, "Get_error_code"):
         return error.Get_error_code()
     interruptions.append(error)
@@ -76,7 +77,7 @@ cdef void say_hook(const char *text) noexcept with gil:
     try:
         say(text.decode("utf-8", "surrogateescape"))
     except BaseException as error:
-        failure(error)
+        status_of(error)
 
 
 cdef int wait_hook(int fd, short events, int64_t ns) noexcept with gil:
@@ -87,7 +88,7 @@ cdef int wait_hook(int fd, short events, int64_t ns) noexcept with gil:
             has_come = moneq_poll(fd, events, ns)
         PyErr_CheckSignals()
     except BaseException as error:
-        return failure(error)
+        return status_of(error)
     return has_come
 
 
@@ -95,7 +96,7 @@ cdef int is_running() noexcept with gil:
     return not sys.modules["mpi4py.MPI"].Is_finalized()
 
 
-cdef int hand_over(object communicator, moneq_group *made) except -1:
+cdef int fill_group(object communicator, moneq_group *made) except -1:
     if communicator is not None:
         Py_INCREF(communicator)
         made[0] = moneq_group(<void *>communicator, communicator.rank, communicator.size)
@@ -104,17 +105,17 @@ cdef int hand_over(object communicator, moneq_group *made) except -1:
 
 cdef int open_groups(void *comm, moneq_group *copy, moneq_group *node) noexcept with gil:
     try:
-        twin, part = (<object>comm).open()
-        return hand_over(twin, copy) or hand_over(part, node)
+        duplicate, part = (<object>comm).open()
+        return fill_group(duplicate, copy) or fill_group(part, node)
     except BaseException as error:
-        return failure(error)
+        return status_of(error)
 
 
 cdef int split(void *handle, int colour, moneq_group *made) noexcept with gil:
     try:
-        return hand_over((<object>handle).split(colour), made)
+        return fill_group((<object>handle).split(colour), made)
     except BaseException as error:
-        return failure(error)
+        return status_of(error)
 
 
 cdef object view(const char *start, Py_ssize_t size):
@@ -131,10 +132,10 @@ cdef int start(void *handle, const moneq_operation *op) noexcept with gil:
         if op.counts != NULL:
             layout = [op.counts[i] for i in range(size)], [op.places[i] for i in range(size)]
             all_bytes = sum(layout[0])
-        mine, everyones = view(op.mine, op.bytes), view(op.all, all_bytes)
-        communicator.start(op.kind, op.peer, mine, everyones, layout)
+        mine, received = view(op.mine, op.bytes), view(op.all, all_bytes)
+        communicator.start(op.kind, op.peer, mine, received, layout)
     except BaseException as error:
-        return failure(error)
+        return status_of(error)
     return 0
 
 
@@ -142,7 +143,7 @@ cdef int test(void *handle, int *is_done) noexcept with gil:
     try:
         is_done[0] = (<object>handle).test()
     except BaseException as error:
-        return failure(error)
+        return status_of(error)
     return 0
 
 
@@ -150,7 +151,7 @@ cdef int alert(void *handle, int peer) noexcept with gil:
     try:
         (<object>handle).alert(peer)
     except BaseException as error:
-        return failure(error)
+        return status_of(error)
     return 0
 
 
@@ -158,7 +159,7 @@ cdef int find_alert(void *handle, int *has_come) noexcept with gil:
     try:
         has_come[0] = (<object>handle).find_alert()
     except BaseException as error:
-        return failure(error)
+        return status_of(error)
     return 0
 
 
@@ -166,27 +167,19 @@ cdef void release(void *handle) noexcept with gil:
     try:
         (<object>handle).release()
     except BaseException as error:
-        failure(error)
+        status_of(error)
     Py_DECREF(<object>handle)
 
 
-cdef moneq_hooks hooks
-cdef moneq_mpi mpi
-hooks.say = say_hook
-hooks.wait = wait_hook
-mpi.is_running = is_running
-mpi.open = open_groups
-mpi.split = split
-mpi.start = start
-mpi.test = test
-mpi.release = release
-mpi.alert = alert
-mpi.find_alert = find_alert
+cdef moneq_hooks hooks = moneq_hooks(&say_hook, &wait_hook)
+cdef moneq_mpi mpi = moneq_mpi(
+    &is_running, &open_groups, &split, &start, &test, &release, &alert, &find_alert
+)
 
 
-def open_run(communicator, bytes facts not None, bytes refusal):
-    """Returns whether every rank's keywords were good."""
-    cdef moneq_caller caller = moneq_caller(&hooks, NULL, NULL, facts, len(facts), NULL)
+def open_run(communicator, bytes info not None, bytes refusal):
+    """Opens a run, and returns whether every rank's keywords were good."""
+    cdef moneq_caller caller = moneq_caller(&hooks, NULL, NULL, info, len(info), NULL)
     if communicator is not None:
         caller.mpi, caller.comm = &mpi, <void *>communicator
     if refusal is not None:
@@ -196,20 +189,24 @@ def open_run(communicator, bytes facts not None, bytes refusal):
     return status != MONEQ_BAD_ARGUMENT
 
 
-def close_run(patience_ms=None):
-    moneq_close(MONEQ_FINALIZE_PATIENCE_MS if patience_ms is None else patience_ms)
+def close_run(timeout_ms=None):
+    """Finalizes the run. Without MPI, it waits `timeout_ms` for the other ranks."""
+    moneq_close(MONEQ_FINALIZE_TIMEOUT_MS if timeout_ms is None else timeout_ms)
     resume_interruption()
 
 
-def leave_run(int64_t patience_ms):
-    moneq_leave(patience_ms)
+def leave_run(int64_t timeout_ms):
+    """Ends this rank's part with no collective, as at exit or after an exception."""
+    moneq_leave(timeout_ms)
     resume_interruption()
 
 
 def depart():
+    """Tells the other ranks that this one will join no more collectives."""
     moneq_depart()
 
 
 def result(key):
+    """Returns what the latest opening, closing or leaving gave for `key`, or None."""
     cdef const char *value = moneq_result(key.encode())
     return None if value == NULL else os.fsdecode(value)

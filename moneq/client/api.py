@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from moneq.client.communicator import Communicator
 
-_EXIT_PATIENCE_MS = 500
+_EXIT_TIMEOUT_MS = 500
 
 
 class Reading(NamedTuple):
@@ -32,7 +32,8 @@ def initialize(comm: "Comm | None" = None, **settings: object) -> None:
     strict, quiet, estimate_watts, model, counters, gpu_activity and agent_cpus. A variable such
     as MONEQ_OUTPUT overrides its keyword.
     """
-    communicator, fields, refusal = _communicator(comm), process_info.of_program(), None
+    communicator = _communicator(comm)
+    fields, refusal = process_info.of_program(), None
     if communicator and communicator.is_part_of_world:
         fields.append(("may_be_part", "1"))
     try:
@@ -40,7 +41,8 @@ def initialize(comm: "Comm | None" = None, **settings: object) -> None:
     except (TypeError, ValueError) as error:  # The other ranks must hear of it first.
         refusal = error
     text = str(refusal).encode(errors="backslashreplace") if refusal else None
-    if not _core.open_run(communicator, process_info.record(fields), text) or refusal:
+    is_open = _core.open_run(communicator, process_info.record(fields), text)
+    if refusal or not is_open:
         raise refusal or ValueError(_core.result("error"))
     raise_strict_error()
 
@@ -56,12 +58,13 @@ def finalize() -> str | None:
 
 
 def read() -> Reading | None:
-    """This node's power, and its energy since Initialize. None if nothing is being measured."""
+    """Return this node's power and its energy since Initialize, or None if nothing is measured."""
     values = _core.read()
-    return values and Reading(*values)
+    return Reading(*values) if values else None
 
 
 def raise_strict_error() -> None:
+    """Raise the error, if any, that strict mode made of the latest Initialize or Finalize."""
     if error := _core.result("error"):
         raise Error(error)
 
@@ -80,4 +83,4 @@ def _communicator(comm: "Comm | None") -> "Communicator | None":
 
 
 # At import, so that it runs after a program's own atexit.register(moneq.Finalize).
-atexit.register(_core.leave_run, _EXIT_PATIENCE_MS)
+atexit.register(_core.leave_run, _EXIT_TIMEOUT_MS)

@@ -15,6 +15,8 @@ _ALERT_TAG = 1
 
 
 class Communicator:
+    """Implements `moneq_mpi` of native/shipped/moneq_glue.h for one communicator."""
+
     def __init__(self, comm: MPI.Comm) -> None:
         self._comm = comm
         self._request = MPI.REQUEST_NULL
@@ -24,10 +26,10 @@ class Communicator:
 
     def open(self) -> tuple[Communicator, Communicator]:
         node = Communicator(self._comm.Split_type(MPI.COMM_TYPE_SHARED))
-        twin = Communicator(self._comm.Dup())
-        twin._keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _core.depart())
-        MPI.COMM_SELF.Set_attr(twin._keyval, True)
-        return twin, node
+        duplicate = Communicator(self._comm.Dup())
+        duplicate._keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _core.depart())
+        MPI.COMM_SELF.Set_attr(duplicate._keyval, True)
+        return duplicate, node
 
     def split(self, colour: int) -> Communicator | None:
         part = self._comm.Split(MPI.UNDEFINED if colour < 0 else colour)
@@ -38,7 +40,7 @@ class Communicator:
         kind: int,
         peer: int,
         mine: memoryview,
-        everyones: memoryview,
+        received: memoryview,
         layout: tuple[list[int], list[int]] | None,
     ) -> None:
         comm, own = self._comm, [mine, MPI.BYTE]
@@ -46,17 +48,17 @@ class Communicator:
             self._request = comm.Ibarrier()
         elif kind in (_SUM, _LOWEST):
             operation = MPI.SUM if kind == _SUM else MPI.MIN
-            self._request = comm.Iallreduce(
-                [mine, MPI.INT64_T], [everyones, MPI.INT64_T], operation
-            )
+            self._request = comm.Iallreduce([mine, MPI.INT64_T], [received, MPI.INT64_T], operation)
         elif kind == _BROADCAST:
             self._request = comm.Ibcast(own, peer)
         elif kind == _ALLGATHER:
-            self._request = comm.Iallgather(own, [everyones, MPI.BYTE])
+            self._request = comm.Iallgather(own, [received, MPI.BYTE])
         elif kind == _GATHER:
-            self._request = comm.Igatherv(own, [everyones, layout, MPI.BYTE] if layout else None)
+            self._request = comm.Igatherv(own, [received, layout, MPI.BYTE] if layout else None)
+        elif kind == _SEND:
+            self._request = comm.Isend(own, peer, 0)
         else:
-            self._request = (comm.Isend if kind == _SEND else comm.Irecv)(own, peer, 0)
+            self._request = comm.Irecv(own, peer, 0)
 
     def test(self) -> bool:
         return self._request.Test()

@@ -10,6 +10,8 @@ from typing import Any
 def decorate(
     region: AbstractContextManager[None], function: Callable[..., Any]
 ) -> Callable[..., Any]:
+    """Wraps `function` so that its body runs inside `region`."""
+
     # Calling a generator or coroutine function runs none of its body, so a plain
     # wrapper would measure nothing.
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:

@@ -15,6 +15,8 @@ _has_warned = False
 
 
 class SyncedRegion:
+    """Waits for the GPU before each edge of a region."""
+
     def __init__(self, name: str, sync: Callable[[], object] | bool) -> None:
         if sync is not True and not callable(sync):
             raise TypeError(
@@ -42,7 +44,7 @@ class SyncedRegion:
         return decorate(self, function)
 
     def _wait(self) -> bool:
-        """Returns whether there was anything to ask."""
+        """Waits for the GPU, and returns whether there was a function or library to ask."""
         if callable(self._sync):
             self._sync()
             return True
@@ -56,10 +58,11 @@ class SyncedRegion:
 
 # Waiting on a GPU that the program has not used would make a context there, and take its memory.
 def _wait_for_torch(torch: Any) -> None:
-    for device in filter(None, (getattr(torch, name, None) for name in ("cuda", "xpu"))):
-        is_in_use = getattr(device, "is_initialized", lambda: True)()
+    for name in ("cuda", "xpu"):
+        device: Any = getattr(torch, name, None)
+        is_in_use = device and getattr(device, "is_initialized", lambda: True)()
         # Waiting would spoil a graph that is being captured.
-        if is_in_use and not getattr(device, "is_current_stream_capturing", bool)():
+        if is_in_use and not getattr(device, "is_current_stream_capturing", lambda: False)():
             device.synchronize()
 
 

@@ -9,15 +9,18 @@ Fields = list[tuple[str, str]]
 
 
 def record(fields: Fields) -> bytes:
+    """Encodes fields as moneq.common.protocol does, whose imports would slow each rank's start."""
     return b"".join(os.fsencode(f"{key}={value}") + b"\0" for key, value in fields)
 
 
 def of_program() -> Fields:
+    """Describes this Python program."""
     script = sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-", "-c", "-m") else "python"
     return of_command(sys.orig_argv, script.removesuffix("/__main__.py"))
 
 
 def of_command(words: Sequence[str], program: str) -> Fields:
+    """Describes a command line, and the Python that its agent is to run on."""
     return [
         ("python", sys.executable or "python3"),
         *(("path", entry) for entry in _import_path()),
@@ -27,7 +30,7 @@ def of_command(words: Sequence[str], program: str) -> Fields:
 
 
 def of_keywords(settings: Mapping[str, object]) -> Fields:
-    """Raises TypeError for an unknown name, and ValueError for a bad value."""
+    """Describes Initialize's keywords. An unknown name is a TypeError, a bad value a ValueError."""
     if not settings:
         return []
     import json
@@ -36,11 +39,13 @@ def of_keywords(settings: Mapping[str, object]) -> Fields:
 
     keywords = parse_keywords(settings)
     fields = [("keywords", json.dumps(keywords, ensure_ascii=False))] if keywords else []
-    return fields + [("is_strict", "1")] * keywords.get("strict", False)
+    if keywords.get("strict"):
+        fields.append(("is_strict", "1"))
+    return fields
 
 
 def _import_path() -> list[str]:
-    """The rank's path, less the program's own folder, whose files could shadow a library."""
+    """Returns sys.path without the program's own folder, whose files could shadow a library."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     own = {"", os.path.dirname(os.path.realpath(script)) if script else ""}

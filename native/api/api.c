@@ -1,82 +1,69 @@
-/* The calls of moneq.h, and those that only the glue and the Fortran module make. */
+/* The calls of moneq.h, and those that only the glue and the Fortran module make. Users' programs
+ * are linked against all of them, so their names and signatures never change. */
 #include <inttypes.h>
 #include <string.h>
 
-#include "regions/timers.h"
 #include "regions/faults.h"
 #include "session/session.h"
 
 #define EXPORTED __attribute__((visibility("default")))
-#define SHORTEST_INTERVAL_US 1000
-#define LONGEST_INTERVAL_US INT64_C(86400000000)
+#define MIN_INTERVAL_US 1000
+#define MAX_INTERVAL_US INT64_C(86400000000)
 
-int moneq_last_status;
+int moneq_last_status, moneq_wants_no_file;
 
 static struct {
     const moneq_mpi *mpi;
-    const char *(*misfit)(void);
+    const char *(*mismatch)(void);
     int (*initialize_fortran)(int comm);
 } glue;
 
 static int64_t interval_us;
-static int wants_no_file;
 
-static inline int remembered(int status)
-{
-    /* Threads that tag at once would fight over a line that each call stores to. */
-    if (__atomic_load_n(&moneq_last_status, __ATOMIC_RELAXED) != status)
-        __atomic_store_n(&moneq_last_status, status, __ATOMIC_RELAXED);
-    return status;
-}
-
-/* For a mistake that a loop would repeat. */
-static int warned_once(int status, char *has_warned, const char *text)
+/* Warns of a mistake only the first time, since a loop would repeat it. */
+static int warn_once(int status, char *has_warned, const char *text)
 {
     if (!__atomic_test_and_set(has_warned, __ATOMIC_RELAXED))
         moneq_warn_job(text);
-    return remembered(status);
+    return remember_status(status);
 }
 
-#define WARNED_ONCE(status, text)                                                                  \
+#define WARN_ONCE(status, text)                                                                    \
     ({                                                                                             \
         static char has_warned;                                                                    \
-        warned_once(status, &has_warned, text);                                                    \
+        warn_once(status, &has_warned, text);                                                      \
     })
 
-void moneq_use_glue(const moneq_mpi *mpi, const char *(*misfit)(void),
+void moneq_use_glue(const moneq_mpi *mpi, const char *(*mismatch)(void),
                     int (*initialize_fortran)(int comm))
 {
     glue.mpi = mpi;
-    glue.misfit = misfit;
+    glue.mismatch = mismatch;
     glue.initialize_fortran = initialize_fortran;
-}
-
-void moneq_disable_file(void)
-{
-    wants_no_file = 1;
 }
 
 static int initialize(void *comm, int has_comm)
 {
-    RECORD(facts);
-    const char *misfit = glue.mpi ? glue.misfit() : NULL;
-    int has_mpi = glue.mpi && !misfit && glue.mpi->is_running();
-    if (misfit) /* The way without MPI still gives the file. */
-        WARNED_ONCE(0, misfit);
+    RECORD(process_info);
+    const char *mismatch = glue.mpi ? glue.mismatch() : NULL;
+    int has_mpi = glue.mpi && !mismatch && glue.mpi->is_running();
+    if (mismatch) /* Standalone mode still gives the file. */
+        WARN_ONCE(0, mismatch);
     else if (has_comm && !has_mpi)
-        WARNED_ONCE(0, "MPI is not running, so the communicator is ignored. Call Initialize after "
-                       "MPI_Init, and link with `moneq config --libs`.");
+        WARN_ONCE(0, "MPI is not running, so the communicator is ignored. Call Initialize after "
+                     "MPI_Init, and link with `moneq config --libs`.");
     if (interval_us)
-        record_format(&facts, "keywords", "{\"interval\": {\"*\": %" PRId64 "e-6}}", interval_us);
+        record_format(&process_info, "keywords", "{\"interval\": {\"*\": %" PRId64 "e-6}}",
+                      interval_us);
     if (has_comm)
-        record_add(&facts, "may_be_part", "1");
-    if (wants_no_file)
-        record_add(&facts, "wants_no_file", "1");
+        record_add(&process_info, "may_be_part", "1");
+    if (moneq_wants_no_file)
+        record_add(&process_info, "wants_no_file", "1");
     moneq_caller caller = {.mpi = has_mpi ? glue.mpi : NULL,
                            .comm = comm,
-                           .facts = facts.bytes,
-                           .facts_bytes = facts.size};
-    return remembered(moneq_open(&caller));
+                           .process_info = process_info.bytes,
+                           .process_info_bytes = process_info.size};
+    return remember_status(moneq_open(&caller));
 }
 
 int MonEQ_Initialize(void)
@@ -89,65 +76,66 @@ int moneq_initialize_on(void *comm)
     static char has_warned;
     if (comm)
         return initialize(comm, 1);
-    /* Rank 0 may well have a good one. */
+    /* Each rank says this itself, since rank 0 may well have a good communicator. */
     if (!__atomic_test_and_set(&has_warned, __ATOMIC_RELAXED))
-        moneq_say_plainly("the communicator is null or an intercommunicator. Give Initialize an "
-                          "intracommunicator, on its ranks only.");
-    return remembered(MONEQ_BAD_ARGUMENT);
+        moneq_say_directly("the communicator is null or an intercommunicator. Give Initialize an "
+                           "intracommunicator, on its ranks only.");
+    return remember_status(MONEQ_BAD_ARGUMENT);
 }
 
 int MonEQ_Finalize(void)
 {
-    return remembered(moneq_close(MONEQ_FINALIZE_PATIENCE_MS));
+    return remember_status(moneq_close(MONEQ_FINALIZE_TIMEOUT_MS));
 }
 
-static int while_idle(void)
+/* Returns the status of a tag that was made while none is recorded. */
+static int idle_tag_status(void)
 {
     int status = moneq_idle_status();
     if (status != MONEQ_OUT_OF_ORDER) /* Initialize has said what there is to say. */
-        return remembered(status);
+        return remember_status(status);
     if (moneq_wrapper_output()) /* This is another node, which `moneq run` has warned of. */
-        return remembered(MONEQ_OK);
-    return WARNED_ONCE(status, "a tag was ignored: no run is open. Call Initialize first, or "
-                               "start the program with `moneq run`.");
+        return remember_status(MONEQ_OK);
+    return WARN_ONCE(status, "a tag was ignored: no run is open. Call Initialize first, or "
+                             "start the program with `moneq run`.");
 }
 
-static inline int tagged(int status)
+static inline int tag_status(int status)
 {
-    return status == MONEQ_OUT_OF_ORDER ? while_idle() : remembered(status);
+    return status == MONEQ_OUT_OF_ORDER ? idle_tag_status() : remember_status(status);
 }
 
 int MonEQ_StartPowerTag(const char *name)
 {
-    return tagged(moneq_start(name, MONEQ_UP_TO_NULL));
+    return tag_status(moneq_start(name, MONEQ_UP_TO_NULL));
 }
 
 int MonEQ_EndPowerTag(const char *name)
 {
-    return tagged(moneq_end(name, MONEQ_UP_TO_NULL));
+    return tag_status(moneq_end(name, MONEQ_UP_TO_NULL));
 }
 
 int MonEQ_SetCollectionInterval(int seconds, int microseconds)
 {
     int64_t wanted_us = seconds * INT64_C(1000000) + microseconds;
     if (moneq_is_open())
-        return WARNED_ONCE(MONEQ_OUT_OF_ORDER, "the interval was ignored: a run is open. Set it "
-                                               "before Initialize.");
-    if (seconds < 0 || microseconds < 0 || wanted_us < SHORTEST_INTERVAL_US ||
-        wanted_us > LONGEST_INTERVAL_US)
-        return WARNED_ONCE(MONEQ_BAD_ARGUMENT, "the interval was ignored. Use seconds and "
-                                               "microseconds that make 1 ms to 24 hours.");
+        return WARN_ONCE(MONEQ_OUT_OF_ORDER, "the interval was ignored: a run is open. Set it "
+                                             "before Initialize.");
+    if (seconds < 0 || microseconds < 0 || wanted_us < MIN_INTERVAL_US ||
+        wanted_us > MAX_INTERVAL_US)
+        return WARN_ONCE(MONEQ_BAD_ARGUMENT, "the interval was ignored. Use seconds and "
+                                             "microseconds that make 1 ms to 24 hours.");
     interval_us = wanted_us;
-    return remembered(MONEQ_OK);
+    return remember_status(MONEQ_OK);
 }
 
 int MonEQ_Read(MonEQ_Reading *reading)
 {
     int lacks_rate;
     if (!reading)
-        return WARNED_ONCE(MONEQ_BAD_ARGUMENT, "MonEQ_Read was given a null pointer. Give it the "
-                                               "address of a MonEQ_Reading.");
-    return remembered(moneq_read(reading, &lacks_rate) ? MONEQ_OK : MONEQ_NO_READING);
+        return WARN_ONCE(MONEQ_BAD_ARGUMENT, "MonEQ_Read was given a null pointer. Give it the "
+                                             "address of a MonEQ_Reading.");
+    return remember_status(moneq_read(reading, &lacks_rate) ? MONEQ_OK : MONEQ_NO_READING);
 }
 
 const char *MonEQ_ErrorText(int status)
@@ -184,22 +172,23 @@ EXPORTED int moneq_fortran_initialize(int comm)
     return glue.mpi ? glue.initialize_fortran(comm) : initialize(NULL, 1);
 }
 
-/* Names that were written for C end in a null, before their blanks. */
-static inline size_t trimmed(const char *name, size_t length)
+/* Returns a name's length without trailing blanks. One written for C has a null before those. */
+static inline size_t trimmed_length(const char *name, size_t length)
 {
-    for (length = strnlen(name, length); length && name[length - 1] == ' ';)
+    length = strnlen(name, length);
+    while (length && name[length - 1] == ' ')
         length--;
     return length;
 }
 
 EXPORTED int moneq_fortran_start(const char *name, size_t length)
 {
-    return tagged(moneq_start(name, trimmed(name, length)));
+    return tag_status(moneq_start(name, trimmed_length(name, length)));
 }
 
 EXPORTED int moneq_fortran_end(const char *name, size_t length)
 {
-    return tagged(moneq_end(name, trimmed(name, length)));
+    return tag_status(moneq_end(name, trimmed_length(name, length)));
 }
 
 EXPORTED int moneq_fortran_text(int status, char *text, int room)

@@ -22,39 +22,40 @@ typedef struct {
     int (*wait)(int fd, short events, int64_t ns); /* as moneq_poll */
 } moneq_hooks;
 
+/* What a binding gives to Initialize. */
 typedef struct {
-    const moneq_hooks *hooks; /* With hooks, the binding reports strict mode's errors itself. */
+    const moneq_hooks *hooks; /* With hooks, the binding raises strict mode's errors. */
     const moneq_mpi *mpi;     /* null if MPI is not running */
     void *comm;
-    const char *facts; /* a record for the agent, which moneq/agent/server/handshake.py reads */
-    size_t facts_bytes;
+    const char *process_info; /* a record, which moneq/agent/server/handshake.py reads */
+    size_t process_info_bytes;
     const char *refusal; /* why this rank's keywords are bad, or null */
 } moneq_caller;
 
-#define MONEQ_FINALIZE_PATIENCE_MS 10000
+#define MONEQ_FINALIZE_TIMEOUT_MS 10000
 
-/* Initialize and Finalize. Without MPI, Finalize waits this long for the other ranks. */
+/* Initialize and Finalize. Without MPI, Finalize waits `timeout_ms` for the other ranks. */
 int moneq_open(const moneq_caller *caller);
-int moneq_close(int64_t patience_ms);
+int moneq_close(int64_t timeout_ms);
 
 /* Ends this rank's part with no collective, as at exit or after an exception. */
-void moneq_leave(int64_t patience_ms);
+void moneq_leave(int64_t timeout_ms);
 
-/* What the latest of those three left to know, or null: "error", "path", "clocks" or "output". */
+/* Returns the "error", "path", "clocks" or "output" of the latest of those three calls, or null. */
 const char *moneq_result(const char *key);
 
-/* As the tags of moneq.h, for names that may hold any byte. Outside a run they say nothing. */
+/* Start and end a region whose name may hold any byte. Outside a run they print nothing. */
 #define MONEQ_UP_TO_NULL SIZE_MAX /* as a length */
 int moneq_start(const char *name, size_t length);
 int moneq_end(const char *name, size_t length);
 
-/* Whether tags are being recorded. */
+/* Returns whether tags are being recorded. */
 int moneq_is_tagging(void);
 
-/* Makes this process rank `index` of the clocks at `path`. Returns 0 or an errno. */
+/* Makes this process rank `index` of the timer file at `path`. Returns 0 or an errno. */
 int moneq_attach(const char *path, uint32_t index);
 
-/* Lets go of the clocks, finished or not. The agent waits for this, or for the rank's death. */
+/* Unmaps the timer file, finished or not. The agent waits for this, or for the rank's death. */
 void moneq_detach(void);
 
 /* Waits for `events` on `fd`, or just waits if that is -1. Returns whether they came. */

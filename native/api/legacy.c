@@ -8,8 +8,8 @@
 #include "powermon_bgq.h"
 #pragma GCC visibility pop
 
-#define SHORTEST_FIRST_DELAY_S 3
-#define RATE_PATIENCE_NS (2000 * MONEQ_MS)
+#define MIN_FIRST_DELAY_S 3
+#define RATE_TIMEOUT_NS (2000 * MONEQ_MS)
 #define FAILED_WATTS (-1.0)
 
 enum { DOMAINS = 7, SUPPLIES = 2 };
@@ -35,15 +35,9 @@ typedef struct {
     double watts[DOMAINS][SUPPLIES], volts[DOMAINS][SUPPLIES], amps[DOMAINS][SUPPLIES];
 } domain_reading;
 
-static int remembered(int status)
-{
-    MONEQ_STORE(moneq_last_status, status);
-    return status;
-}
-
 static double failed(int status)
 {
-    remembered(status);
+    remember_status(status);
     return FAILED_WATTS;
 }
 
@@ -59,18 +53,15 @@ char *MonEQ_GetMessageForError(MonEQ_ERROR error)
 
 void MonEQ_DisableAutoCollection(void)
 {
-    moneq_disable_file();
+    moneq_wants_no_file = 1;
 }
 
-void MonEQ_DisableCollection(void)
-{
-    moneq_disable_file();
-}
+void MonEQ_DisableCollection(void) __attribute__((alias("MonEQ_DisableAutoCollection")));
 
 int MonEQ_SetFirstCollectionDelay(int seconds, int microseconds)
 {
     (void)microseconds;
-    return remembered(seconds < SHORTEST_FIRST_DELAY_S ? EFSTCOLLSHORT : MONEQ_OK);
+    return remember_status(seconds < MIN_FIRST_DELAY_S ? EFSTCOLLSHORT : MONEQ_OK);
 }
 
 int MonEQ_MonitorAgentOnRank(void)
@@ -82,27 +73,27 @@ double MonEQ_GetPower(void)
 {
     MonEQ_Reading reading;
     int lacks_rate;
-    int64_t until_ns = moneq_now_ns() + RATE_PATIENCE_NS;
+    int64_t until_ns = moneq_now_ns() + RATE_TIMEOUT_NS;
     /* Programs read straight after Initialize, when a counter has no rate yet. */
     do {
         if (!moneq_is_monitor() || !moneq_read(&reading, &lacks_rate) || moneq_now_ns() > until_ns)
             return failed(ENOTAGENTONRANK);
     } while (lacks_rate && !moneq_poll(-1, 0, MONEQ_MS));
-    remembered(MONEQ_OK);
+    remember_status(MONEQ_OK);
     return reading.power_w;
 }
 
-/* Null on failure. The reading lasts as long as `reply` does. */
+/* Asks the agent for the domains, or returns null. The reading lasts as long as `reply` does. */
 static const domain_reading *read_domains(int has_arrays, record *reply)
 {
     if (!has_arrays)
-        remembered(MONEQ_BAD_ARGUMENT);
+        remember_status(MONEQ_BAD_ARGUMENT);
     else if (MonEQ_GetPower() < 0)
         return NULL;
-    else if (moneq_ask(ASK_DOMAINS, reply) && reply->size == sizeof(domain_reading))
+    else if (moneq_agent_request(ASK_DOMAINS, reply) && reply->size == sizeof(domain_reading))
         return (const domain_reading *)reply->bytes;
     else
-        remembered(MONEQ_NO_READING);
+        remember_status(MONEQ_NO_READING);
     return NULL;
 }
 
@@ -154,14 +145,14 @@ int MonEQ_GetDomainIDs(int *ids)
 {
     for (int domain = 0; ids && domain < DOMAINS; domain++)
         ids[domain] = domains[domain].id;
-    return remembered(ids ? MONEQ_OK : MONEQ_BAD_ARGUMENT);
+    return remember_status(ids ? MONEQ_OK : MONEQ_BAD_ARGUMENT);
 }
 
 int MonEQ_GetVTMRatio(uint32_t *ratios)
 {
     for (int domain = 0; ratios && domain < DOMAINS; domain++)
         ratios[domain] = domains[domain].ratio;
-    return remembered(ratios ? MONEQ_OK : MONEQ_BAD_ARGUMENT);
+    return remember_status(ratios ? MONEQ_OK : MONEQ_BAD_ARGUMENT);
 }
 
 void MonEQ_PrintDomainInfo(void)

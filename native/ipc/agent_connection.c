@@ -1,3 +1,4 @@
+/* A rank's connection to its agent. A message is a kind, a length of 8 bytes, and a record. */
 #define _GNU_SOURCE
 #include "ipc/agent_connection.h"
 
@@ -17,58 +18,58 @@
 
 /* A cold shared file system can make Python's own start this slow. */
 #define TIMEOUT_MS 30000
-#define SLOWEST_DISK_BYTES_PER_MS 5000
+#define MIN_DISK_BYTES_PER_MS 5000
 #define HEAD_BYTES 9
-#define FAILURE 'f'
+#define REPLY_FAILURE 'f'
 #define LOG_BYTES 65536
-#define FAIL(link, ...) (snprintf((link)->failure, sizeof(link)->failure, __VA_ARGS__), 0)
+#define FAIL(agent, ...) (snprintf((agent)->failure, sizeof(agent)->failure, __VA_ARGS__), 0)
 
 /* -I ignores PYTHONHOME, -S the start-up hooks of whatever else is installed, and -X utf8 the
  * locale. The standard library stays in front of the given path. Imports make little garbage, so
  * the agent looks for it less often than Python would. */
-static char *const boot[] = {
-    "-I", "-S", "-Xutf8", "-c",
-    ("import gc, sys; gc.set_threshold(100_000); sys.path += sys.argv[1:]; "
-     "import moneq.agent.main as m; m.main()"),
-};
+#define BOOT_CODE                                                                                  \
+    "import gc, sys; gc.set_threshold(100_000); sys.path += sys.argv[1:]; "                        \
+    "import moneq.agent.main as m; m.main()"
+static char *const boot[] = {"-I", "-S", "-Xutf8", "-c", BOOT_CODE};
 enum { BOOT_WORDS = sizeof boot / sizeof *boot };
 
-static int is_still_ours(const agent_link *link)
+static int is_still_ours(const agent_connection *agent)
 {
     struct stat file;
-    return fstat(link->socket, &file) == 0 && S_ISSOCK(file.st_mode) && file.st_ino == link->inode;
+    return fstat(agent->socket, &file) == 0 && S_ISSOCK(file.st_mode) &&
+           file.st_ino == agent->inode;
 }
 
-void link_close(agent_link *link)
+void agent_close(agent_connection *agent)
 {
-    if (!link->socket || is_still_ours(link)) {
-        if (link->socket)
-            close(link->socket);
-        if (link->log)
-            close(link->log);
+    if (!agent->socket || is_still_ours(agent)) {
+        if (agent->socket)
+            close(agent->socket);
+        if (agent->log)
+            close(agent->log);
     }
-    link->socket = link->log = 0;
+    agent->socket = agent->log = 0;
 }
 
-int link_adopt(agent_link *link, int socket)
+int agent_adopt(agent_connection *agent, int socket)
 {
     struct stat file;
     socket = moneq_above_stdio(socket);
     if (socket < 0 || fstat(socket, &file) != 0)
-        return FAIL(link, "cannot reach the agent (%s)", moneq_cause(errno));
-    link->socket = socket;
-    link->inode = file.st_ino;
+        return FAIL(agent, "cannot reach the agent (%s)", moneq_errno_text(errno));
+    agent->socket = socket;
+    agent->inode = file.st_ino;
     return 1;
 }
 
-int link_spawn(agent_link *link, const record *facts, int control)
+int agent_spawn(agent_connection *agent, const record *process_info, int control)
 {
-    const char *python = record_get(facts, "python");
+    const char *python = record_get(process_info, "python");
     if (!python)
-        return FAIL(link, "cannot start the agent, as libmoneq is not beside the Python that it "
-                          "was installed with. Install moneq again, or put `moneq` on PATH");
+        return FAIL(agent, "cannot start the agent, as libmoneq is not beside the Python that it "
+                           "was installed with. Install moneq again, or put `moneq` on PATH");
     size_t count = 1 + BOOT_WORDS;
-    RECORD_EACH (entry, facts, "path")
+    RECORD_EACH (entry, process_info, "path")
         count++;
     /* The log is non-blocking, so that an agent with much to say is not held up. */
     int log[2], error = ENOMEM;
@@ -77,32 +78,34 @@ int link_spawn(agent_link *link, const record *facts, int control)
         argv[0] = (char *)python;
         memcpy(argv + 1, boot, sizeof boot);
         count = 1 + BOOT_WORDS;
-        RECORD_EACH (entry, facts, "path")
+        RECORD_EACH (entry, process_info, "path")
             argv[count++] = (char *)entry;
-        error = moneq_spawn(argv, control, log[1], &link->pid);
+        error = moneq_spawn(argv, control, log[1], &agent->pid);
         close(log[1]);
         if (error)
             close(log[0]);
-        else if ((link->log = moneq_above_stdio(log[0])) < 0)
-            link->log = 0;
+        else if ((agent->log = moneq_above_stdio(log[0])) < 0)
+            agent->log = 0;
     }
     free(argv);
-    return !error || FAIL(link, "cannot start the agent with %s (%s)", python, moneq_cause(error));
+    if (error)
+        return FAIL(agent, "cannot start the agent with %s (%s)", python, moneq_errno_text(error));
+    return 1;
 }
 
-int link_start(agent_link *link, const record *facts)
+int agent_start(agent_connection *agent, const record *process_info)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
-        return FAIL(link, "cannot start the agent (%s)", moneq_cause(errno));
-    int has_started = link_adopt(link, ends[0]) && link_spawn(link, facts, ends[1]);
+        return FAIL(agent, "cannot start the agent (%s)", moneq_errno_text(errno));
+    int has_started = agent_adopt(agent, ends[0]) && agent_spawn(agent, process_info, ends[1]);
     close(ends[1]);
     if (!has_started)
-        link_close(link);
+        agent_close(agent);
     return has_started;
 }
 
-static ssize_t receive_some(agent_link *link, char *bytes, size_t size)
+static ssize_t receive_some(agent_connection *agent, char *bytes, size_t size)
 {
     union {
         struct cmsghdr head;
@@ -111,22 +114,23 @@ static ssize_t receive_some(agent_link *link, char *bytes, size_t size)
     struct iovec piece = {bytes, size};
     struct msghdr message = {
         .msg_iov = &piece, .msg_iovlen = 1, .msg_control = &extra, .msg_controllen = sizeof extra};
-    ssize_t count = recvmsg(link->socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    ssize_t count = recvmsg(agent->socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (count > 0 && CMSG_FIRSTHDR(&message) && extra.head.cmsg_type == SCM_RIGHTS) {
         int fd;
         memcpy(&fd, CMSG_DATA(&extra.head), sizeof fd);
-        link->file = moneq_above_stdio(fd);
+        agent->file = moneq_above_stdio(fd);
     }
     return count;
 }
 
-/* Returns 0, ETIMEDOUT, EINTR for trouble, or another errno if the agent has gone. */
-static int transfer(agent_link *link, short direction, char *bytes, size_t size, int64_t until_ns)
+/* Returns 0, ETIMEDOUT, EINTR if the step has failed, or another errno if the agent has gone. */
+static int transfer(agent_connection *agent, short direction, char *bytes, size_t size,
+                    int64_t until_ns)
 {
     while (size) {
         ssize_t count = direction == POLLIN
-                            ? receive_some(link, bytes, size)
-                            : send(link->socket, bytes, size, MSG_DONTWAIT | MSG_NOSIGNAL);
+                            ? receive_some(agent, bytes, size)
+                            : send(agent->socket, bytes, size, MSG_DONTWAIT | MSG_NOSIGNAL);
         if (count > 0) {
             bytes += count;
             size -= (size_t)count;
@@ -137,82 +141,85 @@ static int transfer(agent_link *link, short direction, char *bytes, size_t size,
         int64_t left_ns = until_ns - moneq_now_ns();
         if (left_ns <= 0)
             return ETIMEDOUT;
-        moneq_wait(link->socket, direction, left_ns);
-        if (moneq_trouble)
+        moneq_wait(agent->socket, direction, left_ns);
+        if (moneq_step_error)
             return EINTR;
     }
     return 0;
 }
 
-static void record_death(agent_link *link)
+/* Sets the failure from the last line that the dead agent printed. */
+static void describe_death(agent_connection *agent)
 {
     RECORD(log);
-    char *text = link->log ? record_extend(&log, LOG_BYTES) : NULL;
-    ssize_t size = text ? read(link->log, text, LOG_BYTES) : 0;
+    char *text = agent->log ? record_extend(&log, LOG_BYTES) : NULL;
+    ssize_t size = text ? read(agent->log, text, LOG_BYTES) : 0;
     while (size > 0 && (unsigned char)text[size - 1] <= ' ')
         size--;
-    const char *last_words = "it was killed";
+    const char *last_line = "it was killed";
     if (size > 0) {
         text[size] = '\0';
-        last_words = strrchr(text, '\n') ? strrchr(text, '\n') + 1 : text;
+        last_line = strrchr(text, '\n') ? strrchr(text, '\n') + 1 : text;
     }
-    (void)FAIL(link, "the agent ended early (%.900s)", last_words);
+    (void)FAIL(agent, "the agent ended early (%.900s)", last_line);
 }
 
-static int exchange(agent_link *link, char *kind, const record *request, record *body,
+static int exchange(agent_connection *agent, char *kind, const record *request, record *body,
                     int64_t until_ns)
 {
     char head[HEAD_BYTES] = {*kind};
     uint64_t size = htole64(request->size);
     memcpy(head + 1, &size, sizeof size);
-    int error = transfer(link, POLLOUT, head, sizeof head, until_ns);
-    error = error ? error : transfer(link, POLLOUT, request->bytes, request->size, until_ns);
-    error = error ? error : transfer(link, POLLIN, head, sizeof head, until_ns);
+    int error = transfer(agent, POLLOUT, head, sizeof head, until_ns);
+    if (!error)
+        error = transfer(agent, POLLOUT, request->bytes, request->size, until_ns);
+    if (!error)
+        error = transfer(agent, POLLIN, head, sizeof head, until_ns);
     if (error)
         return error;
     *kind = head[0];
     memcpy(&size, head + 1, sizeof size);
     char *bytes = record_extend(body, le64toh(size));
-    return bytes ? transfer(link, POLLIN, bytes, body->size, until_ns) : EINTR;
+    return bytes ? transfer(agent, POLLIN, bytes, body->size, until_ns) : EINTR;
 }
 
-int link_ask(agent_link *link, char kind, const record *request, record *reply)
+int agent_request(agent_connection *agent, char kind, const record *request, record *reply)
 {
     RECORD(body);
     RECORD(nothing);
-    if (!link->socket && link->failure[0])
+    if (!agent->socket && agent->failure[0])
         return 0;
-    if (!link->socket || moneq_trouble)
-        return FAIL(link, "the agent is not running");
-    if (!is_still_ours(link)) {
-        link_close(link);
-        return FAIL(link, "the program closed moneq's link to its agent");
+    if (!agent->socket || moneq_step_error)
+        return FAIL(agent, "the agent is not running");
+    if (!is_still_ours(agent)) {
+        agent_close(agent);
+        return FAIL(agent, "the program closed moneq's link to its agent");
     }
     request = request ? request : &nothing;
-    link->sent_bytes += (int64_t)request->size;
-    int64_t timeout_ms = TIMEOUT_MS + link->extra_ms + link->sent_bytes / SLOWEST_DISK_BYTES_PER_MS;
-    int error = exchange(link, &kind, request, &body, moneq_now_ns() + timeout_ms * MONEQ_MS);
+    agent->sent_bytes += (int64_t)request->size;
+    int64_t timeout_ms = TIMEOUT_MS + agent->extra_ms + agent->sent_bytes / MIN_DISK_BYTES_PER_MS;
+    int error = exchange(agent, &kind, request, &body, moneq_now_ns() + timeout_ms * MONEQ_MS);
     if (!error) {
-        if (kind == FAILURE)
-            return FAIL(link, "%s", body.bytes);
+        if (kind == REPLY_FAILURE)
+            return FAIL(agent, "%s", body.bytes);
         if (reply)
             record_join(reply, &body);
         return 1;
     }
-    if (error == ETIMEDOUT && link->pid > 0)
-        kill(link->pid, SIGKILL);
+    if (error == ETIMEDOUT && agent->pid > 0)
+        kill(agent->pid, SIGKILL);
     if (error == ETIMEDOUT)
-        (void)FAIL(link, "the agent did not answer in %d s", (int)(timeout_ms / 1000));
+        (void)FAIL(agent, "the agent did not answer in %d s", (int)(timeout_ms / 1000));
     else
-        record_death(link);
-    link_close(link);
+        describe_death(agent);
+    agent_close(agent);
     return 0;
 }
 
-void link_dismiss(agent_link *link)
+void agent_dismiss(agent_connection *agent)
 {
     char byte;
-    if (link->socket && link_ask(link, ASK_DISCARD, NULL, NULL))
-        transfer(link, POLLIN, &byte, 1, moneq_now_ns() + TIMEOUT_MS * MONEQ_MS);
-    link_close(link);
+    if (agent->socket && agent_request(agent, ASK_DISCARD, NULL, NULL))
+        transfer(agent, POLLIN, &byte, 1, moneq_now_ns() + TIMEOUT_MS * MONEQ_MS);
+    agent_close(agent);
 }

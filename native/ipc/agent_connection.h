@@ -1,6 +1,6 @@
 /* Starts a node's agent, and talks to it. moneq/common/protocol.py says what each request means. */
-#ifndef MONEQ_LINK_H
-#define MONEQ_LINK_H
+#ifndef MONEQ_AGENT_CONNECTION_H
+#define MONEQ_AGENT_CONNECTION_H
 
 #include "api/core.h"
 
@@ -20,7 +20,7 @@ enum {
     ASK_LEAVE = 'L'
 };
 
-/* All zeros is a link that has never been opened. No descriptor of a link is below 3. */
+/* All zeros is a connection that has never been opened. None of its descriptors is below 3. */
 typedef struct {
     int socket, log;
     ino_t inode; /* The program may close every descriptor, and then reuse the numbers. */
@@ -28,22 +28,23 @@ typedef struct {
     int file;    /* one that came with the latest reply, which is the caller's to close */
     int64_t sent_bytes, extra_ms;
     char failure[1024]; /* why the latest call failed, as a phrase */
-} agent_link;
+} agent_connection;
 
-/* These return whether they succeeded. A link that is lost is closed. */
+/* These return whether they succeeded. A connection that is lost is closed. */
 
-/* Starts an agent of this rank's own, with the `python` and `path` in `facts`. */
-int link_start(agent_link *link, const record *facts);
-/* Starts one that is given `control` instead, as the socket at which ranks will call. */
-int link_spawn(agent_link *link, const record *facts, int control);
-int link_adopt(agent_link *link, int socket);
+/* Starts an agent of this rank's own, with the `python` and `path` in `process_info`. */
+int agent_start(agent_connection *agent, const record *process_info);
+/* Starts one that is given `control` instead, as the socket to which ranks will connect. */
+int agent_spawn(agent_connection *agent, const record *process_info, int control);
+/* Takes over a socket that is connected to an agent. */
+int agent_adopt(agent_connection *agent, int socket);
 
-/* Adds the answer to `reply`. Either record may be null. */
-int link_ask(agent_link *link, char kind, const record *request, record *reply);
+/* Sends a request, and adds the answer to `reply`. Either record may be null. */
+int agent_request(agent_connection *agent, char kind, const record *request, record *reply);
 
 /* Has the agent remove its spool, and waits until it has gone. */
-void link_dismiss(agent_link *link);
-/* Lets go of the agent without a word to it. */
-void link_close(agent_link *link);
+void agent_dismiss(agent_connection *agent);
+/* Closes the connection without telling the agent. */
+void agent_close(agent_connection *agent);
 
 #endif

@@ -15,15 +15,15 @@
 
 #include "api/core.h"
 
-int moneq_trouble;
-char moneq_trouble_text[64];
+int moneq_step_error;
+char moneq_step_error_text[64];
 static const moneq_hooks *hooks;
 
-void moneq_stumble(int trouble, const char *text)
+void moneq_fail_step(int error, const char *text)
 {
-    if (!moneq_trouble) {
-        moneq_trouble = trouble;
-        snprintf(moneq_trouble_text, sizeof moneq_trouble_text, "%s", text);
+    if (!moneq_step_error) {
+        moneq_step_error = error;
+        snprintf(moneq_step_error_text, sizeof moneq_step_error_text, "%s", text);
     }
 }
 
@@ -32,7 +32,7 @@ void moneq_use_hooks(const moneq_hooks *given)
     hooks = given;
 }
 
-void moneq_say_plainly(const char *text)
+void moneq_say_directly(const char *text)
 {
     /* Standard error may be a pipe that nobody reads, and SIGPIPE would end the program. */
     sigset_t broken_pipe, before, pending;
@@ -60,7 +60,7 @@ void moneq_say(const char *format, ...)
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
     if (length >= 0) {
-        (hooks ? hooks->say : moneq_say_plainly)(text);
+        (hooks ? hooks->say : moneq_say_directly)(text);
         free(text);
     }
 }
@@ -74,13 +74,13 @@ int moneq_poll(int fd, short events, int64_t ns)
 
 int moneq_wait(int fd, short events, int64_t ns)
 {
-    int outcome = moneq_trouble ? 0 : (hooks ? hooks->wait : moneq_poll)(fd, events, ns);
+    int outcome = moneq_step_error ? 0 : (hooks ? hooks->wait : moneq_poll)(fd, events, ns);
     if (outcome < 0)
-        moneq_stumble(MONEQ_INTERRUPTED, "it was interrupted");
+        moneq_fail_step(MONEQ_INTERRUPTED, "it was interrupted");
     return outcome > 0;
 }
 
-const char *moneq_cause(int error)
+const char *moneq_errno_text(int error)
 {
     static char phrase[128];
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);

@@ -21,7 +21,7 @@ char *record_extend(record *fields, size_t size)
         size_t room = 2 * fields->size + size + 256;
         char *bytes = size < SIZE_MAX / 4 ? realloc(fields->bytes, room) : NULL;
         if (!bytes) {
-            moneq_stumble(MONEQ_FAILED, "out of memory");
+            moneq_fail_step(MONEQ_FAILED, "out of memory");
             return NULL;
         }
         fields->bytes = bytes;
@@ -44,7 +44,7 @@ void record_join(record *fields, const record *more)
     record_append(fields, more->bytes, more->size);
 }
 
-void record_format(record *fields, const char *key, const char *format, ...)
+const char *record_format(record *fields, const char *key, const char *format, ...)
 {
     char *value;
     va_list arguments;
@@ -52,13 +52,14 @@ void record_format(record *fields, const char *key, const char *format, ...)
     int length = vasprintf(&value, format, arguments);
     va_end(arguments);
     if (length < 0) {
-        moneq_stumble(MONEQ_FAILED, "out of memory");
-        return;
+        moneq_fail_step(MONEQ_FAILED, "out of memory");
+        return "";
     }
     char *field = record_extend(fields, strlen(key) + (size_t)length + 2);
     if (field)
         strcpy(stpcpy(stpcpy(field, key), "="), value);
     free(value);
+    return field ? field + strlen(key) + 1 : "";
 }
 
 void record_add(record *fields, const char *key, const char *value)

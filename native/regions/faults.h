@@ -8,7 +8,7 @@
 #define MONEQ_QUOTE(text) #text
 #define MONEQ_TEXT(number) MONEQ_QUOTE(number)
 
-/* Null for a status that is no fault. */
+/* Returns the warning for a status, or null if that is no fault of a tag. */
 static inline const char *moneq_fault_text(int status)
 {
     switch (status) {

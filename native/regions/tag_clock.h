@@ -19,13 +19,13 @@
 typedef struct {
     uint64_t ticks;
     int64_t ns;
-} tag_moment;
+} tag_clock_reading;
 
 typedef struct {
     int has_counter;
     uint64_t span_ticks; /* 0 while there is nothing to count on from */
     uint64_t rate;       /* ns per tick, times 2^32 */
-    tag_moment read, rate_from;
+    tag_clock_reading read, rate_from;
     int64_t latest_ns;
 } tag_clock;
 
@@ -54,7 +54,7 @@ static __attribute__((noinline)) int64_t tag_clock_read(tag_clock *clock, uint64
     clock->span_ticks = 0;
     if (took > TAG_CLOCK_PROMPT_TICKS)
         return ns;
-    clock->read = (tag_moment){before + took / 2, ns};
+    clock->read = (tag_clock_reading){before + took / 2, ns};
     uint64_t ticks = clock->read.ticks - clock->rate_from.ticks;
     if (ticks >= TAG_CLOCK_RATE_TICKS) {
         double ns_per_tick = (double)(ns - clock->rate_from.ns) / (double)ticks;
@@ -66,7 +66,7 @@ static __attribute__((noinline)) int64_t tag_clock_read(tag_clock *clock, uint64
     return ns;
 }
 
-/* One thread at a time. */
+/* Returns the time. Only one thread at a time may call it. */
 static inline int64_t tag_clock_now(tag_clock *clock)
 {
     int64_t ns;

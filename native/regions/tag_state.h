@@ -1,27 +1,27 @@
-/* What a rank knows of its own tags. tags.c changes it, and attaching.c sets it up. */
+/* What a rank knows of its own tags. tags.c changes it, and attach.c sets it up. */
 #ifndef MONEQ_TAG_STATE_H
 #define MONEQ_TAG_STATE_H
 
 #include <sched.h>
 
-#include "regions/timers.h"
 #include "regions/tag_clock.h"
+#include "regions/timers.h"
 
 #define LOOKUP_SLOTS (2 * MONEQ_MAX_REGIONS)
 #define SPINS_BEFORE_YIELD 200
 
-/* What only this rank needs to know of a region. Indexed like its clocks. */
+/* What only this rank needs to know of a region. It is indexed like the region timers. */
 typedef struct {
     uint64_t hash;
     uint32_t depth;
-    uint32_t refused; /* starts past the nesting limit, whose ends are still to come */
+    uint32_t refused;              /* starts past the nesting limit, whose ends are still to come */
     int64_t started_ns, lasted_ns; /* of its latest call */
-    int is_rare;                   /* That began long enough after the one before. */
+    int is_rare;                   /* That call began long enough after the one before. */
 } region_use;
 
 typedef struct {
     int64_t start_ns;
-    uint32_t clock;
+    uint32_t timer;
     uint32_t thread;
 } open_call;
 
@@ -34,42 +34,41 @@ typedef struct {
     uint64_t call_limit;
     /* A call may have its edges read if it is neither more frequent nor briefer than these. */
     int64_t rare_ns, brief_ns;
-    uint64_t pid_space;
+    uint64_t pid_namespace;
     tag_clock clock;
     uint32_t thread_count;
     uint32_t open_count;
-    uint16_t lookup[LOOKUP_SLOTS]; /* by hash: a clock's index plus one */
+    uint16_t lookup[LOOKUP_SLOTS]; /* by hash: a timer's index plus one */
     region_use uses[MONEQ_MAX_REGIONS];
     open_call open[MONEQ_MAX_OPEN]; /* oldest first, of all threads */
 } tag_state;
 
-extern __attribute__((visibility("hidden"))) tag_state moneq_tag_state;
-#define core moneq_tag_state
+extern __attribute__((visibility("hidden"))) tag_state moneq_tags;
 
-/* It is held for tens of nanoseconds, where a mutex would cost as much again. */
-static inline void lock(void)
+/* Takes a spin lock. It is held for tens of nanoseconds, where a mutex would cost as much again. */
+static inline void lock_tags(void)
 {
-    while (__atomic_test_and_set(&core.lock, __ATOMIC_ACQUIRE))
-        for (int spins = 0; __atomic_load_n(&core.lock, __ATOMIC_RELAXED); spins++)
+    while (__atomic_test_and_set(&moneq_tags.lock, __ATOMIC_ACQUIRE))
+        for (int spins = 0; __atomic_load_n(&moneq_tags.lock, __ATOMIC_RELAXED); spins++)
             if (spins > SPINS_BEFORE_YIELD)
                 sched_yield();
 }
 
-static inline void unlock(void)
+static inline void unlock_tags(void)
 {
-    __atomic_clear(&core.lock, __ATOMIC_RELEASE);
+    __atomic_clear(&moneq_tags.lock, __ATOMIC_RELEASE);
 }
 
-/* The name's place in the lookup table, which holds 0 if the name is new. */
+/* Returns the name's entry in the lookup table, which holds 0 if the name is new. */
 static inline uint16_t *look_up(uint64_t hash)
 {
     size_t slot = hash % LOOKUP_SLOTS;
-    while (core.lookup[slot] && core.uses[core.lookup[slot] - 1].hash != hash)
+    while (moneq_tags.lookup[slot] && moneq_tags.uses[moneq_tags.lookup[slot] - 1].hash != hash)
         slot = (slot + 1) % LOOKUP_SLOTS;
-    return &core.lookup[slot];
+    return &moneq_tags.lookup[slot];
 }
 
-/* Closes and flags them. The caller holds the lock. */
+/* Closes and flags all open calls. The caller holds the lock. */
 void moneq_close_open_calls(void);
 
 #endif

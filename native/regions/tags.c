@@ -1,5 +1,4 @@
-/* Starting and ending a region: a rank's side of the region clocks. */
-#define _GNU_SOURCE
+/* Starting and ending a region: a rank's side of the region timers. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -13,20 +12,20 @@
 
 #define SHOWN_NAME_BYTES 60
 
-tag_state moneq_tag_state;
+tag_state moneq_tags;
 static _Thread_local uint32_t thread_number_plus_one;
 
 static inline uint32_t thread_number(void)
 {
     if (!thread_number_plus_one)
-        thread_number_plus_one = ++core.thread_count;
+        thread_number_plus_one = ++moneq_tags.thread_count;
     return thread_number_plus_one - 1;
 }
 
 static void write_name(size_t slot, const char *name, size_t length)
 {
-    char *place = memcpy(core.node->names[slot], name, length);
-    MONEQ_STORE(core.node->name_lengths[slot], (uint32_t)length);
+    char *place = memcpy(moneq_tags.node->names[slot], name, length);
+    MONEQ_STORE(moneq_tags.node->name_lengths[slot], (uint32_t)length);
     /* Each name would otherwise keep a page of its own in the rank's resident memory. */
     int saved_errno = errno;
     size_t into_page = (uintptr_t)place % (size_t)sysconf(_SC_PAGESIZE);
@@ -34,17 +33,17 @@ static void write_name(size_t slot, const char *name, size_t length)
     errno = saved_errno;
 }
 
-/* The name's slot on the node, or -1 if all are taken. It is the lowest that is free, so that the
- * sampler's sums for a few regions share a few pages. */
+/* Returns the name's slot on the node, or -1 if all are taken. A new name gets the lowest that is
+ * free, so that the sampler's sums for a few regions share a few pages. */
 static int claim_name(uint64_t hash, const char *name, size_t length)
 {
     for (size_t slot = 0; slot < MONEQ_MAX_REGIONS; slot++) {
-        uint64_t found = MONEQ_LOAD(core.node->name_hashes[slot]);
-        if (!found && MONEQ_SWAP(core.node->name_hashes[slot], &found, hash))
+        uint64_t found = MONEQ_LOAD(moneq_tags.node->name_hashes[slot]);
+        if (!found && MONEQ_SWAP(moneq_tags.node->name_hashes[slot], &found, hash))
             found = hash;
         if (found == hash) {
             /* Whoever finds it unwritten writes it, in case the first one died here. */
-            if (MONEQ_LOAD(core.node->name_lengths[slot]) != length)
+            if (MONEQ_LOAD(moneq_tags.node->name_lengths[slot]) != length)
                 write_name(slot, name, length);
             return (int)slot;
         }
@@ -52,103 +51,110 @@ static int claim_name(uint64_t hash, const char *name, size_t length)
     return -1;
 }
 
-static __attribute__((cold, noinline)) int add_clock(uint16_t *entry, uint64_t hash,
+static inline moneq_region_timer *timer_of_call(uint32_t position)
+{
+    return &moneq_tags.rank->timers[moneq_tags.open[position].timer];
+}
+
+static __attribute__((cold, noinline)) int add_timer(uint16_t *entry, uint64_t hash,
                                                      const char *name, size_t length)
 {
     int region = claim_name(hash, name, length);
     if (region < 0)
         return MONEQ_TOO_MANY_REGIONS;
-    uint32_t index = core.rank->clock_count;
-    core.uses[index] = (region_use){.hash = hash, .lasted_ns = INT64_MAX};
-    core.rank->clocks[index].region = (uint32_t)region;
-    if (core.open_count) {
-        uint32_t parent = core.rank->clocks[core.open[core.open_count - 1].clock].region;
-        core.rank->clocks[index].parent = (uint16_t)(parent + 1);
+    uint32_t index = moneq_tags.rank->timer_count;
+    moneq_tags.uses[index] = (region_use){.hash = hash, .lasted_ns = INT64_MAX};
+    moneq_tags.rank->timers[index].region = (uint32_t)region;
+    if (moneq_tags.open_count) {
+        uint32_t parent = timer_of_call(moneq_tags.open_count - 1)->region;
+        moneq_tags.rank->timers[index].parent = (uint16_t)(parent + 1);
     }
-    MONEQ_STORE(core.rank->clock_count, index + 1);
+    MONEQ_STORE(moneq_tags.rank->timer_count, index + 1);
     *entry = (uint16_t)(index + 1);
     return MONEQ_OK;
 }
 
-static inline void start_self(uint32_t open_index, int64_t now)
+static inline void start_self(uint32_t position, int64_t now)
 {
-    moneq_clock *clock = &core.rank->clocks[core.open[open_index].clock];
-    clock->turned_ns = now;
-    moneq_watch_start(&clock->self, now);
+    moneq_region_timer *timer = timer_of_call(position);
+    timer->switched_ns = now;
+    moneq_stopwatch_start(&timer->self, now);
 }
 
-static inline void stop_self(uint32_t open_index, int64_t now)
+static inline void stop_self(uint32_t position, int64_t now)
 {
-    moneq_clock *clock = &core.rank->clocks[core.open[open_index].clock];
-    clock->turned_ns = now;
-    moneq_watch_stop(&clock->self, now);
+    moneq_region_timer *timer = timer_of_call(position);
+    timer->switched_ns = now;
+    moneq_stopwatch_stop(&timer->self, now);
 }
 
 /* Short calls leave part of the budget to the long ones, whose edges could otherwise go unread. */
-static __attribute__((cold, noinline)) void ask_for_sample(int64_t now, int64_t lasted_ns)
+static __attribute__((cold, noinline)) void request_sample(int64_t now, int64_t lasted_ns)
 {
-    moneq_ask(core.node, now, lasted_ns < core.rare_ns / 2, core.pid_space);
+    moneq_request_sample(moneq_tags.node, now, lasted_ns < moneq_tags.rare_ns / 2,
+                         moneq_tags.pid_namespace);
 }
 
 static inline int open_region(const char *name, size_t length, uint64_t hash)
 {
     uint16_t *entry = look_up(hash);
-    if (!*entry && add_clock(entry, hash, name, length) != MONEQ_OK)
+    if (!*entry && add_timer(entry, hash, name, length) != MONEQ_OK)
         return MONEQ_TOO_MANY_REGIONS;
     uint32_t index = *entry - 1u;
-    region_use *use = &core.uses[index];
-    if (core.open_count == MONEQ_MAX_OPEN) {
+    region_use *use = &moneq_tags.uses[index];
+    if (moneq_tags.open_count == MONEQ_MAX_OPEN) {
         use->refused++;
         return MONEQ_TOO_MANY_OPEN;
     }
-    moneq_clock *clock = &core.rank->clocks[index];
+    moneq_region_timer *timer = &moneq_tags.rank->timers[index];
     uint32_t thread = thread_number();
-    int64_t now = tag_clock_now(&core.clock);
+    int64_t now = tag_clock_now(&moneq_tags.clock);
     if (use->depth++ == 0)
-        moneq_start_inside(core.rank, index, now);
-    if (core.open_count)
-        stop_self(core.open_count - 1, now);
-    core.open[core.open_count] = (open_call){now, index, thread};
-    start_self(core.open_count++, now);
-    MONEQ_STORE(clock->calls, clock->calls + 1);
-    use->is_rare = now - use->started_ns >= core.rare_ns;
+        moneq_start_inside(moneq_tags.rank, index, now);
+    if (moneq_tags.open_count)
+        stop_self(moneq_tags.open_count - 1, now);
+    moneq_tags.open[moneq_tags.open_count] = (open_call){now, index, thread};
+    start_self(moneq_tags.open_count++, now);
+    MONEQ_STORE(timer->calls, timer->calls + 1);
+    use->is_rare = now - use->started_ns >= moneq_tags.rare_ns;
     use->started_ns = now;
-    if (use->is_rare && use->lasted_ns >= core.brief_ns)
-        ask_for_sample(now, use->lasted_ns);
+    if (use->is_rare && use->lasted_ns >= moneq_tags.brief_ns)
+        request_sample(now, use->lasted_ns);
     return MONEQ_OK;
 }
 
 static inline __attribute__((always_inline)) void close_call(uint32_t position, int64_t now)
 {
-    open_call call = core.open[position];
-    moneq_clock *clock = &core.rank->clocks[call.clock];
-    if (position == --core.open_count) {
+    open_call call = moneq_tags.open[position];
+    moneq_region_timer *timer = &moneq_tags.rank->timers[call.timer];
+    if (position == --moneq_tags.open_count) {
         stop_self(position, now);
         if (position)
             start_self(position - 1, now);
     } else {
-        memmove(&core.open[position], &core.open[position + 1],
-                (core.open_count - position) * sizeof(open_call));
+        memmove(&moneq_tags.open[position], &moneq_tags.open[position + 1],
+                (moneq_tags.open_count - position) * sizeof(open_call));
     }
-    if (--core.uses[call.clock].depth == 0)
-        moneq_stop_inside(core.rank, call.clock, now);
+    if (--moneq_tags.uses[call.timer].depth == 0)
+        moneq_stop_inside(moneq_tags.rank, call.timer, now);
 
     /* The count moves last, because a reader believes every call below it. */
-    uint64_t logged = core.rank->call_count;
-    if (logged < core.call_limit) {
-        core.rank->calls[logged] = (moneq_call){call.start_ns, now, clock->region, call.thread};
-        MONEQ_STORE(core.rank->call_count, logged + 1);
+    uint64_t logged = moneq_tags.rank->call_count;
+    if (logged < moneq_tags.call_limit) {
+        moneq_tags.rank->calls[logged] =
+            (moneq_call){call.start_ns, now, timer->region, call.thread};
+        MONEQ_STORE(moneq_tags.rank->call_count, logged + 1);
     }
 }
 
-/* This thread's latest open call of the region, or else any thread's. */
-static inline uint32_t find_call(uint32_t clock)
+/* Finds this thread's latest open call of the region, or else any thread's. */
+static inline uint32_t find_call(uint32_t timer)
 {
     uint32_t thread = thread_number(), latest = MONEQ_MAX_OPEN;
-    for (uint32_t position = core.open_count; position-- > 0;) {
-        if (core.open[position].clock != clock)
+    for (uint32_t position = moneq_tags.open_count; position-- > 0;) {
+        if (moneq_tags.open[position].timer != timer)
             continue;
-        if (core.open[position].thread == thread)
+        if (moneq_tags.open[position].thread == thread)
             return position;
         if (latest == MONEQ_MAX_OPEN)
             latest = position;
@@ -159,11 +165,11 @@ static inline uint32_t find_call(uint32_t clock)
 static inline int close_region(uint64_t hash)
 {
     uint32_t entry = *look_up(hash);
-    if (!entry) /* A start that found no free name has already said so. */
-        return MONEQ_LOAD(core.node->faults) & (1u << -MONEQ_TOO_MANY_REGIONS)
-                   ? MONEQ_TOO_MANY_REGIONS
-                   : MONEQ_NOT_OPEN;
-    region_use *use = &core.uses[entry - 1];
+    if (!entry) { /* A start that found no free name has already said so. */
+        int is_full = MONEQ_LOAD(moneq_tags.node->faults) & (1u << -MONEQ_TOO_MANY_REGIONS);
+        return is_full ? MONEQ_TOO_MANY_REGIONS : MONEQ_NOT_OPEN;
+    }
+    region_use *use = &moneq_tags.uses[entry - 1];
     if (use->refused) {
         use->refused--;
         return MONEQ_TOO_MANY_OPEN;
@@ -171,15 +177,17 @@ static inline int close_region(uint64_t hash)
     if (!use->depth)
         return MONEQ_NOT_OPEN;
     uint32_t position = find_call(entry - 1);
-    int64_t now = tag_clock_now(&core.clock), lasted_ns = now - core.open[position].start_ns;
+    int64_t now = tag_clock_now(&moneq_tags.clock);
+    int64_t lasted_ns = now - moneq_tags.open[position].start_ns;
     close_call(position, now);
     use->lasted_ns = lasted_ns;
-    if (lasted_ns >= core.brief_ns && (use->is_rare || lasted_ns >= core.rare_ns))
-        ask_for_sample(now, lasted_ns);
+    if (lasted_ns >= moneq_tags.brief_ns && (use->is_rare || lasted_ns >= moneq_tags.rare_ns))
+        request_sample(now, lasted_ns);
     return MONEQ_OK;
 }
 
-static __attribute__((cold, noinline)) void warn(int status, const char *name, size_t length)
+static __attribute__((cold, noinline)) void warn_of_fault(int status, const char *name,
+                                                          size_t length)
 {
     char shown[SHOWN_NAME_BYTES + 1], line[512];
     size_t kept = length < SHOWN_NAME_BYTES ? length : SHOWN_NAME_BYTES;
@@ -191,17 +199,17 @@ static __attribute__((cold, noinline)) void warn(int status, const char *name, s
 
     snprintf(line, sizeof line, "\"%s%s\": %s", shown, kept < length ? "..." : "",
              moneq_fault_text(status));
-    moneq_say_plainly(line);
+    moneq_say_directly(line);
 }
 
 int moneq_is_tagging(void)
 {
-    return MONEQ_LOAD(core.rank) || (moneq_join_wrapper() && MONEQ_LOAD(core.rank));
+    return MONEQ_LOAD(moneq_tags.rank) || (moneq_join_wrapper() && MONEQ_LOAD(moneq_tags.rank));
 }
 
 static inline __attribute__((always_inline)) int tag(int is_start, const char *name, size_t length)
 {
-    if (!__atomic_load_n(&core.rank, __ATOMIC_RELAXED) && !moneq_is_tagging())
+    if (!__atomic_load_n(&moneq_tags.rank, __ATOMIC_RELAXED) && !moneq_is_tagging())
         return MONEQ_OUT_OF_ORDER;
     uint64_t hash = MONEQ_HASH_SEED;
     if (!name)
@@ -212,19 +220,20 @@ static inline __attribute__((always_inline)) int tag(int is_start, const char *n
     else if (length <= MONEQ_MAX_NAME)
         hash = moneq_hash(name, length);
     hash |= UINT64_C(1) << 63; /* 0 marks a free slot. */
-    int is_good = name && length <= MONEQ_MAX_NAME, status = MONEQ_OK, is_news = 0;
-    lock();
-    if (core.rank && !is_good)
+    int is_good = name && length <= MONEQ_MAX_NAME, status = MONEQ_OK, is_first_fault = 0;
+    lock_tags();
+    if (moneq_tags.rank && !is_good)
         status = MONEQ_BAD_NAME;
-    else if (core.rank)
+    else if (moneq_tags.rank)
         status = is_start ? open_region(name, length, hash) : close_region(hash);
     if (status != MONEQ_OK) {
         uint32_t bit = 1u << -status;
-        is_news = !(__atomic_fetch_or(&core.node->faults, bit, __ATOMIC_RELAXED) & bit);
+        is_first_fault =
+            !(__atomic_fetch_or(&moneq_tags.node->faults, bit, __ATOMIC_RELAXED) & bit);
     }
-    unlock();
-    if (is_news)
-        warn(status, name, length);
+    unlock_tags();
+    if (is_first_fault)
+        warn_of_fault(status, name, length);
     return status;
 }
 
@@ -240,9 +249,9 @@ int moneq_end(const char *name, size_t length)
 
 void moneq_close_open_calls(void)
 {
-    int64_t now = tag_clock_now(&core.clock);
-    while (core.rank && core.open_count) {
-        core.rank->clocks[core.open[core.open_count - 1].clock].left_open = 1;
-        close_call(core.open_count - 1, now);
+    int64_t now = tag_clock_now(&moneq_tags.clock);
+    while (moneq_tags.rank && moneq_tags.open_count) {
+        timer_of_call(moneq_tags.open_count - 1)->left_open = 1;
+        close_call(moneq_tags.open_count - 1, now);
     }
 }

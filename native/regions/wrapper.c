@@ -3,10 +3,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "regions/timers.h"
 #include "api/core.h"
+#include "regions/timers.h"
 
-enum { UNTRIED, JOINED, APART };
+enum { UNTRIED, JOINED, NOT_JOINED };
 
 static int state;
 
@@ -15,17 +15,17 @@ const char *moneq_wrapper_output(void)
     return getenv("_MONEQ_OUTPUT");
 }
 
-static int attach(void)
+static int attach_to_wrapper(void)
 {
-    const char *clocks = getenv("_MONEQ_CLOCKS");
-    if (!clocks || !*clocks)
-        return APART;
-    int error = moneq_attach_spare(clocks, moneq_launcher_place(NULL).rank);
+    const char *timer_path = getenv("_MONEQ_CLOCKS");
+    if (!timer_path || !*timer_path)
+        return NOT_JOINED;
+    int error = moneq_attach_slot(timer_path, -1, moneq_read_launcher(NULL).rank);
     /* The variable also reaches other nodes, and jobs that outlive the run. */
     if (error && error != ENOENT)
-        moneq_say_plainly("a process cannot join the run of `moneq run`, so its tags are ignored. "
-                          "Start `moneq run` once for each rank, as the same user.");
-    return error ? APART : JOINED;
+        moneq_say_directly("a process cannot join the run of `moneq run`, so its tags are ignored. "
+                           "Start `moneq run` once for each rank, as the same user.");
+    return error ? NOT_JOINED : JOINED;
 }
 
 int moneq_join_wrapper(void)
@@ -35,14 +35,14 @@ int moneq_join_wrapper(void)
         int saved_errno = errno;
         pthread_mutex_lock(&joining);
         if (MONEQ_LOAD(state) == UNTRIED)
-            MONEQ_STORE(state, attach());
+            MONEQ_STORE(state, attach_to_wrapper());
         pthread_mutex_unlock(&joining);
         errno = saved_errno;
     }
     return MONEQ_LOAD(state) == JOINED;
 }
 
-void moneq_shun_wrapper(void)
+void moneq_ignore_wrapper(void)
 {
-    MONEQ_STORE(state, APART);
+    MONEQ_STORE(state, NOT_JOINED);
 }

@@ -1,4 +1,4 @@
-#define _GNU_SOURCE
+/* Reads a node's bundle for the gather, and saves it to a file if the gather fails. */
 #include "session/bundle.h"
 
 #include <endian.h>
@@ -15,20 +15,20 @@
 
 #define HEAD_BYTES 28
 
-void bundle_of_loss(bundle *own, const record *identity)
+void bundle_of_lost_node(bundle *own, const record *node_info)
 {
     char head[HEAD_BYTES] = "MONEQL1\n";
-    uint64_t size = htole64(identity->size);
+    uint64_t size = htole64(node_info->size);
     memcpy(head + 8, &size, sizeof size);
-    record_append(&own->notice, head, sizeof head);
-    record_join(&own->notice, identity);
-    own->size = (int64_t)own->notice.size;
+    record_append(&own->lost_record, head, sizeof head);
+    record_join(&own->lost_record, node_info);
+    own->size = (int64_t)own->lost_record.size;
 }
 
 void bundle_read(const bundle *own, int64_t offset, char *piece, size_t size)
 {
     if (!own->file)
-        memcpy(piece, own->notice.bytes + offset, size);
+        memcpy(piece, own->lost_record.bytes + offset, size);
     else if (pread(own->file, piece, size, offset) != (ssize_t)size)
         memset(piece, 0, size); /* The writer's checksum will tell. */
 }
@@ -37,7 +37,7 @@ void bundle_clear(bundle *own)
 {
     if (own->file)
         close(own->file);
-    record_clear(&own->notice);
+    record_clear(&own->lost_record);
 }
 
 int make_private_folder(const char *path)
@@ -80,35 +80,33 @@ static int write_whole(const bundle *own, const char *path)
     return error;
 }
 
-/* The file appears whole or not at all. Returns 0 or an errno. */
+/* Saves the bundle so that its file appears whole or not at all. Returns 0 or an errno. */
 static int save_in(const bundle *own, const char *folder, int node)
 {
-    RECORD(names);
     int error = *folder ? make_private_folder(folder) : ENOENT;
     if (error)
         return error;
-    record_format(&names, "final", "%s/node-%d.bundle", folder, node);
-    record_format(&names, "temporary", "%s/node-%d.bundle.tmp", folder, node);
-    const char *temporary = record_text(&names, "temporary");
+    FORMATTED(final, BUNDLE_PATH, folder, node);
+    FORMATTED(temporary, BUNDLE_PATH ".tmp", folder, node);
     error = write_whole(own, temporary);
-    if (!error && rename(temporary, record_text(&names, "final")) != 0)
+    if (!error && rename(temporary, final) != 0)
         error = errno;
     unlink(temporary);
     return error;
 }
 
-void bundle_save(const bundle *own, const record *run, int node, record *outcome)
+void bundle_save(const bundle *own, const record *run_info, int node, record *outcome)
 {
-    const char *parts = record_text(run, "parts"), *spool = record_text(run, "spool");
+    const char *parts = record_text(run_info, "parts"), *spool = record_text(run_info, "spool");
     int error = save_in(own, parts, node);
     if (!error)
         record_format(outcome, "problem", "run `moneq recover` on %s to get it.",
-                      record_text(run, "output"));
+                      record_text(run_info, "output"));
     else {
         save_in(own, spool, node);
         record_format(outcome, "problem",
                       "cannot save beside %s (%s). Mend that, and run `moneq recover` on the "
                       "file's path on %s, before its spool is wiped.",
-                      record_text(run, "output"), moneq_cause(error), host_name());
+                      record_text(run_info, "output"), moneq_errno_text(error), host_name());
     }
 }

@@ -1,5 +1,4 @@
 /* What a launcher's variables say of this process and its job. */
-#define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,11 +6,11 @@
 
 #include "api/core.h"
 
-#define MOST_ANCESTORS 32
+#define MAX_ANCESTORS 32
 
 /* A list of names gives the first that is set. */
 typedef struct {
-    const char *needs, *rank, *size, *local_rank;
+    const char *key_variable, *rank, *size, *local_rank;
     const char *local_size; /* a number, or Slurm's list for all nodes, as in 4(x2),3 */
     const char *node;
     const char *job; /* All of these, together, tell the job from others. */
@@ -23,8 +22,7 @@ static const launcher launchers[] = {
      "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT"},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE",
-     "OMPI_MCA_orte_local_daemon_uri PMIX_HOSTNAME",
-     "PMIX_NAMESPACE OMPI_MCA_orte_hnp_uri"},
+     "OMPI_MCA_orte_local_daemon_uri PMIX_HOSTNAME", "PMIX_NAMESPACE OMPI_MCA_orte_hnp_uri"},
     {"MPI_LOCALNRANKS", "PMI_RANK PMI_ID PMIX_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
      "MPI_LOCALNRANKS", "", ""},
     {"PALS_RANKID", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE",
@@ -61,27 +59,29 @@ static int number_of(const char *names)
     return digits && digits <= 9 && !text[digits] ? atoi(text) : -1;
 }
 
-static int has_started_several(const launcher *one)
+static int has_started_several(const launcher *candidate)
 {
-    int rank = number_of(one->rank), size = number_of(one->size);
-    if (!*text_of(one->needs) || rank < 0)
+    int rank = number_of(candidate->rank), size = number_of(candidate->size);
+    if (!*text_of(candidate->key_variable) || rank < 0)
         return 0;
     if (size < 0) /* PALS gives none. Hydra gives none with -pmi-port. */
-        return one->local_size[0] && *text_of(one->local_size) && number_of(one->local_rank) >= 0;
+        return candidate->local_size[0] && *text_of(candidate->local_size) &&
+               number_of(candidate->local_rank) >= 0;
     return size > 1 && rank < size;
 }
 
 static const launcher *find_launcher(void)
 {
     const launcher *found = NULL;
-    for (const launcher *one = launchers; one < launchers + sizeof launchers / sizeof *one; one++) {
-        if (!has_started_several(one))
+    for (const launcher *candidate = launchers;
+         candidate < launchers + sizeof launchers / sizeof *candidate; candidate++) {
+        if (!has_started_several(candidate))
             continue;
         /* Job scripts often copy srun's rank to RANK, and srun knows more. */
-        if (!found || (!*text_of(found->local_size) && *text_of(one->local_size) &&
-                       number_of(one->rank) == number_of(found->rank) &&
-                       number_of(one->size) == number_of(found->size)))
-            found = one;
+        if (!found || (!*text_of(found->local_size) && *text_of(candidate->local_size) &&
+                       number_of(candidate->rank) == number_of(found->rank) &&
+                       number_of(candidate->size) == number_of(found->size)))
+            found = candidate;
     }
     return found;
 }
@@ -97,47 +97,47 @@ static void read_proc(pid_t pid, const char *name, record *text)
         fclose(file);
 }
 
-/* The nearest ancestor that did not start with this rank's number, past any wrapping scripts. */
-static pid_t find_launching_process(const launcher *one)
+/* Finds the nearest ancestor that did not start with this rank's number, past wrapper scripts. */
+static pid_t find_launching_process(const launcher *candidate)
 {
     pid_t pid = getppid();
-    for (int step = 0; step < MOST_ANCESTORS; step++) {
+    for (int step = 0; step < MAX_ANCESTORS; step++) {
         RECORD(variables);
         RECORD(stat);
         read_proc(pid, "environ", &variables);
         read_proc(pid, "stat", &stat);
         const char *name_end = stat.size ? strrchr(stat.bytes, ')') : NULL;
-        if (!record_has(&variables, one->needs, text_of(one->needs)) || !name_end ||
-            strlen(name_end) < 5)
+        if (!record_has(&variables, candidate->key_variable, text_of(candidate->key_variable)) ||
+            !name_end || strlen(name_end) < 5)
             break;
         pid = atoi(name_end + 4);
     }
     return pid;
 }
 
-static void describe_job(const launcher *one, record *facts)
+static void describe_job(const launcher *candidate, record *job)
 {
     int has_id = 0;
-    record_add(facts, "size", text_of(one->size));
-    record_add(facts, "local_size", text_of(one->local_size));
-    record_add(facts, "node", text_of(one->node));
-    record_add(facts, "job", one->needs);
-    for (const char *names = one->job; *names;) {
+    record_add(job, "size", text_of(candidate->size));
+    record_add(job, "local_size", text_of(candidate->local_size));
+    record_add(job, "node", text_of(candidate->node));
+    record_add(job, "job", candidate->key_variable);
+    for (const char *names = candidate->job; *names;) {
         const char *value = take_variable(&names);
-        record_add(facts, "job", value);
+        record_add(job, "job", value);
         has_id |= *value != '\0';
     }
     if (!has_id)
-        record_add_number(facts, "launcher", find_launching_process(one));
+        record_add_number(job, "launcher", find_launching_process(candidate));
 }
 
-moneq_place moneq_launcher_place(record *facts)
+moneq_launcher_rank moneq_read_launcher(record *job)
 {
     const launcher *found = find_launcher();
     if (!found)
-        return (moneq_place){0};
-    if (facts)
-        describe_job(found, facts);
+        return (moneq_launcher_rank){0};
+    if (job)
+        describe_job(found, job);
     int rank = number_of(found->rank), local_rank = number_of(found->local_rank);
-    return (moneq_place){1, rank, local_rank < 0 ? rank : local_rank};
+    return (moneq_launcher_rank){1, rank, local_rank < 0 ? rank : local_rank};
 }

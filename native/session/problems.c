@@ -1,5 +1,4 @@
 /* How a problem reaches the user: as one warning, or as strict mode's error. */
-#define _GNU_SOURCE
 #include <inttypes.h>
 #include <sys/utsname.h>
 
@@ -12,18 +11,18 @@ const char *host_name(void)
     return host.nodename;
 }
 
-void refuse(session *run, int is_shared, const char *problem)
+void report_problem(session *run, int is_shared, const char *problem)
 {
     if (run->is_strict)
         record_add(&run->result, "error", problem);
-    if ((run->is_speaker || !is_shared) && !(run->is_strict && run->raises))
+    if ((run->is_reporter || !is_shared) && !(run->is_strict && run->raises))
         moneq_say("%s", problem);
 }
 
-int settle(session *run, const record *problems)
+int share_problems(session *run, const record *problems)
 {
     RECORD(collected);
-    team_collect(run->world, problems, "problem", host_name(), &collected);
+    comm_collect(run->world, problems, "problem", host_name(), &collected);
     const char *sender = record_get(&collected, "sender"), *count = record_get(&collected, "count");
     RECORD_EACH (text, &collected, "text") {
         RECORD(line);
@@ -35,21 +34,21 @@ int settle(session *run, const record *problems)
                           text);
         else
             record_format(&line, "text", "on %s: %s", sender, text);
-        refuse(run, 1, record_text(&line, "text"));
+        report_problem(run, 1, record_text(&line, "text"));
         sender = record_next(&collected, "sender", sender);
         count = record_next(&collected, "count", count);
     }
     if (!collected.size)
-        return !moneq_trouble;
-    run->status = (int)team_lowest(run->world, run->status);
+        return !moneq_step_error;
+    run->status = (int)comm_min(run->world, run->status);
     if (run->is_strict && !run->status)
         run->status = MONEQ_STRICT_FAILURE;
-    return !moneq_trouble && !run->is_strict;
+    return !moneq_step_error && !run->is_strict;
 }
 
-void lose_agent(session *run, record *problems)
+void report_lost_agent(session *run, record *problems)
 {
     record_format(problems, "problem", "%s. The node is not measured.", run->agent.failure);
     run->status = MONEQ_NO_AGENT;
-    link_dismiss(&run->agent);
+    agent_dismiss(&run->agent);
 }

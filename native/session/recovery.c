@@ -1,5 +1,4 @@
-/* A run that is saved without a gather, and a node whose agent has died. */
-#define _GNU_SOURCE
+/* Saves a run without a gather, and recovers the data of a node whose agent has died. */
 #include <errno.h>
 #include <fcntl.h>
 #include <unistd.h>
@@ -7,89 +6,92 @@
 #include "session/bundle.h"
 #include "session/session.h"
 
-int inherit(session *run)
+int start_recovery_agent(session *run)
 {
     RECORD(request);
-    agent_link heir = {0};
-    const char *spool = record_get(&run->run, "spool");
-    if (run->agent.socket || moneq_trouble || !spool || run->has_tried_heir++ ||
-        access(spool, F_OK) != 0)
+    agent_connection recovery_agent = {0};
+    const char *spool = record_get(&run->run_info, "spool");
+    if (run->agent.socket || moneq_step_error || !spool || run->has_tried_recovery)
         return 0;
-    record_join(&request, &run->facts);
+    run->has_tried_recovery = 1;
+    if (access(spool, F_OK) != 0)
+        return 0;
+    record_join(&request, &run->process_info);
     record_add(&request, "spool", spool);
     record_add(&request, "why", run->agent.failure);
-    record_add_number(&request, "is_shown", run->way == HOSTED);
-    run->has_heir = link_start(&heir, &run->facts) && link_ask(&heir, ASK_INHERIT, &request, NULL);
-    if (run->has_heir)
-        run->agent = heir;
+    record_add_number(&request, "is_shown", run->mode == MODE_STANDALONE);
+    run->has_recovery_agent = agent_start(&recovery_agent, &run->process_info) &&
+                              agent_request(&recovery_agent, ASK_INHERIT, &request, NULL);
+    if (run->has_recovery_agent)
+        run->agent = recovery_agent;
     else
-        link_close(&heir);
-    return run->has_heir;
+        agent_close(&recovery_agent);
+    return run->has_recovery_agent;
 }
 
-static int ask_to_save(session *run, int64_t patience_ms, record *outcome)
+static int ask_to_save(session *run, int64_t timeout_ms, record *outcome)
 {
     RECORD(request);
-    record_add_number(&request, "patience_ms", patience_ms);
-    run->agent.extra_ms = patience_ms + record_number(&run->run, "merge_ms");
-    int has_answered = link_ask(&run->agent, ASK_LEAVE, &request, outcome);
-    link_close(&run->agent);
+    record_add_number(&request, "patience_ms", timeout_ms);
+    run->agent.extra_ms = timeout_ms + record_number(&run->run_info, "merge_ms");
+    int has_answered = agent_request(&run->agent, ASK_LEAVE, &request, outcome);
+    agent_close(&run->agent);
     return has_answered;
 }
 
-/* Without MPI every rank of a node finds its agent dead, and one of them must see to it. */
+/* Without MPI every rank of a node finds its agent dead, and only one of them must act on it. */
 static int is_first_to_find(session *run)
 {
-    RECORD(own);
-    record_format(&own, "mark", "%s/reported", record_text(&run->run, "spool"));
-    int mark = open(record_text(&own, "mark"), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    FORMATTED(mark_path, "%s/reported", record_text(&run->run_info, "spool"));
+    int mark = open(mark_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (mark >= 0)
         close(mark);
     if (mark >= 0 || errno == EEXIST)
         return mark >= 0;
-    /* The spool is gone. Either an heir has saved it already, or something wiped it. */
-    record_format(&own, "bundle", "%s/node-%d.bundle", record_text(&run->run, "parts"),
-                  (int)record_number(&run->run, "node"));
-    return run->is_monitor && access(record_text(&own, "bundle"), F_OK) != 0 &&
-           access(record_text(&run->run, "output"), F_OK) != 0;
+    /* The spool is gone. Either a recovery agent has saved it already, or something wiped it. */
+    int node = (int)record_number(&run->run_info, "node");
+    FORMATTED(bundle_path, BUNDLE_PATH, record_text(&run->run_info, "parts"), node);
+    return run->is_monitor && access(bundle_path, F_OK) != 0 &&
+           access(record_text(&run->run_info, "output"), F_OK) != 0;
 }
 
-/* So that the other nodes of a job without MPI do not wait for this one. */
-static void leave_notice(session *run, const char *why)
+/* Saves a lost-node record, so that the other nodes of a job without MPI do not wait for it. */
+static void save_lost_node_record(session *run, const char *why)
 {
-    RECORD(told);
+    RECORD(node_info);
     RECORD(saved);
-    bundle notice = {0};
-    record_join(&told, &run->run);
-    record_format(&told, "lost", "%s, so the node is left out.", why);
-    bundle_of_loss(&notice, &told);
-    bundle_save(&notice, &run->run, (int)record_number(&run->run, "node"), &saved);
-    bundle_clear(&notice);
+    bundle lost_record = {0};
+    record_join(&node_info, &run->run_info);
+    record_format(&node_info, "lost", "%s, so the node is left out.", why);
+    bundle_of_lost_node(&lost_record, &node_info);
+    bundle_save(&lost_record, &run->run_info, (int)record_number(&run->run_info, "node"), &saved);
+    bundle_clear(&lost_record);
 }
 
-void rescue(session *run, int64_t patience_ms, record *outcome)
+void save_via_files(session *run, int64_t timeout_ms, record *outcome)
 {
-    RECORD(lost);
     RECORD(saved);
-    int is_hosted = run->way == HOSTED, had_agent = run->agent.socket != 0;
-    if ((!is_hosted && !run->is_monitor) || (had_agent && ask_to_save(run, patience_ms, outcome)))
+    int is_standalone = run->mode == MODE_STANDALONE, had_agent = run->agent.socket != 0;
+    if ((!is_standalone && !run->is_monitor) ||
+        (had_agent && ask_to_save(run, timeout_ms, outcome)))
         return;
-    record_add(&lost, "why", run->agent.failure);
-    const char *why = record_text(&lost, "why");
-    int sees_to_it = !is_hosted || is_first_to_find(run);
-    int is_saved = sees_to_it && inherit(run) && ask_to_save(run, patience_ms, &saved);
-    if (is_hosted && (is_saved || !sees_to_it)) {
+    FORMATTED(why, "%s", run->agent.failure); /* A recovery agent replaces the connection. */
+    int is_responsible = !is_standalone || is_first_to_find(run);
+    int is_saved =
+        is_responsible && start_recovery_agent(run) && ask_to_save(run, timeout_ms, &saved);
+    if (is_standalone && (is_saved || !is_responsible)) {
         record_format(outcome, "problem", "%s, so the node's energy ends there.", why);
         record_add(outcome, "may_be_saved", "1");
-    } else if (!is_saved && (had_agent || is_hosted)) {
-        record_format(outcome, "problem", "%s. To get what is left, run `moneq recover` on %s, on "
-                      "this node.", why, record_text(&run->run, "output"));
-        if (is_hosted && record_get(&run->run, "run"))
-            leave_notice(run, why);
+    } else if (!is_saved && (had_agent || is_standalone)) {
+        record_format(outcome, "problem",
+                      "%s. To get what is left, run `moneq recover` on %s, on this node.", why,
+                      record_text(&run->run_info, "output"));
+        if (is_standalone && record_get(&run->run_info, "run"))
+            save_lost_node_record(run, why);
     }
-    if (is_hosted)
+    if (is_standalone)
         record_add(outcome, "is_lost", "1");
-    if (sees_to_it)
+    if (is_responsible)
         record_add(outcome, "speaks", "1");
     record_join(outcome, &saved);
 }

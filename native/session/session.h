@@ -8,89 +8,101 @@
 #include "ipc/collectives.h"
 
 typedef enum {
-    NO_RUN,
-    GATHERED, /* with MPI, or alone */
-    HOSTED,   /* one of a launcher's processes, without MPI */
-    WRAPPED,  /* the run is that of a `moneq run` */
-    DORMANT,  /* Initialize failed, and has said so */
-    FORKED
-} session_way;
+    MODE_NONE,
+    MODE_MPI,        /* with MPI, or alone */
+    MODE_STANDALONE, /* one of a launcher's processes, without MPI */
+    MODE_WRAPPED,    /* the run is that of a `moneq run` */
+    MODE_FAILED,     /* Initialize failed, and has said so */
+    MODE_FORKED      /* a child that was forked during a run, whose calls do nothing */
+} session_mode;
 
 typedef struct {
-    session_way way;
+    session_mode mode;
     int status; /* the worst that Initialize met */
     int is_strict;
-    int is_speaker; /* It prints what all ranks would. */
-    int raises;     /* Its language turns strict mode's errors into exceptions. */
-    int is_monitor;
+    int is_reporter; /* It prints the messages that all ranks have in common. */
+    int raises;      /* Its language turns strict mode's errors into exceptions. */
+    int is_monitor;  /* It is its node's lowest rank. */
     int nodes;
-    record facts;  /* what the binding and the launcher say of this process */
-    record run;    /* from the agent that describes it, and the same on every rank */
-    record result; /* for moneq_result */
-    team *world;
-    team *node; /* only while Initialize runs */
+    record process_info; /* what the binding and the launcher say of this process */
+    record run_info;     /* from the agent that describes it, and the same on every rank */
+    record result;       /* for moneq_result */
+    communicator *world;
+    communicator *node; /* only while Initialize runs */
     int has_departed;
     int is_output_unshared; /* Some node cannot see what another leaves beside the output. */
     int is_exiting;         /* It is too late to call MPI. */
-    int has_tried_heir, has_heir;
+    int has_tried_recovery, has_recovery_agent;
     /* On a node's lowest rank: */
-    team *leaders;
-    record identity; /* what its agent stands for */
-    agent_link agent;
+    communicator *leaders;
+    record node_info; /* the hosts and ranks that its agent measures */
+    agent_connection agent;
 } session;
 
-/* opening.c */
-void open_gathered(session *run);
+/* initialize.c */
+
+/* Opens a run in MPI mode. The mode stays MODE_NONE if that fails. */
+void open_with_mpi(session *run);
 /* Adds this process's rank, id, and answers to the agent's `questions` about GPUs. */
-void describe_member(record *member, int rank, const record *questions);
-/* Starts a further agent if `invitation` asks that of this rank. */
-void assist(session *run, const record *invitation, int rank, record *problems);
-void attach(session *run, const record *prepared, int index, record *problems);
+void describe_rank(record *rank_info, int rank, const record *questions);
+/* Starts a cgroup helper, to read this rank's GPUs, if `helper_request` asks that of this rank. */
+void start_cgroup_helper(session *run, const record *helper_request, int rank, record *problems);
+/* Attaches to the timer file that the agent has `prepared`. */
+void attach_timers(session *run, const record *prepared, int index, record *problems);
 
-/* door.c */
-void open_hosted(session *run);
-int close_hosted(session *run, int64_t patience_ms);
+/* standalone.c */
+void open_standalone(session *run);
+int close_standalone(session *run, int64_t timeout_ms);
 
-/* rescue.c */
+/* recovery.c */
 
 /* Starts an agent that takes over the spool of one that has died. Returns whether it has. */
-int inherit(session *run);
-/* Has the agent save the run through files. It waits `patience_ms` for the node's other ranks. */
-void rescue(session *run, int64_t patience_ms, record *outcome);
+int start_recovery_agent(session *run);
+/* Has the agent save the run through files. It waits `timeout_ms` for the node's other ranks. */
+void save_via_files(session *run, int64_t timeout_ms, record *outcome);
 
-/* closing.c */
-int close_gathered(session *run);
+/* finalize.c */
+int close_with_mpi(session *run);
 /* Has the agent save the run, with no collective. */
-void leave(session *run, int64_t patience_ms);
-void depart(session *run);
+void leave_run(session *run, int64_t timeout_ms);
+/* Tells the other ranks that this one will join no more collectives. */
+void announce_departure(session *run);
 /* Waits for the file that some agent will publish. */
 void await_output(session *run, int64_t until_ns);
 
 /* problems.c */
 
-/* A warning, or in strict mode the error. `is_shared` if the speaker has the problem too. */
-void refuse(session *run, int is_shared, const char *problem);
-/* Collective. Any rank's `problem` is one warning, or in strict mode an error on all.
- * Returns whether the run may go on. */
-int settle(session *run, const record *problems);
+/* Warns, or in strict mode sets the error. It `is_shared` if the reporter has the problem too. */
+void report_problem(session *run, int is_shared, const char *problem);
+/* Makes any rank's `problem` one warning, or in strict mode an error on all ranks. It is
+ * collective, and returns whether the run may go on. */
+int share_problems(session *run, const record *problems);
 /* Adds why the agent cannot measure, and dismisses it. */
-void lose_agent(session *run, record *problems);
+void report_lost_agent(session *run, record *problems);
 const char *host_name(void);
 
-/* life.c */
+/* session.c */
 
-/* What a tag's status is while none is recorded. */
+/* Returns a tag's status while none is recorded. */
 int moneq_idle_status(void);
 int moneq_is_monitor(void);
 int moneq_was_strict(void);
 int moneq_is_open(void);
-/* A request of the open run's agent. Returns whether there was an answer. */
-int moneq_ask(char kind, record *reply);
-/* A warning that only the job's first process prints, since all are likely to have it. */
+/* Sends a request to the open run's agent. Returns whether there was an answer. */
+int moneq_agent_request(char kind, record *reply);
+/* Warns on the job's first process only, since all are likely to have the same warning. */
 void moneq_warn_job(const char *text);
 
-/* api.c */
-extern int moneq_last_status;
-void moneq_disable_file(void);
+/* api/api.c */
+extern int moneq_last_status, moneq_wants_no_file;
+
+/* Keeps a call's status for MonEQ_GetLastErrorMessage, and returns it. */
+static inline int remember_status(int status)
+{
+    /* Threads that tag at once would fight over a cache line that each call stores to. */
+    if (__atomic_load_n(&moneq_last_status, __ATOMIC_RELAXED) != status)
+        __atomic_store_n(&moneq_last_status, status, __ATOMIC_RELAXED);
+    return status;
+}
 
 #endif

@@ -17,7 +17,7 @@ typedef struct {
     MPI_Comm comm;
     MPI_Request request;
     int keyval;
-} channel;
+} glue_comm;
 
 static int is_running(void)
 {
@@ -29,10 +29,10 @@ static int is_running(void)
 
 static int wrap(MPI_Comm comm, moneq_group *made)
 {
-    channel *own;
+    glue_comm *own;
     if (comm == MPI_COMM_NULL)
         return MPI_SUCCESS;
-    own = (channel *)malloc(sizeof *own);
+    own = (glue_comm *)malloc(sizeof *own);
     if (!own)
         return MPI_ERR_NO_MEM;
     own->comm = comm;
@@ -61,22 +61,22 @@ static int open_groups(void *comm, moneq_group *copy, moneq_group *node)
         return error;
     /* MPI_Finalize waits for the other ranks, so an exit hook would come too late.
      * It deletes the attributes of MPI_COMM_SELF first. */
-    keyval = &((channel *)copy->handle)->keyval;
+    keyval = &((glue_comm *)copy->handle)->keyval;
     error = MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, depart, keyval, NULL);
     return error ? error : MPI_Comm_set_attr(MPI_COMM_SELF, *keyval, NULL);
 }
 
 static int split(void *handle, int colour, moneq_group *made)
 {
-    MPI_Comm whole = ((channel *)handle)->comm, part = MPI_COMM_NULL;
+    MPI_Comm whole = ((glue_comm *)handle)->comm, part = MPI_COMM_NULL;
     int error = MPI_Comm_split(whole, colour < 0 ? MPI_UNDEFINED : colour, 0, &part);
     return error ? error : wrap(part, made);
 }
 
 static int start(void *handle, const moneq_operation *op)
 {
-    MPI_Comm comm = ((channel *)handle)->comm;
-    MPI_Request *request = &((channel *)handle)->request;
+    MPI_Comm comm = ((glue_comm *)handle)->comm;
+    MPI_Request *request = &((glue_comm *)handle)->request;
     switch (op->kind) {
     case MONEQ_BARRIER:
         return MPI_Ibarrier(comm, request);
@@ -103,26 +103,27 @@ static int start(void *handle, const moneq_operation *op)
 
 static int test(void *handle, int *is_done)
 {
-    return MPI_Test(&((channel *)handle)->request, is_done, MPI_STATUS_IGNORE);
+    return MPI_Test(&((glue_comm *)handle)->request, is_done, MPI_STATUS_IGNORE);
 }
 
 static int alert(void *handle, int peer)
 {
     MPI_Request request;
-    int error = MPI_Isend(NULL, 0, MPI_BYTE, peer, ALERT_TAG, ((channel *)handle)->comm, &request);
+    MPI_Comm comm = ((glue_comm *)handle)->comm;
+    int error = MPI_Isend(NULL, 0, MPI_BYTE, peer, ALERT_TAG, comm, &request);
     return error ? error : MPI_Request_free(&request);
 }
 
 /* It is never received, since MPICH 5.0 over UCX can hang in that. */
 static int find_alert(void *handle, int *has_come)
 {
-    MPI_Comm comm = ((channel *)handle)->comm;
+    MPI_Comm comm = ((glue_comm *)handle)->comm;
     return MPI_Iprobe(MPI_ANY_SOURCE, ALERT_TAG, comm, has_come, MPI_STATUS_IGNORE);
 }
 
 static void release(void *handle)
 {
-    channel *own = (channel *)handle;
+    glue_comm *own = (glue_comm *)handle;
     if (is_running()) {
         if (own->keyval != MPI_KEYVAL_INVALID) {
             MPI_Comm_delete_attr(MPI_COMM_SELF, own->keyval);
@@ -133,8 +134,8 @@ static void release(void *handle)
     free(own);
 }
 
-/* The other way round fails to link. This one would link, and then crash. */
-static const char *misfit(void)
+/* Finds MPICH's glue on Open MPI, which would link and then crash. The reverse fails to link. */
+static const char *mismatch(void)
 {
 #ifdef MPICH_VERSION
     char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
@@ -150,7 +151,7 @@ static const char *misfit(void)
 __attribute__((weak, visibility("default"))) int MonEQ_InitializeComm(MPI_Comm comm)
 {
     int is_inter = 0;
-    if (misfit() || !is_running())
+    if (mismatch() || !is_running())
         return moneq_initialize_on(&comm);
     if (comm == MPI_COMM_NULL || MPI_Comm_test_inter(comm, &is_inter) || is_inter)
         return moneq_initialize_on(NULL);
@@ -159,7 +160,7 @@ __attribute__((weak, visibility("default"))) int MonEQ_InitializeComm(MPI_Comm c
 
 static int initialize_fortran(int comm)
 {
-    int can_convert = !misfit() && is_running();
+    int can_convert = !mismatch() && is_running();
     return MonEQ_InitializeComm(can_convert ? MPI_Comm_f2c((MPI_Fint)comm) : MPI_COMM_NULL);
 }
 
@@ -167,5 +168,5 @@ __attribute__((constructor(101))) static void offer_mpi(void)
 {
     static const moneq_mpi mpi = {is_running, open_groups, split, start,
                                   test,       release,     alert, find_alert};
-    moneq_use_glue(&mpi, misfit, initialize_fortran);
+    moneq_use_glue(&mpi, mismatch, initialize_fortran);
 }

@@ -52,8 +52,8 @@ typedef struct {
     int (*find_alert)(void *handle, int *has_come);
 } moneq_mpi;
 
-/* Called as the program starts. `misfit` gives the reason why this glue cannot be used, or null. */
-void moneq_use_glue(const moneq_mpi *mpi, const char *(*misfit)(void),
+/* Called as the program starts. `mismatch` returns why this glue cannot be used, or null. */
+void moneq_use_glue(const moneq_mpi *mpi, const char *(*mismatch)(void),
                     int (*initialize_fortran)(int comm));
 
 /* Initialize on the MPI_Comm at `comm`. Null stands for one that cannot be used. */

@@ -1,12 +1,8 @@
 # Readers that are made of others.
 
-cimport cython
-from libc.errno cimport ENODATA
-from libc.stdint cimport int64_t
-
 
 cdef enum:
-    LONGEST_HELD_RATE_NS = 100000000
+    MAX_HELD_RATE_NS = 100000000
 
 
 @cython.internal
@@ -20,6 +16,8 @@ cdef class PairReader(Reader):
 
 @cython.final
 cdef class ProductReader(PairReader):
+    """Multiplies two readings, such as a voltage and a current."""
+
     def __init__(self, Reader first not None, Reader second not None):
         self.first, self.second = first, second
 
@@ -31,7 +29,7 @@ cdef class ProductReader(PairReader):
 
 @cython.final
 cdef class CheckedReader(PairReader):
-    """A value that holds only while its status is from `lowest` to `highest`."""
+    """Reads a value that holds only while its status is from `lowest` to `highest`."""
 
     cdef int64_t lowest, highest
 
@@ -42,17 +40,19 @@ cdef class CheckedReader(PairReader):
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef int64_t status = 0
         cdef int error = self.first.fetch(raw) or self.second.fetch(&status)
-        return error if error else 0 if self.lowest <= status <= self.highest else ENODATA
+        if error:
+            return error
+        return 0 if self.lowest <= status <= self.highest else ENODATA
 
 
 @cython.final
 cdef class FreshReader(PairReader):
-    """A cached value, which holds only while its time stamp keeps changing."""
+    """Reads a cached value, which holds only while its time stamp keeps changing."""
 
-    cdef int64_t patience_ns, stamp, changed_ns
+    cdef int64_t timeout_ns, stamp, changed_ns
 
-    def __init__(self, Reader value not None, Reader stamp not None, int64_t patience_ns):
-        self.first, self.second, self.patience_ns = value, stamp, patience_ns
+    def __init__(self, Reader value not None, Reader stamp not None, int64_t timeout_ns):
+        self.first, self.second, self.timeout_ns = value, stamp, timeout_ns
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef int64_t stamp = 0, now_ns = moneq_now_ns()
@@ -61,12 +61,12 @@ cdef class FreshReader(PairReader):
             return error
         if stamp != self.stamp or not self.changed_ns:
             self.stamp, self.changed_ns = stamp, now_ns
-        return ENODATA if now_ns - self.changed_ns > self.patience_ns else 0
+        return ENODATA if now_ns - self.changed_ns > self.timeout_ns else 0
 
 
 @cython.final
 cdef class MeanReader(Reader):
-    """The mean of those files that can be read."""
+    """Gives the mean of those files that can be read."""
 
     cdef list readers
     cdef Memory memory
@@ -91,7 +91,7 @@ cdef class MeanReader(Reader):
 
 @cython.final
 cdef class ElementReader(PairReader):
-    """One of an array of 64-bit integers that runs from `offset` to the end of a call's memory."""
+    """Reads one of the 64-bit integers that run from `offset` to the end of a call's memory."""
 
     cdef const int64_t *array
     cdef int64_t capacity
@@ -117,7 +117,7 @@ cdef class ElementReader(PairReader):
 
 @cython.final
 cdef class RateReader(PairReader):
-    """Counts per second between a counter's latest two updates, by the device's own clock.
+    """Gives counts per second between a counter's latest two updates, by the device's own clock.
 
     Our ticks straddle none, one or two updates, so by our clock the rate would jump about.
     """
@@ -137,7 +137,7 @@ cdef class RateReader(PairReader):
         if self.second.fetch(&stamp):
             stamp = 0
         if self.moved_ns and count == self.count:
-            raw[0] = self.rate if span_ns < LONGEST_HELD_RATE_NS else 0
+            raw[0] = self.rate if span_ns < MAX_HELD_RATE_NS else 0
             return 0
         if 0 < self.stamp < stamp:
             span_ns = (stamp - self.stamp) * self.tick_ns

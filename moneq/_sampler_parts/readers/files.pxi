@@ -1,16 +1,5 @@
 # Readers: each gets one raw number from a file or from the kernel.
 
-cimport cython
-from libc.errno cimport EAGAIN, EBADMSG, ENODATA, ENODEV, ENOSYS, errno
-from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
-from libc.string cimport memset
-from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_fd
-from posix.stat cimport fstat, struct_stat
-from posix.types cimport off_t
-from posix.unistd cimport close, pread, read as read_fd, usleep
-
-from os import fsencode
-
 
 cdef extern from "<linux/perf_event.h>" nogil:
     struct perf_event_attr:
@@ -81,7 +70,8 @@ cdef int sum_fields(const char *text, uint64_t fields, int64_t *total) noexcept 
             return ENODATA
         if fields & 1:
             negative = text[0] == c'-'
-            text += negative
+            if negative:
+                text += 1
             if not c'0' <= text[0] <= c'9':
                 return EBADMSG
             number = 0
@@ -109,7 +99,7 @@ cdef inline int read_line(int fd, char *line) noexcept nogil:
 
 
 cdef class Reader:
-    """The source of one sensor's raw numbers."""
+    """Gives one sensor's raw numbers."""
 
     cdef context_t context
 
@@ -118,18 +108,18 @@ cdef class Reader:
         return ENOSYS
 
     cdef void finish(self) noexcept nogil:
-        """The sample is over, so the next fetch must ask the device again."""
+        """Ends the sample, so that the next fetch asks the device again."""
 
     cdef int explain(self, int error) except -1:
         if error < 0:
             raise OSError(error, f"the call failed with code {-error}")
-        return fail(error)
+        return raise_errno(error)
 
     def follow(self, int pid):
         """Adds a process to the job, if this reads the job. It may be called while sampling."""
 
     def peek(self):
-        """A raw number. Readers of one snapshot share it until one of them is released."""
+        """Returns a raw number. Readers of one snapshot share it until one of them is released."""
         cdef int64_t raw = 0
         cdef int error
         with nogil:
@@ -143,6 +133,7 @@ cdef class Reader:
             self.finish()
 
     def read(self):
+        """Returns a raw number that is fresh from the device, or raises OSError."""
         try:
             return self.peek()
         finally:
@@ -170,7 +161,7 @@ cdef class FileReader(Reader):
         self.path_bytes = fsencode(path)
         self.path = self.path_bytes
         if not self.reopen():
-            fail(errno, path)
+            raise_errno(errno, path)
         return 0
 
     cdef bint reopen(self) noexcept nogil:
@@ -206,7 +197,7 @@ cdef class FileReader(Reader):
 
 @cython.final
 cdef class TextReader(FileReader):
-    """The sum of some fields on the first line of a text file."""
+    """Adds some fields on the first line of a text file."""
 
     cdef uint64_t fields
 
@@ -222,7 +213,7 @@ cdef class TextReader(FileReader):
 
 @cython.final
 cdef class BitsReader(FileReader):
-    """The low bits of the 64-bit word at an offset in a file."""
+    """Reads the low bits of the 64-bit word at an offset in a file."""
 
     cdef off_t offset
     cdef uint64_t mask
@@ -243,7 +234,7 @@ cdef class BitsReader(FileReader):
 
 @cython.final
 cdef class PerfReader(FileReader):
-    """A perf event that counts on one CPU, whatever runs there."""
+    """Reads a perf event that counts on one CPU, whatever runs there."""
 
     def __init__(self, uint32_t pmu, uint64_t config, int cpu):
         cdef perf_event_attr event
@@ -253,7 +244,7 @@ cdef class PerfReader(FileReader):
         event.config = config
         self.fd = syscall(SYS_perf_event_open, &event, -1, cpu, -1, PERF_FLAG_FD_CLOEXEC)
         if self.fd < 0:
-            fail(errno)
+            raise_errno(errno)
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef ssize_t size = read_fd(self.fd, raw, sizeof(int64_t))

@@ -1,15 +1,5 @@
 # Readers of what the job's processes use: the ranks, and all that they start.
 
-cimport cython
-from libc.errno cimport ESRCH
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.stdio cimport snprintf
-from libc.string cimport memmove, memset, strrchr
-from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open as open_fd
-from posix.time cimport clock_gettime, timespec
-from posix.types cimport clockid_t, pid_t
-from posix.unistd cimport close, sysconf
-
 
 cdef extern from "<unistd.h>":
     int _SC_CLK_TCK
@@ -22,7 +12,7 @@ cdef extern from "<time.h>" nogil:
 
 cdef enum:
     MAX_PROCESSES = 4096
-    MAX_LATECOMERS = 1024
+    MAX_LATE_PIDS = 1024
     # Bounds the cost of a sample on a node where something forks wildly.
     NEW_PIDS_PER_SAMPLE = 128
     SAMPLES_PER_AUDIT = 100
@@ -31,6 +21,8 @@ cdef enum:
     STAT_PARENT = 1 << 1
     STAT_CHILD_TIMES = (1 << 13) | (1 << 14)
     STATM_RESIDENT = 1 << 1
+
+cdef int64_t NS_PER_TICK = NS_PER_S // sysconf(_SC_CLK_TCK)
 
 
 ctypedef struct process_t:
@@ -73,8 +65,8 @@ cdef class JobReader(Reader):
     cdef int count
     cdef TextReader loadavg
     cdef int64_t newest_pid
-    cdef pid_t latecomers[MAX_LATECOMERS]
-    cdef uint32_t latecomer_count, adopted_count
+    cdef pid_t late_pids[MAX_LATE_PIDS]
+    cdef uint32_t late_count, adopted_count
 
     def __init__(self, pids):
         self.memory = Memory(MAX_PROCESSES * sizeof(process_t))
@@ -84,27 +76,27 @@ cdef class JobReader(Reader):
         for pid in pids:
             self.adopt(pid, only_children=False)
         if self.count == 0:
-            fail(ESRCH)
+            raise_errno(ESRCH)
 
     def follow(self, int pid):
-        if self.latecomer_count < MAX_LATECOMERS:
-            self.latecomers[self.latecomer_count] = pid
-            store_u32(self.latecomer_count, self.latecomer_count + 1)
+        if self.late_count < MAX_LATE_PIDS:
+            self.late_pids[self.late_count] = pid
+            store_u32(self.late_count, self.late_count + 1)
 
-    cdef void adopt_latecomers(self) noexcept nogil:
+    cdef void adopt_late_pids(self) noexcept nogil:
         cdef process_t *process
         cdef timespec used
         cdef int64_t ticks = 0
         cdef int count
-        while self.adopted_count < load_u32(self.latecomer_count):
+        while self.adopted_count < load_u32(self.late_count):
             count, process = self.count, &self.processes[self.count]
-            self.adopt(self.latecomers[self.adopted_count], False)
+            self.adopt(self.late_pids[self.adopted_count], False)
             self.adopted_count += 1
             # What it used before now is not the run's.
             if self.count > count and not clock_gettime(process.clock, &used):
                 process.own_ns = <int64_t>used.tv_sec * NS_PER_S + used.tv_nsec
                 read_stat(process.pid, STAT_CHILD_TIMES, &ticks)
-                process.children_counted_ns = ticks * (NS_PER_S // sysconf(_SC_CLK_TCK))
+                process.children_counted_ns = ticks * NS_PER_TICK
 
     cdef process_t *find(self, pid_t pid) noexcept nogil:
         cdef int i
@@ -128,10 +120,10 @@ cdef class JobReader(Reader):
         self.processes[self.count] = process
         self.count += 1
 
-    cdef bint adopt_newcomers(self) noexcept nogil:
-        """Looks only at the ids given out since the last sample, which are usually none."""
+    cdef bint adopt_new_processes(self) noexcept nogil:
+        """Looks at the ids given out since the last sample, and returns whether there were any."""
         cdef int64_t newest = 0, pid
-        self.adopt_latecomers()
+        self.adopt_late_pids()
         if self.loadavg.parse(&newest) or newest == self.newest_pid:
             return False
         if newest < self.newest_pid:
@@ -152,17 +144,13 @@ cdef class JobReader(Reader):
 @cython.final
 @cython.no_gc_clear
 cdef class JobCpuReader(JobReader):
-    """Nanoseconds of CPU time, which never step back when a process ends."""
+    """Gives nanoseconds of CPU time, which never step back when a process ends."""
 
     cdef int64_t total_ns
-    cdef int64_t ns_per_tick
     cdef unsigned samples
 
-    def __cinit__(self):
-        self.ns_per_tick = NS_PER_S // sysconf(_SC_CLK_TCK)
-
     cdef int fetch(self, int64_t *raw) noexcept nogil:
-        cdef bint changed = self.adopt_newcomers() or self.samples % SAMPLES_PER_AUDIT == 0
+        cdef bint changed = self.adopt_new_processes() or self.samples % SAMPLES_PER_AUDIT == 0
         cdef process_t *process
         cdef timespec used
         cdef int64_t own_ns
@@ -193,7 +181,7 @@ cdef class JobCpuReader(JobReader):
             if process.ended or read_stat(process.pid, STAT_CHILD_TIMES, &ticks):
                 process.ended = True
             else:
-                process.children_ns = ticks * self.ns_per_tick
+                process.children_ns = ticks * NS_PER_TICK
         for i in range(self.count - 1, -1, -1):
             process = &self.processes[i]
             if process.children_ns > process.children_counted_ns:
@@ -209,7 +197,7 @@ cdef class JobCpuReader(JobReader):
 @cython.final
 @cython.no_gc_clear
 cdef class JobMemoryReader(JobReader):
-    """Resident bytes."""
+    """Gives the job's resident bytes."""
 
     cdef int64_t page_bytes
 
@@ -226,7 +214,7 @@ cdef class JobMemoryReader(JobReader):
         cdef process_t *process
         cdef int64_t pages = 0
         cdef int i
-        self.adopt_newcomers()
+        self.adopt_new_processes()
         raw[0] = 0
         for i in range(self.count - 1, -1, -1):
             process = &self.processes[i]

@@ -1,26 +1,15 @@
 # Readers of functions: those of a vendor's library, and a plug-in's Python callables.
 
-cimport cython
-from libc.errno cimport EBADMSG, EIO, ENODATA
-from libc.math cimport fabs, llround
-from libc.stdint cimport (
-    int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
-)
-from libc.string cimport memcpy
-from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
-
-from os import fsencode
-
 
 cdef extern from "<dlfcn.h>":
     int RTLD_NOLOAD
 
 
 cdef enum:
-    MOST_ARGUMENTS = 6
-    MOST_FINAL_CODES = 2
+    MAX_ARGUMENTS = 6
+    MAX_FINAL_CODES = 2
 
-cdef double LARGEST_RAW = 9e18
+cdef double MAX_RAW = 9e18
 
 # Every 64-bit Linux passes the first six integers and pointers in registers, and a function
 # ignores those that it does not take. So one type serves them all.
@@ -40,14 +29,14 @@ ctypedef union number_t:
 
 
 cdef inline int to_raw(double value, int64_t *raw) noexcept nogil:
-    if not fabs(value) < LARGEST_RAW:  # NaN too
+    if not fabs(value) < MAX_RAW:  # NaN too
         return EBADMSG
     raw[0] = llround(value)
     return 0
 
 
 def is_loadable(name):
-    """Has the loader look for a library, and run none of it."""
+    """Returns whether the loader finds a library, and runs none of it."""
     path = fsencode(name)
     if dlopen(path, RTLD_LAZY | RTLD_NOLOAD) != NULL:
         return True
@@ -56,7 +45,7 @@ def is_loadable(name):
 
 
 cdef class Call(Snapshot):
-    """A C function that returns 0 on success, and writes its results to this call's memory.
+    """Calls a C function that returns 0 on success, and writes its results to this call's memory.
 
     `pointers` are the places of the arguments that are offsets into that memory. With a
     `parent`, the first argument is the handle that the parent's call wrote. `free` is called
@@ -65,8 +54,8 @@ cdef class Call(Snapshot):
     """
 
     cdef function_t function, free
-    cdef intptr_t arguments[MOST_ARGUMENTS]
-    cdef int final_codes[MOST_FINAL_CODES]
+    cdef intptr_t arguments[MAX_ARGUMENTS]
+    cdef int final_codes[MAX_FINAL_CODES]
     cdef int final_error
     cdef Call parent
     cdef bytes template_bytes
@@ -77,17 +66,19 @@ cdef class Call(Snapshot):
         self, size_t function, arguments, pointers, bytes memory not None,
         Call parent=None, size_t free=0, final_codes=(),
     ):
-        if len(arguments) > MOST_ARGUMENTS or len(memory) < 8:
-            raise ValueError(f"a call takes up to {MOST_ARGUMENTS} arguments, and 8 bytes or more")
-        if len(final_codes) > MOST_FINAL_CODES:
-            raise ValueError(f"a call can have {MOST_FINAL_CODES} final codes")
+        if len(arguments) > MAX_ARGUMENTS or len(memory) < 8:
+            raise ValueError(f"a call takes up to {MAX_ARGUMENTS} arguments, and 8 bytes or more")
+        if len(final_codes) > MAX_FINAL_CODES:
+            raise ValueError(f"a call can have {MAX_FINAL_CODES} final codes")
         for place, code in enumerate(final_codes):
             self.final_codes[place] = code
         self.function, self.free, self.parent = <function_t>function, <function_t>free, parent
         self.template_bytes, self.memory = memory, Memory(len(memory))
         self.template = self.template_bytes
         for place, argument in enumerate(arguments):
-            self.arguments[place] = argument + (place in pointers) * <intptr_t>self.memory.start
+            self.arguments[place] = argument
+            if place in pointers:
+                self.arguments[place] += <intptr_t>self.memory.start
 
     cdef inline intptr_t handle(self) noexcept nogil:
         return (<intptr_t *>self.memory.start)[0]
@@ -105,15 +96,16 @@ cdef class Call(Snapshot):
         return self.invoke()
 
     cdef inline int invoke(self) noexcept nogil:
-        cdef intptr_t *words = self.arguments
-        return self.noted(self.function(words[0], words[1], words[2], words[3], words[4], words[5]))
+        cdef intptr_t *args = self.arguments
+        return self.check_code(self.function(args[0], args[1], args[2], args[3], args[4], args[5]))
 
-    cdef inline int noted(self, int error) noexcept nogil:
-        cdef int place
-        for place in range(MOST_FINAL_CODES):
+    cdef inline int check_code(self, int error) noexcept nogil:
+        """Returns a library's code as one below 0, and notes whether it is final."""
+        cdef int place, negative = -error if error > 0 else error
+        for place in range(MAX_FINAL_CODES):
             if error == self.final_codes[place]:
-                self.final_error = -error if error > 0 else error
-        return -error if error > 0 else error
+                self.final_error = negative
+        return negative
 
     cdef void discard(self) noexcept nogil:
         if self.free != NULL and not self.error:
@@ -124,7 +116,7 @@ cdef class Call(Snapshot):
 
 @cython.final
 cdef class WindowCall(Call):
-    """A call that gives the means between two samples, whose handles go at `offset` in its memory.
+    """Gets the means between two samples, whose handles go at `offset` in the call's memory.
 
     `take(device, sample)` takes one. Over a window that is too short, the last means hold.
     """
@@ -148,7 +140,7 @@ cdef class WindowCall(Call):
         cdef bint is_long = self.taken_ns and moneq_now_ns() - self.taken_ns > self.shortest_ns
         if self.final_error or self.take_sample == NULL:
             return self.final_error or ENODATA
-        cdef int error = self.noted(self.take_sample(self.device, self.later, 0, 0, 0, 0))
+        cdef int error = self.check_code(self.take_sample(self.device, self.later, 0, 0, 0, 0))
         if error:
             return error
         self.taken_ns = moneq_now_ns()
@@ -162,7 +154,7 @@ cdef class WindowCall(Call):
 
 @cython.final
 cdef class FieldReader(SnapshotReader):
-    """A number in a call's memory, of a type named as in `struct`. A real one is multiplied."""
+    """Reads a number of a `struct` type from a call's memory. A real one is multiplied."""
 
     cdef const char *start
     cdef size_t size
@@ -197,7 +189,7 @@ cdef class FieldReader(SnapshotReader):
 
 @cython.final
 cdef class CallableReader(Reader):
-    """The only reader that takes the GIL."""
+    """Calls a Python function. It is the only reader that takes the GIL."""
 
     cdef object function
     cdef object multiplier

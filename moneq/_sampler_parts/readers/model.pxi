@@ -1,13 +1,9 @@
 # A fitted model of power, integrated over its inputs as they are read.
 
-cimport cython
-from libc.math cimport pow
-from libc.stdint cimport int64_t
-
 
 cdef enum:
     # Over less time than this, a rate says nothing of whether the model holds.
-    SHORTEST_JUDGED_NS = 5000000
+    MIN_JUDGED_NS = 5000000
 
 
 ctypedef struct model_input_t:
@@ -15,7 +11,7 @@ ctypedef struct model_input_t:
     double lowest
     double highest
     int64_t raw
-    int64_t booked
+    int64_t previous
 
 
 ctypedef struct model_term_t:
@@ -26,14 +22,14 @@ ctypedef struct model_term_t:
 
 @cython.final
 cdef class PowerModel(Snapshot):
-    """`inputs` are each a reader and its range: the counters, and then any frequency, in kHz."""
+    """Evaluates `terms` on `inputs`: readers with ranges, of counters and then any kHz."""
 
     cdef list readers
     cdef Memory memory
     cdef model_input_t *inputs
     cdef model_term_t *terms
     cdef size_t input_count, counter_count, term_count
-    cdef int64_t booked_ns, outside_ns
+    cdef int64_t previous_ns, outside_ns
     cdef double energy_j
 
     def __init__(self, inputs, terms, bint has_frequency):
@@ -60,18 +56,18 @@ cdef class PowerModel(Snapshot):
             if error:
                 return error
         cdef int64_t now_ns = moneq_now_ns()
-        if self.booked_ns:
-            self.integrate(max(now_ns - self.booked_ns, 1))
+        if self.previous_ns:
+            self.integrate(max(now_ns - self.previous_ns, 1))
         for i in range(self.input_count):
-            self.inputs[i].booked = self.inputs[i].raw
-        self.booked_ns = now_ns
+            self.inputs[i].previous = self.inputs[i].raw
+        self.previous_ns = now_ns
         return 0
 
     cdef inline double value(self, size_t place, int64_t span_ns) noexcept nogil:
         cdef model_input_t *source = &self.inputs[place]
         if place < self.counter_count:
-            return <double>(source.raw - source.booked) * NS_PER_S / span_ns
-        return 1e3 * (source.raw + source.booked) / 2
+            return <double>(source.raw - source.previous) * NS_PER_S / span_ns
+        return 1e3 * (source.raw + source.previous) / 2
 
     cdef void integrate(self, int64_t span_ns) noexcept nogil:
         cdef bint is_inside = True, has_frequency = self.counter_count < self.input_count
@@ -87,13 +83,13 @@ cdef class PowerModel(Snapshot):
             is_inside &= self.inputs[i].lowest <= self.value(i, span_ns) <= self.inputs[i].highest
         if watts > 0:
             self.energy_j += min(watts, PLAUSIBLE_WATTS) * span_ns / NS_PER_S
-        if span_ns >= SHORTEST_JUDGED_NS and not (is_inside and 0 < watts < PLAUSIBLE_WATTS):
+        if span_ns >= MIN_JUDGED_NS and not (is_inside and 0 < watts < PLAUSIBLE_WATTS):
             self.outside_ns += span_ns
 
 
 @cython.final
 cdef class ModelReader(SnapshotReader):
-    """A model's microjoules so far, or the nanoseconds for which it has been extrapolating."""
+    """Gives a model's microjoules so far, or the nanoseconds for which it has extrapolated."""
 
     cdef bint is_energy
 

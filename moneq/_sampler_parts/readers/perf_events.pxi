@@ -1,17 +1,8 @@
 # The job's perf events: those of the ranks' threads, and of all that they go on to start.
 
-cimport cython
-from libc.errno cimport ENODATA, ESRCH, errno
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.string cimport memset
-from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit, setrlimit
-from posix.unistd cimport close, read as read_fd
-
-from os import listdir
-
 
 cdef enum:
-    MOST_THREADS = 65536
+    MAX_THREADS = 65536
 
 
 ctypedef struct event_count_t:
@@ -22,13 +13,13 @@ ctypedef struct event_count_t:
 
 ctypedef struct thread_event_t:
     int fd
-    event_count_t booked
+    event_count_t previous
 
 
 @cython.final
 @cython.no_gc_clear
 cdef class JobEventReader(Reader):
-    """Events so far. Each step is scaled up by the time for which the event had no counter."""
+    """Counts events. Each step is scaled up by the time for which the event had no counter."""
 
     cdef perf_event_attr event
     cdef Memory memory
@@ -40,9 +31,8 @@ cdef class JobEventReader(Reader):
 
     def __init__(self, pids, uint32_t pmu, uint64_t config, bint in_kernel):
         cdef rlimit files
-        self.memory, self.pids = Memory(MOST_THREADS * sizeof(thread_event_t)), set()
+        self.memory, self.pids = Memory(MAX_THREADS * sizeof(thread_event_t)), set()
         self.threads = <thread_event_t *>self.memory.start
-        memset(&self.event, 0, sizeof(self.event))
         self.event.size, self.event.type, self.event.config = PERF_ATTR_SIZE_VER0, pmu, config
         self.event.read_format = PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING
         self.event.inherit = 1
@@ -54,7 +44,7 @@ cdef class JobEventReader(Reader):
         for pid in pids:
             self.attach(pid)
         if not self.count:
-            fail(ESRCH)
+            raise_errno(ESRCH)
 
     def __dealloc__(self):
         for i in range(self.count):
@@ -74,34 +64,34 @@ cdef class JobEventReader(Reader):
         except OSError:
             threads = [pid]
         self.pids.add(pid)
-        for thread in map(int, threads[:MOST_THREADS - self.count]):
+        for thread in map(int, threads[:MAX_THREADS - self.count]):
             fd = syscall(SYS_perf_event_open, &self.event, thread, -1, -1, PERF_FLAG_FD_CLOEXEC)
             if fd >= 0:
                 self.threads[self.count].fd = fd
                 store_u32(self.count, self.count + 1)
             elif errno != ESRCH:
-                fail(errno)
+                raise_errno(errno)
         return 0
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef event_count_t now
-        cdef event_count_t *booked
+        cdef event_count_t *previous
         cdef bint has_run = False, is_waiting = False
         cdef ssize_t size
         cdef uint32_t i
         for i in range(load_u32(self.count)):
-            booked = &self.threads[i].booked
+            previous = &self.threads[i].previous
             size = read_fd(self.threads[i].fd, &now, sizeof(now))
             if size != sizeof(now):
                 return errno if size < 0 else ENODATA
-            if now.running_ns <= booked.running_ns or now.value < booked.value:
-                is_waiting |= now.enabled_ns > booked.enabled_ns  # Its next turn answers for this.
+            if now.running_ns <= previous.running_ns or now.value < previous.value:
+                is_waiting |= now.enabled_ns > previous.enabled_ns  # Its next turn covers this.
                 continue
             self.total += llround(
-                <double>(now.value - booked.value) * (now.enabled_ns - booked.enabled_ns)
-                / (now.running_ns - booked.running_ns)
+                <double>(now.value - previous.value) * (now.enabled_ns - previous.enabled_ns)
+                / (now.running_ns - previous.running_ns)
             )
-            booked[0], has_run = now, True
+            previous[0], has_run = now, True
         raw[0] = self.total
         # The first read sets the baseline, before the event may have had its turn.
         is_waiting, self.has_baseline = is_waiting and self.has_baseline, True

@@ -1,17 +1,10 @@
 # Snapshots: one read that serves several sensors, taken at most once in a sample.
 
-cimport cython
-from libc.errno cimport EAGAIN, EBADMSG, EBUSY, ENODATA, ENOSYS, errno
-from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport strtoll
-from libc.string cimport memcmp, memcpy, strchr
-from posix.unistd cimport pread
-
 
 cdef enum:
     PAGE_BYTES = 4096
     SCAN_TRIES = 4
-    MOST_SCANNED_FILES = 128
+    MAX_SCANNED_FILES = 128
 
 
 @cython.internal
@@ -64,7 +57,7 @@ cdef class PageReader(FileReader):
 
 @cython.final
 cdef class Table(Snapshot):
-    """A file with many numbers."""
+    """Reads a file that holds many numbers."""
 
     cdef PageReader page
 
@@ -79,6 +72,8 @@ cdef class Table(Snapshot):
 
 @cython.final
 cdef class CellReader(SnapshotReader):
+    """Reads one field of one line of a table."""
+
     cdef const char *text
     cdef unsigned line
     cdef uint64_t fields
@@ -103,7 +98,7 @@ cdef class CellReader(SnapshotReader):
 
 @cython.final
 cdef class MarkedLineReader(SnapshotReader):
-    """Of lines such as `1: 1700Mhz *`, the number after the colon on the one with the star."""
+    """Reads the number after the colon on the line with a star, as in `1: 1700Mhz *`."""
 
     cdef const char *text
 
@@ -128,7 +123,7 @@ cdef class MarkedLineReader(SnapshotReader):
 
 @cython.final
 cdef class WordReader(SnapshotReader):
-    """An unsigned integer of a binary table that starts with `head`. All ones is no value."""
+    """Reads an unsigned integer of a binary table that starts with `head`. All ones is no value."""
 
     cdef PageReader page
     cdef bytes head_bytes
@@ -162,8 +157,8 @@ cdef class WordReader(SnapshotReader):
 
 @cython.final
 @cython.internal
-cdef class MarkReader(FileReader):
-    """A hash of a file's first line, for a value that is only compared."""
+cdef class LineHashReader(FileReader):
+    """Gives a hash of a file's first line, for a value that is only compared."""
 
     cdef int parse(self, int64_t *raw) noexcept nogil:
         cdef char line[LINE_BYTES]
@@ -183,7 +178,7 @@ cdef class MarkReader(FileReader):
 @cython.final
 @cython.internal
 cdef class StampedReader(FileReader):
-    """A line of the form `VALUE UNIT`, or `VALUE UNIT MICROSECONDS us`."""
+    """Reads a line of the form `VALUE UNIT`, or `VALUE UNIT MICROSECONDS us`."""
 
     cdef int error
     cdef int64_t raw
@@ -198,48 +193,48 @@ cdef class StampedReader(FileReader):
         return sum_fields(line, 1, raw)
 
 
-cdef MarkReader open_mark(path):
-    """None if it cannot be opened, which costs the check and no sensor."""
-    cdef MarkReader mark = MarkReader()
+cdef LineHashReader open_line_hash(path):
+    """Returns None if the file cannot be opened, which costs the check and no sensor."""
+    cdef LineHashReader reader = LineHashReader()
     try:
-        mark.open(path)
+        reader.open(path)
     except OSError:
         return None
-    return mark
+    return reader
 
 
-cdef inline int64_t read_mark(MarkReader mark) noexcept nogil:
-    """0 if it is unknown."""
+cdef inline int64_t read_line_hash(LineHashReader reader) noexcept nogil:
+    """Returns the hash, or 0 if it is unknown."""
     cdef int64_t digest = 0
-    return 0 if mark is None or mark.fetch(&digest) else digest
+    return 0 if reader is None or reader.fetch(&digest) else digest
 
 
 @cython.final
 cdef class Scan(Snapshot):
-    """Files that a controller rewrites together, read so that no two scans are mixed."""
+    """Reads files that a controller rewrites together, so that no two scans are mixed."""
 
-    cdef MarkReader counter, startup
+    cdef LineHashReader counter, startup
     cdef list files
-    cdef void *members[MOST_SCANNED_FILES]
+    cdef void *members[MAX_SCANNED_FILES]
     cdef size_t member_count
     cdef int64_t scan, epoch
 
     def __init__(self, counter_path, startup_path):
-        self.counter, self.startup = open_mark(counter_path), open_mark(startup_path)
+        self.counter, self.startup = open_line_hash(counter_path), open_line_hash(startup_path)
         self.files = []
 
     cdef int capture(self) noexcept nogil:
         cdef int64_t before, epoch
         cdef size_t i
         cdef int _try
-        self.scan = read_mark(self.counter)
+        self.scan = read_line_hash(self.counter)
         for _try in range(SCAN_TRIES):
             for i in range(self.member_count):
                 (<StampedReader>self.members[i]).error = (
                     (<StampedReader>self.members[i]).fetch(&(<StampedReader>self.members[i]).raw)
                 )
-            epoch = read_mark(self.startup)
-            before, self.scan = self.scan, read_mark(self.counter)
+            epoch = read_line_hash(self.startup)
+            before, self.scan = self.scan, read_line_hash(self.counter)
             if self.scan == before:
                 self.epoch = epoch
                 return 0
@@ -248,11 +243,13 @@ cdef class Scan(Snapshot):
 
 @cython.final
 cdef class ScanReader(SnapshotReader):
+    """Reads one file of a scan."""
+
     cdef StampedReader file
 
     def __init__(self, Scan scan not None, path):
-        if scan.member_count == MOST_SCANNED_FILES:
-            raise ValueError(f"a scan can have {MOST_SCANNED_FILES} files")
+        if scan.member_count == MAX_SCANNED_FILES:
+            raise ValueError(f"a scan can have {MAX_SCANNED_FILES} files")
         self.snapshot, self.file = scan, StampedReader()
         self.file.open(path)
         scan.files.append(self.file)

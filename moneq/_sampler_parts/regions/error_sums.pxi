@@ -1,30 +1,26 @@
-# Sums that tell how far the charges can be trusted, in constant memory. agent/saving/region_errors.py uses them.
+# Sums that tell moneq/accounting how far attributed energy can be trusted, in constant memory.
 #
 # They relate each change in power, from one span to the next, to the change in the time spent in
 # each region. Changes are blind to drift, and to what other phases of the run drew. A span is one
 # sample, or several if the sensor had nothing to tell of the first.
 
-cimport cython
-from libc.math cimport fabs
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-
 
 cdef enum:
-    MOST_FITTED = 64  # One for each bit of a word.
+    MAX_FITTED = 64  # One for each bit of a word.
     # For each fitted region: its share of the span, and how the sensor's lag would shift that.
-    MOST_TERMS = 2 * MOST_FITTED
-    FITTED_PAIRS = (MOST_FITTED * (MOST_FITTED + 1)) >> 1
-    TERM_PAIRS = (MOST_TERMS * (MOST_TERMS + 1)) >> 1
-    LONGEST_AWAITED_GAP_NS = 2000000000
+    MAX_TERMS = 2 * MAX_FITTED
+    FITTED_PAIRS = (MAX_FITTED * (MAX_FITTED + 1)) >> 1
+    TERM_PAIRS = (MAX_TERMS * (MAX_TERMS + 1)) >> 1
+    MAX_AWAITED_GAP_NS = 2000000000
 
-cdef double LEAST_CHANGE = 1e-6
+cdef double MIN_CHANGE = 1e-6
 
 
 # A region's `share` of a span is how many ranks were inside it, on average.
-ctypedef struct blur_t:
+ctypedef struct region_error_sums_t:
     double share  # Of the latest span.
     double mixed_s  # Time inside, each weighted by how much of its span was outside.
-    double lag_w  # Times the sensor's lag, this is what the region was charged too much.
+    double lag_w  # Times the sensor's lag, this is what the region was given too much.
     double noise_j2
     double read_edges
     double changes  # How many spans the next three are summed over.
@@ -33,21 +29,22 @@ ctypedef struct blur_t:
     double power_power
 
 
-ctypedef struct moments_t:
+ctypedef struct error_sums_t:
     double power_w  # Of the latest span.
     double noise_j2  # Of the latest reading.
     double changes
     double power_power
     uint32_t fitted_count
-    uint32_t fitted[MOST_FITTED]
-    double self_s[MOST_FITTED]
-    double term_power[MOST_TERMS]
+    uint32_t fitted[MAX_FITTED]
+    double self_s[MAX_FITTED]
+    double term_power[MAX_TERMS]
     # These two are symmetric, so only their lower triangles are kept, row after row.
     double overlap_s[FITTED_PAIRS]
     double term_term[TERM_PAIRS]
-    blur_t blurs[MONEQ_MAX_REGIONS]
+    region_error_sums_t regions[MONEQ_MAX_REGIONS]
 
 
+# One region's part in the span that is open.
 ctypedef struct presence_t:
     times_t times
     uint32_t ranks  # The most that were inside in one sample.
@@ -60,8 +57,8 @@ ctypedef struct presence_t:
 
 @cython.final
 @cython.internal
-cdef class Moments:
-    cdef moments_t *sums  # In the spool.
+cdef class ErrorSums:
+    cdef error_sums_t *sums  # In the spool.
     cdef Memory memory
     cdef presence_t *presences  # By region.
     cdef uint32_t *listed  # The regions that were in this span or the one before.
@@ -80,57 +77,59 @@ cdef class Moments:
         self.shortest_ns = refresh_ns // 2 if 2 * refresh_ns <= interval_ns else refresh_ns * 3 // 4
         self.resolution_j, self.before_edge = resolution_j, -1
 
-    cdef inline void gather(self, Charger charger) noexcept nogil:
+    cdef inline void add_movements(self, Attributor attributor) noexcept nogil:
         cdef movement_t *movement
         cdef presence_t *presence
         cdef size_t i
         for i in range(self.listed_count):
             self.presences[self.listed[i]].running = 0
-        for i in range(charger.moved_count):
-            movement = &charger.movements[charger.moved[i]]
-            presence = &self.presences[charger.moved[i]]
+        for i in range(attributor.moved_count):
+            movement = &attributor.movements[attributor.moved[i]]
+            presence = &self.presences[attributor.moved[i]]
             if not presence.is_listed:
                 presence.is_listed = True
-                self.listed[self.listed_count] = charger.moved[i]
+                self.listed[self.listed_count] = attributor.moved[i]
                 self.listed_count += 1
             presence.times.inside_ns += movement.times.inside_ns
             presence.times.self_ns += movement.times.self_ns
             presence.ranks, presence.running = max(presence.ranks, movement.ranks), movement.running
-            if movement.is_short and not presence.place and self.sums.fitted_count < MOST_FITTED:
+            if movement.is_short and not presence.place and self.sums.fitted_count < MAX_FITTED:
                 presence.place = self.sums.fitted_count + 1
-                self.sums.fitted[presence.place - 1] = charger.moved[i]
+                self.sums.fitted[presence.place - 1] = attributor.moved[i]
                 store_u32(self.sums.fitted_count, presence.place)
 
     cdef inline void add(
-        self, Charger charger, int64_t now_ns, int64_t asked_ns, bint is_last
+        self, Attributor attributor, int64_t now_ns, int64_t asked_ns, bint is_last
     ) noexcept nogil:
-        """It follows the counted sensors, or all if none is counted yet."""
+        """Adds a sample of the counted sensors, or of all if none is counted yet."""
         cdef double energy_j = 0, power_w
         cdef bint has_counted = False, has_counter = False, is_whole = True
-        cdef account_t *account
+        cdef accumulator_t *sensor
         cdef size_t column, followed = 0
-        for column in range(charger.energy_columns):
-            has_counted |= charger.accounts[column].counted
-        for column in range(charger.energy_columns):
-            account = charger.accounts[column]
-            if account.counted or not has_counted:
-                energy_j += account.integral
+        for column in range(attributor.energy_columns):
+            has_counted |= attributor.accumulators[column].counted
+        for column in range(attributor.energy_columns):
+            sensor = attributor.accumulators[column]
+            if sensor.counted or not has_counted:
+                energy_j += sensor.integral
                 followed = 31 * followed + column + 1
-                has_counter |= account.is_counter
-                is_whole &= not 0 < now_ns - account.read_ns < LONGEST_AWAITED_GAP_NS
+                has_counter |= sensor.is_counter
+                is_whole &= not 0 < now_ns - sensor.read_ns < MAX_AWAITED_GAP_NS
         if self.began_ns:
-            self.gather(charger)
-            is_whole &= now_ns - self.began_ns >= self.shortest_ns and not charger.was_held_up
+            self.add_movements(attributor)
+            is_whole &= now_ns - self.began_ns >= self.shortest_ns and not attributor.was_delayed
             if not (is_whole or is_last):
                 return
             power_w = max(energy_j - self.began_j, 0) * NS_PER_S / max(now_ns - self.began_ns, 1)
             if followed != self.followed or (not is_whole and self.span_s):
                 power_w = self.sums.power_w
-            self.close(max(now_ns - self.began_ns, 1) * 1e-9, power_w, has_counter)
+            self.end_span(max(now_ns - self.began_ns, 1) * 1e-9, power_w, has_counter)
         self.began_ns, self.began_j, self.followed = now_ns, energy_j, followed
-        self.before_edge = share_before(now_ns - asked_ns, charger.refresh_ns) if asked_ns else -1
+        self.before_edge = -1
+        if asked_ns:
+            self.before_edge = share_before(now_ns - asked_ns, attributor.refresh_ns)
 
-    cdef inline void close(self, double span_s, double power_w, bint has_counter) noexcept nogil:
+    cdef inline void end_span(self, double span_s, double power_w, bint has_counter) noexcept nogil:
         cdef double change_w = power_w - self.sums.power_w if self.span_s else 0
         # What flowed just before the span began is what the lag moves into it.
         cdef double lagging_w = power_w - change_w * (
@@ -146,43 +145,43 @@ cdef class Moments:
             if self.span_s:  # The power of a short span is less certain.
                 before, after = max(self.step_s / self.span_s, 1), max(self.step_s / span_s, 1)
                 weight = 3 / (before * before + before * after + after * after)
-            self.add_fitted(span_s, change_w, weight)
-            self.add_blurs(span_s, change_w, weight, lagging_w)
+            self.add_to_regression(span_s, change_w, weight)
+            self.add_to_regions(span_s, change_w, weight, lagging_w)
         self.span_s, self.sums.power_w = span_s, power_w
 
-    cdef inline void add_blurs(
+    cdef inline void add_to_regions(
         self, double span_s, double change_w, double weight, double lagging_w
     ) noexcept nogil:
         cdef presence_t *presence
-        cdef blur_t *blur
+        cdef region_error_sums_t *own
         cdef double share, change
         cdef uint32_t i, region, kept = 0
         for i in range(self.listed_count):
             region = self.listed[i]
-            presence, blur = &self.presences[region], &self.sums.blurs[region]
+            presence, own = &self.presences[region], &self.sums.regions[region]
             share = presence.times.inside_ns * 1e-9 / span_s
-            change, blur.share = share - blur.share, share
+            change, own.share = share - own.share, share
             if presence.ranks:
-                blur.mixed_s += span_s * max(share * (1 - share / presence.ranks), 0)
-            if fabs(change) > LEAST_CHANGE:
-                blur.lag_w += change * lagging_w
-                blur.noise_j2 += change * change * self.sums.noise_j2
-                blur.read_edges += fabs(change) * (self.before_edge >= 0)
-                blur.changes += weight > 0
-                blur.share_share += weight * change * change
-                blur.share_power += weight * change * change_w
-                blur.power_power += weight * change_w * change_w
+                own.mixed_s += span_s * max(share * (1 - share / presence.ranks), 0)
+            if fabs(change) > MIN_CHANGE:
+                own.lag_w += change * lagging_w
+                own.noise_j2 += change * change * self.sums.noise_j2
+                own.read_edges += fabs(change) * (self.before_edge >= 0)
+                own.changes += weight > 0
+                own.share_share += weight * change * change
+                own.share_power += weight * change * change_w
+                own.power_power += weight * change_w * change_w
             presence.is_listed = presence.ranks or presence.terms[1] != 0
             presence.times, presence.ranks = times_t(0, 0), 0
             self.listed[kept] = region
             kept += presence.is_listed
         self.listed_count = kept
 
-    cdef void add_fitted(self, double span_s, double change_w, double weight) noexcept nogil:
-        cdef double by_place[MOST_FITTED][3]
-        cdef uint32_t terms[MOST_TERMS]
-        cdef double changes[MOST_TERMS]
-        cdef double shares[MOST_FITTED]
+    cdef void add_to_regression(self, double span_s, double change_w, double weight) noexcept nogil:
+        cdef double by_place[MAX_FITTED][3]
+        cdef uint32_t terms[MAX_TERMS]
+        cdef double changes[MAX_TERMS]
+        cdef double shares[MAX_FITTED]
         cdef double share, shift, factor
         cdef double *row
         cdef presence_t *presence
@@ -217,15 +216,15 @@ cdef class Moments:
             self.sums.changes += 1
             self.sums.power_power += weight * change_w * change_w
 
-    cdef dict blur(self, size_t region):
-        """As if the region ended with the latest span."""
-        cdef blur_t blur = self.sums.blurs[region % MONEQ_MAX_REGIONS]
-        blur.lag_w -= blur.share * self.sums.power_w
-        blur.noise_j2 += blur.share * blur.share * self.sums.noise_j2
-        return blur
+    cdef dict of_region(self, size_t region):
+        """Returns a region's sums as if it ended with the latest span."""
+        cdef region_error_sums_t own = self.sums.regions[region % MONEQ_MAX_REGIONS]
+        own.lag_w -= own.share * self.sums.power_w
+        own.noise_j2 += own.share * own.share * self.sums.noise_j2
+        return own
 
-    cdef dict fitted(self):
-        cdef size_t count = min(load_u32(self.sums.fitted_count), <uint32_t>MOST_FITTED), i
+    cdef dict of_regression(self):
+        cdef size_t count = min(load_u32(self.sums.fitted_count), <uint32_t>MAX_FITTED), i
         return {
             "regions": [self.sums.fitted[i] for i in range(count)],
             "self_s": [self.sums.self_s[i] for i in range(count)],

@@ -1,20 +1,17 @@
-# Finds the clocks that may have moved since a stream's last sample, without reading the others.
+# Finds the timers that may have moved since a stream's last sample, without reading the others.
 #
 # On a node with many ranks, all that a sample reads is in other cores' caches or in none. So it
 # is asked for well before it is needed.
-
-cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 
 cdef enum:
     RANKS_AHEAD = 4
     MARK_LINES_AHEAD = 4
     BATCH = 1024
-    # A rank's first clocks lie beside the next rank's, and not a page or more from them.
-    CLOCKS_PER_BLOCK = 64
+    # A rank's first timers lie beside the next rank's, and not a page or more from them.
+    TIMERS_PER_BLOCK = 64
     # Marks wrap. Those of this many stops are still told from older ones.
-    NEWS_WINDOW = 1 << 30
+    MARK_WINDOW = 1 << 30
 
 
 ctypedef struct times_t:
@@ -22,36 +19,36 @@ ctypedef struct times_t:
     int64_t self_ns
 
 
-ctypedef struct finding_t:
-    moneq_clock *clock
+ctypedef struct found_timer_t:
+    moneq_region_timer *timer
     times_t *seen  # What it showed at the sample before.
 
 
 @cython.final
 @cython.internal
-cdef class Scanner:
-    """After `begin`, `find` fills `found` with one batch after another, until that is empty."""
+cdef class TimerScanner:
+    """Fills `found` with a batch of timers at each `find` after `begin`, until none is left."""
 
-    cdef Clocks clocks
+    cdef Clocks timers
     cdef Memory memory
     cdef uint64_t *seen_stops  # By rank.
-    cdef finding_t *found
+    cdef found_timer_t *found
     cdef times_t *seen
     cdef uint32_t next_rank, ranks, count
 
-    def __init__(self, Clocks clocks):
-        cdef size_t most_found = BATCH + MONEQ_MAX_REGIONS
-        self.clocks = clocks
+    def __init__(self, Clocks timers):
+        cdef size_t max_found = BATCH + MONEQ_MAX_REGIONS
+        self.timers = timers
         self.memory = Memory(
-            clocks.rank_limit * (sizeof(uint64_t) + MONEQ_MAX_REGIONS * sizeof(times_t))
-            + most_found * sizeof(finding_t)
+            timers.rank_limit * (sizeof(uint64_t) + MONEQ_MAX_REGIONS * sizeof(times_t))
+            + max_found * sizeof(found_timer_t)
         )
         self.seen_stops = <uint64_t *>self.memory.start
-        self.found = <finding_t *>(self.seen_stops + clocks.rank_limit)
-        self.seen = <times_t *>(self.found + most_found)
+        self.found = <found_timer_t *>(self.seen_stops + timers.rank_limit)
+        self.seen = <times_t *>(self.found + max_found)
 
     cdef inline void begin(self) noexcept nogil:
-        self.next_rank, self.ranks = 0, self.clocks.ranks_in_use()
+        self.next_rank, self.ranks = 0, self.timers.ranks_in_use()
 
     cdef inline uint32_t find(self) noexcept nogil:
         cdef moneq_rank *coming
@@ -59,34 +56,34 @@ cdef class Scanner:
         self.count = 0
         while self.next_rank < self.ranks and self.count < BATCH:
             if self.next_rank + RANKS_AHEAD < self.ranks:
-                coming = self.clocks.rank(self.next_rank + RANKS_AHEAD)
+                coming = self.timers.rank(self.next_rank + RANKS_AHEAD)
                 for line in range(<size_t>MARK_LINES_AHEAD):
                     prefetch(<char *>coming + line * CACHE_LINE_BYTES)
-                prefetch(coming.clocks)
+                prefetch(coming.timers)
             self.scan(self.next_rank)
             self.next_rank += 1
         return self.count
 
     cdef inline void scan(self, uint32_t index) noexcept nogil:
-        cdef moneq_rank *rank = self.clocks.rank(index)
+        cdef moneq_rank *rank = self.timers.rank(index)
         cdef uint32_t moved[MONEQ_MAX_REGIONS]
-        cdef finding_t found
-        # First, so that a clock that stops during this scan is found by the next one too.
+        cdef found_timer_t found
+        # First, so that a timer that stops during this scan is found by the next one too.
         cdef uint64_t stops = load_u64(rank.stops), before = self.seen_stops[index]
-        cdef bint has_lapped = stops - before >= NEWS_WINDOW
+        cdef bint has_lapped = stops - before >= MARK_WINDOW
         cdef uint32_t i, mark, count = 0
         self.seen_stops[index] = stops
-        for i in range(clocks_in_use(rank)):  # With no branch, as none could be predicted.
+        for i in range(timers_in_use(rank)):  # With no branch, as none could be predicted.
             mark, moved[count] = load_u32(rank.marks[i]), i
-            count += mark & 1 | has_lapped | (<uint32_t>(mark - before - 1) < 2u * NEWS_WINDOW)
+            count += mark & 1 | has_lapped | (<uint32_t>(mark - before - 1) < 2u * MARK_WINDOW)
         for i in range(count):
-            found = finding_t(&rank.clocks[moved[i]], self.seen_of(index, moved[i]))
-            prefetch(found.clock)
-            prefetch(&found.clock.region)
+            found = found_timer_t(&rank.timers[moved[i]], self.seen_of(index, moved[i]))
+            prefetch(found.timer)
+            prefetch(&found.timer.region)
             prefetch(found.seen)
             self.found[self.count] = found
             self.count += 1
 
-    cdef inline times_t *seen_of(self, size_t rank, size_t clock) noexcept nogil:
-        cdef size_t block = clock // CLOCKS_PER_BLOCK * self.clocks.rank_limit + rank
-        return &self.seen[block * CLOCKS_PER_BLOCK + clock % CLOCKS_PER_BLOCK]
+    cdef inline times_t *seen_of(self, size_t rank, size_t timer) noexcept nogil:
+        cdef size_t block = timer // TIMERS_PER_BLOCK * self.timers.rank_limit + rank
+        return &self.seen[block * TIMERS_PER_BLOCK + timer % TIMERS_PER_BLOCK]
