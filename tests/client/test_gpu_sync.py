@@ -1,4 +1,4 @@
-"""`tag(name, sync=…)` charges a GPU's work to the region that launched it."""
+"""`tag(name, sync=…)` attributes a GPU's work to the region that launched it."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""What tags mean."""
+"""Tags give each region its calls, time and energy, however they nest, overlap or go wrong."""
 
 import asyncio
 import inspect
@@ -119,17 +119,18 @@ def test_the_core_is_safe_from_threads_that_run_at_once():
     flags = [*WARNINGS, "-O2", "-pthread", f"-I{ROOT}/native", *config("--cflags")]
     source = TESTS / "programs/threads.c"
     compile_with(c_compiler(), *flags, source, *config("--serial", "--libs"), "-o", "a")
-    clocks = Clocks("clocks", 1, 100)
+    timers = Clocks("timers", 1, 100)
     begun_ns = time.monotonic_ns()
-    result = execute(["./a", "clocks"])
-    times = {clocks.name(region): rest for region, *rest in clocks.times(0, time.monotonic_ns())}
-    assert {name: calls for name, (calls, *_) in times.items()} == {
+    result = execute(["./a", "timers"])
+    times = {timers.name(own.region): own for own in timers.times(0, time.monotonic_ns())}
+    assert {name: own.calls for name, own in times.items()} == {
         b"outer": 800_000,
         b"inner": 800_000,
     }
+    outer, inner = times[b"outer"], times[b"inner"]
     # Some thread is always in "outer" first, so the two self times fill it exactly.
-    assert times[b"outer"][2] + times[b"inner"][2] == times[b"outer"][1]
-    assert times[b"outer"][1] < time.monotonic_ns() - begun_ns
+    assert outer.self_ns + inner.self_ns == outer.inside_ns
+    assert outer.inside_ns < time.monotonic_ns() - begun_ns
     assert result.stderr.count("moneq:") == 2
 
 

@@ -15,5 +15,5 @@ int64_t planted_ns;
 /* As if it had made so many calls, which would take minutes. */
 void plant_calls(uint64_t calls)
 {
-    core.rank->stops += 2 * calls;
+    moneq_tags.rank->stops += 2 * calls;
 }

@@ -15,7 +15,7 @@ MINUTE_NS = 60_000 * MS
 
 
 def model_of_counter(reads):
-    """(from, to, joules) between good reads. A step back is a wrap at up to 10 kW, or a reset."""
+    """Returns (from, to, joules) between good reads. A step back is a wrap up to 10 kW."""
     spans = []
     for (begin, before), (end, after) in pairwise(read for read in reads if read[1] is not None):
         joules = Fraction((after - before) % WRAPS_AT, 10**6)
@@ -41,7 +41,9 @@ def model_of_regions(spans, calls_by_rank):
     return energy, own
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 25))]
+)
 def test_ranks_regions_wraps_gaps_and_resets_agree_with_the_model(built, seed):
     chance = random.Random(seed)
     ranks, now_ns = chance.randint(1, 4), START_NS
@@ -130,6 +132,7 @@ def play(built, minutes):
     return write([node.bundle()]), memory
 
 
+@pytest.mark.slow
 def test_a_day_is_as_accurate_as_a_minute_and_needs_no_more_memory(built):
     errors = []
     for minutes in (1, 24 * 60):
@@ -148,9 +151,9 @@ def test_a_day_is_as_accurate_as_a_minute_and_needs_no_more_memory(built):
     assert (len(timeline.time_s) < 2**16, np.nanmax(timeline.peak)) == (True, pytest.approx(250))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_no_clock_is_overlooked_among_thousands_or_after_billions_of_calls(built, seed):
-    """Each tick has its own power, so a clock that is read a tick late gets the wrong joules."""
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_no_region_timer_is_overlooked_among_thousands_or_after_billions_of_calls(built, seed):
+    """Each tick has its own power, so a timer that is read a tick late gets the wrong joules."""
     chance, ranks, names = random.Random(seed), 8, [f"r{number}" for number in range(200)]
     watts = [chance.randrange(1, 500) for _ in range(30)]
     counts = accumulate((10_000 * own for own in watts), initial=10**9)

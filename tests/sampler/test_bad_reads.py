@@ -19,6 +19,7 @@ def card(rig, install):
     return rig.device(inst=113 * W)
 
 
+@pytest.mark.timing
 def test_a_14_ms_read_delays_no_other_back_end_and_loses_no_energy(card, package):
     set_text(card / f"{POWER_CALL}.fault", "slow 14")
     with measuring(interval="powercap=1ms,mic=15ms", output="run.h5") as run:
@@ -80,6 +81,7 @@ def test_a_read_that_blocks_from_the_start_costs_only_its_sensor(rig, package, d
     assert [name for name in sensors(run) if "amdgpu" in name] == ["amdgpu/temp3"]
 
 
+@pytest.mark.timing
 def test_a_sensor_that_keeps_failing_is_polled_less_often_until_it_is_back(rig, driver):
     counter = rig.chip("i915", energy1_input=64) / "energy1_input"
     with measuring(interval="1ms") as run:
@@ -110,7 +112,9 @@ def test_a_gpu_that_sleeps_at_the_start_is_counted_once_it_wakes(rig, package, d
 
 
 @pytest.mark.parametrize("garbage", ["", "N/A", "1.5e3", "-1", "\xff\x01", "8" * 17, "9" * 30])
-@pytest.mark.parametrize("file", ["energy1_input", "power1_input"])
+@pytest.mark.parametrize(
+    "file", ["energy1_input", pytest.param("power1_input", marks=pytest.mark.slow)]
+)
 def test_garbage_in_a_file_is_a_gap(rig, file, garbage):
     chip = rig.chip("ibmpowernv", energy1_input=64, power1_input=64 * W)
     good = (chip / file).read_text()

@@ -22,20 +22,20 @@ from moneq import _sampler
 from moneq.client import _core
 
 MS = 10**6
-SEEDS = range(8)
+SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
 
 
-class Bench:
+class FileStream:
     """One stream with one sensor, which is a text file."""
 
     def __init__(self, timeline_bytes=2**16, interval_ns=10 * MS, **channel):
         set_text("value", 0)
-        self.clocks = _sampler.Clocks("clocks", 1, 10_000)
+        self.timers = _sampler.Clocks("timers", 1, 10_000)
         channel = {"scale": 1e-6, "is_counter": True, "is_energy": True, **channel}
         self.stream = _sampler.Stream(
             "stream",
             [_sampler.Channel(_sampler.TextReader("value", [0]), **channel)],
-            self.clocks,
+            self.timers,
             interval_ns=interval_ns,
             timeline_bytes=timeline_bytes,
         )
@@ -64,7 +64,7 @@ def test_a_counter_is_exact_through_wraps_and_failed_reads(seed):
     for _ in range(3000):
         reads.append("" if reads and chance.random() < 0.1 else true % modulus)
         true += chance.randrange(10**8)
-    sums = Bench(wraps_at=modulus).play([*reads, true % modulus])
+    sums = FileStream(wraps_at=modulus).play([*reads, true % modulus])
     assert sums["integral"] == (true - first) * 1e-6
     assert (sums["gaps"], sums["resets"]) == (reads.count(""), 0)
 
@@ -74,30 +74,30 @@ def test_a_counter_is_exact_through_wraps_and_failed_reads(seed):
     [(0.01, 9999, True), (0.01, 10001, False), (5, 49999, True), (5, 50001, False)],
 )
 def test_a_step_back_is_a_wrap_up_to_10_kw(seconds, energy, is_wrap):
-    sums = Bench(scale=1, wraps_at=10**6).play([10**6 - 1, energy - 1], int(seconds * 1e9))
+    sums = FileStream(scale=1, wraps_at=10**6).play([10**6 - 1, energy - 1], int(seconds * 1e9))
     assert (sums["integral"], sums["resets"]) == ((energy, 0) if is_wrap else (0, 1))
 
 
 def test_one_failed_read_is_one_gap_and_costs_no_energy():
-    sums = Bench(wraps_at=262143328911).play([5_000_000_000, "", 5_200_000_000])
+    sums = FileStream(wraps_at=262143328911).play([5_000_000_000, "", 5_200_000_000])
     assert (sums["integral"], sums["gaps"]) == (200, 1)
 
 
 def test_a_false_zero_is_not_counted_as_the_counters_whole_value():
     reads = [100_000_000_000, 100_100_000_000, 0, 0, 100_305_000_000]
-    sums = Bench(wraps_at=262143328911).play(reads)
+    sums = FileStream(wraps_at=262143328911).play(reads)
     assert sums["integral"] == pytest.approx(305)
     assert (sums["resets"], sums["gaps"], sums["covered_ns"]) == (0, 1, 40 * MS)
 
 
 def test_energy_after_a_true_reset_counts_from_the_new_baseline():
-    assert Bench().play([50_000_000, 0, 100_000_000])["integral"] == pytest.approx(100)
+    assert FileStream().play([50_000_000, 0, 100_000_000])["integral"] == pytest.approx(100)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_power_is_integrated_over_real_time_and_across_gaps(seed):
     chance = random.Random(seed)
-    bench = Bench(is_counter=False, lowest=0, highest=1e5)
+    bench = FileStream(is_counter=False, lowest=0, highest=1e5)
     good, now_ns = [], 0
     for _ in range(500):
         microwatts = chance.randrange(400 * 10**6)
@@ -133,13 +133,13 @@ def test_a_full_timeline_halves_and_keeps_energy_peaks_and_gaps(seed):
     chance = random.Random(seed)
     steps = [chance.randrange(10**6) for _ in range(chance.randrange(300, 3000))]
     counts = np.cumsum([0, *steps])
-    bench = Bench(timeline_bytes=1000)
+    bench = FileStream(timeline_bytes=1000)
     bench.play(counts)
     rows, stride = bench.rows(), bench.stream.progress()["samples_per_row"]
     assert 1000 // 24 // 2 <= len(rows) <= 1000 // 24
-    for thinning in (1, 2, 7, 1000):
-        rows = bench.rows(thinning)
-        edges = [*range(0, len(steps), stride * thinning), len(steps)]
+    for factor in (1, 2, 7, 1000):
+        rows = bench.rows(factor)
+        edges = [*range(0, len(steps), stride * factor), len(steps)]
         assert rows["time_s"] == pytest.approx(np.array(edges) / 100)
         assert rows["value"] == pytest.approx(counts[edges] * 1e-6)
         peaks = [max(steps[begin:end]) * 1e-4 for begin, end in pairwise(edges)]
@@ -150,7 +150,7 @@ def test_a_full_timeline_halves_and_keeps_energy_peaks_and_gaps(seed):
 def test_a_halved_row_of_a_gauge_is_the_mean_of_its_good_reads(seed):
     chance = random.Random(seed)
     reads = [chance.randrange(-50, 90) if chance.random() < 0.6 else "" for _ in range(200)]
-    bench = Bench(timeline_bytes=1000, scale=1, is_counter=False, is_energy=False)
+    bench = FileStream(timeline_bytes=1000, scale=1, is_counter=False, is_energy=False)
     bench.play([0, *reads])
     stride = bench.stream.progress()["samples_per_row"]
     for index, row in enumerate(bench.rows()[1:]):
@@ -161,17 +161,17 @@ def test_a_halved_row_of_a_gauge_is_the_mean_of_its_good_reads(seed):
 
 
 def test_a_sample_just_after_another_shows_no_false_spike():
-    bench = Bench()
+    bench = FileStream()
     for microjoules, now_ns in [(0, 0), (10**6, 10 * MS), (1_100_000, 10 * MS + 1000)]:
         bench.feed(microjoules, now_ns)
     assert bench.stream.sums(0)["peak"] == pytest.approx(100)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_regions_are_charged_as_their_single_calls_say(seed):
+def test_energy_is_attributed_to_regions_as_their_single_calls_say(seed):
     """Random overlapping tags, and a sensor that fails now and then."""
     chance = random.Random(seed)
-    bench, count, good, open_names = Bench(), 0, [], []
+    bench, count, good, open_names = FileStream(), 0, [], []
 
     def sample(may_fail):
         nonlocal count
@@ -179,9 +179,10 @@ def test_regions_are_charged_as_their_single_calls_say(seed):
         now_ns = time.monotonic_ns()
         fails = may_fail and chance.random() < 0.3
         bench.feed("" if fails else count, now_ns)
-        good.extend([] if fails else [(now_ns, count * 1e-6)])
+        if not fails:
+            good.append((now_ns, count * 1e-6))
 
-    _core.attach("clocks", 0)
+    _core.attach("timers", 0)
     sample(may_fail=False)
     for _ in range(400):
         if chance.random() < 0.3:
@@ -194,8 +195,8 @@ def test_regions_are_charged_as_their_single_calls_say(seed):
     _core.detach()
     sample(may_fail=False)
 
-    slots, origin_ns = [clock[0] for clock in bench.clocks.times(0, 0)], good[0][0]
-    logged = struct.iter_unpack("=iiidd", bench.clocks.calls(0, 10_000, 0, slots, origin_ns))
+    slots, origin_ns = [times.region for times in bench.timers.times(0, 0)], good[0][0]
+    logged = struct.iter_unpack("=iiidd", bench.timers.calls(0, 10_000, 0, slots, origin_ns))
     calls = [(start_s, end_s, slots[region]) for _, region, _, start_s, end_s in logged]
     expected = {region: [0.0, 0.0] for _, _, region in calls}
     times, energies = [(t - origin_ns) * 1e-9 for t, _ in good], [e for _, e in good]
@@ -207,12 +208,12 @@ def test_regions_are_charged_as_their_single_calls_say(seed):
         if running:
             expected[running[-1][2]][1] += high - low
     assert len(expected) == 5
-    for region, charges in expected.items():
-        assert bench.stream.charge(region, 0) == pytest.approx(charges, rel=1e-9)
+    for region, energies_j in expected.items():
+        assert bench.stream.charge(region, 0) == pytest.approx(energies_j, rel=1e-9)
 
 
 def test_sampling_needs_no_gil():
-    bench = Bench(interval_ns=MS)
+    bench = FileStream(interval_ns=MS)
     bench.stream.start(time.monotonic_ns())
     assert bench.stream.await_start(10)
     before = bench.stream.progress()["samples"]
@@ -231,7 +232,7 @@ readers = [s.TextReader("/proc/stat", [1]), s.JobCpuReader([os.getpid()]),
            s.JobMemoryReader([os.getpid()]), s.BitsReader("/dev/null", 0, 32)]
 stream = s.Stream("stream", [s.Channel(r, scale=1, is_counter=True, is_energy=True)
                              for r in readers],
-                  s.Clocks("clocks", 1, 0), interval_ns={MS}, timeline_bytes=0)
+                  s.Clocks("timers", 1, 0), interval_ns={MS}, timeline_bytes=0)
 stream.start(time.monotonic_ns())
 os.system("sleep 0.1")
 assert stream.progress()["samples_per_row"] > 1
@@ -258,19 +259,19 @@ def test_ticks_that_the_agent_slept_through_are_counted_and_cost_no_energy(packa
 
 
 def test_a_leap_ahead_is_garbage_unless_the_counter_goes_on_from_there():
-    sums = Bench().play([10**6, 10**17, 10**17, 4 * 10**6])
+    sums = FileStream().play([10**6, 10**17, 10**17, 4 * 10**6])
     assert (sums["integral"], sums["gaps"], sums["resets"]) == (3, 2, 0)
-    for file in ("clocks", "stream"):
+    for file in ("timers", "stream"):
         os.remove(file)
-    sums = Bench().play([10**6, 10**17, 10**17 + 10**6, 10**17 + 6 * 10**6])
+    sums = FileStream().play([10**6, 10**17, 10**17 + 10**6, 10**17 + 6 * 10**6])
     assert (sums["integral"], sums["resets"]) == (5, 1)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_longest_standstill_is_kept_with_the_step_that_ended_it(seed):
     chance = random.Random(seed)
-    steps = [chance.randrange(1, 10**6) * (chance.random() < 0.1) for _ in range(300)]
-    sums = Bench().play(np.cumsum([0, *steps]))
+    steps = [chance.randrange(1, 10**6) if chance.random() < 0.1 else 0 for _ in range(300)]
+    sums = FileStream().play(np.cumsum([0, *steps]))
     stretches = re.finditer("0+", "".join("1" if step else "0" for step in steps))
     longest = max(stretches, key=lambda stretch: len(stretch[0]))
     assert sums["still_ns"] == len(longest[0]) * 10 * MS
@@ -297,9 +298,9 @@ def test_power_is_not_integrated_past_the_end_when_the_stop_comes_late():
     Path("watts").write_text("100")
     reader = _sampler.TextReader("watts", [0])
     channel = _sampler.Channel(reader, scale=1, is_counter=False, is_energy=True)
-    clocks = _sampler.Clocks("clocks", 1, 0)
+    timers = _sampler.Clocks("timers", 1, 0)
     stream = _sampler.Stream(
-        "stream", [channel], clocks, interval_ns=MS, timeline_bytes=0, reusable_ns=MS
+        "stream", [channel], timers, interval_ns=MS, timeline_bytes=0, reusable_ns=MS
     )
     start_ns = time.monotonic_ns()
     stream.start(start_ns)

@@ -16,6 +16,8 @@ PROGRAMS = TESTS / "programs"
 LIBRARY_SOURCES = sorted({*ROOT.glob("native/*/*.c")} - {*ROOT.glob("native/shipped/*")})
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 MPIS = ["mpich", "openmpi"]
+# As parameters of a test, of which `make test` runs the first alone.
+MPI_PARAMETERS = ["mpich", pytest.param("openmpi", marks=pytest.mark.slow)]
 _WRAPPERS = {"c": "mpicc", "c++": "mpicxx", "fortran": "mpifort"}
 _FOLDERS = [str(Path(sys.executable).parent), *os.environ["PATH"].split(os.pathsep)]
 _OPEN_MPI = {
@@ -32,6 +34,8 @@ _REMOTE_SHELL = '#!/bin/sh\nexport TMPDIR="$TMPDIR/$1"\nmkdir "$TMPDIR"\nshift\n
 
 
 class Mpi(NamedTuple):
+    """An installed MPI library, with its compilers and its launcher."""
+
     name: str
     pattern: str  # Of its commands' paths.
     version: str
@@ -40,7 +44,10 @@ class Mpi(NamedTuple):
         return self.pattern.replace("*", name)
 
     def run(self, ranks, nodes=1, are_hosts=False, env=None, before=(), **options):
-        """`ranks` has each rank's words. Only `are_hosts` makes the launcher see MPICH's nodes."""
+        """Runs a job on emulated nodes, with a command line for each of `ranks`.
+
+        MPICH's launcher knows of those nodes only if they `are_hosts`.
+        """
         words, each = [*before, self.tool("mpiexec")], len(ranks) // nodes
         # UCX warns on standard output, and MPICH hangs if its ranks' thread levels differ.
         variables = {"UCX_LOG_LEVEL": "error", "MPI4PY_RC_THREAD_LEVEL": "single"}
@@ -64,8 +71,12 @@ class Mpi(NamedTuple):
         elif nodes > 1:
             variables |= {"MPIR_CVAR_NUM_CLIQUES": nodes, "MPIR_CVAR_CLIQUES_BY_BLOCK": 1}
         for rank, own in enumerate(ranks):
-            sysroot = [f"MONEQ_SYSROOT={Path.cwd()}/node{rank // each}"] * (nodes > 1)
-            words += [*[":"] * (rank > 0), "-n", "1", "env", *sysroot, *own]
+            if rank > 0:
+                words.append(":")
+            words += ["-n", "1", "env"]
+            if nodes > 1:
+                words.append(f"MONEQ_SYSROOT={Path.cwd()}/node{rank // each}")
+            words += own
         return execute(list(map(str, words)), env=variables | (env or {}), **options)
 
 
@@ -88,7 +99,7 @@ def _output(*words):
 
 
 def find_mpi(name=None, language="c"):
-    """With no name, whichever there is."""
+    """Returns the MPI of that name, or any, and skips the test if there is none."""
     for candidate in [name] if name else MPIS:
         if mpi := _search(candidate, language):
             return mpi
@@ -96,7 +107,7 @@ def find_mpi(name=None, language="c"):
 
 
 def on_path(mpi, folder="bin"):
-    """A PATH on which this MPI's commands have their plain names, as after `module load`."""
+    """Returns a PATH with this MPI's commands under their plain names, as after `module load`."""
     os.makedirs(folder, exist_ok=True)
     for tool in ("mpicc", "mpicxx", "mpifort", "mpiexec"):
         if shutil.which(mpi.tool(tool)):
@@ -107,18 +118,19 @@ def on_path(mpi, folder="bin"):
 
 
 def needs(program, package):
+    """Returns a program's path, and skips the test if it is not installed."""
     return shutil.which(program) or pytest.skip(f"needs {program}, from Debian's {package}")
 
 
 def config(*options, mpi=None, cache=None):
-    """`cache` is for a fixture that outlives the folders of any one test."""
+    """Returns the words of `moneq config`. Give a `cache` if they must outlive one test."""
     variables = {"MPICC": mpi.tool("mpicc")} if mpi else {}
     variables |= {"XDG_CACHE_HOME": cache} if cache else {}
     return shlex.split(command("config", *options, env=variables).stdout)
 
 
 def compile_with(compiler, *words, **options):
-    """The compiler must have nothing to say."""
+    """Runs a compiler, which must print no warning."""
     result = execute([*compiler.split(), *map(str, words)], **options)
     assert result.stderr == ""
 
@@ -137,12 +149,13 @@ class Builds:
         self.sanitized = functools.cache(self._sanitized)
 
     def _steps(self, mpi=None, sanitizers=""):
-        """programs/steps.c, for that MPI or for none."""
+        """Builds programs/steps.c, for that MPI or for none."""
         path = self._folders.mktemp("steps") / "steps"
-        flags = config("--cflags", "--libs", *["--serial"] * (not mpi), mpi=mpi)
+        options = [] if mpi else ["--serial"]
+        flags = config("--cflags", "--libs", *options, mpi=mpi)
         if sanitizers:
             folder = self.sanitized(sanitizers)
-            glue = [f"{flags[0].removeprefix('-I')}/moneq_glue.c"] * bool(mpi)
+            glue = [f"{flags[0].removeprefix('-I')}/moneq_glue.c"] if mpi else []
             flags = [*glue, f"-L{folder}", f"-Wl,-rpath,{folder}", *_sanitizing(sanitizers)] + [
                 flag for flag in flags if not flag.endswith(".o")
             ]
@@ -162,14 +175,17 @@ class Builds:
         return folder / "phases"
 
     def _sanitized(self, sanitizers):
-        """The folder of a libmoneq that is built with them."""
+        """Builds libmoneq with those sanitizers, and returns its folder."""
         folder = self._folders.mktemp("sanitized")
         (folder / "empty.c").write_text("int main(void) { return 0; }\n")
         trial = [*c_compiler().split(), *_sanitizing(sanitizers), "empty.c"]
-        if any(execute(w, status=None, cwd=folder).returncode for w in (trial, fixed(["./a.out"]))):
+        if any(
+            execute(w, status=None, cwd=folder).returncode
+            for w in (trial, without_aslr(["./a.out"]))
+        ):
             pytest.skip(f"needs a compiler and a kernel that run -fsanitize={sanitizers}")
         words = ["-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{ROOT}/include"]
-        words += [*_sanitizing(sanitizers), *LIBRARY_SOURCES]
+        words += [f"-I{ROOT}/native", *_sanitizing(sanitizers), *LIBRARY_SOURCES]
         compile_with(c_compiler(), *WARNINGS, *words, "-ldl", "-o", folder / "libmoneq.so")
         (folder / "interpreter").write_text(f"{sys.executable}\n{ROOT}\n")
         return folder
@@ -179,6 +195,6 @@ def _sanitizing(sanitizers):
     return ["-O1", "-g", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
 
 
-def fixed(words):
-    """Older sanitizers cannot start under the address randomization of newer kernels."""
+def without_aslr(words):
+    """Turns off address randomization, under which older sanitizers cannot start."""
     return ["setarch", "-R", *words]

@@ -27,25 +27,26 @@ def check_serial(program):
     assert report()["complete"]
 
 
-@pytest.mark.parametrize("language", SUFFIXES)
+@pytest.mark.parametrize(
+    "language", ["c", *(pytest.param(name, marks=pytest.mark.slow) for name in ("c++", "fortran"))]
+)
 def test_each_example_builds_as_its_comment_says(language):
-    mpi, source = (
-        find_mpi(language=language),
-        shutil.copy(EXAMPLES / f"pi.{SUFFIXES[language]}", "."),
-    )
+    mpi = find_mpi(language=language)
+    source = shutil.copy(EXAMPLES / f"pi.{SUFFIXES[language]}", ".")
     (line,) = re.findall(r"mpi(?:cc|cxx|fort) .*", Path(source).read_text())
     assert execute(["sh", "-c", line], env=on_path(mpi)).stderr == ""
     check_pi(mpi, "./pi")
 
 
+@pytest.mark.slow
 @pytest.mark.toolchains
 @pytest.mark.parametrize("name", MPIS)
 @pytest.mark.parametrize("language", SUFFIXES)
-def test_pkg_config(name, language):
+def test_pkg_config_builds_each_example_with_either_mpi(name, language):
     mpi, source = find_mpi(name, language), EXAMPLES / f"pi.{SUFFIXES[language]}"
     needs("pkg-config", "pkgconf")
     compiler = {"c": "mpicc", "c++": "mpicxx", "fortran": "mpifort"}[language]
-    module = "$(pkg-config --variable=fortran moneq)" * (language == "fortran")
+    module = "$(pkg-config --variable=fortran moneq)" if language == "fortran" else ""
     line = f"{compiler} -O2 {module} {source} $(pkg-config --cflags --libs moneq) -o pi"
     variables = on_path(mpi) | {"PKG_CONFIG_PATH": config("--pkgconfigdir")[0]}
     said = execute(["sh", "-c", line], env=variables).stderr.splitlines()
@@ -54,7 +55,7 @@ def test_pkg_config(name, language):
     check_pi(mpi, "./pi")
 
 
-def test_pkg_config_without_mpi():
+def test_pkg_config_builds_a_program_without_mpi():
     needs("pkg-config", "pkgconf")
     Path("a.c").write_text(SERIAL["c"])
     line = f"{c_compiler()} a.c $(pkg-config --cflags --libs 'moneq-serial >= 0.1')"
@@ -82,13 +83,14 @@ def project(language, source, target):
     Path("CMakeLists.txt").write_text(lines + again.replace("pi)", "pi DESTINATION .)"))
 
 
+@pytest.mark.slow
 @pytest.mark.toolchains
 @pytest.mark.parametrize("name", MPIS)
 @pytest.mark.parametrize(
     ("language", "known_as", "wrapper"),
     [("c", "C", "mpicc"), ("c++", "CXX", "mpicxx"), ("fortran", "Fortran", "mpifort")],
 )
-def test_cmake_with_a_project_in_one_language(name, language, known_as, wrapper):
+def test_cmake_builds_a_project_in_one_language(name, language, known_as, wrapper):
     mpi = find_mpi(name, language)
     project(known_as, EXAMPLES / f"pi.{SUFFIXES[language]}", "moneq::moneq")
     cmake(f"-DMPI_{known_as}_COMPILER={mpi.tool(wrapper)}", "-DCMAKE_C_FLAGS=-Werror")
@@ -97,8 +99,9 @@ def test_cmake_with_a_project_in_one_language(name, language, known_as, wrapper)
 
 @pytest.mark.toolchains
 @pytest.mark.parametrize(("suffix", "known_as"), [("c", "C"), ("f90", "Fortran")])
-def test_cmake_on_a_machine_with_no_mpi(suffix, known_as):
-    suffix == "c" or needs("gfortran", "gfortran")
+def test_cmake_builds_on_a_machine_with_no_mpi(suffix, known_as):
+    if suffix == "f90":
+        needs("gfortran", "gfortran")
     Path(f"a.{suffix}").write_text(SERIAL[suffix])
     project(known_as, f"a.{suffix}", "moneq::serial")
     cmake("-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON")
@@ -115,7 +118,9 @@ def test_the_glue_is_compiled_by_mpicc_with_its_arguments():
     assert all(Path(glue).read_bytes().startswith(b"\x7fELF") for glue in glues)
 
 
-@pytest.mark.parametrize("cache", ["/proc/cache", "{}/with space"])
+@pytest.mark.parametrize(
+    "cache", ["/proc/cache", pytest.param("{}/with space", marks=pytest.mark.slow)]
+)
 def test_with_no_usable_cache_the_link_step_compiles_the_glue(cache):
     mpi = find_mpi()
     flags = config("--cflags", "--libs", mpi=mpi, cache=cache.format(Path.cwd()))

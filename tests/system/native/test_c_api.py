@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from harness import MONEQ_RUN, SUPPORT, agents, execute, joules, messages, regions, report
 from planted import wait_until, write
-from toolchains import find_mpi, fixed, needs
+from toolchains import find_mpi, needs, without_aslr
 
 import moneq
 
@@ -23,7 +23,7 @@ NO_READING, BAD_ARGUMENT, TOO_MANY_OPEN, OUT_OF_ORDER = -1, -9, -10, -11
 QUIET = {"MONEQ_OUTPUT": "run.h5", "MONEQ_QUIET": 1, "PYTHONPATH": SUPPORT}
 # The sanitizers take UCX's reads of another process's memory for reads of this one's.
 PLAIN_UCX = {"UCX_TLS": "self,posix", "UCX_MEM_EVENTS": "no"}
-# The agent whose node is the caller's, and its end.
+# Kills the agent of the caller's node, and waits until it has gone.
 _KILL = """import os
 from harness import agents
 from planted import wait_until
@@ -42,8 +42,8 @@ pytestmark = pytest.mark.usefixtures("package")
 @pytest.fixture(
     params=[
         "",
-        pytest.param("address,undefined", marks=pytest.mark.toolchains),
-        pytest.param("thread", marks=pytest.mark.toolchains),
+        pytest.param("address,undefined", marks=[pytest.mark.toolchains, pytest.mark.slow]),
+        pytest.param("thread", marks=[pytest.mark.toolchains, pytest.mark.slow]),
     ],
     ids=lambda name: name or "installed",
 )
@@ -64,14 +64,14 @@ def words(builds, sanitizers):
     def for_steps(script, mpi=None):
         steps = [step.replace("kill_agent", KILL_AGENT) for step in shlex.split(script)]
         steps.insert(0, str(builds.steps(mpi, sanitizers)))
-        return fixed(steps) if sanitizers else steps
+        return without_aslr(steps) if sanitizers else steps
 
     return for_steps
 
 
 @pytest.fixture
 def steps(words):
-    """Gives the steps that failed with their statuses, and the warnings."""
+    """Runs a script of steps, and gives those that failed with their statuses, and the warnings."""
     return lambda script, env=None, before=(), **options: outcome(
         execute([*before, *words(script)], env=QUIET | (env or {}), **options)
     )
@@ -79,7 +79,7 @@ def steps(words):
 
 @pytest.fixture
 def mpi_steps(words, two_nodes):
-    """The same on 4 ranks and 2 nodes."""
+    """Runs a script as `steps` does, on 4 ranks and 2 nodes."""
     mpi = find_mpi("mpich")
     # What MPI itself leaks, or does in its own threads, is not moneq's.
     write(Path("leaks"), "leak:MPI_Init\nleak:libmpi\nleak:<unknown module>")
@@ -112,7 +112,7 @@ def test_a_mistake_during_a_run_costs_nothing_else(steps, mistake, failures, war
     assert (regions(report())["good"], report()["complete"]) == (joules(5), True)
 
 
-def test_nesting_past_the_limit(steps):
+def test_nesting_past_the_limit_is_a_status_and_one_warning(steps):
     failed, (warning,) = steps("init deep=5000 finalize")
     assert failed == [("deep", TOO_MANY_OPEN)]
     assert "4096 regions open" in warning
@@ -128,7 +128,7 @@ def test_nesting_past_the_limit(steps):
     ids=["tag", "finalize", "interval"],
 )
 @pytest.mark.parametrize("script", ["{} init burn=2 finalize", "init burn=2 finalize {}"])
-def test_a_mistake_outside_a_run(steps, script, mistake, failures, warning):
+def test_a_mistake_outside_a_run_costs_the_run_nothing(steps, script, mistake, failures, warning):
     failed, warnings = steps(script.format(mistake))
     assert (failed, len(warnings), report()["energy_j"]) == (failures, 1, joules(2))
     assert warning in warnings[0]
@@ -171,13 +171,13 @@ def test_however_the_program_ends_it_gets_its_file(steps, spool, script, status,
     assert not list(spool.iterdir())
 
 
-@pytest.mark.parametrize("attempt", range(3))
+@pytest.mark.parametrize("attempt", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_a_signal_handler_that_exits_in_the_middle_of_a_tag_does_not_hang(builds, attempt):
     execute([builds.steps(), "init", "burn=2", "exit_in_a_tag"], env=QUIET, status=26)
     assert report()["energy_j"] == joules(2)
 
 
-def test_a_dead_agent(steps):
+def test_a_dead_agent_is_a_status_and_its_samples_are_saved(steps):
     failed, (warning,) = steps("init start=a burn=6 kill_agent end=a read=1 finalize")
     assert (regions(report()), report()["complete"]) == (joules({"a": 6}), False)
     assert failed == [("finalize", NO_AGENT)]
@@ -189,7 +189,9 @@ def test_a_dead_agent(steps):
     [("/nowhere/python", "Install moneq again"), ("/bin/false", "the agent ended early")],
 )
 @pytest.mark.parametrize("launcher", [{}, {"RANK": 0, "WORLD_SIZE": 2}], ids=["alone", "launched"])
-def test_a_missing_agent(builds, sanitizers, steps, spool, python, cause, launcher):
+def test_a_missing_agent_is_a_status_of_every_call(
+    builds, sanitizers, steps, spool, python, cause, launcher
+):
     own = builds.sanitized(sanitizers) if sanitizers else Path(moneq.__file__).parent / "lib"
     write(Path("lib/interpreter"), f"{python}\n/nowhere")
     shutil.copy(own / "libmoneq.so", "lib")
@@ -218,7 +220,7 @@ def test_a_program_that_reuses_every_descriptor_gets_no_bytes_of_ours(steps):
     assert report()["energy_j"] == joules(6)
 
 
-def test_closed_standard_streams_do_not_become_the_link(steps):
+def test_closed_standard_streams_do_not_become_the_agent_connection(steps):
     steps("close=0 close=2 init end=typo burn=6 finalize")
     assert (report()["energy_j"], report()["complete"]) == (joules(6), True)
 
@@ -263,7 +265,7 @@ def test_the_agent_needs_nothing_from_the_environment(words):
 WORK = "init start=a barrier 0:burn=10 2:burn=20 barrier end=a"
 
 
-def test_a_gather_of_several_rounds(mpi_steps):
+def test_a_gather_of_several_rounds_loses_no_call(mpi_steps):
     assert mpi_steps(f"{WORK} threads=2500 finalize mpi_finalize") == ([], [])
     assert regions(report())["a"] == joules(30)
     assert len(moneq.load("run.h5").calls) == 4 * 10_000
@@ -293,7 +295,7 @@ def test_a_rank_that_skips_finalize_strands_nobody(mpi_steps):
     assert (regions(report()), report()["complete"]) == (joules({"a": 30}), False)
 
 
-def test_an_output_that_cannot_be_written_at_the_end(mpi_steps, spool):
+def test_an_output_that_cannot_be_written_leaves_the_bundles_in_the_spool(mpi_steps, spool):
     os.mkdir("out")
     script = f"{WORK} '0:sh=rm -r out; touch out' barrier finalize mpi_finalize"
     failed, warnings = mpi_steps(script, env={"MONEQ_OUTPUT": "out/run.h5"})
@@ -302,7 +304,7 @@ def test_an_output_that_cannot_be_written_at_the_end(mpi_steps, spool):
     assert len(list(spool.glob("*/*.bundle"))) == 2
 
 
-def test_initialize_before_mpi_init_takes_the_way_without_mpi(words):
+def test_initialize_before_mpi_init_takes_standalone_mode(words):
     mpi = find_mpi("mpich")
     script = words("init mpi_init 1:burn=4 mpi_finalize finalize", mpi)
     quiet = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "ignore_noninstrumented_modules=1"}

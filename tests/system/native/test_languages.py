@@ -5,12 +5,21 @@ from pathlib import Path
 
 import pytest
 from harness import MONEQ_RUN, execute, joules, messages, regions, report
-from toolchains import MPIS, PROGRAMS, WARNINGS, c_compiler, compile_with, config, find_mpi, needs
+from toolchains import (
+    MPI_PARAMETERS,
+    PROGRAMS,
+    WARNINGS,
+    c_compiler,
+    compile_with,
+    config,
+    find_mpi,
+    needs,
+)
 
 import moneq
 
 pytestmark = pytest.mark.toolchains
-either_mpi = pytest.mark.parametrize("name", MPIS)
+either_mpi = pytest.mark.parametrize("name", MPI_PARAMETERS)
 PYTHON = [sys.executable, PROGRAMS / "phases.py"]
 OUTPUT = {"MONEQ_OUTPUT": "run.h5"}
 
@@ -42,7 +51,7 @@ def python_mpi(name):
 
 
 @either_mpi
-def test_python(name, two_nodes, spool):
+def test_python_gives_the_planted_joules(name, two_nodes, spool):
     check_phases(python_mpi(name).run([PYTHON] * 4, nodes=2, env=OUTPUT), spool)
 
 
@@ -52,13 +61,15 @@ def test_python(name, two_nodes, spool):
     [
         ("c", ("-std=c99", "-pedantic", *WARNINGS)),
         ("c++", ("-DOMPI_SKIP_MPICXX", *WARNINGS)),
-        ("fortran", ("-DMPIF_H",)),
+        pytest.param("fortran", ("-DMPIF_H",), marks=pytest.mark.slow),
         ("fortran", ("-std=f2008", "-pedantic", *WARNINGS)),
-        ("fortran", ("-DF08", *WARNINGS)),
+        pytest.param("fortran", ("-DF08", *WARNINGS), marks=pytest.mark.slow),
     ],
     ids=["c", "c++", "mpif.h", "use mpi", "mpi_f08"],
 )
-def test_a_compiled_language(name, language, options, builds, two_nodes, spool):
+def test_a_compiled_language_gives_the_planted_joules(
+    name, language, options, builds, two_nodes, spool
+):
     mpi = find_mpi(name, language)
     program = builds.phases(mpi, language, *options)
     check_phases(mpi.run([[program]] * 4, nodes=2, env=OUTPUT), spool)
@@ -66,7 +77,7 @@ def test_a_compiled_language(name, language, options, builds, two_nodes, spool):
 
 
 @either_mpi
-@pytest.mark.parametrize("order", ["pccp", "cppc"])
+@pytest.mark.parametrize("order", ["pccp", pytest.param("cppc", marks=pytest.mark.slow)])
 def test_python_and_c_ranks_share_a_job(name, order, builds, two_nodes, spool):
     mpi = python_mpi(name)
     programs = {"p": PYTHON, "c": [builds.phases(mpi, "c")]}
@@ -75,7 +86,9 @@ def test_python_and_c_ranks_share_a_job(name, order, builds, two_nodes, spool):
 
 @either_mpi
 @pytest.mark.parametrize("language", ["python", "c"])
-def test_the_same_program_under_moneq_run(name, language, builds, two_nodes, spool):
+def test_moneq_run_gives_the_same_joules_and_overrides_the_settings(
+    name, language, builds, two_nodes, spool
+):
     mpi = python_mpi(name) if language == "python" else find_mpi(name)
     program = PYTHON if language == "python" else [builds.phases(mpi, "c")]
     words = [*MONEQ_RUN, "-o", "run.h5", "--interval", "4ms", "--", *program]
@@ -185,7 +198,10 @@ def test_the_macro_empties_the_fortran_module_too():
 
 
 @pytest.mark.parametrize("header", ["moneq.h", "powermon_bgq.h", "bgq_err.h"])
-@pytest.mark.parametrize("standard", ["c99", "c17", "c++98", "c++17"])
+@pytest.mark.parametrize(
+    "standard",
+    ["c99", "c++98", *(pytest.param(s, marks=pytest.mark.slow) for s in ("c17", "c++17"))],
+)
 def test_each_header_stands_alone(header, standard):
     compiler = needs("g++", "g++") if "++" in standard else c_compiler()
     Path("alone").write_text(f"#include <{header}>\n#include <{header}>\nint main(void) {{}}\n")

@@ -11,16 +11,15 @@ from toolchains import PROGRAMS, WARNINGS, compile_with, config, find_mpi
 import moneq
 
 
-@pytest.fixture(scope="module", params=["c", "c++"])
+@pytest.fixture(scope="module", params=["c", pytest.param("c++", marks=pytest.mark.slow)])
 def legacy(request, tmp_path_factory):
     """Runs it on 2 ranks, and gives what it printed by label."""
     mpi, path = find_mpi(language=request.param), tmp_path_factory.mktemp("legacy") / "legacy"
-    language = {"c": ["mpicc", "-std=gnu89"], "c++": ["mpicxx", "-DOMPI_SKIP_MPICXX"]}[
-        request.param
-    ]
+    compilers = {"c": ("mpicc", "-std=gnu89"), "c++": ("mpicxx", "-DOMPI_SKIP_MPICXX")}
+    compiler, option = compilers[request.param]
     flags = config("--cflags", "--libs", mpi=mpi, cache=path.parent)
     source = ["-x", request.param, PROGRAMS / "legacy.c", "-x", "none"]
-    compile_with(mpi.tool(language[0]), language[1], *WARNINGS, *source, *flags, "-o", path)
+    compile_with(mpi.tool(compiler), option, *WARNINGS, *source, *flags, "-o", path)
 
     def run(*words, **variables):
         lines = mpi.run([[path, *words]] * 2, env=variables).stdout.splitlines()
@@ -49,6 +48,7 @@ def test_on_a_node_card_it_reads_the_seven_domains(legacy, rig, install):
     assert moneq.load("run.h5").streams["interval_s"][0] == 0.02
 
 
+@pytest.mark.timing
 def test_elsewhere_the_first_read_has_the_processors_and_the_memorys_power(legacy, node):
     if os.geteuid():
         pytest.skip("needs root, for perf events")
