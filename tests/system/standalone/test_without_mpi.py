@@ -193,6 +193,7 @@ def test_a_node_that_ends_before_another_begins_still_shares_its_file():
     assert (report("out/run.h5")["energy_j"], os.listdir("out")) == (joules(10), ["run.h5"])
 
 
+@pytest.mark.slow
 def test_a_job_of_unknown_size_waits_for_a_node_that_begins_after_all_others_have_saved():
     source = """
         if NODE == 2:
