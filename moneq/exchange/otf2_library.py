@@ -1,27 +1,20 @@
-"""The OTF2 library, whose failures would otherwise be many lines on standard error."""
+"""The OTF2 library, with its failures as one line, and what an export tells an import."""
 
 import ctypes
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from typing import Any
+from typing import Any, NamedTuple
 
 from moneq.common.errors import Error
 from moneq.common.extras import needed_for
 
 with needed_for("OTF2"):
-    import otf2  # isort: skip  # First, so that the message names the package.
-    import _otf2 as api
+    import otf2 as otf2  # isort: skip  # First, so that the message names the package.
+    import _otf2
 
-__all__ = [
-    "CREATOR",
-    "FLAGS_PROPERTY",
-    "WARNING_PROPERTY",
-    "api",
-    "failing_as",
-    "is_export",
-    "otf2",
-]
+api = _otf2  # Its C interface.
+
 
 CREATOR = "moneq"  # The first word of an export's creator.
 FLAGS_PROPERTY = "MONEQ::FLAGS"  # `incomplete`, and the kinds that are missing.
@@ -33,13 +26,27 @@ _Handler = ctypes.CFUNCTYPE(
 )
 
 
+class SensorDescription(NamedTuple):
+    """An exported metric's description, as JSON. Archives that lack a field get its default."""
+
+    counted: bool
+    estimated: bool
+    kind: str
+    device: str
+    part_of: str
+    limits: str
+    backend: str = ""
+    includes: Sequence[str] = ()
+    splits: bool = True  # Whether it splits the energy of a counted node or module by kind.
+
+
 def is_export(reader: Any) -> bool:
     return str(api.Reader_GetCreator(reader)).startswith(f"{CREATOR} ")
 
 
 @contextmanager
 def failing_as(message: str, remedy: str, *, is_strict: bool = False) -> Iterator[None]:
-    """`is_strict` also fails for what the library only prints, such as a write that fell short."""
+    """Raises Error if the library fails. `is_strict` adds what it only prints, as a short write."""
     codes: list[int] = []
 
     def note(_data: int, _file: int, _line: int, _function: int, code: int, *_text: int) -> int:

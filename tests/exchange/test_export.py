@@ -22,6 +22,7 @@ from export_runs import (
     rename_host,
     rough,
     run_here,
+    seeds,
     steady,
     steady_node,
 )
@@ -30,7 +31,6 @@ from simulation import MS, START_NS
 
 import moneq
 from moneq.accounting.sensor import Sensor
-from moneq.exchange.exporters import trace as export_calls
 
 
 def csv_rows(path):
@@ -65,10 +65,13 @@ def text_joules():
     return (np.diff(table[:, 0]) @ (table[1:, 1:] + table[:-1, 1:]) / 2).tolist()
 
 
-def test_csv_has_the_joules_of_samples_regions_and_nodes(built):
+def test_csv_has_the_joules_of_samples_regions_and_nodes(built, capsys):
     steady(built)
-    said = command("export", "run.h5", "-o", "out.csv").stderr
-    assert said.startswith("moneq: wrote out.csv: 400.0 J (cpu + gpu) in 1.000 s")
+    capsys.readouterr()
+    export("out.csv")
+    assert capsys.readouterr().err.startswith(
+        "moneq: wrote out.csv: 400.0 J (cpu + gpu) in 1.000 s"
+    )
     counted = [row["energy_j"] for row in csv_rows("out.csv") if row["counted"] == "True"]
     assert sum(float(cell) for cell in counted if cell) == joules(400)
     export("out.csv", "--table", "regions")
@@ -118,7 +121,7 @@ def test_perfetto_has_each_ranks_calls_and_the_power_when_it_was_drawn(built):
     assert at["meter/heat", 0] == {"degC": 60}
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", seeds(16))
 def test_traces_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     run = rough(built, seed)
     export("out.json")
@@ -128,9 +131,9 @@ def test_traces_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     assert text_joules()[0] == joules(run.energy_j)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_calls_that_overlap_keep_their_times_on_tracks_that_nest(built, seed, monkeypatch):
-    monkeypatch.setattr(export_calls, "_SLAB_CALLS", 7)
+    monkeypatch.setattr("moneq.exchange.exporters.trace._SLAB_CALLS", 7)
     chance = random.Random(seed)
     spans = [(f"r{n}", *sorted(chance.choices(range(0, 1001, 50), k=2))) for n in range(25)]
     job([steady_node(built, calls(*spans)), steady_node(built), steady_node(built, calls(*spans))])
@@ -209,6 +212,7 @@ def test_a_region_named_estimated_does_not_make_the_text_an_estimate(built):
     assert (back["estimated"], regions(back)) == (False, joules({"estimated (region)": 60}))
 
 
+@pytest.mark.slow
 def test_the_text_has_a_meters_own_readings_and_minus_one_for_a_failed_read(built):
     clock, watts = Clock(), {0: 1700, 560: 1900, 1120: None, 1680: 1800}
     meter = Sensor("card", "node", "W", lambda: watts[clock.now_ms], device="node")
@@ -241,13 +245,13 @@ def test_a_sensor_named_like_a_formula_stays_text(built):
     assert {event["name"] for event in events("C")} == {f"meter/{name} (counted)"}
 
 
-@pytest.mark.parametrize("name", ["=1+1", 'a, "b"\n<script>'])
-def test_a_host_named_like_a_formula_stays_text(built, name):
+@pytest.mark.parametrize(("name", "in_csv"), [("=1+1", "'=1+1"), ('a, "b"\n<script>',) * 2])
+def test_a_host_named_like_a_formula_stays_text(built, name, in_csv):
     job([steady_node(built)])
     rename_host(name)
     for table, column in (("samples", "node"), ("nodes", "name")):
         export("out.csv", "--table", table)
-        assert {row[column] for row in csv_rows("out.csv")} == {"'" * (name[0] == "=") + name}
+        assert {row[column] for row in csv_rows("out.csv")} == {in_csv}
     export("out.json")
     assert [event["args"]["name"] for event in events("M")] == [name]
 
@@ -307,7 +311,7 @@ def test_only_an_earlier_export_is_replaced(built, capsys, suffix):
     named(built)
     out = Path(f"out{suffix}")
     out.touch()
-    tables = ["regions", "nodes"] * (suffix in (".csv", ".parquet"))
+    tables = ["regions", "nodes"] if suffix in (".csv", ".parquet") else []
     for table in ("samples", *tables, "samples"):
         export(out.name, "--table", table)
     parquet.write_table(pyarrow.table({"moneq": [1]}), "other.parquet")
@@ -325,6 +329,7 @@ def test_only_an_earlier_export_is_replaced(built, capsys, suffix):
         assert (capsys.readouterr().err, out.read_bytes()) == (said, theirs)
 
 
+@pytest.mark.slow
 def test_only_parquet_and_otf2_need_the_extra(built):
     steady(built)
     lacking = "import sys; sys.modules.update(pandas=None, pyarrow=None, otf2=None, _otf2=None)"

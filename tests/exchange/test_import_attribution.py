@@ -1,4 +1,4 @@
-"""A log's joules are charged to regions by the rules of a recorded run."""
+"""A log's joules are attributed to regions by the rules of a recorded run."""
 
 import random
 from pathlib import Path
@@ -33,7 +33,7 @@ from moneq.store.read.arrays import table
 
 INTO = ("--into", "run.h5")
 SECONDS = np.arange(-3.5, 14)
-# The example in docs/numbers.md.
+# The example in docs/reference/numbers.md.
 CALLS = [(0, "solve", 0, 10), (1, "solve", 2, 6), (1, "halo", 3, 4)]
 
 
@@ -63,12 +63,12 @@ def test_an_outside_meter_becomes_the_total_of_a_node_that_has_none():
     assert (run.calls.tolist(), len(run.sensor_regions)) == (source.calls.tolist(), 4)
 
 
-def test_a_node_keeps_its_own_meter_and_the_log_is_charged_beside_it():
+def test_a_node_keeps_its_own_meter_and_the_log_is_attributed_beside_it():
     before = example(steady(METER, 150))
     summary = imported(meter_csv(SECONDS, 200), *INTO)
     assert (summary["energy_j"], summary["regions"]) == (joules(1500), before["regions"])
-    charged = moneq.load("out.h5").sensor_regions
-    assert sorted(charged["energy_j"][charged["sensor"] == 1]) == [joules(100), joules(1400)]
+    attributed = moneq.load("out.h5").sensor_regions
+    assert sorted(attributed["energy_j"][attributed["sensor"] == 1]) == [joules(100), joules(1400)]
     assert imported(smi(40), *INTO)["by_kind_j"] == {"gpu": joules(400), "other": joules(1100)}
 
 
@@ -157,7 +157,7 @@ def test_a_log_goes_to_its_own_node_on_that_nodes_clock():
     assert [node["energy_j"] for node in summary["nodes"]] == [joules(500), joules(500 + 800)]
 
 
-def test_a_logs_own_calls_are_charged_from_the_runs_timelines():
+def test_a_logs_own_calls_get_their_energy_from_the_runs_timelines():
     example(steady(METER, 200))
     kernels = [(1, "kernel", 5, 8), (1, "halo", 0, 1), (0, "kernel", 9, 12)]
     summary = written(planted_log([], kernels, ("other", "other")), "out.h5", "run.h5")
@@ -168,7 +168,7 @@ def test_a_logs_own_calls_are_charged_from_the_runs_timelines():
     assert has(summary, "the run's own calls stand for", "halo")
 
 
-def test_calls_past_the_tag_limit_are_still_charged_and_that_is_said():
+def test_calls_past_the_tag_limit_still_get_energy_and_that_is_said():
     steps = [(0, "step", t, t + 0.25) for t in np.arange(1, 9, 0.5)]
     written(planted_log([steady(PACKAGE, 50)], [*steps, (0, "main", 0, 10)]))
     with h5py.File("run.h5", "r+") as file:
@@ -183,7 +183,7 @@ def test_calls_past_the_tag_limit_are_still_charged_and_that_is_said():
     assert all(abs(run.regions["energy_j"] - [1900, 800]) <= run.regions["uncertainty_j"] + 1e-3)
 
 
-def test_charging_a_log_agrees_with_the_sampler(built):
+def test_attribution_from_a_log_agrees_with_the_sampler(built):
     rng, level = random.Random(1), [0]
     node = simulation.Node(built, [simulation.counter(lambda: level[0])], ranks=3)
     rows, now_ns, open_tags = [], simulation.START_NS, [set(), set()]
@@ -191,7 +191,8 @@ def test_charging_a_log_agrees_with_the_sampler(built):
         level[0] += rng.randrange(10**6)
         node.sample(now_ns)
         rows.append(f"{(now_ns - simulation.START_NS) / 1e9},{level[0]}\n")
-        for after_ns in sorted(rng.sample(range(1, 10 * simulation.MS), 3)) * (len(rows) < 200):
+        offsets_ns = sorted(rng.sample(range(1, 10 * simulation.MS), 3))
+        for after_ns in offsets_ns if len(rows) < 200 else ():
             rank, name = rng.randrange(2), rng.choice("abc")
             node.tag(rank, name, name not in open_tags[rank], now_ns + after_ns)
             open_tags[rank] ^= {name}
@@ -271,6 +272,7 @@ def simulated_error(rng, unit):
     return abs(found.energy_j[0] - watts[is_inside].sum() / ticks), bound_j(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["J", "W"])
 def test_the_truth_is_within_the_uncertainty_about_95_times_in_100(unit):
     rng = np.random.default_rng(0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from export_runs import run_here
 from field import FIELD
 from harness import command, counted, joules, regions, sensors
 from logs import START_UNIX_S, attempt, has, imported, meter_csv, refusal
@@ -36,7 +37,7 @@ def field():
     ],
 )
 def test_published_log_gives_its_stated_result(field, name, rows, energy_j, means):
-    summary = imported(field / name, *["--interval", "50ms"] * name.startswith("dmon"))
+    summary = imported(field / name, *(["--interval", "50ms"] if name.startswith("dmon") else []))
     found = {name.rpartition("/")[2]: sensor for name, sensor in sensors(summary).items()}
     assert summary["energy_j"] == (energy_j and pytest.approx(energy_j, rel=1e-7, abs=0.005))
     assert {sensor["samples"] for sensor in found.values()} == {rows}
@@ -90,7 +91,7 @@ dmon was stopped due to receiving a signal.
 """
 
 
-def test_dmon_goes_by_counters_and_keeps_values_under_their_titles():
+def test_dmon_goes_by_counters_and_keeps_values_under_their_column_names():
     summary = imported(DMON, "--interval", "500ms")
     found = sensors(summary)
     assert (summary["energy_j"], summary["duration_s"]) == (joules(370), 1)
@@ -102,7 +103,9 @@ def test_dmon_goes_by_counters_and_keeps_values_under_their_titles():
 
 def test_dmon_needs_its_interval_and_shows_up_a_wrong_one():
     assert "--interval" in refusal(DMON)
-    assert has(imported(DMON, "--interval", "1s"), "gpu-0/energy gives 300 J", "600 J")
+    rows = "".join(f"GPU 0     300.000      {9000000 + 150000 * row}\n" for row in range(13))
+    summary = imported("#Entity   POWER        TOTEC\n" + rows, "--interval", "1s")
+    assert has(summary, "gpu-0/energy gives 1800 J", "3600 J")
     assert imported(DMON, "--interval", "1s", "--column", "POWER")["energy_j"] == joules(740)
     assert "line 9: the columns change" in refusal(
         DMON.replace("SMACT", "SMOCC", 1), "--interval=1"
@@ -161,7 +164,7 @@ def original(watts, board=4, tags=()):
     return text
 
 
-def test_original_moneq_text_has_its_tags_charged():
+def test_original_moneq_text_has_energy_attributed_to_its_tags():
     tags = [(1, "START=work"), (3, "END=work"), (4, "START=tail"), (4, "END=stray")]
     summary = imported(original([1000, 2000, 2000, 2000, -1, 1000], tags=tags))
     assert (summary["energy_j"], summary["nodes"][0]["name"]) == (joules(8500), "R12-C1-M0-N4")
@@ -219,11 +222,13 @@ def test_a_long_silence_is_bridged_and_reported():
     assert (summary["energy_j"], has(summary, "no reading for 97 s")) == (joules(1010), True)
 
 
-def test_the_file_serves_other_commands_and_never_replaces_one():
+def test_the_file_serves_other_commands_and_never_replaces_one(capsys):
     Path("log.csv").write_text(meter_csv(np.arange(11), 200))
     Path("out.h5").write_text("earlier")
-    assert "2000 J (whole node)" in command("import", "log.csv", "-o", "out.h5").stderr
-    assert "meter/power" in command("report", "out.h5").stdout
+    status, errors = attempt(Path("log.csv"))
+    assert (status, "2000 J (whole node)" in errors) == (0, True)
+    run_here("report", "out.h5")
+    assert "meter/power" in capsys.readouterr().out
     assert Path("out.1.h5").read_text() == "earlier"
     assert "line 2" in refusal("time,power_w\n1,two\n")
     assert sorted(os.listdir()) == ["log.csv", "out.1.h5", "out.h5"]
@@ -245,6 +250,7 @@ def test_a_bad_option_is_bad_usage(option):
     assert (status, option.partition("=")[2] in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_missing_library_gives_the_install_line():
     Path("blind/pyarrow").mkdir(parents=True)
     Path("blind/pyarrow/__init__.py").write_text("raise ModuleNotFoundError(name='pyarrow')")

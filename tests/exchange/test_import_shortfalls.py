@@ -27,7 +27,7 @@ def test_a_node_that_lacks_energy_is_reported(text, energy_j, words):
 
 
 def test_columns_that_change_early_are_refused_and_not_skipped():
-    rows = [f"{START_UNIX_S + s},100{',5' * (s > 4)}" for s in range(10)]
+    rows = [f"{START_UNIX_S + s},100{',5' if s > 4 else ''}" for s in range(10)]
     text = "\n".join(["time,power (W)", *rows[:5], "time,power (W),energy (J)", *rows[5:]])
     assert "the columns change here" in refusal(text)
 
@@ -39,7 +39,7 @@ def test_a_point_that_may_group_thousands_is_asked_about_between_tabs():
     assert imported(text, "--decimal", "comma")["energy_j"] == joules(2000)
 
 
-def test_nodes_that_end_a_sample_apart_are_not():
+def test_nodes_that_end_a_sample_apart_get_no_warning():
     assert imported(ldms(a=10, b=9))["warnings"] == []
 
 

@@ -35,7 +35,7 @@ def spelt(rng):
 
     def line(*cells):
         cells = [f'"{c}"' if is_quoted or separator in c else c for c in cells]
-        return (separator + " " * (rng.random() < 0.2)).join(cells) + closing
+        return (f"{separator} " if rng.random() < 0.2 else separator).join(cells) + closing
 
     def when(time_s):
         return stamp(time_s, form) if form in STAMPS else str((START_UNIX_S + time_s) * form)
@@ -54,8 +54,9 @@ def spelt(rng):
     return text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
 
 
-def test_any_spelling_gives_the_same_run():
-    for seed in range(120):
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 120), marks=pytest.mark.slow)])
+def test_any_spelling_gives_the_same_run(seeds):
+    for seed in seeds:
         text = spelt(random.Random(seed))
         status, errors = attempt(text, "--timezone", "UTC")
         assert status == 0, (text, errors)
@@ -64,9 +65,10 @@ def test_any_spelling_gives_the_same_run():
         assert run.node_sensors["mean"][1:].tolist() == [21], text
 
 
-def test_a_damaged_log_is_read_or_refused_and_never_crashes():
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 250), marks=pytest.mark.slow)])
+def test_a_damaged_log_is_read_or_refused_and_never_crashes(seeds):
     statuses = set()
-    for seed in range(250):
+    for seed in seeds:
         rng = random.Random(seed)
         text = bytearray(spelt(rng))
         for _ in range(rng.randint(1, 6)):
@@ -158,6 +160,7 @@ def test_an_ambiguous_log_names_the_option_that_settles_it(text, words, options,
         ("t_s,volts\n0,1\n", "no column is of power"),
         ("t_s,W\n0,N/A\n1,N/A\n", "every value in the log is blank"),
         ("# gpu pwr gtemp\n# Idx W C\n0 50 30\n1 60 30\n", "nvidia-smi dmon"),
+        ('DCGM_FI_DEV_POWER_USAGE{gpu="0"} 50\n', "dcgm-exporter"),
         ("t_s,W\n", "no samples"),
         ("\n\n", "is empty"),
         pytest.param(gzip.compress(b"t_s,W\n0,1\n"), "is not text", id="packed"),

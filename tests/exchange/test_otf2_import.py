@@ -7,31 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from export_runs import (
-    NAMES,
-    Clock,
-    calls,
-    export,
-    job,
-    named,
-    recorded,
-    rename_host,
-    rough,
-    run_here,
-    steady,
-    steady_node,
-)
-from harness import counted, joules, measuring, regions, report, sensors
-
-from moneq.accounting.sensor import Sensor
+from export_runs import calls, job, run_here, steady_node
+from harness import counted, joules, regions, report, sensors
 
 otf2 = pytest.importorskip("otf2")
 
 from otf2_traces import TICKS_PER_MS, trace  # noqa: E402
 
 
-def imported(*words, log="traces.otf2"):
-    run_here("import", log, "-o", "back.h5", *words)
+def imported(*words):
+    run_here("import", "traces.otf2", "-o", "back.h5", *words)
     return report("back.h5")
 
 
@@ -46,82 +31,6 @@ def refused(capfd, *words):
 def step_j(ms):
     """100 W, and from half-time 300 W: 200 J in the second."""
     return (ms + 2 * max(ms - 500, 0)) / 10
-
-
-def test_an_export_comes_back_with_the_same_joules_everywhere(built):
-    steady(built)
-    export("out.otf2")
-    back = imported(log="out.otf2")
-    assert back["by_kind_j"] == joules({"cpu": 300, "gpu": 100})
-    assert regions(back) == joules({"solve": 100, "halo": 15, "write": 100})
-    assert regions(back, "self_j") == joules(regions(report(), "self_j"))
-    assert [node["name"] for node in back["nodes"]] == ["n0", "n1"]
-    assert counted(sensors(back)) == ["meter/gpu", "meter/package"]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_an_export_comes_back_through_gaps_merging_and_thinning(built, seed):
-    run = rough(built, seed)
-    export("out.otf2")
-    assert imported(log="out.otf2")["energy_j"] == joules(run.energy_j)
-
-
-def gauges(built, *described):
-    """Each is a name, a kind, watts, a device and what it is part of. They run for 1 s."""
-    found = [
-        Sensor(name, kind, "W", lambda watts=watts: watts, device=device, part_of=whole)
-        for name, kind, watts, device, whole in described
-    ]
-    return recorded(built, found, Clock(), range(0, 1001, 100), calls(("solve", 0, 500)))
-
-
-def test_an_exported_meter_comes_back_with_its_split_by_kind(built):
-    meters = [("card", "node", 500, "node", ""), ("second", "node", 510, "node", "")]
-    parts = [("package", "cpu", 100, "package", "node"), ("cores", "cpu", 60, "cores", "package")]
-    job([gauges(built, *meters, *parts, ("gpu", "gpu", 250, "gpu-0", "node"))])
-    export("out.otf2")
-    back = imported(log="out.otf2")
-    assert back["by_kind_j"] == joules({"cpu": 100, "gpu": 250, "other": 150})
-    assert counted(sensors(back)) == ["meter/card"]
-
-
-def test_exported_modules_come_back_whole(built):
-    modules = [(f"module-{n}", "other", 400, f"module-{n}", "node") for n in range(2)]
-    run = job([gauges(built, *modules, ("gpu", "gpu", 250, "gpu-0", "module-0"))])
-    export("out.otf2")
-    back = imported(log="out.otf2")
-    assert (run.energy_j, back["energy_j"]) == joules((800, 800))
-    assert regions(back) == joules({"solve": 400})
-    assert any("counted as gpu, with all that it holds" in text for text in back["warnings"])
-
-
-def test_an_export_with_a_lost_node_comes_back_with_its_warning(built):
-    run = job([steady_node(built), None])
-    export("out.otf2")
-    back = imported(log="out.otf2")
-    assert back["energy_j"] == joules(200)
-    assert (run.warnings[0] in back["warnings"], back["complete"]) == (True, False)
-
-
-def test_an_export_brings_back_its_names_and_its_warnings(built):
-    named(built)
-    rename_host(host := '=a, "b"\n')
-    export("out.otf2")
-    back = imported(log="out.otf2")
-    assert (sorted(regions(back)), back["nodes"][0]["name"]) == (sorted(NAMES), host)
-    spans = [("step", ms, ms + 5) for ms in range(0, 1000, 10)]
-    job([steady_node(built, calls(*spans))], timeline_limit=2000)
-    export("out.otf2")
-    assert "of the run's 100 calls" in imported(log="out.otf2")["warnings"][0]
-
-
-def test_an_exported_estimate_never_comes_back_as_a_measurement():
-    with measuring(output="run.h5", backends="estimate") as summary:
-        sum(range(10**6))
-    export("out.otf2")
-    back = imported(log="out.otf2")
-    assert (back["energy_j"], back["estimated"]) == (joules(summary["energy_j"]), True)
-    assert any("no power was measured" in warning for warning in back["warnings"])
 
 
 def step_w(ms):
@@ -234,7 +143,7 @@ def write_kernels(written):
     written.calls(stream, ("gemm", 400, 600), ("gemm", 800, 900))
 
 
-def test_kernels_are_charged_to_the_rank_that_launched_them():
+def test_kernels_are_attributed_to_the_rank_that_launched_them():
     with trace() as written:
         write_kernels(written)
         written.metric("ID0::Energy Count", "J", step_j)
@@ -245,7 +154,7 @@ def test_kernels_are_charged_to_the_rank_that_launched_them():
 
 
 @pytest.mark.parametrize("clock", ["dated", "unix ticks", "undated"])
-def test_a_trace_with_no_power_is_charged_from_a_run(built, capfd, clock):
+def test_a_trace_with_no_power_gets_its_energy_from_a_run(built, capfd, clock):
     h5py, start_s = pytest.importorskip("h5py"), 1_700_000_000
     job([steady_node(built)])
     with h5py.File("run.h5", "r+") as file:
@@ -255,12 +164,12 @@ def test_a_trace_with_no_power_is_charged_from_a_run(built, capfd, clock):
         write_kernels(written)
     if clock == "undated":
         assert "--offset" in refused(capfd, "--into", "run.h5")
-    back = imported("--into", "run.h5", *["--offset", "100ms"] * (clock == "undated"))
+    back = imported("--into", "run.h5", *(["--offset", "100ms"] if clock == "undated" else []))
     assert back["energy_j"] == joules(200)
     assert regions(back) == joules({"main": 185, "gemm": 75})
 
 
-def test_a_traces_meter_is_charged_to_a_runs_regions(built):
+def test_a_traces_meter_is_attributed_to_a_runs_regions(built):
     job([steady_node(built, calls(("solve", 0, 600)))])
     with trace(date_s=0) as written:
         written.metric("pm/energy", "J", lambda ms: 2 * step_j(ms), "ABSOLUTE_LAST")

@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 import h5py
+import pytest
 from simulation import MS, START_NS, Node, counter, described, write
 
 from moneq.accounting.sensor import Sensor
@@ -17,8 +18,13 @@ class Clock:
     now_ms = 0
 
 
+def seeds(count):
+    """Seeds for `parametrize`, of which only the first is in `make test`."""
+    return [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, count))]
+
+
 def run_here(*words, status=0):
-    """A command in this process, which saves loading the libraries each time."""
+    """Runs a command in this process, which saves loading the libraries each time."""
     with mock.patch.object(sys, "argv", ["moneq", *words]):
         try:
             assert main() == status
@@ -31,18 +37,21 @@ def export(*words, status=0):
 
 
 def recorded(built, sensors, clock, times_ms, tags=(), **sizes):
-    """`tags` are of (millisecond, rank, name, is_start)."""
+    """Samples a node at `times_ms`. Each of `tags` is a millisecond, rank, name and is_start."""
     node = Node(built, sensors, **sizes)
     steps = [*((ms, 0, tag) for ms, *tag in tags), *((ms, 1, None) for ms in times_ms)]
     for clock.now_ms, _, tag in sorted(steps, key=lambda step: step[:2]):
         now_ns = START_NS + round(clock.now_ms * MS)
-        node.tag(*tag, now_ns) if tag else node.sample(now_ns)
+        if tag:
+            node.tag(*tag, now_ns)
+        else:
+            node.sample(now_ns)
     node.spool.end_ns = now_ns
     return node
 
 
 def calls(*spans, rank=0):
-    """Tags, from each call's name, start and end."""
+    """Returns tags, from each call's name, start and end."""
     return [tag for name, a, b in spans for tag in ((a, rank, name, True), (b, rank, name, False))]
 
 
@@ -66,7 +75,7 @@ def steady_node(built, tags=(), ranks=1):
 
 
 def job(nodes, ranks=1, **settings):
-    """None stands for a node that was lost."""
+    """Writes run.h5 from these nodes. None stands for a node that was lost."""
     run = described(len(nodes), len(nodes) * ranks, **settings)
     bundles = [node.bundle(run, number) if node else b"" for number, node in enumerate(nodes)]
     return write(bundles)
@@ -83,7 +92,7 @@ def steady(built):
 
 
 def named(built):
-    """A call of 0.1 s for each of NAMES."""
+    """Writes a run with a call of 0.1 s for each of NAMES."""
     spans = [(name, 100 * place, 100 * place + 100) for place, name in enumerate(NAMES)]
     return job([steady_node(built, calls(*spans))])
 
@@ -114,8 +123,7 @@ def rough(built, seed):
         return None if chance.random() < failing else chance.randrange(30_000, 300_000)
 
     sensors = [counter(package_uj), Sensor("gpu", "gpu", "W", gpu_mw, 1e-3, device="gpu-0")]
-    times_ms = [
-        10 * tick + chance.uniform(0, 4) * bool(tick) for tick in range(chance.randrange(20, 400))
-    ]
+    times_ms = [10 * tick + chance.uniform(0, 4) for tick in range(chance.randrange(20, 400))]
+    times_ms[0] = 0
     node = recorded(built, sensors, clock, times_ms, memory=chance.choice([2**24, 2**11]))
     return job([node], timeline_limit=chance.choice([2**30, 2**30, 600, 1]))

@@ -22,7 +22,7 @@ PACKAGE = Sensor("package-0", "cpu", "J", device="package-0", part_of="node")
 
 
 def attempt(text, *options, name="log.csv"):
-    """The exit status and standard error. `text` is the log, or its path."""
+    """Imports a log, given as text or a path, and returns the exit status and standard error."""
     if not isinstance(text, Path):
         Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
     words = ["moneq", "import", str(text) if isinstance(text, Path) else name, "-o", "out.h5"]

@@ -1,50 +1,54 @@
 """Writes a run in the format that the output's suffix names."""
 
-import math
-from collections.abc import Iterable
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
 
+from moneq.common.errors import Error
 from moneq.exchange.exporters import moneq_text, perfetto, tables
-from moneq.exchange.exporters.guard import replacing_export
+from moneq.exchange.exporters.summary import summarise
 from moneq.exchange.exporters.trace import Trace
+from moneq.store.publish import replacing
 from moneq.store.read.run import Run
 from moneq.store.read.series import Node
 from moneq.store.read.tables import sample_batches, whole
-from moneq.store.summary import headline
 
 
 def export_table(run: Run, nodes: Iterable[Node], table: str, path: str, suffix: str) -> None:
+    """Writes one of the run's tables as CSV or Parquet."""
     batches = sample_batches(nodes) if table == "samples" else [whole(run, table)]
-    with replacing_export(path) as draft:
-        if suffix == ".csv":
+    if suffix == ".csv":
+        with _replacing_export(path, tables.is_csv_export) as draft:
             tables.write_csv(draft, batches)
-        else:
-            tables.write_parquet(draft, batches, _summary(run, []))
+    else:
+        with _replacing_export(path, tables.is_parquet_export) as draft:
+            tables.write_parquet(draft, batches, summarise(run))
 
 
 def export_trace(run: Run, nodes: Iterable[Node], path: str, suffix: str) -> list[str]:
-    """Returns warnings of what the trace lacks."""
+    """Writes the run's calls and sensors, and returns warnings of what the trace lacks."""
     trace = Trace(run)
-    summary = _summary(run, trace.warnings)
     if suffix == ".otf2":
         from moneq.exchange.exporters import otf2_archive
 
-        otf2_archive.write(path, run, nodes, trace, summary)
+        otf2_archive.write(path, run, nodes, trace)
     elif suffix == ".json":
-        with replacing_export(path) as draft:
-            perfetto.write(draft, run, nodes, trace, summary)
+        with _replacing_export(path, perfetto.is_export) as draft:
+            perfetto.write(draft, run, nodes, trace)
     else:
-        with replacing_export(path) as draft:
+        with _replacing_export(path, moneq_text.is_export) as draft:
             return trace.warnings + moneq_text.write(draft, run, nodes, trace)
     return trace.warnings
 
 
-def _summary(run: Run, warnings: list[str]) -> dict[str, Any]:
-    """Its keys are public. Most are those of the JSON report."""
-    figures = {key: getattr(run, key) for key in ("start_unix_s", "duration_s", "energy_j")}
-    return {
-        "headline": headline(run),
-        **{key: getattr(run, key) for key in ("command", "complete", "estimated", "missing")},
-        **{key: None if math.isnan(value) else value for key, value in figures.items()},
-        "warnings": warnings + run.warnings,
-    }
+@contextmanager
+def _replacing_export(path: str, is_export: Callable[[BinaryIO], bool]) -> Iterator[str]:
+    """Yields a draft that replaces an earlier export, but no other file, such as a meter's log."""
+    with replacing(path) as draft:
+        if os.path.exists(path) and os.path.getsize(path):  # `mktemp` leaves an empty file.
+            with open(path, "rb") as file:
+                if not is_export(file):
+                    problem = f"{path} is not an earlier export, so it is kept."
+                    raise Error(f"{problem} Give another name.")
+        yield draft

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from heapq import merge
+from typing import BinaryIO
 
 import numpy as np
 
@@ -23,6 +24,7 @@ _DOMAIN_OF_KIND = {"cpu": "chip-core", "memory": "dram", "gpu": "pci-express"}
 _MARKERS = {True: "---MonEQ_START_POWER_TAG={}\n", False: "---MonEQ_END_POWER_TAG={}\n"}
 _FAILED_WATTS = -1.0
 _ESTIMATED = "estimated"  # The format has no place for a remark but a tag.
+_HEAD_BYTES = 2**20  # The text may open with many tags.
 _FIRST_ROW = re.compile(rf"(?:---MonEQ_.*\n)*[-\d: ]+,-?\d+,(\d+),(\d+)\.(\d{{6}}){_PLACE},")
 _PARTIAL = "MonEQ's text cannot say what its total leaves out. Readers take it for whole nodes."
 _SUMMED = "MonEQ's text has the sum of all nodes. Use another format to tell them apart."
@@ -30,7 +32,7 @@ _ONE_RANK = "MonEQ's text has the tags of one rank. Use .otf2 or .json for them 
 
 
 def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> list[str]:
-    """Returns warnings of what the text lacks."""
+    """Writes the text, and returns warnings of what it lacks."""
     times_us = _times_us(run, trace)
     watts = np.zeros((1 + len(DOMAINS), len(times_us)))
     tracks: list[Track] = []
@@ -43,9 +45,11 @@ def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> list[str]
     rows = enumerate(_rows(times_us, watts, origin_unix_s))
     tags = _tags(run, [track for track in tracks if track.rank == tracks[0].rank], times_us)
     with open(path, "w", encoding="utf-8") as file:
-        file.write(_MARKERS[True].format(_ESTIMATED) * run.estimated)
+        if run.estimated:
+            file.write(_MARKERS[True].format(_ESTIMATED))
         file.writelines(line for _, line in merge(tags, rows, key=lambda placed: placed[0]))
-        file.write(_MARKERS[False].format(_ESTIMATED) * run.estimated)
+        if run.estimated:
+            file.write(_MARKERS[False].format(_ESTIMATED))
     tagging_ranks = int(run.nodes["tagging_ranks"].sum())
     kinds = run.sensors["kind"][run.node_sensors["sensor"][run.node_sensors["counted"]]]
     is_whole = run.complete and not run.missing and (run.estimated or all(kinds == NODE))
@@ -53,14 +57,14 @@ def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> list[str]
     return [warning for warning, holds in lacks.items() if holds]
 
 
-def is_export(head: str) -> bool:
-    """The original's ticks count from boot, and an export's from the start of the run."""
-    row = _FIRST_ROW.match(head)
+def is_export(file: BinaryIO) -> bool:
+    """Tells an export by its ticks, which count from the run's start and not from boot."""
+    row = _FIRST_ROW.match(file.read(_HEAD_BYTES).decode(errors="replace"))
     return row is not None and int(row[1]) == int(row[2] + row[3]) * _TICKS_PER_US
 
 
 def _times_us(run: Run, trace: Trace) -> Floats:
-    """Those of the counted sensor with the most rows, stretched to cover the others."""
+    """Returns the times of the counted sensor with most rows, stretched to cover the others."""
     counted = set(run.node_sensors[run.node_sensors["counted"]][["node", "sensor"]].tolist())
     finest, edges = np.empty(0), []
     for stream in samples(run):
@@ -73,7 +77,7 @@ def _times_us(run: Run, trace: Trace) -> Floats:
 
 
 def _columns(node: Node) -> Iterator[list[Series]]:
-    """The sensors of the node's total, and then of each of EMON's domains."""
+    """Yields the sensors of the node's total, and then those of each of EMON's domains."""
     counted = [series for series in node.series if series.counted]
     yield counted
     for domain in DOMAINS:
@@ -82,7 +86,7 @@ def _columns(node: Node) -> Iterator[list[Series]]:
 
 
 def _watts(series: Series, times_us: Floats, trace: Trace, is_alone: bool) -> Floats:
-    """Readings at these times, whose trapezoids hold the sensor's joules."""
+    """Returns readings at these times, whose trapezoids hold the sensor's joules."""
     line = series.timeline
     own_us = np.rint(trace.ns(line.time_s) / 1e3)
     rows, joules = series.joules_so_far()
@@ -106,7 +110,7 @@ def _rows(times_us: Floats, watts: Floats, origin_unix_s: float) -> Iterator[str
 
 
 def _tags(run: Run, tracks: list[Track], times_us: Floats) -> Iterator[tuple[int, str]]:
-    """Each with the row that it goes before."""
+    """Yields each marker with the number of the row that it goes before."""
     names = [printable(name) for name in run.regions["name"]]
     names = [f"{name} (region)" if name.strip() == _ESTIMATED else name for name in names]
     edges = merge(*(track.edges() for track in tracks), key=lambda edge: edge[0])

@@ -3,30 +3,33 @@
 import json
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
+from moneq.exchange.exporters.summary import summarise
 from moneq.exchange.exporters.trace import Trace
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run
 from moneq.store.read.series import Node, Series
 
+_OPENING = b'{"otherData":{"headline":'
 
-def write(
-    path: str, run: Run, nodes: Iterable[Node], trace: Trace, summary: dict[str, Any]
-) -> None:
+
+def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> None:
+    summary = summarise(run, trace.warnings)
     regions = [json.dumps(name) for name in run.regions["name"]]
     # Perfetto takes a thread with a process's id for its main one.
     tids = count(len(run.nodes) + 1)
     with open(path, "w", encoding="ascii") as file:
-        file.write(f'{{"otherData":{json.dumps(summary)},\n"traceEvents":[\n')
+        file.write(f'{{"otherData":{json.dumps(summary._asdict())},\n"traceEvents":[\n')
         # The viewer does not show `otherData`.
-        file.write(_event("i", summary["headline"], 0, ts=0, s="g", args=summary))
+        file.write(_event("i", summary.headline, 0, ts=0, s="g", args=summary._asdict()))
         for node in nodes:
             pid, row = node.number + 1, run.nodes[node.number]
-            title = node.name + " (estimated)" * bool(row["estimated"])
-            title += " (incomplete)" * (not row["complete"])
+            title = f"{node.name} (estimated)" if row["estimated"] else node.name
+            if not row["complete"]:
+                title += " (incomplete)"
             file.write(",\n" + _event("M", "process_name", pid, args={"name": title}))
             for series in node.series:
                 file.writelines(f",\n{event}" for event in _counters(series, pid, trace))
@@ -41,8 +44,8 @@ def write(
         file.write("\n]}\n")
 
 
-def is_export(head: str) -> bool:
-    return head.startswith('{"otherData":{"headline":')
+def is_export(file: BinaryIO) -> bool:
+    return file.read(len(_OPENING)) == _OPENING
 
 
 def _event(phase: str, name: str, pid: int, **more: Any) -> str:
@@ -50,12 +53,12 @@ def _event(phase: str, name: str, pid: int, **more: Any) -> str:
 
 
 def _counters(series: Series, pid: int, trace: Trace) -> Iterator[str]:
-    """A counter keeps its value until its next, so a row's mean goes at the row's start."""
+    """Yields a sensor's events. A value holds until the next, so a row's mean goes at its start."""
     line = series.timeline
     marks = [mark for mark in ("counted", "estimated") if getattr(series, mark)]
-    name = series.name + f" ({', '.join(marks)})" * bool(marks)
+    name = f"{series.name} ({', '.join(marks)})" if marks else series.name
     rows, joules = series.joules_so_far()
-    tracks: dict[str, NDArray[np.float64]] = {}
+    tracks: dict[str, Floats] = {}
     if len(rows):
         tracks = {"W": np.diff(joules) / np.maximum(np.diff(line.time_s[rows]), 1e-9), "J": joules}
     elif line.unit != "J" and len(rows := np.flatnonzero(np.isfinite(line.value))):

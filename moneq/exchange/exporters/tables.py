@@ -2,16 +2,24 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterable
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moneq.common.extras import needed_for
+from moneq.exchange.exporters.summary import ExportSummary
 from moneq.store.read.tables import Columns
+
+_CSV_HEADER = re.compile(
+    rb"(node,backend,sensor,kind,unit,counted,estimated|name,calls,time_s,energy_j,self_j"
+    rb"|name,complete,estimated,tagging_ranks)[\w,]*\r\n"
+)
+_MAX_HEADER_BYTES = 2**12
 
 
 def write_csv(path: str, batches: Iterable[Columns]) -> None:
@@ -23,19 +31,29 @@ def write_csv(path: str, batches: Iterable[Columns]) -> None:
             writer.writerows(zip(*map(_cells, batch.values()), strict=True))
 
 
-def write_parquet(path: str, batches: Iterable[Columns], summary: dict[str, Any]) -> None:
+def is_csv_export(file: BinaryIO) -> bool:
+    return bool(_CSV_HEADER.match(file.read(_MAX_HEADER_BYTES)))
+
+
+def is_parquet_export(file: BinaryIO) -> bool:
+    with needed_for("export to Parquet"):
+        import pyarrow.parquet as pq
+    try:
+        return b"moneq" in (pq.read_metadata(file).metadata or {})
+    except (ValueError, OSError):  # It is no Parquet.
+        return False
+
+
+def write_parquet(path: str, batches: Iterable[Columns], summary: ExportSummary) -> None:
     with needed_for("export to Parquet"):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
     rest = iter(batches)
     first = next(rest)
-    types = {
-        name: pa.string() if values.dtype == object else pa.from_numpy_dtype(values.dtype)
-        for name, values in first.items()
-    }
-    schema = pa.schema(types, {"moneq": json.dumps(summary)})
     labels = [name for name, values in first.items() if values.dtype == object]
+    types = {n: pa.string() if n in labels else pa.from_numpy_dtype(first[n].dtype) for n in first}
+    schema = pa.schema(types, {"moneq": json.dumps(summary._asdict())})
     with open(path, "wb") as file, pq.ParquetWriter(file, schema, use_dictionary=labels) as writer:
         for batch in chain([first], rest):
             # NaN becomes null, which a sum skips in every tool.
@@ -54,6 +72,7 @@ def _cells(values: NDArray[Any]) -> Iterable[Any]:
 
 @cache
 def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula, however it is quoted."""
-    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(tuple("=+-@"))
-    return "'" * is_formula + text.replace("\0", "\\x00")
+    """Marks a cell that starts like a formula, which a spreadsheet would run however quoted."""
+    if text.startswith(("\t", "\r")) or text.lstrip().startswith(tuple("=+-@")):
+        text = f"'{text}"
+    return text.replace("\0", "\\x00")

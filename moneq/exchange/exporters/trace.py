@@ -1,11 +1,11 @@
 """Single calls for trace viewers, which need those on one track to nest."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from moneq.store.read.arrays import Floats, Integers, Table
 from moneq.store.read.calls import call_slabs, read_calls
 from moneq.store.read.run import Run
 from moneq.store.read.samples import samples
@@ -13,7 +13,7 @@ from moneq.store.read.samples import samples
 _SLAB_CALLS = 2**16
 
 
-class Call(NamedTuple):
+class TrackCall(NamedTuple):
     region: int
     start_ns: int
     end_ns: int
@@ -25,15 +25,16 @@ class Track(NamedTuple):
     rank: int
     thread: int
     layer: int  # Above 0 for calls that overlap others of their thread without nesting.
-    calls: list[Call]
+    calls: list[TrackCall]
 
     @property
     def name(self) -> str:
-        return f"thread {self.thread}" + f", overlapping {self.layer}" * bool(self.layer)
+        name = f"thread {self.thread}"
+        return f"{name}, overlapping {self.layer}" if self.layer else name
 
     def edges(self) -> Iterator[tuple[int, bool, int]]:
-        """Each start and end in time order: when, whether it is a start, and the region."""
-        inside: list[Call] = []
+        """Yields each start and end in time order: when, whether it is a start, and the region."""
+        inside: list[TrackCall] = []
         for call in self.calls:
             yield from ((done.end_ns, False, done.region) for done in _leave(inside, call))
             inside.append(call)
@@ -48,7 +49,7 @@ class Trace:
         self._run, self._slab_start, self._slab = run, 0, read_calls(run, 0, 0)
         placed = run.rank_nodes[np.argsort(run.rank_nodes["rank"], kind="stable")]
         self._ranks, self._rank_nodes = placed["rank"], placed["node"]
-        self._spans: dict[int, tuple[int, int]] = {}
+        self._spans: dict[int, tuple[int, int]] = {}  # By node: its first and end row of `calls`.
         edges_s = [0.0]
         for stream in samples(run):
             edges_s += [*stream.time_s[:1], *stream.time_s[-1:]]
@@ -63,17 +64,19 @@ class Trace:
             logged += len(calls)
         self.origin_s = float(min(edges_s))
         self.length_ns = int(self.ns(np.array(edges_s)).max())
-        made = sum(run.regions["calls"].tolist())
-        self.warnings = [
-            f"the trace has only {logged:,} of the run's {made:,} calls. Raise MONEQ_TAG_LIMIT "
-            "or MONEQ_TIMELINE_LIMIT to keep more."
-        ] * (logged < made)
+        self.warnings: list[str] = []
+        if logged < (made := sum(run.regions["calls"].tolist())):
+            self.warnings.append(
+                f"the trace has only {logged:,} of the run's {made:,} calls. Raise MONEQ_TAG_LIMIT "
+                "or MONEQ_TIMELINE_LIMIT to keep more."
+            )
 
-    def ns(self, time_s: NDArray[np.float64]) -> NDArray[np.int64]:
+    def ns(self, time_s: Floats) -> Integers:
+        """Converts the run's times to the trace's."""
         return np.rint((time_s - self.origin_s) * 1e9).astype(np.int64)
 
     def tracks(self, node: int) -> Iterator[Track]:
-        """By rank and thread."""
+        """Yields a node's tracks, by rank and thread."""
         first, end = self._spans.get(node, (self._slab_start,) * 2)
         if not self._slab_start <= first <= end <= self._slab_start + len(self._slab):
             self._slab_start = first
@@ -81,38 +84,38 @@ class Trace:
         calls = self._slab[first - self._slab_start : end - self._slab_start]
         # Calls are logged as they end, so of two that span the same time the later is the outer.
         calls = calls[self._nodes_of(calls) == node][::-1]
-        calls = calls[
-            np.lexsort((-calls["end_s"], calls["start_s"], calls["thread"], calls["rank"]))
-        ]
+        order = np.lexsort((-calls["end_s"], calls["start_s"], calls["thread"], calls["rank"]))
+        calls = calls[order]
         edges = np.flatnonzero(np.diff(calls["rank"]) | np.diff(calls["thread"])) + 1
         for own in np.split(calls, edges) if len(calls) else ():
             start_ns = self.ns(own["start_s"])
             end_ns = np.maximum(self.ns(own["end_s"]), start_ns)
-            ordered = map(Call, own["region"].tolist(), start_ns.tolist(), end_ns.tolist())
+            ordered = map(TrackCall, own["region"].tolist(), start_ns.tolist(), end_ns.tolist())
             for layer, nested in enumerate(_layers(ordered)):
                 yield Track(int(own["rank"][0]), int(own["thread"][0]), layer, nested)
 
-    def _nodes_of(self, calls: NDArray[np.void]) -> NDArray[Any]:
+    def _nodes_of(self, calls: Table) -> Integers:
         places = np.searchsorted(self._ranks, calls["rank"])
         return self._rank_nodes[np.minimum(places, len(self._ranks) - 1)]
 
 
-def _layers(calls: Iterator[Call]) -> list[list[Call]]:
+def _layers(calls: Iterator[TrackCall]) -> list[list[TrackCall]]:
     """Puts each call in the first layer where it nests."""
-    layers: list[tuple[list[Call], list[Call]]] = []
+    layers: list[tuple[list[TrackCall], list[TrackCall]]] = []  # All its calls, and the open ones.
     for call in calls:
         for members, inside in layers:  # noqa: B007
             _leave(inside, call)
             if not inside or call.end_ns <= inside[-1].end_ns:
                 break
         else:
-            layers.append((members := [], inside := []))
+            members, inside = [], []
+            layers.append((members, inside))
         members.append(call)
         inside.append(call)
     return [members for members, _ in layers]
 
 
-def _leave(inside: list[Call], following: Call) -> list[Call]:
+def _leave(inside: list[TrackCall], following: TrackCall) -> list[TrackCall]:
     """Takes those calls off the stack that are over when the following one starts."""
     over = []
     while inside and inside[-1].end_ns <= following.start_ns:

@@ -1,8 +1,7 @@
 """What every reader of another tool's log gives. It knows nothing of moneq's own files.
 
-A reader is a function `read(path: str, options: Options) -> Log`. For a path that ends in
-`.otf2`, `moneq import` calls that of formats/otf2/reader.py. Bad input raises `moneq.Error`,
-there or from `Log.chunks`.
+A reader takes a file and `Options`, and returns a `Log`. Those of text are in formats/registry.py.
+Bad input raises `moneq.Error`, from the reader or from `Log.chunks`.
 """
 
 import math
@@ -58,7 +57,7 @@ class Calls(NamedTuple):
 
 @dataclass
 class Log:
-    """`chunks` can be gone through once, and may fill in the other fields on the way.
+    """A log being read. `chunks` can be gone through once, and fills in other fields on the way.
 
     Whatever a chunk refers to is there before that chunk is yielded, and lists only grow.
     """

@@ -1,72 +1,254 @@
-"""Chooses the columns of a table that a fit or a prediction takes."""
+"""A table of counters with measured power or time, as people save it, for a fit or a prediction."""
+
+import os
+import re
+import unicodedata
 
 import numpy as np
 
-from moneq.analysis.model import dataset
-from moneq.analysis.model import names as names
-from moneq.analysis.model.dataset import Observations, Request, refusal
+from moneq.analysis.model import dataset, names
+from moneq.analysis.model.dataset import MOST_ROWS, Names, Observations, Request, refusal
 from moneq.analysis.model.prediction import Trials
+from moneq.common.errors import Error
+from moneq.common.extras import needed_for
 from moneq.common.model_file import INTERCEPT
-from moneq.exchange.importers.model_columns import Table
+from moneq.common.text import plural, printable, some_of
+from moneq.exchange.importers.text.units import UNITS, Unit, split_unit, unit_named
+from moneq.store.read.arrays import Floats
+
+with needed_for("reading a table"):
+    import pyarrow.compute as pc
+
+    from moneq.exchange.importers.text.csv_table import CsvTable
+    from moneq.exchange.importers.text.lines import Lines, Rows, distinct, matching, open_text
+    from moneq.exchange.importers.text.numbers import NumberParser, unit_in
+
+_MAX_BYTES, _MAX_COLUMNS = 2**28, 1024
+_NUMBER = r"^[-+\x{2212}]?[.,]?\d[\d.,' \x{a0}\x{202f}\x{2019}\x{fffd}]*([eE][-+]?\d+)? ?\PN{0,5}$"
+_BLANK = r"^(?i:[#\[]?n/?a\]?|nan|null|none|\?|-*)$"
+_SUMMARY = r"^(?i:(grand |sub)?totals?|sum|summe|mean|average|avg|mittelwert):?$"
+_NO_VALUE = r"<not (counted|supported)>|#DIV/0!"  # From `perf stat` and spreadsheets.
+_MIN_NUMERIC_SHARE = 0.5  # A column with a few slips is still numeric, and those are reported.
+_REMEDY = "Give runs, or a table with titles and rows of numbers."
+_ELECTRICAL = ("W", "J", "V", "A")
+# By unit: the words of such a column, and those of another quantity in that unit.
+_MEANINGS = {"W": (names.POWER, names.NOT_DRAW), "Hz": (names.FREQUENCY, names.OTHER_CLOCK)}
 
 
 def observations(path: str, request: Request, decimal: str | None = None) -> Observations:
-    table = Table(path, decimal)
+    """Returns the target and the inputs of a fit, from the columns that the request chooses."""
+    table = _ModelTable(path, decimal)
     is_power = request.target == "power"
     target = table.power(request.power) if is_power else table.duration()
     group = request.group and table.named(request.group)
     named = list(dict.fromkeys(map(table.named, request.counters or ())))
     frequency = request.frequency and table.named(request.frequency)
-    for title in filter(None, [*named, frequency]):
-        if table.is_electrical(title) or (is_power and title == target):
-            raise dataset.not_an_input(title)
-        if title == target:
-            raise refusal(f'"{title}" is what is fitted. Take it out of --counters.')
+    for column in filter(None, [*named, frequency]):
+        if table.is_electrical(column) or (is_power and column == target):
+            raise dataset.not_an_input(column)
+        if column == target:
+            raise refusal(f'"{column}" is what is fitted. Take it out of --counters.')
     among = table.numeric if request.seeks_frequency else named
     frequency = frequency or table.frequency(among, is_needed=not request.is_linear)
     ranks = None if is_power else table.ranks(among)
     if request.counters is None:
-        barred = [names.NO_COUNTER, names.DURATION, *([] if is_power else [names.CLOCKWORK])]
+        barred = [names.NO_COUNTER, names.DURATION]
+        if not is_power:
+            barred.append(names.CLOCKWORK)
         named = [
-            title
-            for title in table.numeric
-            if title not in (target, group) and not table.is_electrical(title)
-            if not any(names.says(title, bar) for bar in barred)
+            column
+            for column in table.numeric
+            if column not in (target, group) and not table.is_electrical(column)
+            if not any(names.says(column, bar) for bar in barred)
         ]
     dataset.limit_counters(len(set(named) - {frequency, ranks}))
     inputs = list(dict.fromkeys(filter(None, [frequency, ranks, *named])))
     if INTERCEPT in inputs:
         raise refusal(f'the model has an "{INTERCEPT}" of its own. Remove or rename that column.')
-    columns, groups = table.read([target, *inputs], group)
+    values, groups = table.read([target, *inputs], group)
+    unused = [column for column in table.numeric if column not in (target, group, *inputs)]
     data = Observations(
-        request.target,
-        "total",
-        False,
-        columns[target] * table.unit(target).scale,
-        {title: columns[title] for title in inputs},
-        frequency,
-        ranks,
-        group,
-        groups,
-        table.warnings,
-        [] if request.counters else [t for t in table.numeric if t not in (target, group, *inputs)],
+        target=request.target,
+        kind="total",
+        is_from_runs=False,
+        measured=values[target] * table.unit(target).scale,
+        inputs={column: values[column] for column in inputs},
+        frequency=frequency,
+        ranks=ranks,
+        group=group,
+        groups=groups,
+        warnings=table.warnings,
+        passed_over=[] if request.counters else unused,
     )
     return dataset.whole_rows(data, request, table.place)
 
 
 def trials(path: str, decimal: str | None = None) -> Trials:
-    table = Table(path, decimal)
+    """Returns the power and time of runs at several frequencies or numbers of ranks."""
+    table = _ModelTable(path, decimal)
     power, time = table.power(None, has_option=False), table.duration()
-    frequency, ranks = table.frequency(table.numeric, True, False), table.ranks(table.numeric)
+    frequency = table.frequency(table.numeric, is_needed=True, has_option=False)
+    ranks = table.ranks(table.numeric)
     if not frequency and not ranks:
-        raise table.fault('has no column of frequency or ranks. Title one "frequency" or "ranks".')
-    columns, _ = table.read(list(filter(None, [power, time, frequency, ranks])), None)
-    quoted = {f'"{title}"': values for title, values in columns.items()}
+        raise table.error('has no column of frequency or ranks. Title one "frequency" or "ranks".')
+    values, _ = table.read(list(filter(None, [power, time, frequency, ranks])), None)
+    quoted = {f'"{column}"': cells for column, cells in values.items()}
     is_whole, lost = dataset.usable(quoted, list(quoted), table.place)
-    columns = {title: v[is_whole] * table.unit(title).scale for title, v in columns.items()}
+    values = {column: v[is_whole] * table.unit(column).scale for column, v in values.items()}
     if frequency and table.unit(frequency).base != "Hz":
-        columns[frequency] *= names.hertz(float(np.median(columns[frequency])))
-    return Trials(
-        *(columns.get(frequency or ""), columns.get(ranks or ""), None),
-        *(columns[power], columns[time], table.warnings + lost),
-    )
+        values[frequency] *= names.hertz(float(np.median(values[frequency])))
+    frequency_hz, rank_counts = values.get(frequency or ""), values.get(ranks or "")
+    warnings = table.warnings + lost
+    return Trials(frequency_hz, rank_counts, None, values[power], values[time], warnings)
+
+
+class _ModelTable:
+    """Tells from a table's start what each column holds. `read` then goes through it, once."""
+
+    def __init__(self, path: str, decimal: str | None) -> None:
+        self._path, self.warnings = path, list[str]()
+        if os.path.isfile(path) and os.path.getsize(path) > _MAX_BYTES:
+            raise self.error(f"is over {_MAX_BYTES >> 20} MiB. Give a sample of its rows.")
+        file = open_text(path, _REMEDY)
+        file = file._replace(first=_with_blanks(file.first), blocks=map(_with_blanks, file.blocks))
+        if matching(file.first.texts[:1], r"^\s*\{").any():
+            raise self.error(f"is JSON. {_REMEDY}")
+        self._table = table = CsvTable(file)
+        self._columns = table.names
+        if not len(table.head.numbers):
+            raise self.error("has too few rows: none with numbers. Give a row for each sample.")
+        if not self._columns:
+            raise self.error("has no titles. Add a first line that names the columns.")
+        if len(self._columns) > _MAX_COLUMNS:
+            raise self.error(f"has over {_MAX_COLUMNS} columns. Remove those that do not matter.")
+        self._parser = NumberParser(decimal, ",." if table.separator == ";" else ",", ["--decimal"])
+        self._lines = np.zeros(0, int)
+        self.numeric = list(filter(self._is_numeric, dict.fromkeys(self._columns)))
+
+    def error(self, problem: str) -> Error:
+        return Error(printable(f"{self._path} {problem}"))
+
+    def place(self, row: int) -> str:
+        return f"line {self._lines[row]}"
+
+    def named(self, name: str) -> str:
+        """Returns the column that the user means, in any case and with or without its unit."""
+        name = " ".join(name.lstrip("#").split())
+        columns = list(dict.fromkeys(filter(None, self._columns)))
+        if name in columns:
+            return name
+        found = [c for c in columns if name.lower() in (c.lower(), split_unit(c)[0].lower())]
+        if len(found) != 1:
+            raise self.error(f'has no one column "{name}". It has {some_of(columns, most=24)}.')
+        return found[0]
+
+    def unit(self, column: str) -> Unit:
+        """Returns the unit in a column's name, or else that of its first cell."""
+        is_letter = re.search(r"(^|[\s_/-])([ABabch])$", column)  # `_a` need not be amperes.
+        stated = None if is_letter else split_unit(column)[1]
+        cells = self._table.head.column(self._columns.index(column))
+        return stated or unit_named(unit_in(cells)) or UNITS["1"]
+
+    def is_electrical(self, column: str) -> bool:
+        if self.unit(column).base == "Hz":  # As in nvidia-smi's `clocks.current.sm [MHz]`.
+            return False
+        # Such a letter is a current beside its twin, as in `core_a` and `core_v`.
+        twins = [column[:-1].lower() + letter for letter in "uv"]
+        has_twin = any(other.lower() in twins for other in self._columns)
+        if has_twin and re.search(r"(?i)(^|[\s_/-])[ai]$", column):
+            return True
+        is_clock = names.says(column, names.FREQUENCY) and not names.says(column, names.POWER)
+        is_named = names.says(column, names.ELECTRICAL) and not is_clock
+        return is_named or self.unit(column).base in _ELECTRICAL
+
+    def power(self, name: str | None, has_option: bool = True) -> str:
+        if name:
+            column = self.named(name)
+            if self.unit(column).base not in ("W", "1"):
+                raise self.error(f'has "{column}" in {self.unit(column).base}. Name one in watts.')
+            return column
+        remedy = "Name it with --power." if has_option else 'Give one, titled "power".'
+        if not (found := self._sole("power", self._meaning(self.numeric, "W"), remedy)):
+            raise self.error(f"has no column that is plainly power. {remedy}")
+        return found
+
+    def duration(self) -> str:
+        remedy = 'Give one, titled "run_time".'
+        columns = [column for column in self.numeric if names.says(column, names.DURATION)]
+        if not (found := self._sole("run time", columns, remedy)):
+            raise self.error(f"has no column of run time. {remedy}")
+        return found
+
+    def frequency(self, among: list[str], is_needed: bool, has_option: bool = True) -> str | None:
+        found = self._meaning(among, "Hz")
+        remedy = "Name one with --frequency." if has_option else "Keep one."
+        return self._sole("frequency", found, remedy) if is_needed or len(found) == 1 else None
+
+    def ranks(self, among: list[str]) -> str | None:
+        return self._sole("ranks", [c for c in among if names.says(c, names.RANKS)], "Keep one.")
+
+    def read(self, columns: list[str], group: str | None) -> tuple[dict[str, Floats], Names]:
+        """Returns columns in their own units, and each row's group. The target comes first."""
+        for column in filter(None, [*columns, group]):
+            if self._columns.count(column) > 1:
+                raise self.error(f'has two columns "{column}". Rename one.')
+        places = [self._columns.index(column) for column in columns]
+        labels = [self._columns.index(group)] if group else []
+        parts, lines, groups, spellings = [], [], [], dict[str, str]()
+        pattern = f"{_NUMBER}|{_BLANK}"
+        for rows in self._table.rows(places[0], pattern, max(places + labels), self.warnings):
+            rows = self._without_sums(rows)
+            lines.append(rows.numbers)
+            if sum(map(len, lines)) > MOST_ROWS:
+                raise self.error(f"has over {MOST_ROWS} rows. Give a sample of them.")
+            # Any column may show which mark is the decimal one.
+            self._parser.find_decimal(rows, [*places, *map(self._columns.index, self.numeric)])
+            pairs = zip(places, map(self.unit, columns), strict=True)
+            parts.append(np.array([self._parser.read(rows, p, u) / u.scale for p, u in pairs]))
+            groups.append(_groups(rows, labels, spellings))
+        if not sum(map(len, lines)):
+            raise self.error(f'has no numbers under "{columns[0]}". Name another column.')
+        self._lines = np.concatenate(lines)
+        return dict(zip(columns, np.hstack(parts), strict=True)), np.concatenate(groups)
+
+    def _without_sums(self, rows: Rows) -> Rows:
+        """Drops a spreadsheet's rows of totals and means, which would pass for samples."""
+        texts = [place for place, c in enumerate(self._columns) if c not in self.numeric]
+        is_sum = np.logical_or.reduce([matching(rows.column(p), _SUMMARY) for p in [0, *texts]])
+        if is_sum.any():
+            skipped, line = plural(int(is_sum.sum()), "row"), rows.numbers[is_sum][0]
+            self.warnings.append(f"skipped {skipped} of totals or means, from line {line}.")
+        return rows.where(~is_sum)
+
+    def _is_numeric(self, column: str) -> bool:
+        cells = self._table.head.column(self._columns.index(column))
+        filled = (~matching(cells, _BLANK)).sum()
+        return bool(column) and bool(matching(cells, _NUMBER).sum() >= _MIN_NUMERIC_SHARE * filled)
+
+    def _meaning(self, among: list[str], base: str) -> list[str]:
+        """Returns the columns of power or of frequency, going by their units or their names."""
+        meaning, other = _MEANINGS[base]
+        bases = [(column, self.unit(column).base) for column in among]
+        found = [c for c, own in bases if own == base or (own == "1" and names.says(c, meaning))]
+        return [column for column in found if not names.says(column, other)]
+
+    def _sole(self, what: str, found: list[str], remedy: str) -> str | None:
+        if len(found) > 1:
+            raise self.error(f"has several columns of {what}: {some_of(found, most=8)}. {remedy}")
+        return found[0] if found else None
+
+
+def _with_blanks(lines: Lines) -> Lines:
+    return lines._replace(texts=pc.replace_substring_regex(lines.texts, _NO_VALUE, "NA"))
+
+
+def _groups(rows: Rows, labels: list[int], spellings: dict[str, str]) -> Names:
+    if not labels:
+        return np.full(len(rows.numbers), "", object)
+    cells, places = distinct(rows.column(labels[0]))
+    if "" in cells:
+        problem = "its group is missing. Fill it in, or give another --group."
+        raise rows.error(np.argmax(places == cells.index("")), problem)
+    # As two groups, `FFT` and `fft` would each be seen while the other is held out.
+    keys = (" ".join(unicodedata.normalize("NFKC", cell).casefold().split()) for cell in cells)
+    return np.array(list(map(spellings.setdefault, keys, cells)), object)[places]

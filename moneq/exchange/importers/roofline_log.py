@@ -1,6 +1,5 @@
 """The activity of GPUs' pipes in a saved log. Its times and their order do not matter here."""
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,51 +9,45 @@ import pyarrow.compute as pc
 
 from moneq.analysis.roofline.checks import HOW_TO_LOG, check_fields
 from moneq.analysis.roofline.samples import FIELDS, Batch, Shares, Source
-from moneq.common.errors import Error
-from moneq.common.text import printable
-from moneq.exchange.importers.formats import dcgmi, nvidia_csv, nvidia_fields
-from moneq.exchange.importers.text.csv_table import HEAD_LINES, Sheet
-from moneq.exchange.importers.text.lines import Rows, blocks, distinct, flags, matching
-from moneq.exchange.importers.text.numbers import Numerals
-from moneq.exchange.importers.text.rows import Column, sign_of_data
+from moneq.exchange.importers.formats import dcgmi, nvidia_csv, nvidia_fields, registry
+from moneq.exchange.importers.text.csv_table import CsvTable
+from moneq.exchange.importers.text.lines import Rows, distinct, matching, to_flags
+from moneq.exchange.importers.text.numbers import NumberParser
+from moneq.exchange.importers.text.rows import ValueColumn, data_pattern
 
 _POWERS = ("power", "power-instant", "power-average")  # In order of preference.
 _JOBS = ("job_id", "slurm_job_id", "hpc_job", "job")
 _MIG_SLICES = ("gpu_i_id",)
 _NO_JOB = ("", "0", "0.0")
-_MOST_WATTS = 1e5  # More is a mark for no value, which a spreadsheet may have rounded.
+_MAX_WATTS = 1e5  # More is a mark for no value, which a spreadsheet may have rounded.
 
 
 def read(path: str) -> Source:
-    rest, source = blocks(path), Source(path)
-    if not (first := next(rest, None)):
-        raise Error(f"{printable(path)} is empty. {HOW_TO_LOG}")
-    head = first.head(HEAD_LINES).texts
-    if matching(head, dcgmi.HEADER).any():
-        header = dcgmi.header_in(first)
-        columns = _columns(path, dcgmi.titles_of(header))
-        rows = dcgmi.rows_in(itertools.chain([first], rest), header)
-        source.batches = _batches(_ahead(path, rows), columns, [], [], has_entities=True)
+    """Opens a log of `dcgmi dmon` or LDMS, whose rows are read as its batches are taken."""
+    reader, file = registry.detect(path, HOW_TO_LOG)
+    source = Source(path)
+    if reader is dcgmi.read:
+        columns = _columns(path, dcgmi.column_names(file))
+        rows = _ahead(path, dcgmi.data_rows(file))
+        source.batches = _batches(rows, columns, [], [], has_entities=True)
         return source
-    for tool, sign in (("nvidia-smi dmon", dcgmi.OF_SMI), ("dcgm-exporter", r"^DCGM_\w+\{")):
-        if matching(head, sign).any():
-            raise Error(f"{printable(path)} is from `{tool}`, which is not read. {HOW_TO_LOG}")
-    sheet = Sheet(first, rest)
-    columns = _columns(path, sheet.titles)
-    times, jobs, slices = (
-        nvidia_csv.first_of(sheet.titles, names) for names in (nvidia_csv.TIMES, _JOBS, _MIG_SLICES)
-    )
-    last = max([*times, *jobs, *slices, *(column.position for column in columns.values())])
-    rows = sheet.rows(*sign_of_data(times, columns[FIELDS[-1]].position), last, source.warnings)
-    source.batches = _batches(_ahead(path, rows), columns, jobs, slices, has_entities=False)
+    table = CsvTable(file)
+    columns = _columns(path, table.names)
+    times = nvidia_csv.first_of(table.names, nvidia_csv.TIMES)
+    jobs = nvidia_csv.first_of(table.names, _JOBS)
+    slices = nvidia_csv.first_of(table.names, _MIG_SLICES)
+    last = max(times + jobs + slices + [column.position for column in columns.values()])
+    key_column, pattern = data_pattern(times, columns[FIELDS[-1]].position)
+    rows = _ahead(path, table.rows(key_column, pattern, last, source.warnings))
+    source.batches = _batches(rows, columns, jobs, slices, has_entities=False)
     return source
 
 
-def _columns(path: str, titles: Sequence[str]) -> dict[str, Column]:
-    """By `FIELDS`, and `power` if there is one."""
+def _columns(path: str, names: Sequence[str]) -> dict[str, ValueColumn]:
+    """Returns the columns of `FIELDS`, and that of `power` if there is one."""
     found = {
-        field.name: nvidia_csv.column_of(titles, place, field)
-        for place, field in nvidia_fields.fields_in(titles, None).items()
+        field.name: nvidia_csv.column_of(names, place, field)
+        for place, field in nvidia_fields.fields_in(names).items()
     }
     check_fields(path, np.array([name in found for name in FIELDS]))
     powers = [found[name] for name in _POWERS if name in found]
@@ -63,7 +56,7 @@ def _columns(path: str, titles: Sequence[str]) -> dict[str, Column]:
 
 
 def _ahead(path: str, pieces: Iterator[Rows]) -> Iterator[Rows]:
-    """Splitting lines is half the work and holds no GIL, so the next block is split meanwhile."""
+    """Splits the next block in a thread meanwhile. That is half the work, and holds no GIL."""
     if not os.path.isfile(path):  # A thread that waits on a pipe would hold up an interrupt.
         yield from pieces
         return
@@ -76,28 +69,28 @@ def _ahead(path: str, pieces: Iterator[Rows]) -> Iterator[Rows]:
 
 def _batches(
     pieces: Iterable[Rows],
-    columns: dict[str, Column],
+    columns: dict[str, ValueColumn],
     jobs: Sequence[int],
     slices: Sequence[int],
     has_entities: bool,
 ) -> Iterator[Batch]:
-    numerals, is_logged = Numerals(None, "", options=()), np.zeros(len(FIELDS), bool)
+    parser, is_logged = NumberParser(None, "", options=()), np.zeros(len(FIELDS), bool)
     for rows in pieces:
-        numerals.settle(rows, [column.position for column in columns.values()])
+        parser.find_decimal(rows, [column.position for column in columns.values()])
         values = np.full((len(FIELDS) + 1, len(rows.numbers)), np.nan)
         for row, name in zip(values, (*FIELDS, "power"), strict=True):
             if column := columns.get(name):
-                field = nvidia_fields.Field(name, column.unit)
-                row[:] = nvidia_fields.without_blanks(numerals.read(rows, *column), [field])
+                field = nvidia_fields.NvidiaField(name, column.unit)
+                row[:] = nvidia_fields.without_blanks(parser.read(rows, *column), [field])
         is_mig = np.zeros(len(rows.numbers), bool)
         if has_entities:
-            is_mig = flags(pc.not_equal(rows.column(0), "GPU"))
+            is_mig = to_flags(pc.not_equal(rows.column(0), "GPU"))
         elif slices:
             is_mig = matching(rows.column(slices[0]), r"^\d")
         # A GPU that lacks a pipe has a blank there in every row.
         activity, watts = values[:-1], values[-1]
         is_logged = is_logged | (~np.isnan(activity) & ~is_mig).any(1)
-        watts[watts > _MOST_WATTS] = np.nan
+        watts[watts > _MAX_WATTS] = np.nan
         yield Batch(activity, is_logged, watts, is_mig, jobs=_jobs(rows, jobs[0]) if jobs else None)
 
 

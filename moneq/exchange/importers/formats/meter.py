@@ -1,24 +1,23 @@
 """The logs of outside power meters: CSV of any make, and SPEC PTDaemon's."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from moneq.accounting.sensor import Sensor
-from moneq.common.errors import Error
 from moneq.common.hardware import NODE
 from moneq.common.text import printable, some_of
 from moneq.exchange.importers.log import Log, Options, Samples, Stream
-from moneq.exchange.importers.text.csv_table import Sheet, is_value
+from moneq.exchange.importers.text.csv_table import CsvTable, is_value
 from moneq.exchange.importers.text.lines import quoted
 from moneq.exchange.importers.text.numbers import unit_in
-from moneq.exchange.importers.text.rows import Column, samples
-from moneq.exchange.importers.text.timestamps import are_stamps
-from moneq.exchange.importers.text.units import UNITS, Unit, split_title, unit_named
+from moneq.exchange.importers.text.rows import ValueColumn, samples
+from moneq.exchange.importers.text.timestamps import are_timestamps
+from moneq.exchange.importers.text.units import UNITS, Unit, split_unit, unit_named
 
-_NAMES = {"J": "energy", "W": "power", "V": "voltage", "A": "current", "degC": "temperature"}
-_NAMES |= {"Hz": "frequency"}
+_DRAWS = {"J": "energy", "W": "power"}
+_OTHERS = {"V": "voltage", "A": "current", "degC": "temperature", "Hz": "frequency"}
 _OUTSIDE = "An outside meter. It is taken to cover the whole node, and nothing else."
 _TIME = re.compile(r"time|zeit|stamp|date|datum|epoch|unix|elapsed|^(t|ts|utc)$", re.I)
 _HOST = re.compile(r"host(.?name)?|node(.?name)?|producer.?name", re.I)
@@ -28,22 +27,22 @@ _NOT_DRAW = re.compile(
     r"|factor|faktor|apparent|reactive|schein|blind",
     re.I,
 )
-_MOST_NAMED = 8
-_BEARABLE_FALLS = 0.1
+_MAX_NAMED = 8
+_FALL_TOLERANCE = 0.1
 
 
-def is_ptdaemon(sheet: Sheet) -> bool:
-    return not sheet.titles and "watts" in map(str.lower, sheet.head.row(0))
+def is_ptdaemon(table: CsvTable) -> bool:
+    return not table.names and "watts" in map(str.lower, table.head.row(0))
 
 
-def read_ptdaemon(sheet: Sheet, options: Options) -> Log:
-    """Each value follows its key. A meter with several channels gives their sum first."""
-    row = sheet.head.row(0)
-    titles = [""] * (len(row) + 1)
+def read_ptdaemon(table: CsvTable, options: Options) -> Log:
+    """Reads rows in which each value follows its key. Of several channels, the sum comes first."""
+    row = [cell.lower() for cell in table.head.row(0)]
+    names = [""] * (len(row) + 1)
     for key in ("watts", "volts", "amps"):
-        for place in [place for place, cell in enumerate(row) if cell.lower() == key][:1]:
-            titles[place + 1] = key
-    log = _read("ptdaemon", sheet, titles, options._replace(dates=options.dates or "mdy"))
+        if key in row:
+            names[row.index(key) + 1] = key
+    log = _read("ptdaemon", table, names, options._replace(dates=options.dates or "mdy"))
     log.chunks = (
         chunk._replace(values=np.where(chunk.values < 0, np.nan, chunk.values))  # An error's code.
         for chunk in log.chunks
@@ -52,62 +51,59 @@ def read_ptdaemon(sheet: Sheet, options: Options) -> Log:
     return log
 
 
-def read(sheet: Sheet, options: Options) -> Log:
-    return _read("meter", sheet, sheet.titles or [""] * len(sheet.head.row(0)), options)
+def read(table: CsvTable, options: Options) -> Log:
+    """Returns a log with a whole-node meter for each host that the table names."""
+    return _read("meter", table, table.names or [""] * len(table.head.row(0)), options)
 
 
-def _read(backend: str, sheet: Sheet, titles: list[str], options: Options) -> Log:
-    times = _time_columns(sheet, titles)
-    hosts = [place for place, title in enumerate(titles) if _HOST.fullmatch(title)][:1]
+def _read(backend: str, table: CsvTable, names: list[str], options: Options) -> Log:
+    times = _time_columns(table, names)
+    hosts = [place for place, name in enumerate(names) if _HOST.fullmatch(name)][:1]
     units = {
-        place: unit_named(unit_in(sheet.head.column(place))) or split_title(title)[1]
-        for place, title in enumerate(titles)
+        place: unit_named(unit_in(table.head.column(place))) or split_unit(name)[1]
+        for place, name in enumerate(names)
         if place not in times + hosts
     }
     draws = [
-        Column(place, _unit(sheet, titles, place, units[place], options))
-        for place in _draw_columns(sheet, titles, units, options)
+        ValueColumn(place, _unit(table, names[place], place, units[place], options))
+        for place in _draw_columns(table, names, units, options)
     ]
     columns = sorted(draws, key=lambda column: column.unit.base)
-    for base in list(_NAMES)[2:]:
-        alike = [Column(p, unit) for p, unit in units.items() if unit and unit.base == base]
-        alike = [column for column in alike if not _NOT_DRAW.search(titles[column.position])]
-        columns += alike * (len(alike) == 1)
-    sensors = tuple(
-        Sensor(
-            _NAMES[unit.base], NODE, unit.base, device=NODE, limits=_OUTSIDE * (unit.base in "JW")
-        )
-        for _, unit in columns
-    )
+    for base in _OTHERS:
+        alike = [ValueColumn(p, unit) for p, unit in units.items() if unit and unit.base == base]
+        alike = [column for column in alike if not _NOT_DRAW.search(names[column.position])]
+        if len(alike) == 1:
+            columns += alike
+    sensors = tuple(_sensor(column.unit.base) for column in columns)
     log = Log(backend)
-    chunks = samples(log, sheet, options, times, hosts, columns, lambda h="": Stream(h, sensors))
-    log.chunks = _checked(chunks, sheet, titles[columns[0].position], sensors[0].unit == "J")
+    chunks = samples(log, table, options, times, hosts, columns, lambda h="": Stream(h, sensors))
+    is_counter = sensors[0].unit == "J"
+    log.chunks = _rising(chunks, table, names[columns[0].position]) if is_counter else chunks
     return log
 
 
-def _checked(
-    chunks: Iterator[Samples], sheet: Sheet, title: str, is_counter: bool
-) -> Iterator[Samples]:
+def _sensor(unit: str) -> Sensor:
+    if unit in _DRAWS:
+        return Sensor(_DRAWS[unit], NODE, unit, device=NODE, limits=_OUTSIDE)
+    return Sensor(_OTHERS[unit], NODE, unit, device=NODE)
+
+
+def _rising(chunks: Iterator[Samples], table: CsvTable, name: str) -> Iterator[Samples]:
+    """Passes samples on, unless their first column falls too often to be a counter."""
     for chunk in chunks:
-        if is_counter:
-            steps = np.diff(chunk.values[chunk.stream == chunk.stream[0], 0])
-            if np.sum(steps < 0) > max(_BEARABLE_FALLS * len(steps), 1):
-                raise _fault(
-                    sheet,
-                    f"{quoted(title)} keeps falling, so it is no running total of energy. Choose "
-                    "a column of power with --column, or give its right --unit.",
-                )
+        steps = np.diff(chunk.values[chunk.stream == chunk.stream[0], 0])
+        if np.sum(steps < 0) > max(_FALL_TOLERANCE * len(steps), 1):
+            raise table.error(
+                f"{quoted(name)} keeps falling, so it is no running total of energy. Choose "
+                "a column of power with --column, or give its right --unit."
+            )
         yield chunk
 
 
-def _fault(sheet: Sheet, problem: str) -> Error:
-    return Error(f"{printable(sheet.path)}, line {sheet.header_line}: {problem}")
-
-
-def _time_columns(sheet: Sheet, titles: Sequence[str]) -> list[int]:
-    """A whole stamp, a date and a time of day, a number, or nothing."""
-    row = sheet.head.row(0)[: len(titles)]
-    stamps = [place for place in range(len(row)) if are_stamps(sheet.head.column(place))]
+def _time_columns(table: CsvTable, names: Sequence[str]) -> list[int]:
+    """Returns the columns of a whole timestamp, of a date and a time, of a number, or none."""
+    row = table.head.row(0)[: len(names)]
+    stamps = [place for place in range(len(row)) if are_timestamps(table.head.column(place))]
     clocks = [place for place in stamps if ":" in row[place]]
     if whole := [place for place in clocks if re.search(r"\w[-/. ,]+\w.*\d:\d", row[place])]:
         return whole[:1]
@@ -115,57 +111,54 @@ def _time_columns(sheet: Sheet, titles: Sequence[str]) -> list[int]:
         return [place for place in stamps if place not in clocks][:1] + clocks[:1]
     named = [
         place
-        for place, title in enumerate(titles[: len(row)])
-        if _TIME.search(title) or (split_title(title)[1] or UNITS["1"]).base == "s"
-        if is_value(row[place]) and not re.search("interval|period|duration|zone", title, re.I)
+        for place, name in enumerate(names[: len(row)])
+        if _TIME.search(name) or (split_unit(name)[1] or UNITS["1"]).base == "s"
+        if is_value(row[place]) and not re.search("interval|period|duration|zone", name, re.I)
     ]
-    is_unix = not sheet.titles and re.match(r"1\d{9}", row[0])
-    return (named or stamps or [0] * bool(is_unix))[:1]
+    if named or stamps:
+        return (named or stamps)[:1]
+    is_unix = not table.names and re.match(r"1\d{9}", row[0])
+    return [0] if is_unix else []
 
 
 def _draw_columns(
-    sheet: Sheet, titles: Sequence[str], units: dict[int, Unit | None], options: Options
+    table: CsvTable, names: Sequence[str], units: dict[int, Unit | None], options: Options
 ) -> list[int]:
-    """One of power or energy, or one of each."""
-    choices = some_of([printable(titles[p]) or str(p + 1) for p in units], most=_MOST_NAMED)
+    """Returns one column of power or energy, or one of each."""
     if wanted := (options.column or "").strip().lower():
-        names = {p: (titles[p].lower(), split_title(titles[p])[0].lower()) for p in units}
-        found = [place for place in units if wanted in names[place]]
+        found = [p for p in units if wanted in (names[p].lower(), split_unit(names[p])[0].lower())]
         found = found or [place for place in units if wanted == str(place + 1)]
         if len(found) == 1:
             return found
-        raise _fault(
-            sheet,
-            f"{quoted(wanted)} names no one column. Give --column a number from 1, or one of "
-            f"{choices}.",
-        )
-    plain = {place: unit for place, unit in units.items() if not _NOT_DRAW.search(titles[place])}
-    stated = {place: unit.base for place, unit in plain.items() if unit and unit.base in ("J", "W")}
+        remedy = f"Give --column a number from 1, or one of {_listed(names, units)}."
+        raise table.error(f"{quoted(wanted)} names no one column. {remedy}")
+    plain = {place: unit for place, unit in units.items() if not _NOT_DRAW.search(names[place])}
+    stated = {place: unit.base for place, unit in plain.items() if unit and unit.base in _DRAWS}
     unitless = [place for place, unit in plain.items() if not unit]
-    named = [place for place in unitless if _POWER.search(titles[place])]
-    row = sheet.head.row(0)
+    named = [place for place in unitless if _POWER.search(names[place])]
+    row = table.head.row(0)
     found = list(stated) or named or [p for p in unitless if p < len(row) and is_value(row[p])]
     if len(found) == 1 or sorted(stated.values()) == ["J", "W"]:
         return found
     if found:
-        choices = some_of([printable(titles[p]) or str(p + 1) for p in found], most=_MOST_NAMED)
-        raise _fault(sheet, f"the power could be in any of {choices}. Choose one with --column.")
-    raise _fault(
-        sheet,
-        f"no column is of power or energy{f' among {choices}' * bool(choices)}. Choose one with "
-        "--column and --unit.",
-    )
+        choices = _listed(names, found)
+        raise table.error(f"the power could be in any of {choices}. Choose one with --column.")
+    among = f" among {_listed(names, units)}" if units else ""
+    remedy = "Choose one with --column and --unit."
+    raise table.error(f"no column is of power or energy{among}. {remedy}")
 
 
-def _unit(
-    sheet: Sheet, titles: Sequence[str], place: int, stated: Unit | None, options: Options
-) -> Unit:
-    given, title = UNITS.get(options.unit or ""), quoted(titles[place] or f"column {place + 1}")
-    if stated and stated.base not in ("J", "W") and not given:
-        raise _fault(sheet, f"{title} is in {stated.base}. Choose another with --column.")
-    if stated and stated.base in ("J", "W") and given and given != stated:
-        raise _fault(sheet, f"{title} is not in {options.unit}, by the log. Leave out --unit.")
+def _listed(names: Sequence[str], places: Iterable[int]) -> str:
+    return some_of([printable(names[place]) or str(place + 1) for place in places], most=_MAX_NAMED)
+
+
+def _unit(table: CsvTable, name: str, place: int, stated: Unit | None, options: Options) -> Unit:
+    given, name = UNITS.get(options.unit or ""), quoted(name or f"column {place + 1}")
+    if stated and stated.base not in _DRAWS and not given:
+        raise table.error(f"{name} is in {stated.base}. Choose another with --column.")
+    if stated and stated.base in _DRAWS and given and given != stated:
+        raise table.error(f"{name} is not in {options.unit}, by the log. Leave out --unit.")
     if unit := given or stated:
         return unit
-    value = quoted(sheet.head.column(place)[0].as_py())
-    raise sheet.head.fault(0, f"{value} in {title} has no unit. Give one, as in --unit W.")
+    value = quoted(table.head.column(place)[0].as_py())
+    raise table.head.error(0, f"{value} in {name} has no unit. Give one, as in --unit W.")

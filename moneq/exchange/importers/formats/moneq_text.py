@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import DOMAINS, NODE
 from moneq.common.text import some_of
-from moneq.exchange.importers.log import Calls, Log, Samples, Stream
-from moneq.exchange.importers.text.lines import Lines, Rows, matching, quoted
-from moneq.exchange.importers.text.numbers import Numerals
-from moneq.exchange.importers.text.rows import Streams
+from moneq.exchange.importers.log import Calls, Log, Options, Samples, Stream
+from moneq.exchange.importers.text.lines import Lines, Rows, TextFile, first_true, matching, quoted
+from moneq.exchange.importers.text.numbers import NumberParser
+from moneq.exchange.importers.text.rows import StreamIndex
 from moneq.exchange.importers.text.units import UNITS
 from moneq.store.read.arrays import Floats, Integers
 
@@ -23,19 +23,18 @@ _SAMPLE_LIKE = r"^\s*\d|,\d+,\d+,"
 _TAG = r"^\s*---MonEQ_(START|END)_POWER_TAG=(.*)"
 _ESTIMATED = "---MonEQ_START_POWER_TAG=estimated"  # How `moneq export` opens an estimate.
 _UNIX, _ELAPSED, _PLACE, _WATTS = 1, 3, 4, 7  # Fields.
+_CARD_LIMITS = "On Blue Gene/Q it covers 32 compute nodes."
 _SENSORS = (
-    Sensor(
-        "node-card", NODE, "W", device=NODE, limits="On Blue Gene/Q it covers 32 compute nodes."
-    ),
+    Sensor("node-card", NODE, "W", device=NODE, limits=_CARD_LIMITS),
     *(Sensor(domain, kind, "W", device=domain, part_of=NODE) for domain, kind in DOMAINS.items()),
 )
-_NUMERALS = Numerals(".", "")
+_PARSER = NumberParser(".", "")
 
 
-def read(blocks: Iterable[Lines]) -> Log:
-    """The files of several cards may have been joined. Each card has one rank."""
+def read(file: TextFile, _options: Options) -> Log:
+    """Returns a log with a node and a rank for each card, since files may have been joined."""
     log = Log("moneq-text")
-    log.chunks = _chunks(log, blocks)
+    log.chunks = _chunks(log, file.blocks)
     return log
 
 
@@ -44,7 +43,7 @@ def _chunks(log: Log, blocks: Iterable[Lines]) -> Iterator[Samples | Calls]:
         name = log.rank_nodes[len(log.streams)] = "R{}-C{}-M{}-N{}".format(*place)
         return Stream(name, _SENSORS)
 
-    tags, streams = _Tags(log), Streams(log, describe)
+    tags, streams = _Tags(log), StreamIndex(log, describe)
     for lines in blocks:
         lines = lines._replace(texts=pc.utf8_rtrim(lines.texts, ", "))  # A spreadsheet pads rows.
         is_tag = matching(lines.texts, _TAG)
@@ -54,46 +53,49 @@ def _chunks(log: Log, blocks: Iterable[Lines]) -> Iterator[Samples | Calls]:
             rows = rows.where(rows.numbers < rows.numbers[-1])
         card, time_s = np.empty(0, int), np.empty(0)
         if len(rows.numbers):
-            card, time_s, _ = samples = _samples(log, rows, streams)
+            samples = _samples(log, rows, streams)
+            card, time_s = samples.stream, samples.time_s
             yield samples
-        yield from tags.place(lines.where(is_tag), rows.numbers, card, time_s)
-    yield from tags.close()
+        tags.place(lines.where(is_tag), rows.numbers, card, time_s)
+        yield from tags.take_calls()
+    tags.close()
+    yield from tags.take_calls()
 
 
-def _samples(log: Log, rows: Rows, streams: Streams) -> Samples:
+def _samples(log: Log, rows: Rows, streams: StreamIndex) -> Samples:
     # A comma is missing in the original, so the card's row follows the sixth decimal.
     elapsed = pc.extract_regex(rows.column(_ELAPSED), r"^(?P<time>\d+\.\d{6})(?P<row>\d+)$")
     is_wrong = np.asarray(elapsed.is_null()) | (rows.widths != _WATTS + len(_SENSORS))
-    for row in np.flatnonzero(is_wrong)[:1]:
+    if (row := first_true(is_wrong)) is not None:
         problem = f"{quoted(','.join(rows.row(row)))} is not a sample as MonEQ writes them."
-        raise rows.fault(row, f"{problem} Mend or remove the line.")
+        raise rows.error(row, f"{problem} Mend or remove the line.")
     time_s = np.asarray(pc.cast(elapsed.field("time"), "float64"))
     place = [elapsed.field("row"), *(rows.column(_PLACE + n) for n in range(3))]
     card = streams.of(place, len(time_s))
-    for row in np.flatnonzero(streams.steps(card, time_s) < 0)[:1]:
-        raise rows.fault(row, "another run starts here. Import each by itself.")
+    if (row := first_true(streams.steps(card, time_s) < 0)) is not None:
+        raise rows.error(row, "another run starts here. Import each by itself.")
     if math.isnan(log.origin_unix_s):
         # The wall clock is in whole seconds, so the sample that is just past one tells the most.
-        log.origin_unix_s = float(np.max(_NUMERALS.read(rows, _UNIX, UNITS["s"]) - time_s))
-    watts = [_NUMERALS.read(rows, _WATTS + n, UNITS["W"]) for n in range(len(_SENSORS))]
+        log.origin_unix_s = float(np.max(_PARSER.read(rows, _UNIX, UNITS["s"]) - time_s))
+    watts = [_PARSER.read(rows, _WATTS + n, UNITS["W"]) for n in range(len(_SENSORS))]
     return Samples(card, time_s, np.column_stack(watts))
 
 
 class _Tags:
-    """A marker is at the time of the sample after it: a tag's first, or its last."""
+    """Pairs markers into calls. A marker is at the time of the sample after it."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
         self._regions: dict[str, int] = {}
-        self._waiting: list[str] = []  # For the next sample.
+        self._waiting: list[str] = []  # Markers whose sample is in the next block.
         self._latest = -1, math.nan  # The card and time of the last sample so far.
         self._starts: dict[tuple[int, str], list[float]] = {}  # By card and name.
         self._ends_s: dict[int, float] = {}
         self._unstarted: dict[str, None] = {}
         self._calls: list[tuple[int, int, float, float]] = []
 
-    def place(self, tags: Lines, lines: Integers, card: Integers, time_s: Floats) -> list[Calls]:
-        """The last three are of the samples around the tags."""
+    def place(self, tags: Lines, lines: Integers, card: Integers, time_s: Floats) -> None:
+        """Takes a block's markers, with the line, card and time of each of its samples."""
         following = [0] * len(self._waiting) + np.searchsorted(lines, tags.numbers).tolist()
         texts, self._waiting = self._waiting + tags.texts.to_pylist(), []
         samples = [self._latest, *zip(card.tolist(), time_s.tolist(), strict=True)]
@@ -104,9 +106,8 @@ class _Tags:
                 self._mark(text.strip(), *samples[row : row + 2])
         self._ends_s.update(samples[1:])
         self._latest = samples[-1]
-        return self._taken()
 
-    def close(self) -> list[Calls]:
+    def close(self) -> None:
         for text in self._waiting:
             self._mark(text.strip(), self._latest, self._latest)
         for (card, name), starts in self._starts.items():
@@ -116,7 +117,6 @@ class _Tags:
         if self._unstarted:
             names = some_of(list(self._unstarted))
             self._log.warnings.append(f"the log ends tags that it never started: {names}.")
-        return self._taken()
 
     def _mark(self, text: str, before: tuple[int, float], after: tuple[int, float]) -> None:
         edge, name = re.findall(_TAG, text)[0]
@@ -138,9 +138,8 @@ class _Tags:
         elif name != "estimated":
             self._unstarted[name] = None
 
-    def _taken(self) -> list[Calls]:
-        if not self._calls:
-            return []
-        card, region, start_s, end_s = map(np.array, zip(*self._calls, strict=True))
-        self._calls = []
-        return [Calls(card, region, np.zeros_like(card), start_s, end_s)]
+    def take_calls(self) -> Iterator[Calls]:
+        if self._calls:
+            card, region, start_s, end_s = map(np.array, zip(*self._calls, strict=True))
+            self._calls = []
+            yield Calls(card, region, np.zeros_like(card), start_s, end_s)

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,45 +11,54 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from moneq.common.errors import Error, cause
 from moneq.common.text import printable
-from moneq.store.read.arrays import Integers
+from moneq.store.read.arrays import Flags, Integers
 
 Texts = Any  # An Arrow array of strings.
-Flags = NDArray[np.bool_]
 
 WHITE_SPACE = " "
 _BLOCK_CHARACTERS = 2**21
-_LONGEST_LINE = 2**17
-_LONGEST_QUOTE = 60
+_MAX_LINE_LENGTH = 2**17
+_MAX_QUOTE_LENGTH = 60
 # They only wrap cells, so the line can be split the quick way without them.
 _NEEDLESS_QUOTES = '^(?:(?: *"[^"{0}]*"|[^"{0}]*)(?:[{0}]|$))*$'
-_BINARY = re.compile(
-    r"(?s).{,8}([\x01-\x08\x1a]|\x00.?\x00)"
-)  # As archives and spreadsheets start.
+# Archives and spreadsheets start like this.
+_BINARY = re.compile(r"(?s).{,8}([\x01-\x08\x1a]|\x00.?\x00)")
 
 
 def quoted(text: str) -> str:
-    return f'"{printable(text[:_LONGEST_QUOTE])}{"..." * (len(text) > _LONGEST_QUOTE)}"'
+    """Returns the start of a cell or line, in quotes and fit for a message."""
+    rest = "..." if len(text) > _MAX_QUOTE_LENGTH else ""
+    return f'"{printable(text[:_MAX_QUOTE_LENGTH])}{rest}"'
 
 
-def flags(array: Any) -> Flags:
+def first_true(flags: Flags) -> int | None:
+    return int(flags.argmax()) if flags.any() else None
+
+
+def to_flags(array: Any) -> Flags:
     return np.asarray(array.to_numpy(zero_copy_only=False), bool)
 
 
 def matching(texts: Texts, pattern: str) -> Flags:
-    return flags(pc.match_substring_regex(texts, pattern))
+    return to_flags(pc.match_substring_regex(texts, pattern))
 
 
 def distinct(texts: Texts) -> tuple[list[str], Integers]:
-    """Each text once, and every row's place among them."""
+    """Returns each text once, and every row's position among them."""
     encoded = pc.dictionary_encode(texts)
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
+def line_error(path: str, line: int, problem: str) -> Error:
+    return Error(f"{printable(path)}, line {line}: {problem}")
+
+
 class Rows(NamedTuple):
+    """A block of lines that have been split into cells."""
+
     path: str
     numbers: Integers  # Of their lines.
     cells: Any  # An Arrow array of lists of strings.
@@ -58,7 +68,7 @@ class Rows(NamedTuple):
         return np.asarray(pc.list_value_length(self.cells))
 
     def column(self, position: int) -> Texts:
-        """Empty where a row is too short."""
+        """Returns one cell of each row, which is empty where the row is too short."""
         places = self.cells.offsets.to_numpy()[:-1] + position
         if not (is_short := self.widths <= position).any():
             return pc.utf8_trim_whitespace(self.cells.values.take(places))
@@ -73,11 +83,13 @@ class Rows(NamedTuple):
             return self
         return Rows(self.path, self.numbers[wanted], self.cells.filter(wanted))
 
-    def fault(self, position: int | np.integer[Any], problem: str) -> Error:
-        return Error(f"{printable(self.path)}, line {self.numbers[position]}: {problem}")
+    def error(self, position: int | np.integer[Any], problem: str) -> Error:
+        return line_error(self.path, self.numbers[position], problem)
 
 
 class Lines(NamedTuple):
+    """A block of a file's lines, with their numbers for messages."""
+
     path: str
     numbers: Integers
     texts: Texts
@@ -86,9 +98,6 @@ class Lines(NamedTuple):
         if wanted.all():
             return self
         return Lines(self.path, self.numbers[wanted], self.texts.filter(wanted))
-
-    def head(self, count: int) -> "Lines":
-        return Lines(self.path, self.numbers[:count], self.texts[:count])
 
     def split(self, separator: str) -> Rows:
         if separator == WHITE_SPACE:
@@ -112,14 +121,27 @@ class Lines(NamedTuple):
                 rows.append(row)
                 starts.append(reader.line_num)
         except csv.Error as error:
-            raise Rows(self.path, self.numbers, None).fault(
-                starts[-1], f"its quotes do not pair up ({error}). Mend or remove the line."
-            ) from None
+            problem = f"its quotes do not pair up ({error}). Mend or remove the line."
+            raise line_error(self.path, self.numbers[starts[-1]], problem) from None
         return Rows(self.path, self.numbers[starts[:-1]], pa.array(rows, pa.list_(pa.string())))
 
 
-def blocks(path: str) -> Iterator[Lines]:
-    """Without the lines that hold nothing. The file is read once, so it may be a pipe."""
+class TextFile(NamedTuple):
+    """An open log, without its empty lines. It is read only once, so it may be a pipe."""
+
+    first: Lines
+    blocks: Iterator[Lines]  # They start with `first`.
+
+
+def open_text(path: str, remedy: str) -> TextFile:
+    """Reads a file's first block. `remedy` ends the message if there is none."""
+    blocks = _read(path)
+    if not (first := next(blocks, None)):
+        raise Error(f"{printable(path)} is empty. {remedy}")
+    return TextFile(first, itertools.chain([first], blocks))
+
+
+def _read(path: str) -> Iterator[Lines]:
     try:
         with open(path, "rb") as file:
             is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -131,7 +153,7 @@ def blocks(path: str) -> Iterator[Lines]:
 
 def _blocks(path: str, file: io.TextIOWrapper) -> Iterator[Lines]:
     first = 1
-    while text := file.read(_BLOCK_CHARACTERS) + file.readline(_LONGEST_LINE + 1):
+    while text := file.read(_BLOCK_CHARACTERS) + file.readline(_MAX_LINE_LENGTH + 1):
         if first == 1 and _BINARY.match(text):
             raise Error(
                 f"{printable(path)} is not text. Unpack it, or save it as CSV if it is a "
@@ -141,9 +163,9 @@ def _blocks(path: str, file: io.TextIOWrapper) -> Iterator[Lines]:
         text = text.replace("\ufeff", "").replace("\0", " ").removesuffix("\n")
         texts = pc.split_pattern(pa.array([text], pa.string()), "\n").flatten()
         lines = Lines(path, first + np.arange(len(texts)), texts)
-        if len(long := np.flatnonzero(pc.utf8_length(texts).to_numpy() > _LONGEST_LINE)):
-            problem = f"it has over {_LONGEST_LINE} characters. Give a log with a sample a line."
-            raise Rows(path, lines.numbers, None).fault(long[0], problem)
+        if (row := first_true(pc.utf8_length(texts).to_numpy() > _MAX_LINE_LENGTH)) is not None:
+            problem = f"it has over {_MAX_LINE_LENGTH} characters. Give a log with a sample a line."
+            raise line_error(path, first + row, problem)
         first += len(texts)
         if (is_used := matching(texts, r'[^\s,;|"\x1a]')).any():
             yield lines.where(is_used)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moneq.exchange.importers.text.lines import Rows, Texts, distinct, matching, quoted
+from moneq.exchange.importers.text.lines import Rows, Texts, distinct, first_true, matching, quoted
 from moneq.exchange.importers.text.units import Unit, unit_named
 from moneq.store.read.arrays import Floats
 
@@ -38,21 +38,22 @@ _NAMES = {".": "point", ",": "comma"}
 
 
 def unit_in(texts: Texts) -> str:
-    """What follows the first number, such as `W`."""
+    """Returns what follows the first number, such as `W`."""
     first = texts.filter(pc.match_substring_regex(texts, r"^[-+]?[.,]?\d"))[:1].to_pylist()
     return match[1] if first and (match := _UNIT.search(first[0])) else ""
 
 
-class Numerals:
-    """One log has one decimal mark. `doubted` are the marks that might group thousands instead."""
+class NumberParser:
+    """Reads the numbers of one log, which has one decimal mark."""
 
     def __init__(
         self, decimal: str | None, doubted: str, options: Sequence[str] = ("--column", "--decimal")
     ) -> None:
-        """`options` are those of the command that a message may advise."""
+        """`doubted` marks might group thousands instead. A message may advise the `options`."""
         self._decimal, self._doubted, self._options = decimal, doubted, options
 
-    def settle(self, rows: Rows, positions: Iterable[int]) -> None:
+    def find_decimal(self, rows: Rows, positions: Iterable[int]) -> None:
+        """Learns the mark from these columns, and refuses a number that could be read two ways."""
         if self._decimal:
             return
         columns = [rows.column(position) for position in positions]
@@ -66,15 +67,12 @@ class Numerals:
             for texts in columns:
                 if mark not in self._doubted and not matching(texts, _HUNDREDS).any():
                     continue
-                for row in np.flatnonzero(matching(texts, rf"\d[{mark}]\d{{3}}"))[:1]:
-                    raise rows.fault(
-                        row,
-                        f"the {_NAMES[mark]} in {quoted(texts[row].as_py())} may mark decimals or "
-                        f"thousands. {remedy}.",
-                    )
+                if (row := first_true(matching(texts, rf"\d[{mark}]\d{{3}}"))) is not None:
+                    what = f"the {_NAMES[mark]} in {quoted(texts[row].as_py())}"
+                    raise rows.error(row, f"{what} may mark decimals or thousands. {remedy}.")
 
     def read(self, rows: Rows, position: int, unit: Unit) -> Floats:
-        """In the unit's base, with NaN for a blank. A cell may have a unit of its own."""
+        """Returns a column in the unit's base, with NaN for a blank. A cell may name its unit."""
         texts = rows.column(position)
         values = self._all_alike(texts, unit)
         if values is None:
@@ -83,8 +81,8 @@ class Numerals:
             if None in numbers:
                 wrong = numbers.index(None)
                 what = "a number" if unit.base == "1" else f"a number in {unit.base}"
-                advice = f", or give {' or '.join(self._options)}" * bool(self._options)
-                raise rows.fault(
+                advice = f", or give {' or '.join(self._options)}" if self._options else ""
+                raise rows.error(
                     np.argmax(places == wrong),
                     f"{quoted(cells[wrong])} in column {position + 1} is not {what} with a "
                     f"decimal {_NAMES[self._decimal or '.']}. Mend the line{advice}.",
@@ -93,7 +91,7 @@ class Numerals:
         return np.where(np.isfinite(values), values, np.nan)
 
     def _all_alike(self, texts: Texts, unit: Unit) -> Floats | None:
-        """The quick way, for plain numbers that all have the same unit or none."""
+        """Reads plain numbers of one unit or none, the quick way. Returns None for any others."""
         texts = pc.if_else(pc.is_in(texts, _BLANKS), None, texts)
         if suffix := unit_in(texts[:8]):
             own = unit_named(suffix)

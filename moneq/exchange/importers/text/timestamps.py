@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moneq.exchange.importers.log import Options
-from moneq.exchange.importers.text.lines import Flags, Rows, Texts, distinct, matching, quoted
-from moneq.store.read.arrays import Floats
+from moneq.exchange.importers.text.lines import Rows, Texts, distinct, first_true, matching, quoted
+from moneq.store.read.arrays import Flags, Floats
 
-_STAMP = (
+_TIMESTAMP = (
     r"^(?P<date>(?:[^:]*?[^\d:])?)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?(?P<rest>(?:[^\d:].*)?)$"
 )
@@ -30,7 +30,7 @@ _ZONE_STEP_S = 900  # Clocks change only at multiples of this.
 
 
 def _midnight(date: str, order: str) -> float | None:
-    """In seconds since 1970, as if it were in UTC."""
+    """Returns the start of a day in seconds since 1970, as if it were in UTC."""
     words = re.findall(r"\d+|[A-Za-z]{3,}", _WEEKDAY.sub("", date))
     text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", " ".join(words))
     for form in (*_UNMISTAKABLE, *_FORMATS[order]):
@@ -44,7 +44,7 @@ def _floats(texts: Texts) -> Floats:
     return np.asarray(pc.cast(texts, pa.float64()))
 
 
-class Stamps:
+class TimestampParser:
     """Reads dates and times of day as seconds since 1970. With no date, the first day is 0."""
 
     def __init__(self, options: Options) -> None:
@@ -55,11 +55,11 @@ class Stamps:
 
     def read(self, rows: Rows, texts: Texts) -> Floats:
         def refuse(is_wrong: Flags, problem: str) -> None:
-            for row in np.flatnonzero(is_wrong)[:1]:
-                raise rows.fault(row, f"{quoted(texts[row].as_py())} {problem}")
+            if (row := first_true(is_wrong)) is not None:
+                raise rows.error(row, f"{quoted(texts[row].as_py())} {problem}")
 
         unreadable = "is not a date and time, such as 2026-03-01 14:02:07.5. Mend the line"
-        parts = pc.extract_regex(texts, _STAMP)
+        parts = pc.extract_regex(texts, _TIMESTAMP)
         refuse(np.asarray(parts.is_null()), f"{unreadable}.")
         hour, minute, second = (_floats(parts.field(f)) for f in ("hour", "minute", "second"))
         days, places = distinct(
@@ -72,10 +72,8 @@ class Stamps:
         hour = np.where(halves == "", hour, hour % 12 + 12 * (halves == "p"))
         time_s = hour * _HOUR_S + minute * 60 + second
 
-        pairs = zip(days, ends, strict=True)
-        dates = [
-            " ".join((day.partition("\n")[0], end["year"] or "")).strip() for day, end in pairs
-        ]
+        pairs = zip((day.partition("\n")[0] for day in days), ends, strict=True)
+        dates = [f"{date} {end['year'] or ''}".strip() for date, end in pairs]
         if self.has_dates is None:
             self.has_dates = bool(dates[0])
         if not self.has_dates and not any(dates):
@@ -102,13 +100,13 @@ class Stamps:
         return np.asarray(time_s - offsets_s)
 
     def _readings(self, dates: list[str]) -> dict[str, list[float | None]]:
-        """By each order of day, month and year that can read the most of them."""
+        """Returns the dates' midnights in each order of day, month and year that reads the most."""
         # With dots the day is always first, and a short year is first only with dashes.
-        usual = ["dmy"] if "." in dates[0] else ["dmy", "mdy", *["ymd"] * ("-" in dates[0])]
-        readings = {
-            order: [_midnight(date, order) for date in dates]
-            for order in ([self._order] if self._order else usual)
-        }
+        if self._order or "." in dates[0]:
+            orders = [self._order or "dmy"]
+        else:
+            orders = ["dmy", "mdy", "ymd"] if "-" in dates[0] else ["dmy", "mdy"]
+        readings = {order: [_midnight(date, order) for date in dates] for order in orders}
         fewest = min(days.count(None) for days in readings.values())
         return {order: days for order, days in readings.items() if days.count(None) == fewest}
 
@@ -118,7 +116,7 @@ class Stamps:
         return steps
 
     def _local_offsets(self, time_s: Floats) -> Floats:
-        """An hour that comes twice is the second one once the log has stepped back into it."""
+        """Returns offsets from UTC. An hour that comes twice is the second after a step back."""
         quarters, places = np.unique(time_s // _ZONE_STEP_S * _ZONE_STEP_S, return_inverse=True)
         clocks = [(_EPOCH + timedelta(seconds=s)).replace(tzinfo=self._zone) for s in quarters]
         first, second = (
@@ -138,5 +136,5 @@ def _stated_offset(end: re.Match[str]) -> float:
     return 0.0 if end["zone"] in ("Z", "UTC", "GMT") else math.nan
 
 
-def are_stamps(texts: Texts) -> bool:
+def are_timestamps(texts: Texts) -> bool:
     return bool(matching(texts[:1], r"\d:\d|^\d+[-/]\d+[-/]|^\d+\.\d\d?\.\d").any())

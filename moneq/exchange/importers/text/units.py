@@ -54,8 +54,9 @@ def unit_named(text: str) -> Unit | None:
     return UNITS.get(symbol) or UNITS.get(_WORDS.get(word, ""))
 
 
-def split_title(title: str) -> tuple[str, Unit | None]:
-    """A column's name and unit, from the likes of `Power [kW]`, `energy_j` and `Watts`."""
-    match = _IN_BRACKETS.fullmatch(title) or _LAST_WORD.fullmatch(title)
-    unit = unit_named(match[2]) if match and match[2] != "1" else None
-    return (match[1] or title if match and unit else title), unit
+def split_unit(name: str) -> tuple[str, Unit | None]:
+    """Splits the unit off a column name such as `Power [kW]`, `energy_j` or `Watts`."""
+    match = _IN_BRACKETS.fullmatch(name) or _LAST_WORD.fullmatch(name)
+    if match and match[2] != "1" and (unit := unit_named(match[2])):
+        return match[1] or name, unit
+    return name, None

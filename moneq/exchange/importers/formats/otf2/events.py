@@ -1,4 +1,7 @@
-"""The events of one location of a trace, a batch at a time."""
+"""Reads the events of a trace, one location and one batch at a time.
+
+It uses the library's C interface. The Python one opens all locations' files at once.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
@@ -9,28 +12,24 @@ from moneq.exchange.importers.log import CHUNK_ROWS
 from moneq.exchange.otf2_library import api
 
 _FIELDS = {api.TYPE_INT64.value: "signed_int", api.TYPE_UINT64.value: "unsigned_int"}
+_Guard = Callable[[], AbstractContextManager[None]]
 
 
-class Batch(NamedTuple):
-    """Times are in ticks, and regions and metrics are the trace's ids."""
+class EventBatch(NamedTuple):
+    """Calls and readings, with times in ticks and with the trace's ids of regions and metrics."""
 
-    calls: list[tuple[int, int, int]]  # Region, start and end.
+    calls: list[tuple[int, int, int]]  # Region, start and end. A record would slow each event.
     readings: dict[int, list[list[float]]]  # By metric: the time, and then each member's value.
 
 
-class Events:
-    """It uses the library's C interface. The Python one opens all locations' files at once."""
+class EventReader:
+    """Pairs enters with leaves, and keeps the readings of `metrics`."""
 
-    def __init__(
-        self,
-        reader: Any,
-        metrics: Container[int],
-        guard: Callable[[], AbstractContextManager[None]],
-    ) -> None:
+    def __init__(self, reader: Any, metrics: Container[int], guard: _Guard) -> None:
         self._reader, self._metrics, self._guard = reader, metrics, guard
         self.left_open: set[int] = set()
         self.unstarted: set[int] = set()
-        self.count = 0  # Of the latest location.
+        self.count = 0  # The events read from the latest location.
         self._callbacks = api.EvtReaderCallbacks_New()
         # The library turns the events of a trace with call stacks into these.
         api.EvtReaderCallbacks_SetEnterCallback(self._callbacks, self._enter)
@@ -38,7 +37,7 @@ class Events:
         if metrics:
             api.EvtReaderCallbacks_SetMetricCallback(self._callbacks, self._metric)
 
-    def batches(self, location: int, has_definitions: bool) -> Iterator[Batch]:
+    def batches(self, location: int, has_definitions: bool) -> Iterator[EventBatch]:
         reader = self._reader
         self._starts: dict[int, list[int]] = defaultdict(list)
         self._latest = self.count = 0
@@ -52,7 +51,7 @@ class Events:
             api.Reader_RegisterEvtCallbacks(reader, events, self._callbacks, None)
         read = CHUNK_ROWS
         while read == CHUNK_ROWS:
-            self._batch = Batch([], defaultdict(list))
+            self._batch = EventBatch([], defaultdict(list))
             with self._guard():
                 read = api.Reader_ReadLocalEvents(reader, events, CHUNK_ROWS)
             self.count += read
@@ -60,7 +59,7 @@ class Events:
         api.Reader_CloseEvtReader(reader, events)
         still = [(r, start, self._latest) for r, starts in self._starts.items() for start in starts]
         self.left_open.update(region for region, _, _ in still)
-        yield Batch(still, {})
+        yield EventBatch(still, {})
 
     def _enter(self, _location: int, time: int, *rest: Any) -> None:
         self._starts[rest[-1]].append(time)

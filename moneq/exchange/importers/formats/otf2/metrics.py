@@ -10,7 +10,7 @@ from moneq.common.hardware import NODE
 from moneq.common.text import printable, some_of
 from moneq.exchange.importers.log import Options
 from moneq.exchange.importers.text.units import ENERGY_UNITS, Unit, unit_named
-from moneq.exchange.otf2_library import api
+from moneq.exchange.otf2_library import SensorDescription, api
 
 # Score-P gives every PAPI event the unit `#`.
 _PAPI_UNITS = {
@@ -23,7 +23,8 @@ _PAPI_UNITS = {
 _BLADE = "x86_energy/BLADE/E"
 _BLADE_LIMITS = "The plug-in adds an assumed constant to its packages and DRAM."
 _SETTING = "cap|limit|constraints?|max|maximum|min|minimum|peak|tdp|spec"
-# The first that a name has a word of: the kind, and the device if it can be counted.
+# Words of a name, the kind that they stand for, and the device if it can be counted.
+# The first row that matches is taken.
 _HARDWARE = (
     ("psys|platform|subzone", "other", ""),
     ("cores?|uncore|pp|rapl.* gpu", "cpu", ""),
@@ -33,20 +34,21 @@ _HARDWARE = (
     ("^pm (energy|power)|node|blade|system|ipmi", NODE, NODE),
 )
 _NUMBERED = r"\b(?:pckg|package|pkg|socket|s|cpu|zone|dram|gpu|cuda|accel|device|id) (\d+)"
-_MOST_NAMES = 12
+_MAX_NAMED = 12
 
 
 class Metric(NamedTuple):
+    """A metric member that is power or energy."""
+
     name: str
     unit: Unit
     timing: str = ""  # LAST or NEXT if a value is of the interval before or after it.
     is_increment: bool = False
     exported: Sensor | None = None  # As moneq's own export describes it.
-    was_counted: bool = False
 
 
 def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, Metric]:
-    """Those members of the trace's metrics that become sensors."""
+    """Returns those members of the trace's metrics that become sensors."""
     if options.column is not None:
         wanted = [member for member in members if member.name == options.column]
         if not wanted:
@@ -57,21 +59,34 @@ def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, M
     for member in members:
         if unit := _unit_of(member, options):
             _, value, timing = str(member.metric_mode).replace(".", "_").split("_")
-            metric = Metric(member.name, unit, timing, value == "RELATIVE")
-            chosen[member] = _described(metric, member.description) if is_export else metric
+            exported = _exported(member, unit, options) if is_export else None
+            chosen[member] = Metric(member.name, unit, timing, value == "RELATIVE", exported)
     if is_export and options.column is None:  # Its watts only repeat its joules.
         return {member: metric for member, metric in chosen.items() if metric.unit.base == "J"}
     return chosen
 
 
-def _described(metric: Metric, description: str) -> Metric:
+def _exported(member: Any, unit: Unit, options: Options) -> Sensor:
+    """Rebuilds a run's sensor, such that a total can only use it as the run's total did."""
     try:
-        said = json.loads(description)
-        facts = {key: said[key] for key in ("kind", "device", "part_of", "limits")}
-        sensor = Sensor(metric.name, unit=metric.unit.base, is_estimate=said["estimated"], **facts)
-        return metric._replace(exported=sensor, was_counted=said["counted"])
-    except (ValueError, KeyError, TypeError):
-        raise Error(f"the trace's {_listed([metric.name])} is damaged. Export it again.") from None
+        fields = json.loads(member.description)
+        said = SensorDescription(**{k: fields[k] for k in SensorDescription._fields if k in fields})
+    except (ValueError, TypeError):
+        raise Error(f"the trace's {_listed([member.name])} is damaged. Export it again.") from None
+    is_counted = said.counted or options.column is not None
+    return Sensor(
+        member.name,
+        said.kind,
+        unit.base,
+        device=(said.device or member.name) if is_counted else said.device,
+        part_of=said.part_of,
+        includes=tuple(said.includes),
+        limits=said.limits,
+        meter=said.backend,
+        is_estimate=said.estimated,
+        is_summable=is_counted or (said.splits and not said.estimated),
+        is_unassigned=not is_counted,
+    )
 
 
 def _unit_of(member: Any, options: Options) -> Unit | None:
@@ -91,55 +106,37 @@ def _unit_of(member: Any, options: Options) -> Unit | None:
 
 
 def unexplained(members: list[Any], chosen: dict[Any, Metric]) -> list[str]:
-    """A warning of metrics that look like power, and lack a unit."""
+    """Returns a warning if some metrics look like power, and lack a unit."""
     names = [m.name for m in members if m not in chosen and _has(m.name, "power|energy")]
     left_out = f"left out {_listed(names)}, of no known unit. Give --unit for power or energy."
-    return [left_out] * bool(names)
+    return [left_out] if names else []
 
 
-def sensors_of(metrics: list[Metric], is_asked: bool) -> tuple[list[Sensor], list[str]]:
-    """Those of one node, and warnings. `is_asked` if the user has named the one to count."""
+def sensors_of(metrics: list[Metric]) -> tuple[list[Sensor], list[str]]:
+    """Returns a sensor for each of one node's metrics, and warnings of what was assumed."""
+    if exported := [metric.exported for metric in metrics if metric.exported]:
+        return exported, []
     sensors = [_sensor(metric) for metric in metrics]
-    if any(metric.exported for metric in metrics):
-        return _as_exported(sensors, [is_asked or metric.was_counted for metric in metrics])
     # A reading with no number may be the sum of those that have one.
     numbered = {s.kind for s in sensors if re.fullmatch(r"\w+-\d+", s.device)}
     sensors = [
         s._replace(device="") if s.kind in numbered and "/" in s.device else s for s in sensors
     ]
     draws = [s for s in sensors if s.is_draw]
-    if any(s.device for s in draws):
+    if not draws or any(s.device for s in draws):
         return sensors, []
     if len(draws) > 1:
         names = _listed([s.name for s in draws])
         raise Error(f"the trace does not say which of {names} overlap. Pick one with --column.")
-    if not draws:
-        return sensors, []
     (only,) = draws
     kind = NODE if only.kind == "other" else only.kind
     counted = only._replace(kind=kind, device=kind)
     guess = f"the trace does not say what {_listed([only.name])} measures. It is taken as a node's."
-    return [counted if s is only else s for s in sensors], [guess] * (kind == NODE)
-
-
-def _as_exported(sensors: list[Sensor], counted: list[bool]) -> tuple[list[Sensor], list[str]]:
-    """Only those that made the run's total, or its split by kind, keep their devices."""
-    pairs = list(zip(sensors, counted, strict=True))
-    is_metered = any(is_counted and sensor.kind == NODE for sensor, is_counted in pairs)
-    kept, warnings = [], []
-    for sensor, is_counted in pairs:
-        if is_counted and sensor.kind == "other":  # As on Grace Hopper. A log's is never counted.
-            sensor = sensor._replace(kind="gpu")
-            warnings.append(f"{_listed([sensor.name])} is counted as gpu, with all that it holds.")
-        is_kept = is_counted or (is_metered and sensor.kind != NODE)
-        kept.append(sensor._replace(device=(sensor.device or sensor.name * is_counted) * is_kept))
-    return kept, warnings
+    return [counted if s is only else s for s in sensors], [guess] if kind == NODE else []
 
 
 def _sensor(metric: Metric) -> Sensor:
     name, unit = metric.name, metric.unit.base
-    if metric.exported:
-        return metric.exported
     if name.startswith(_BLADE):
         return Sensor(name, "other", unit, limits=_BLADE_LIMITS)
     kind, device = next((found for words, *found in _HARDWARE if _has(name, words)), ("other", ""))
@@ -159,4 +156,4 @@ def _has(name: str, words: str) -> bool:
 
 
 def _listed(names: list[str]) -> str:
-    return printable(some_of(list(dict.fromkeys(names)), most=_MOST_NAMES))
+    return printable(some_of(list(dict.fromkeys(names)), most=_MAX_NAMED))

@@ -13,19 +13,13 @@ import numpy as np
 from moneq.common.errors import Error, cause
 from moneq.common.hardware import KINDS
 from moneq.common.text import printable, some_of
+from moneq.exchange import otf2_library
 from moneq.exchange.importers.formats.otf2 import metrics
-from moneq.exchange.importers.formats.otf2.events import Events
-from moneq.exchange.importers.formats.otf2.locations import Places, is_stream
-from moneq.exchange.importers.formats.otf2.series import Readings
+from moneq.exchange.importers.formats.otf2.events import EventReader
+from moneq.exchange.importers.formats.otf2.series import MetricSeries
+from moneq.exchange.importers.formats.otf2.system_tree import SystemTree, is_stream
 from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, Options, Samples
-from moneq.exchange.otf2_library import (
-    FLAGS_PROPERTY,
-    WARNING_PROPERTY,
-    api,
-    failing_as,
-    is_export,
-    otf2,
-)
+from moneq.exchange.otf2_library import FLAGS_PROPERTY, WARNING_PROPERTY, api, failing_as, otf2
 from moneq.store.read.arrays import Floats
 
 _COPY_AGAIN = "Copy the whole archive again: the .otf2 file, the .def file and their folder."
@@ -34,40 +28,41 @@ _UNIX_S = (1e9, 4e9)  # No other timer has been running for thirty years.
 
 
 def read(path: str, options: Options) -> Log:
-    trace = _Trace(path, options)
+    """Returns a log whose definitions have been read, and whose events have not."""
+    trace = _TraceReader(path, options)
     trace.log.chunks = _joined(trace.chunks())
     return trace.log
 
 
-class _Trace:
+class _TraceReader:
     def __init__(self, path: str, options: Options) -> None:
-        self._path, self._stem, self._options = path, os.path.splitext(path)[0], options
+        self._path, self._stem = path, os.path.splitext(path)[0]
         _tail(path)  # The library would not say why it cannot open the file.
         with self._guard():
             api.Reader_Close(api.Reader_Open(path))
         _check_whole(f"{self._stem}.def")
         with self._guard():
             self._reader = reader = otf2.reader.Reader(path)
-            is_ours = is_export(reader.handle)
+            is_export = otf2_library.is_export(reader.handle)
             self._is_scorep = str(api.Reader_GetCreator(reader.handle)).startswith("Score-P")
             names = api.Reader_GetPropertyNames(reader.handle)
             said = {name: api.Reader_GetProperty(reader.handle, name) for name in names}
-        warnings = [text for name, text in said.items() if name.startswith(WARNING_PROPERTY)]
         self._definitions = definitions = reader.definitions
         self._clock = definitions.clock_properties
         if not self._clock.timer_resolution:
             raise Error(f"{path} has a clock with no rate. Record the trace again.")
-        self._places = Places(definitions)
+        self._tree = SystemTree(definitions)
         members = list(definitions.metric_members)
-        self._chosen = metrics.choose(members, options, is_ours)
-        if not is_ours and options.column is None:
-            warnings += metrics.unexplained(members, self._chosen)
+        self._chosen = metrics.choose(members, options, is_export)
         self._defined_regions = {region._ref: region for region in definitions.regions}
         self._regions: dict[int, int] = {}  # Their positions in the log.
         self._wide: dict[str, None] = {}  # Metrics of several nodes.
-        self.log = Log("otf2", origin_unix_s=_origin_unix_s(self._clock), warnings=warnings)
+        self.log = log = Log("otf2", origin_unix_s=_origin_unix_s(self._clock))
+        if not is_export and options.column is None:
+            log.warnings += metrics.unexplained(members, self._chosen)
         flags = set(said.get(FLAGS_PROPERTY, "").split(","))
-        self.log.is_complete, self.log.missing = "incomplete" not in flags, flags & set(KINDS)
+        log.is_complete, log.missing = "incomplete" not in flags, flags & set(KINDS)
+        log.run_warnings = [said[name] for name in said if name.startswith(WARNING_PROPERTY)]
 
     def chunks(self) -> Iterator[Samples | Calls]:
         definitions, handle = self._definitions, self._reader.handle
@@ -78,11 +73,11 @@ class _Trace:
                     api.Reader_SelectLocation(handle, location._ref)
                 api.Reader_OpenDefFiles(handle)
                 api.Reader_OpenEvtFiles(handle)
-            events, readings = Events(handle, wanted, self._guard), Readings(scratch)
-            for host, locations in self._places.locations.items():
+            events, series = EventReader(handle, wanted, self._guard), MetricSeries(scratch)
+            for host, locations in self._tree.locations.items():
                 for location in locations:
-                    yield from self._location(location, host, events, readings)
-            yield from readings.chunks(self.log, self._options.column is not None)
+                    yield from self._location(location, host, events, series)
+            yield from series.chunks(self.log)
         self.log.left_open |= {self._regions[r] for r in events.left_open if r in self._regions}
         if unstarted := [self._region(region).name for region in sorted(events.unstarted)]:
             names = some_of(unstarted)
@@ -92,8 +87,9 @@ class _Trace:
             self.log.warnings.append(f"left out {names}, which the trace gives for no one node.")
 
     def _location(
-        self, location: Any, host: Any, events: Events, readings: Readings
+        self, location: Any, host: Any, events: EventReader, series: MetricSeries
     ) -> Iterator[Calls]:
+        """Yields a location's calls, and adds its readings to `series`."""
         stem, thread = os.path.join(self._stem, str(location._ref)), None
         if not location.number_of_events and not os.path.exists(f"{stem}.evt"):
             return
@@ -103,16 +99,14 @@ class _Trace:
             _check_whole(f"{stem}.def")
         for batch in events.batches(location._ref, has_definitions):
             for metric, rows in batch.readings.items():
-                self._keep(self._definitions.metrics[metric], location, rows, readings)
-            # Score-P fills a stream's idle time with a made-up region.
-            idle = {
-                region
-                for region in {call[0] for call in batch.calls if is_stream(location)}
-                if self._region(region).region_role == api.REGION_ROLE_ARTIFICIAL
-            }
-            if calls := [call for call in batch.calls if call[0] not in idle]:
-                rank, number = thread = thread or self._places.thread(location)
-                self.log.rank_nodes[rank] = self._places.names[host]
+                self._add_readings(self._definitions.metrics[metric], location, rows, series)
+            calls = batch.calls
+            if is_stream(location):  # Score-P fills its idle time with a made-up region.
+                made_up = api.REGION_ROLE_ARTIFICIAL
+                calls = [call for call in calls if self._region(call[0]).region_role != made_up]
+            if calls:
+                rank, number = thread = thread or self._tree.thread(location)
+                self.log.rank_nodes[rank] = self._tree.names[host]
                 if any(end < start for _, start, end in calls):
                     raise Error(f"{stem}.evt goes back in time. {_COPY_AGAIN}")
                 ids, starts, ends = zip(*calls, strict=True)
@@ -122,23 +116,23 @@ class _Trace:
         if events.count < location.number_of_events:
             raise Error(f"{stem}.evt is truncated. {_COPY_AGAIN}")
 
-    def _keep(self, metric: Any, location: Any, rows: list[Any], readings: Readings) -> None:
-        host, part = self._places.scope(metric, location)
+    def _add_readings(self, metric: Any, location: Any, rows: Any, series: MetricSeries) -> None:
+        host, part = self._tree.scope(metric, location)
         if any(len(row) != 1 + len(metric.members) for row in rows):
             raise Error(f"{self._path} has readings that do not fit their metric. {_COPY_AGAIN}")
         ticks, *columns = zip(*rows, strict=True)
         for member, values in zip(metric.members, columns, strict=True):
             if not (chosen := self._chosen.get(member)):
                 continue
-            if host not in self._places.names:
+            if host not in self._tree.names:
                 self._wide[chosen.name] = None
                 continue
             named = chosen._replace(name=f"{chosen.name} on {part}") if part else chosen
-            recorder, node = (location._ref, metric._ref), self._places.names[host]
-            readings.add(node, named, recorder, self._seconds(ticks), np.array(values, float))
+            recorder, node = (location._ref, metric._ref), self._tree.names[host]
+            series.add(node, named, recorder, self._seconds(ticks), np.array(values, float))
 
     def _position(self, region: int) -> int:
-        """Score-P defines every function of MPI, so only regions that have calls are listed."""
+        """Lists a region at its first call, since Score-P defines every function of MPI."""
         if region not in self._regions:
             self._regions[region] = len(self.log.regions)
             self.log.regions.append(self._region(region).name or "")
@@ -159,7 +153,7 @@ class _Trace:
 
 
 def _joined(chunks: Iterator[Samples | Calls]) -> Iterator[Samples | Calls]:
-    """A large job has very many short ones, and each costs the import as much as a long one."""
+    """Joins short chunks. A large job has very many, and each costs as much as a long one."""
     for kind, alike in groupby(chunks, type):
         held, rows = list[Samples | Calls](), 0
         for chunk in alike:
@@ -180,7 +174,7 @@ def _origin_unix_s(clock: Any) -> float:
 
 
 def _check_whole(path: str) -> None:
-    """The library would read on past the end of a file that was cut."""
+    """Refuses a file that was cut, since the library would read on past its end."""
     if _tail(path) != _END_OF_FILE:
         raise Error(f"{path} is truncated. {_COPY_AGAIN}")
 

@@ -11,7 +11,9 @@ from moneq.exchange.otf2_library import api, otf2
 _RANK = re.compile(r"(?:MPI )?Rank (\d{1,9})", re.IGNORECASE)
 
 
-class Places:
+class SystemTree:
+    """A trace's `locations` and `names` by host, where a host is a node of the system tree."""
+
     def __init__(self, definitions: Any) -> None:
         self._hosts = {
             entry.system_tree_node
@@ -26,18 +28,18 @@ class Places:
         self._spare_ranks = count(max(self._ranks.values(), default=-1) + 1)
         self._threads = Counter[int]()
 
-        self.locations: dict[Any, list[Any]] = {}  # By host.
+        self.locations: dict[Any, list[Any]] = {}
         for location in definitions.locations:
             host = self._host(self._process(location).system_tree_parent)
             self.locations.setdefault(host, []).append(location)
         uses = Counter(host.name for host in self.locations if host)
-        self.names = {
-            host: "" if not host else host.name + f"#{number}" * (uses[host.name] > 1)
-            for number, host in enumerate(self.locations)
-        }
+        self.names = {host: host.name if host else "" for host in self.locations}
+        for number, host in enumerate(self.locations):
+            if host and uses[host.name] > 1:
+                self.names[host] += f"#{number}"
 
     def thread(self, location: Any) -> tuple[int, int]:
-        """The rank and a new number of a location that has calls. A GPU's stream is a thread."""
+        """Returns the rank and a new thread number for a location, which may be a GPU's stream."""
         process = self._process(location)
         if process not in self._ranks:
             self._ranks[process] = next(self._spare_ranks)
@@ -46,10 +48,7 @@ class Places:
         return rank, self._threads[rank] - 1
 
     def scope(self, metric: Any, recorder: Any) -> tuple[Any, str]:
-        """The host that a metric is of, and the part of it if that is a device.
-
-        The host is None for a metric of several hosts.
-        """
+        """Returns a metric's host, or None if it has several, and its device if it has one."""
         scope = getattr(metric, "scope", recorder)
         if isinstance(scope, otf2.definitions.Group):
             scope = recorder
@@ -59,7 +58,7 @@ class Places:
         place = getattr(scope, "system_tree_parent", scope)
         host = self._host(place)
         if host in self.locations:
-            return host, "" if place is host else _titled(place)
+            return host, "" if place is host else _full_name(place)
         below = [host for host in self.locations if place in _upwards(host)]
         return below[0] if len(below) == 1 else None, ""
 
@@ -88,11 +87,11 @@ def _upwards(place: Any) -> Iterator[Any]:
         place = place.parent
 
 
-def _titled(place: Any) -> str:
+def _full_name(place: Any) -> str:
     return place.name if place.class_name in place.name else f"{place.class_name} {place.name}"
 
 
 def _gpu_of(stream: Any) -> str:
-    """Score-P names a stream like `CUDA[0:7]`, with the device first."""
+    """Names a stream's GPU. Score-P calls a stream `CUDA[0:7]`, with the device first."""
     number = re.search(r"\[(\d+):", stream.name)
     return f"GPU {number[1] if number else stream.group.name}"
