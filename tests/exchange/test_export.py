@@ -16,13 +16,13 @@ from export_runs import (
     Clock,
     calls,
     export,
+    first_is_quick,
     job,
     named,
     recorded,
     rename_host,
     rough,
     run_here,
-    seeds,
     steady,
     steady_node,
 )
@@ -81,7 +81,7 @@ def test_csv_has_the_joules_of_samples_regions_and_nodes(built, capsys):
     assert [float(row["energy_j"]) for row in csv_rows("out.csv")] == joules([200, 200])
 
 
-@pytest.mark.parametrize("table", ["samples", "regions", "nodes"])
+@pytest.mark.parametrize("table", first_is_quick(["samples", "regions", "nodes"]))
 def test_parquet_and_csv_hold_the_table_that_pandas_gets(built, table):
     pandas, parquet = pytest.importorskip("pandas"), pytest.importorskip("pyarrow.parquet")
     expected = steady(built).to_pandas(table)
@@ -121,7 +121,7 @@ def test_perfetto_has_each_ranks_calls_and_the_power_when_it_was_drawn(built):
     assert at["meter/heat", 0] == {"degC": 60}
 
 
-@pytest.mark.parametrize("seed", seeds(16))
+@pytest.mark.parametrize("seed", first_is_quick(range(16)))
 def test_traces_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     run = rough(built, seed)
     export("out.json")
@@ -131,7 +131,7 @@ def test_traces_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     assert text_joules()[0] == joules(run.energy_j)
 
 
-@pytest.mark.parametrize("seed", seeds(5))
+@pytest.mark.parametrize("seed", first_is_quick(range(5)))
 def test_calls_that_overlap_keep_their_times_on_tracks_that_nest(built, seed, monkeypatch):
     monkeypatch.setattr("moneq.exchange.exporters.trace._SLAB_CALLS", 7)
     chance = random.Random(seed)

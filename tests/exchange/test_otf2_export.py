@@ -10,7 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from export_runs import NAMES, calls, export, job, named, rough, seeds, steady, steady_node
+from export_runs import NAMES, calls, export, first_is_quick, job, named, rough, steady, steady_node
 from harness import command, execute, joules, measuring
 
 import moneq
@@ -65,7 +65,7 @@ def test_otf2_print_shows_the_same_joules_and_calls(built):
     assert "Global Offset: 0, Length: 1000000000" in definitions
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", first_is_quick(range(12)))
 def test_metrics_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     run = rough(built, seed)
     export("out.otf2")
@@ -73,7 +73,7 @@ def test_metrics_keep_the_joules_through_gaps_merging_and_thinning(built, seed):
     assert last["meter/package"] + last["meter/gpu"] == joules(run.energy_j)
 
 
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", first_is_quick(range(3)))
 def test_calls_that_overlap_are_written_so_that_they_nest(built, seed):
     chance = random.Random(seed)
     spans = [(f"r{n}", *sorted(chance.choices(range(0, 1001, 50), k=2))) for n in range(25)]

@@ -9,13 +9,13 @@ from export_runs import (
     Clock,
     calls,
     export,
+    first_is_quick,
     job,
     named,
     recorded,
     rename_host,
     rough,
     run_here,
-    seeds,
     steady,
     steady_node,
 )
@@ -26,8 +26,6 @@ from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import PART_KINDS
 
 pytest.importorskip("otf2")
-
-QUICK_MACHINES = ("Grace Hopper", "Cray EX with MI300A")
 
 
 def round_trip(*options):
@@ -65,10 +63,7 @@ def assert_comes_back(run):
     return back
 
 
-@pytest.mark.parametrize(
-    "title",
-    [t if t in QUICK_MACHINES else pytest.param(t, marks=pytest.mark.slow) for t in MACHINES],
-)
+@pytest.mark.parametrize("title", first_is_quick(dict.fromkeys(["Grace Hopper", *MACHINES])))
 def test_every_machine_keeps_its_total_its_counted_sensors_and_its_split(title, rig, install):
     machine = MACHINES[title]
     machine.plant(rig)
@@ -136,7 +131,7 @@ def test_the_planted_split_by_kind_comes_back(built, layout):
     assert back["warnings"] == report()["warnings"]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", first_is_quick(LAYOUTS))
 def test_an_archive_that_lacks_the_optional_fields_keeps_its_total(built, layout):
     from moneq.exchange.exporters import otf2_archive
 
@@ -171,7 +166,7 @@ def test_an_export_comes_back_with_the_same_joules_everywhere(built):
     assert counted(sensors(back)) == ["meter/gpu", "meter/package"]
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", first_is_quick(range(8)))
 def test_an_export_comes_back_through_gaps_merging_and_thinning(built, seed):
     run = rough(built, seed)
     assert round_trip()["energy_j"] == joules(run.energy_j)

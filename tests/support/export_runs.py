@@ -18,9 +18,10 @@ class Clock:
     now_ms = 0
 
 
-def seeds(count):
-    """Seeds for `parametrize`, of which only the first is in `make test`."""
-    return [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, count))]
+def first_is_quick(values):
+    """Returns values for `parametrize`, of which only the first is in `make test`."""
+    first, *others = values
+    return [first, *(pytest.param(value, marks=pytest.mark.slow) for value in others)]
 
 
 def run_here(*words, status=0):
