@@ -40,7 +40,7 @@ def export(*words, status=0):
 def recorded(built, sensors, clock, times_ms, tags=(), **sizes):
     """Samples a node at `times_ms`. Each of `tags` is a millisecond, rank, name and is_start."""
     node = Node(built, sensors, **sizes)
-    steps = [*((ms, 0, tag) for ms, *tag in tags), *((ms, 1, None) for ms in times_ms)]
+    steps = [(ms, 0, tag) for ms, *tag in tags] + [(ms, 1, None) for ms in times_ms]
     for clock.now_ms, _, tag in sorted(steps, key=lambda step: step[:2]):
         now_ns = START_NS + round(clock.now_ms * MS)
         if tag:

@@ -47,10 +47,10 @@ class NumberParser:
     """Reads the numbers of one log, which has one decimal mark."""
 
     def __init__(
-        self, decimal: str | None, doubted: str, options: Sequence[str] = ("--column", "--decimal")
+        self, decimal: str | None, unclear: str, options: Sequence[str] = ("--column", "--decimal")
     ) -> None:
-        """`doubted` marks might group thousands instead. A message may advise the `options`."""
-        self._decimal, self._doubted, self._options = decimal, doubted, options
+        """`unclear` marks might group thousands instead. A message may advise the `options`."""
+        self._decimal, self._unclear, self._options = decimal, unclear, options
 
     def find_decimal(self, rows: Rows, positions: Iterable[int]) -> None:
         """Learns the mark from these columns, and refuses a number that could be read two ways."""
@@ -65,7 +65,7 @@ class NumberParser:
         remedy = remedy if "--decimal" in self._options else "Save the log with four decimals"
         for mark in _PROOFS:
             for texts in columns:
-                if mark not in self._doubted and not matching(texts, _HUNDREDS).any():
+                if mark not in self._unclear and not matching(texts, _HUNDREDS).any():
                     continue
                 if (row := first_true(matching(texts, rf"\d[{mark}]\d{{3}}"))) is not None:
                     what = f"the {_NAMES[mark]} in {quoted(texts[row].as_py())}"
