@@ -8,7 +8,7 @@
 #include <nvml.h>
 #include <stdint.h>
 
-#include "activity.h"
+#include "simulated_power.h"
 
 enum { MOST = 10, MIG = 0x100 };
 static int visible[MOST];
@@ -78,6 +78,34 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
     return behave(visible[index], __func__);
 }
 
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *address, nvmlDevice_t *device)
+{
+    unsigned bus;
+    if (sscanf(address, "%*x:%x:", &bus) == 1)
+        for (unsigned index = 0; index < count; index++)
+            if (planted(visible[index], "bus", 0) == bus)
+                return nvmlDeviceGetHandleByIndex_v2(index, device);
+    return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size)
+{
+    snprintf(version, size, "stub");
+    return NVML_SUCCESS;
+}
+
+/* It lists the id in the file `process`, as a driver outside the caller's container would. */
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *size,
+                                                     nvmlProcessInfo_t *processes)
+{
+    unsigned room = *size;
+    *size = 1;
+    if (!room)
+        return NVML_ERROR_INSUFFICIENT_SIZE;
+    *processes = (nvmlProcessInfo_t){.pid = planted(NUMBER(device), "process", 1)};
+    return NVML_SUCCESS;
+}
+
 /* The slices of GPU N are MIG-N-anything. */
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
 {
@@ -126,12 +154,20 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci)
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, unsigned long long *energy)
 {
     BEHAVE(device);
+    if (follows_kernels(number)) {
+        *energy = simulated_millijoules();
+        return NVML_SUCCESS;
+    }
     GIVE(energy, "energy", -1);
 }
 
 nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *milliwatts)
 {
     BEHAVE(device);
+    if (follows_kernels(number)) {
+        *milliwatts = simulated_milliwatts("average-window");
+        return NVML_SUCCESS;
+    }
     GIVE(milliwatts, "power", -1);
 }
 
@@ -143,6 +179,11 @@ static double field(int number, const nvmlFieldValue_t *request)
     double scale = request->fieldId == NVML_FI_DEV_POWER_INSTANT   ? 1
                    : request->fieldId == NVML_FI_DEV_POWER_AVERAGE ? 0.99
                                                                    : -1;
+    if (request->scopeId == NVML_POWER_SCOPE_GPU && scale > 0 && follows_kernels(number)) {
+        int is_instant = request->fieldId == NVML_FI_DEV_POWER_INSTANT;
+        drop_energy("field-loss");
+        return simulated_milliwatts(is_instant ? "instant-window" : "average-window");
+    }
     if (request->scopeId == NVML_POWER_SCOPE_GPU)
         return scale * planted(number, "power", -1);
     if (request->scopeId == NVML_POWER_SCOPE_MODULE)
@@ -302,7 +343,10 @@ nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request)
     if (whole.version != NVML_GPM_METRICS_GET_VERSION || !from || to <= from)
         return NVML_ERROR_INVALID_ARGUMENT;
     for (nvmlGpmMetric_t *m = whole.metrics; m < whole.metrics + whole.numMetrics; m++) {
-        double mean = mean_activity(whole.sample2->number, pipe_of(m->metricId), from, to);
+        int number = whole.sample2->number;
+        const char *pipe = pipe_of(m->metricId);
+        double mean = follows_kernels(number) ? simulated_activity(pipe, from, to)
+                                              : mean_activity(number, pipe, from, to);
         m->nvmlReturn = mean < 0 ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
         m->value = mean < 0 || to - from <= 0.1 ? 99 : 100 * mean; /* Plausible, and wrong. */
     }

@@ -23,6 +23,7 @@ _RECIPES = {
     "emon": ("libmoneq_emon.so", ["-Ibgq", SHIM_SOURCE], ""),
     "nvml": ("libnvidia-ml.so.1", ["nvml.c"], "nvidia-nvml-dev"),
     "old nvml": ("libnvidia-ml.so.1", ["nvml.c"], "nvidia-nvml-dev-cu11"),
+    "cuda": ("libcuda.so.1", ["cuda.c"], ""),
     "dcgm": ("libdcgm.so.4", ["dcgm.c"], ""),
     "rocm_smi 5": ("librocm_smi64.so.7", ["rocm_smi.c"], "librocm-smi-dev"),
     "rocm_smi 6": ("librocm_smi64.so.7", ["-DROCM_6", "rocm_smi.c"], "librocm-smi-dev"),
@@ -47,6 +48,7 @@ def _header_flags(package):
 
 
 def build(name, folder):
+    """Compiles the library of this name into a folder, and returns its path."""
     file, arguments, package = _RECIPES[name]
     compiler = os.environ.get("CC", "cc").split()
     flags = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-I."]
