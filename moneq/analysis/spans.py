@@ -1,17 +1,17 @@
-"""A rank's calls as stretches of time: those inside each region, and those that are its own."""
+"""Turns calls into spans of time: those inside each region, and those that are its own."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from moneq.store.read.arrays import Floats, Integers
-from moneq.store.read.run import Table
+from moneq.store.read.arrays import Floats, Integers, Table
 
 UNTAGGED = -1
 
 
 class Spans(NamedTuple):
-    owner: Integers
+    owner: Integers  # A region, or UNTAGGED.
     start_s: Floats
     end_s: Floats
 
@@ -20,18 +20,29 @@ class Spans(NamedTuple):
 
 
 def inside(calls: Table) -> Spans:
-    """By region. One that is inside itself, or open on two threads, counts once."""
-    region = np.tile(calls["region"], 2)
-    time_s = np.concatenate([calls["start_s"], calls["end_s"]])
-    order = np.lexsort((time_s, region))  # It is stable, so starts go before ends.
-    is_start = order < len(calls)
-    depth = np.cumsum(np.where(is_start, 1, -1))
-    starts, ends = order[is_start & (depth == 1)], order[depth == 0]
-    return Spans(region[starts], time_s[starts], time_s[ends])
+    """Returns when a rank is in each region. Recursion, or two threads in one, counts once."""
+    region, time_s, depth = _sweep(Spans(calls["region"], calls["start_s"], calls["end_s"]))
+    is_end = depth == 0
+    is_start = np.roll(is_end, 1)
+    return Spans(region[is_start], time_s[is_start], time_s[is_end])
+
+
+def stacked(ranks: Sequence[Spans]) -> tuple[Spans, Integers]:
+    """Returns the spans in which the same number of ranks is in a region, and those numbers."""
+    region, time_s, depth = _sweep(Spans(*map(np.concatenate, zip(*ranks, strict=True))))
+    starts = np.flatnonzero(depth)
+    return Spans(region[starts], time_s[starts], time_s[starts + 1]), depth[starts]
+
+
+def _sweep(spans: Spans) -> tuple[Integers, Floats, Integers]:
+    """Returns each start and end, by owner and time, and how many spans are open after it."""
+    owner, time_s = np.tile(spans.owner, 2), np.concatenate([spans.start_s, spans.end_s])
+    order = np.lexsort((time_s, owner))  # It is stable, so starts go before ends.
+    return owner[order], time_s[order], np.cumsum(np.where(order < len(spans.owner), 1, -1))
 
 
 def latest(calls: Table, breaks_s: list[float]) -> Spans:
-    """All the time, by the region that was opened last or as UNTAGGED. No span crosses a break."""
+    """Splits all time by the region that was opened last, or UNTAGGED. No span crosses a break."""
     calls = calls[np.lexsort((-calls["end_s"], calls["start_s"]))]
     edges_s = np.unique(np.concatenate([calls["start_s"], calls["end_s"], breaks_s]))
     first, after = edges_s.searchsorted(calls["start_s"]), edges_s.searchsorted(calls["end_s"])
@@ -44,3 +55,15 @@ def latest(calls: Table, breaks_s: list[float]) -> Spans:
         np.maximum.at(newest, first[own], own)
         np.maximum.at(newest, after[own] - size, own)
     return Spans(np.append(calls["region"], UNTAGGED)[newest], edges_s[:-1], edges_s[1:])
+
+
+def occupancy(edges_s: Floats, starts_s: Floats, ends_s: Floats) -> Floats:
+    """Returns how many of the spans are open in each bin, on average."""
+    bins = len(edges_s) - 1
+    whole, partial_s = np.zeros((2, bins))
+    for sign, times_s in ((1, starts_s), (-1, ends_s)):
+        times_s = times_s.clip(edges_s[0], edges_s[-1])
+        indices = (edges_s.searchsorted(times_s, "right") - 1).clip(0, bins - 1)
+        whole += sign * np.bincount(indices, minlength=bins).cumsum()
+        partial_s += sign * np.bincount(indices, times_s - edges_s[indices], bins)
+    return np.asarray(whole - partial_s / np.diff(edges_s))

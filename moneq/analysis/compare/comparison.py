@@ -1,12 +1,12 @@
-"""Two sets of repeated runs, side by side. The fields of these classes are the JSON's keys."""
+"""Compares two sets of repeated runs. The fields of these classes are the JSON's keys."""
 
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from moneq.analysis.compare.coverage import Named, caveats, shared_coverage
+from moneq.analysis.compare.coverage import Named, coverage_warnings, shared_coverage
 from moneq.common.extras import needed_for
 from moneq.common.text import plural, some_of
 from moneq.store.read.run import Run
@@ -39,7 +39,7 @@ class Changes:
 
 
 @dataclass
-class Region(Changes):
+class RegionChanges(Changes):
     name: str
     too_short: bool
 
@@ -61,57 +61,52 @@ class Comparison:
     failed: bool
     total: Changes
     untagged_j: Change
-    regions: list[Region]
+    regions: list[RegionChanges]
     warnings: list[str]
 
 
 class _Figure(NamedTuple):
-    """Of one run."""
-
-    value: float
+    value: float  # In one run.
     bound: float = 0.0  # On its error from sampling.
 
 
 def compare(
     baseline: Sequence[Named], new: Sequence[Named], fail_over: float | None = None
 ) -> Comparison:
-    """Raises `Error` if the totals are not of the same thing."""
-    sides = [_distinct(baseline), _distinct(new)]
-    every = [*sides[0], *sides[1]]
-    covers = shared_coverage(every)
-    runs = [[run for _, run in side] for side in sides]
-    total = Changes(
-        *_changes([[_figures(run.energy_j, run.duration_s) for run in side] for side in runs])
-    )
+    """Returns how `new` differs. Raises `Error` if the totals are not of the same thing."""
+    before, after = _distinct(baseline), _distinct(new)
+    covers = shared_coverage(before + after)
+    sides = [[run for _, run in side] for side in (before, after)]
+    total = _changes(*([_figures(run.energy_j, run.duration_s) for run in runs] for runs in sides))
     rise = total.energy_j.change or 0.0
     return Comparison(
-        _side(sides[0]),
-        _side(sides[1]),
-        covers,
-        runs[0][0].estimated,
-        fail_over,
-        fail_over is not None and rise > fail_over + _ROUNDING,
-        total,
-        _change(*([_Figure(run.untagged_j) for run in side] for side in runs)),
-        _regions(runs),
-        [*_slips(baseline, new), *caveats(every)],
+        baseline=_side(before),
+        new=_side(after),
+        covers=covers,
+        estimated=sides[0][0].estimated,
+        fail_over=fail_over,
+        failed=fail_over is not None and rise > fail_over + _ROUNDING,
+        total=total,
+        untagged_j=_change(*([_Figure(run.untagged_j) for run in runs] for runs in sides)),
+        regions=_regions(sides),
+        warnings=[*_input_warnings(baseline, new), *coverage_warnings(before + after)],
     )
 
 
 def _identity(run: Run) -> tuple[str, float]:
-    """A log that is imported into a run may give it another total."""
+    """Returns what tells runs apart. A log that is imported into one may give it another total."""
     return run.run_id, run.energy_j
 
 
 def _distinct(side: Sequence[Named]) -> list[Named]:
-    """A run that counted twice would narrow the spread."""
+    """Returns each run once, since one that counted twice would narrow the spread."""
     firsts: dict[object, Named] = {}
     for name, run in side:
         firsts.setdefault(_identity(run), (name, run))
     return list(firsts.values())
 
 
-def _slips(baseline: Sequence[Named], new: Sequence[Named]) -> Iterator[str]:
+def _input_warnings(baseline: Sequence[Named], new: Sequence[Named]) -> Iterator[str]:
     for title, side in (("baseline", baseline), ("new", new)):
         if repeats := len(side) - len(_distinct(side)):
             yield f"left out {plural(repeats, f'{title} file')}, as the same run was given before."
@@ -130,27 +125,30 @@ def _side(side: Sequence[Named]) -> Side:
     )
 
 
-def _regions(sides: list[list[Run]]) -> list[Region]:
-    """Those whose joules changed most come first."""
-    figures: dict[str, list[list[list[_Figure]]]] = {}
-    short = set()
-    for number, side in enumerate(sides):
-        for run in side:
-            columns = ["name", "too_short", "energy_j", "time_s", "uncertainty_j"]
-            for name, is_short, *sums in run.regions[columns].tolist():
-                figures.setdefault(name, [[], []])[number].append(_figures(*sums))
-                short |= {name} if is_short else set()
+def _regions(sides: list[list[Run]]) -> list[RegionChanges]:
+    """Returns each region's changes. Those whose joules changed most come first."""
+    by_region: dict[str, list[list[list[_Figure]]]] = {}  # Then by side, run and quantity.
+    too_short = set()
+    for side, runs in enumerate(sides):
+        for run in runs:
+            too_short.update(run.regions["name"][run.regions["too_short"]])
+            columns = ["name", "energy_j", "time_s", "uncertainty_j"]
+            for name, *sums in run.regions[columns].tolist():
+                by_region.setdefault(name, [[], []])[side].append(_figures(*sums))
 
-    def moved_j(region: Region) -> float:
+    def moved_j(region: RegionChanges) -> float:
         before, after = region.energy_j.baseline, region.energy_j.new
         return abs((after.mean if after else 0.0) - (before.mean if before else 0.0))
 
-    regions = [Region(*_changes(own), name, name in short) for name, own in figures.items()]
+    regions = [
+        RegionChanges(**vars(_changes(*figures)), name=name, too_short=name in too_short)
+        for name, figures in by_region.items()
+    ]
     return sorted(regions, key=moved_j, reverse=True)
 
 
 def _figures(energy_j: float, time_s: float, bound_j: float = math.nan) -> list[_Figure]:
-    """In the order of `Changes`."""
+    """Returns a run's quantities, in the order of `Changes`."""
     bound_j = bound_j if math.isfinite(bound_j) else 0.0
     return [
         _Figure(energy_j, bound_j),
@@ -160,11 +158,9 @@ def _figures(energy_j: float, time_s: float, bound_j: float = math.nan) -> list[
     ]
 
 
-def _changes(sides: list[list[list[_Figure]]]) -> tuple[Change, Change, Change, Change]:
-    def of(quantity: int) -> Change:
-        return _change(*([run[quantity] for run in side] for side in sides))
-
-    return of(0), of(1), of(2), of(3)
+def _changes(baseline: list[list[_Figure]], new: list[list[_Figure]]) -> Changes:
+    quantities = range(len(fields(Changes)))
+    return Changes(*(_change([r[q] for r in baseline], [r[q] for r in new]) for q in quantities))
 
 
 def _change(baseline: list[_Figure], new: list[_Figure]) -> Change:
@@ -191,7 +187,7 @@ def _spread(figures: list[_Figure]) -> Spread | None:
 
 
 def _margin(one: Spread, other: Spread) -> float | None:
-    """Half of Welch's 95% interval. A single run is taken to vary as the other side does."""
+    """Returns half of Welch's 95% interval. A single run is taken to vary as the other side."""
     repeated = [(side.stdev, side.runs) for side in (one, other) if side.stdev is not None]
     if not repeated:
         return None

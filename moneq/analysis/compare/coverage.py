@@ -1,4 +1,4 @@
-"""What a run's total covers, and whether two totals may be set against each other."""
+"""Says what a run's total covers, and whether two totals may be set against each other."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,70 +7,75 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.sensor import Sensor
+from moneq.analysis.parts import MODULE, part_kind
 from moneq.common.errors import Error
+from moneq.common.hardware import NODE
 from moneq.common.text import plural, printable, some_of
 from moneq.store.read.run import Run
+from moneq.store.read.sensors import sensors_of
 
 Named = tuple[str, Run]  # With its path as the user gave it.
 
-_BEARABLE_LOSS = 0.05
+_LOSS_TOLERANCE = 0.05
 
 
-class _Cover(NamedTuple):
-    """Of one sensor."""
+class _Scope(NamedTuple):
+    """What one counted sensor covers."""
 
     what: str
     is_estimate: bool = False
     basis: str = ""  # What tells two estimates apart, if `what` does not.
 
 
-_WHOLE = _Cover("the whole node")
+_WHOLE_NODE = _Scope("the whole node")
 
 
 class _Coverage(NamedTuple):
-    nodes: Counter[frozenset[_Cover]]  # How many nodes' totals cover the same.
+    nodes: Counter[frozenset[_Scope]]  # How many nodes' totals cover the same.
     missing: list[str]
 
     def __str__(self) -> str:
         worded = [
-            (" + ".join(sorted(cover.what for cover in own)) or "nothing", count)
-            for own, count in self.nodes.items()
+            (" + ".join(sorted(scope.what for scope in scopes)) or "nothing", count)
+            for scopes, count in self.nodes.items()
         ]
         covers = [
             f"{what} on {plural(count, 'node')}" if len(worded) > 1 else what
             for what, count in sorted(worded)
         ]
-        return " and ".join(covers) + f" (missing {', '.join(self.missing)})" * bool(self.missing)
+        missing = f" (missing {', '.join(self.missing)})" if self.missing else ""
+        return " and ".join(covers) + missing
 
-    def share(self, *covers: frozenset[_Cover]) -> Fraction:
-        return Fraction(sum(self.nodes[own] for own in covers), self.nodes.total())
+    def share(self, *choices: frozenset[_Scope]) -> Fraction:
+        return Fraction(sum(self.nodes[scopes] for scopes in choices), self.nodes.total())
 
     @property
-    def estimates(self) -> set[frozenset[_Cover]]:
-        return {own for own in self.nodes if any(cover.is_estimate for cover in own)}
+    def estimates(self) -> set[frozenset[_Scope]]:
+        return {scopes for scopes in self.nodes if any(scope.is_estimate for scope in scopes)}
 
     @property
     def extent(self) -> tuple[object, ...]:
-        """Jobs may differ in size, and in how many of their nodes have GPUs."""
-        shares = self.share(frozenset([_WHOLE])), self.share(frozenset())
+        """What must be equal in two jobs. Their size and their share of GPU nodes may differ."""
+        shares = self.share(frozenset([_WHOLE_NODE])), self.share(frozenset())
         return set(self.nodes), self.missing, *shares
 
 
 def shared_coverage(runs: Sequence[Named], opening: str = "cannot compare") -> str:
-    """What all these totals cover, in words. If they differ, `opening` starts the `Error`."""
+    """Returns what all these totals cover. If they differ, raises an `Error` after `opening`."""
     for name, run in runs:
-        if fault := _fault(run):
-            raise Error(printable(f"{opening}: {name} {fault}"))
+        if problem := _why_unusable(run):
+            raise Error(printable(f"{opening}: {name} {problem}"))
     (first, expected), *others = [(name, _coverage(run)) for name, run in runs]
     for name, found in others:
-        if remedy := _mismatch(expected, found):
+        if remedy := _why_unlike(expected, found):
             cause = f"the total of {first} is {expected}, and that of {name} is {found}."
             raise Error(printable(f"{opening}: {cause} {remedy}"))
     return str(expected)
 
 
-def caveats(runs: Sequence[Named]) -> Iterator[str]:
-    """What does not rule a comparison out, but may explain a change."""
+def coverage_warnings(runs: Sequence[Named]) -> Iterator[str]:
+    """Yields what does not rule a comparison out, but may explain a change."""
     routes = {_backends(run): name for name, run in runs}
     if len(routes) > 1:
         listed = "; ".join(f"{route} in {name}" for route, name in routes.items())
@@ -82,7 +87,7 @@ def caveats(runs: Sequence[Named]) -> Iterator[str]:
         yield f"other programs' energy is in {some_of(shared, quote='')}, as nodes were shared."
 
 
-def _fault(run: Run) -> str:
+def _why_unusable(run: Run) -> str:
     if not run.complete:
         return (
             "is incomplete, so its total lacks part of the job. Repeat that run, or leave it out. "
@@ -90,7 +95,7 @@ def _fault(run: Run) -> str:
         )
     if not (run.energy_j > 0 and run.duration_s > 0):
         return "recorded no energy. Run `moneq sensors` where it ran, and repeat it."
-    if (lost := _lost_share(run)) > _BEARABLE_LOSS:
+    if (lost := _lost_share(run)) > _LOSS_TOLERANCE:
         return (
             f"lacks about {lost:.0%} of its energy, as a sensor was unread or reset. Repeat that "
             "run, or leave it out."
@@ -98,7 +103,7 @@ def _fault(run: Run) -> str:
     return ""
 
 
-def _mismatch(one: _Coverage, other: _Coverage) -> str:
+def _why_unlike(one: _Coverage, other: _Coverage) -> str:
     if one.share(*one.estimates) != other.share(*other.estimates):
         return (
             "An estimate cannot be set against a measurement. Repeat the estimated runs where "
@@ -123,7 +128,7 @@ def _backends(run: Run) -> str:
 
 
 def _lost_share(run: Run) -> float:
-    """Going by the mean power of each sensor while it could be read."""
+    """Returns the share of the energy that gaps cost, at each sensor's mean power."""
     counted = run.node_sensors[run.node_sensors["counted"]]
     lost_j = float(np.nansum(counted["lost_s"] * counted["mean"]))
     return lost_j / (run.energy_j + lost_j)
@@ -131,24 +136,24 @@ def _lost_share(run: Run) -> float:
 
 def _coverage(run: Run) -> _Coverage:
     counted = run.node_sensors[run.node_sensors["counted"]]
-    covers = [[_measure(sensor), _estimate(sensor)] for sensor in run.sensors]
-    is_estimated = run.nodes["estimated"].tolist()
-    by_node: list[set[_Cover]] = [set() for _ in range(len(run.nodes))]
+    sensors, is_estimated = sensors_of(run), run.nodes["estimated"].tolist()
+    measured, estimated = list(map(_measured, sensors)), list(map(_estimated, sensors))
+    by_node: list[set[_Scope]] = [set() for _ in range(len(run.nodes))]
     for node, sensor in counted[["node", "sensor"]].tolist():
-        by_node[node].add(covers[sensor][is_estimated[node]])
+        by_node[node].add(estimated[sensor] if is_estimated[node] else measured[sensor])
     return _Coverage(Counter(map(frozenset, by_node)), run.missing)
 
 
-def _measure(sensor: np.void) -> _Cover:
-    if sensor["device"].startswith("module-"):
-        return _Cover("modules")
-    return _WHOLE if sensor["kind"] == "node" else _Cover(sensor["kind"])
+def _measured(sensor: Sensor) -> _Scope:
+    if part_kind(sensor) == MODULE:
+        return _Scope("modules")
+    return _WHOLE_NODE if sensor.kind == NODE else _Scope(sensor.kind)
 
 
-def _estimate(sensor: np.void) -> _Cover:
-    if (sensor["backend"], sensor["name"]) == ("estimate", "job-cpu-estimate"):
-        watts = sensor["resolution"] * 1e9  # Its step is the energy of one CPU nanosecond.
-        return _Cover(f"an estimate at {watts:.6g} W per hardware thread", True)
+def _estimated(sensor: Sensor) -> _Scope:
+    if sensor.is_estimate and sensor.name == "job-cpu-estimate":
+        watts = sensor.resolution * 1e9  # Its step is the energy of one CPU nanosecond.
+        return _Scope(f"an estimate at {watts:.6g} W per hardware thread", True)
     # The limits name the model and its error, or the watts that an exported run assumed.
-    what = "an estimate by a model" if sensor["backend"] == "estimate" else "an imported estimate"
-    return _Cover(what, True, sensor["limits"])
+    what = "an estimate by a model" if sensor.is_estimate else "an imported estimate"
+    return _Scope(what, True, sensor.limits)

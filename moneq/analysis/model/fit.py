@@ -5,28 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moneq.analysis.model.dataset import Floats, Observations, Places, Request, refusal, screened
-from moneq.analysis.model.terms import (
-    Powers,
-    design,
-    evaluated,
-    least_squares,
-    non_negative,
-    reduced,
-    relative,
-    terms_of,
-    weights_of,
-)
+from moneq.analysis.model import terms
+from moneq.analysis.model.dataset import Observations, Request, refusal, screened
 from moneq.common.model_file import Model, Term
 from moneq.common.text import plural
+from moneq.store.read.arrays import Floats, Integers
 
-_FEWEST_ROWS = {"power": 8, "time": 4}
-_OUTER_FOLDS, _INNER_FOLDS, _STRETCHES = 20, 10, 5
-_MOST_CHOSEN = 6
+_MIN_ROWS = {"power": 8, "time": 4}
+_OUTER_FOLDS, _INNER_FOLDS, _BLOCKS = 20, 10, 5
+_MAX_CHOSEN = 6
 _CHOOSING_ROWS = 4000
-_WORTHWHILE = 0.02  # A counter must take this share off the error.
-_EXACT = 1e-6
-_POOR = 0.25
+_MIN_IMPROVEMENT = 0.02  # A counter must take this share off the error.
+_ERROR_TOLERANCE = 1e-6
+_POOR_ERROR = 0.25
 
 
 class Fit(NamedTuple):
@@ -35,7 +26,7 @@ class Fit(NamedTuple):
     offered: list[str]  # The counters that it could choose from.
     passed_over: list[str]
     group: str | None
-    group_errors: dict[str, float]  # Each while it was held out.
+    group_errors: dict[str, float]  # Of each group, while it was held out.
     warnings: list[str]
 
     @property
@@ -44,32 +35,31 @@ class Fit(NamedTuple):
 
 
 def fit(
-    data: Observations,
-    request: Request,
-    track: Callable[[range], Iterable[int]] = lambda folds: folds,
+    data: Observations, request: Request, track: Callable[[range], Iterable[int]] = iter
 ) -> Fit:
+    """Returns the model and its errors. `track` wraps the folds that are held out."""
     _check_rows(data, request.is_linear)
     data = screened(data, request)
-    procedure = least_squares if request.is_linear else _chosen_and_fitted
-    terms = procedure(data)
+    procedure = terms.fit_linear if request.is_linear else _select_and_fit
+    law = procedure(data)
     names, groups = _groups(data)
     folds = groups % _OUTER_FOLDS
     held_out = np.full(len(folds), np.nan)
     # A plain fit to fewer rows than it has terms is arbitrary, and so would its error be.
-    fewest = len(terms) if request.is_linear else 2
+    fewest = len(law) if request.is_linear else 2
     if len(folds) - np.bincount(folds).max() >= fewest:
         for fold in track(range(folds.max() + 1)):
             own = folds == fold
             held_out[own] = _errors(procedure(data.where(~own)), data.where(own))
     is_tested = not np.isnan(held_out).any()
-    used = {name: data.inputs[name] for term in terms for name in term.powers}
+    used = {name: data.inputs[name] for term in law for name in term.powers}
     model = Model(
         data.target,
         data.kind,
-        tuple(terms),
+        tuple(law),
         data.frequency if data.frequency in used else None,
         {name: (float(values.min()), float(values.max())) for name, values in used.items()},
-        float(_errors(terms, data).mean()),
+        float(_errors(law, data).mean()),
         float(held_out.mean()) if is_tested else None,
         data.is_from_runs,
     )
@@ -81,96 +71,91 @@ def fit(
         list(data.passed_over),
         data.group,
         dict(zip(names, by_group, strict=True)) if is_tested else {},
-        [*data.warnings, *_doubts(model, data)],
+        [*data.warnings, *_warnings(model, data)],
     )
 
 
 def _check_rows(data: Observations, is_linear: bool) -> None:
     rows = len(data.measured)
-    fewest = len(data.inputs) + 3 if is_linear else _FEWEST_ROWS[data.target]
+    fewest = len(data.inputs) + 3 if is_linear else _MIN_ROWS[data.target]
     if rows < fewest:
         what = f"a plain fit on {plural(len(data.inputs), 'input')}" if is_linear else "the fit"
         remedy = "Give more or longer runs" if data.is_from_runs else "Give more rows"
-        raise refusal(
-            f"too few rows: {what} needs {fewest}, and has {rows}. "
-            f"{remedy}{', or name fewer --counters' * is_linear}. {' '.join(data.warnings)}".strip()
-        )
+        if is_linear:
+            remedy += ", or name fewer --counters"
+        problem = f"too few rows: {what} needs {fewest}, and has {rows}. {remedy}."
+        raise refusal(" ".join([problem, *data.warnings]))
 
 
-def _errors(terms: list[Term], data: Observations) -> Floats:
-    modelled = evaluated(terms, data.inputs, len(data.measured))
+def _errors(law: list[Term], data: Observations) -> Floats:
+    modelled = terms.evaluated(law, data.inputs, len(data.measured))
     return np.abs(modelled / data.measured - 1)
 
 
-def _groups(data: Observations) -> tuple[list[str], Places]:
-    """Their names, and each row's place among those."""
+def _groups(data: Observations) -> tuple[list[str], Integers]:
+    """Returns the groups' names, and each row's index among those."""
     if data.group:
-        names, places = np.unique(data.groups, return_inverse=True)
-        return names.tolist(), places
-    places = _stretches(len(data.measured))
-    ends = np.cumsum(np.bincount(places)).tolist()
-    return [f"rows {a + 1} to {b}" for a, b in zip([0, *ends[:-1]], ends, strict=True)], places
+        names, indices = np.unique(data.groups, return_inverse=True)
+        return names.tolist(), indices
+    blocks = _blocks(len(data.measured))
+    ends = np.cumsum(np.bincount(blocks)).tolist()
+    return [f"rows {a + 1} to {b}" for a, b in zip([0, *ends[:-1]], ends, strict=True)], blocks
 
 
-def _stretches(rows: int) -> Places:
-    """Neighbouring rows are alike, so a random split would flatter the model."""
-    return np.arange(rows) * min(_STRETCHES, rows) // rows
+def _blocks(rows: int) -> Integers:
+    """Splits rows into blocks. Neighbours are alike, so a random split would flatter the model."""
+    return np.arange(rows) * min(_BLOCKS, rows) // rows
 
 
-def _chosen_and_fitted(data: Observations) -> list[Term]:
+def _select_and_fit(data: Observations) -> list[Term]:
     rows = len(data.measured)
     # At random, since even steps could fall in with a period of the rows.
     some = np.sort(np.random.default_rng(0).permutation(rows)[:_CHOOSING_ROWS])
-    return non_negative(_chosen(data.where(some)), data.inputs, data.measured)
+    return terms.fit_non_negative(_select_terms(data.where(some)), data.inputs, data.measured)
 
 
-def _chosen(data: Observations) -> list[Powers]:
+def _select_terms(data: Observations) -> list[terms.Exponents]:
     """Adds the counter that most helps on held-out rows, for as long as one does.
 
     One that only repeats what is there already does not help, so it stays out.
     """
-    terms, rows = terms_of(data), len(data.measured)
+    offered, rows = _terms_of(data), len(data.measured)
     if not data.counters:
-        return terms
-    chosen, offers = list(range(len(terms))), []
+        return offered
+    chosen, candidates = list(range(len(offered))), []
     for counter in data.counters:
-        own = terms_of(data, counter)
-        offers.append(list(range(len(terms), len(terms) + len(own))))
-        terms += own
-    columns, _ = relative(design(terms, data.inputs, rows), data.measured)
+        own = _terms_of(data, counter)
+        candidates.append(list(range(len(offered), len(offered) + len(own))))
+        offered += own
     names, groups = _groups(data)
-    folds = groups % _INNER_FOLDS if len(names) > 2 else _stretches(rows)
-    trials = [
-        (reduced(columns[folds != fold]), np.asfortranarray(columns[folds == fold]))
-        for fold in range(folds.max() + 1)
-    ]
-
-    def error(tried: list[int]) -> float:
-        sums = (unseen[:, tried] @ weights_of(seen, tried) for seen, unseen in trials)
-        return sum(float(np.abs(one - 1).sum()) for one in sums) / rows
-
+    folds = groups % _INNER_FOLDS if len(names) > 2 else _blocks(rows)
+    error = terms.cross_validator(offered, data, folds)
     least = error(chosen)
-    for _ in range(_MOST_CHOSEN):
+    for _ in range(_MAX_CHOSEN):
         # Rounded, so that the first of two equal counters wins on every machine.
-        scores = [
-            (round(error(chosen + own), 9), own) for own in offers if len(chosen + own) < rows
-        ]
-        if not scores or min(scores)[0] > least * (1 - _WORTHWHILE) - _EXACT:
+        scores = [(round(error(chosen + c), 9), c) for c in candidates if len(chosen + c) < rows]
+        if not scores or min(scores)[0] > least * (1 - _MIN_IMPROVEMENT) - _ERROR_TOLERANCE:
             break
         least, best = min(scores)
         chosen += best
-        offers.remove(best)
-    return [terms[place] for place in chosen]
+        candidates.remove(best)
+    return [offered[index] for index in chosen]
 
 
-def _doubts(model: Model, data: Observations) -> Iterator[str]:
+def _terms_of(data: Observations, counter: str = "") -> list[terms.Exponents]:
+    if data.target == "power":
+        return terms.power_terms(data.inputs, data.frequency, counter)
+    return terms.time_terms(data.inputs, data.frequency, data.ranks, counter)
+
+
+def _warnings(model: Model, data: Observations) -> Iterator[str]:
     if data.counters and not set(data.counters) & set(model.ranges) and data.target == "power":
         yield "no counter helped to explain power, so the model does not follow the load."
     if len(model.terms) >= len(data.measured):
         yield "the model has as many terms as rows, so its error on them says nothing."
     if model.held_out_error is None:
         yield "there is no held-out error, as too little is left without a group. Add groups."
-    elif model.held_out_error > _POOR:
+    elif model.held_out_error > _POOR_ERROR:
         yield (
             f"the model is {model.held_out_error:.0%} off on rows that it has not seen. Add other "
             "counters, or more varied rows."

@@ -1,4 +1,4 @@
-"""What a column or a counter holds, going by its name."""
+"""Tells what a column or a counter holds, going by its name."""
 
 import re
 
@@ -31,9 +31,10 @@ CLOCKWORK = _having(r"^(?:(?:cpu|ref|bus) )?cycles(?: [uk])?$|(?:task|cpu) clock
 
 
 def says(name: str, meaning: re.Pattern[str]) -> bool:
+    """Returns whether the words of a name match one of the patterns above."""
     return bool(meaning.search(" ".join(_WORD.findall(name)).lower()))
 
 
 def hertz(value: float) -> float:
-    """Per unit of a clock rate that has none. Processors run between 20 MHz and 20 GHz."""
+    """Returns the hertz per unit of a bare clock rate. Processors run from 20 MHz to 20 GHz."""
     return next((unit for unit in (1e9, 1e6, 1e3) if value * unit < 2e10), 1.0)

@@ -1,4 +1,4 @@
-"""One job's power, time and energy at settings that were not run. The fields are the JSON's."""
+"""Predicts a job's power, time and energy at new settings. The fields are the JSON's keys."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moneq.analysis.model.dataset import ALIKE, Flags, Floats, Observations, Places, levels
-from moneq.analysis.model.terms import evaluated, non_negative, terms_of, weights_of
+from moneq.analysis.model import terms
+from moneq.analysis.model.dataset import FREQUENCY_TOLERANCE, levels
 from moneq.common.errors import Error
 from moneq.common.text import plural
+from moneq.store.read.arrays import Flags, Floats, Integers
 
-MOST_SETTINGS = 10_000
-
+_MAX_SETTINGS = 10_000
 _FOLDS = 20
-_POOR = 0.1
+_POOR_ERROR = 0.1
 _FREQUENCY, _RANKS, _NODES = "frequency", "ranks", "nodes"
 
 
 class Trials(NamedTuple):
-    """A row for each run of the job."""
+    """The runs of one job, a row for each."""
 
     frequency_hz: Floats | None
     ranks: Floats | None
@@ -58,71 +58,74 @@ def clock(frequency_hz: float) -> str:
 
 
 def predict(trials: Trials, frequencies_hz: Sequence[float], ranks: Sequence[int]) -> Prediction:
-    """At every pairing of the frequencies and rank counts that were run or are asked for."""
+    """Predicts at every pairing of the frequencies and rank counts that were run or asked for."""
     ones = np.ones(len(trials.time_s))
     given = {_FREQUENCY: trials.frequency_hz, _RANKS: trials.ranks, _NODES: trials.nodes}
     seen = {name: ones if values is None else values for name, values in given.items()}
-    settings = np.column_stack([levels(seen[_FREQUENCY]), seen[_RANKS]])
-    run, groups, counts = np.unique(settings, axis=0, return_inverse=True, return_counts=True)
-    _check(trials, run, frequencies_hz, ranks)
-    grid = _grid(run, frequencies_hz, ranks)
+    pairs = np.column_stack([levels(seen[_FREQUENCY]), seen[_RANKS]])
+    tried, groups, counts = np.unique(pairs, axis=0, return_inverse=True, return_counts=True)
+    _check(trials, tried, frequencies_hz, ranks)
+    grid = _grid(tried, frequencies_hz, ranks)
     asked = {_FREQUENCY: grid[:, 0], _RANKS: grid[:, 1], _NODES: _nodes(seen, grid[:, 1])}
     power_w, time_s = _modelled(trials, seen, ones > 0, asked)
-    runs = dict(zip(map(tuple, run.tolist()), counts.tolist(), strict=True))
-    found = [
+    runs = dict(zip(map(tuple, tried.tolist()), counts.tolist(), strict=True))
+    settings = [
         Setting(
-            None if trials.frequency_hz is None else frequency,
-            None if trials.ranks is None else round(size),
-            None if trials.nodes is None else round(asked[_NODES][row]),
-            *(float(power_w[row]), float(time_s[row]), float(power_w[row] * time_s[row])),
-            runs.get((frequency, size), 0),
-            (frequency, size) not in runs and not _is_inside(run, grid[row]),
+            frequency_hz=None if trials.frequency_hz is None else frequency,
+            ranks=None if trials.ranks is None else round(size),
+            nodes=None if trials.nodes is None else round(asked[_NODES][row]),
+            power_w=float(power_w[row]),
+            time_s=float(time_s[row]),
+            energy_j=float(power_w[row] * time_s[row]),
+            runs=runs.get((frequency, size), 0),
+            extrapolated=(frequency, size) not in runs and not _is_inside(tried, grid[row]),
         )
         for row, (frequency, size) in enumerate(grid.tolist())
     ]
-    best = min(found, key=lambda setting: setting.energy_j)
-    errors = _held_out(trials, seen, groups.ravel() % _FOLDS) if len(run) > 2 else None
-    return Prediction(best, found, errors, [*trials.warnings, *_doubts(best, found, errors, seen)])
+    best = min(settings, key=lambda setting: setting.energy_j)
+    errors = _held_out(trials, seen, groups.ravel() % _FOLDS) if len(tried) > 2 else None
+    warnings = [*trials.warnings, *_warnings(best, settings, errors, seen)]
+    return Prediction(best, settings, errors, warnings)
 
 
-def _check(trials: Trials, run: Floats, frequencies: Sequence[float], ranks: Sequence[int]) -> None:
+def _check(trials: Trials, tried: Floats, hertz: Sequence[float], ranks: Sequence[int]) -> None:
     axes = (
-        ("frequency", "frequencies", trials.frequency_hz, run[:, 0], frequencies, ALIKE),
-        ("rank count", "rank counts", trials.ranks, run[:, 1], ranks, 0),
+        ("frequency", "frequencies", trials.frequency_hz, tried[:, 0], hertz, FREQUENCY_TOLERANCE),
+        ("rank count", "rank counts", trials.ranks, tried[:, 1], ranks, 0),
     )
-    for noun, nouns, known, own, asked, alike in axes:
+    for noun, nouns, known, own, asked, tolerance in axes:
         if asked and known is None:
             raise Error(
                 f"cannot predict: the {noun} of the runs is unknown. Record it with "
                 "MONEQ_COUNTERS=1, or give a table that has a column for it."
             )
-        if not np.ptp(own) and any(abs(value / own[0] - 1) > alike for value in asked):
+        if not np.ptp(own) and any(abs(value / own[0] - 1) > tolerance for value in asked):
             raise Error(
                 f"cannot predict: every run has the same {noun}, so its effect is unknown. Add "
                 f"runs at other {nouns}."
             )
-    if len(run) < 2:
+    if len(tried) < 2:
         raise Error(
             "cannot predict: too few settings, as the runs have one frequency and one rank count. "
             "Give runs of the same job at three or more."
         )
 
 
-def _grid(run: Floats, frequencies_hz: Sequence[float], ranks: Sequence[int]) -> Floats:
-    known = np.unique(run[:, 0])
+def _grid(tried: Floats, frequencies_hz: Sequence[float], ranks: Sequence[int]) -> Floats:
+    known = np.unique(tried[:, 0])
     # 2.4 GHz is what was run, though that may have read as 2.399.
-    new = [value for value in frequencies_hz if np.abs(known / value - 1).min() > ALIKE / 10]
-    axes = np.union1d(known, new), np.union1d(run[:, 1], ranks)
-    if (count := len(axes[0]) * len(axes[1])) > MOST_SETTINGS:
+    new = [hz for hz in frequencies_hz if np.abs(known / hz - 1).min() > FREQUENCY_TOLERANCE / 10]
+    axes = np.union1d(known, new), np.union1d(tried[:, 1], ranks)
+    if (count := len(axes[0]) * len(axes[1])) > _MAX_SETTINGS:
         raise Error(
-            f"cannot predict: that makes {count} settings, and the limit is {MOST_SETTINGS}. Ask "
+            f"cannot predict: that makes {count} settings, and the limit is {_MAX_SETTINGS}. Ask "
             "for fewer."
         )
     return np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
 
 
 def _nodes(seen: dict[str, Floats], ranks: Floats) -> Floats:
-    """As in the runs. If those differ, a new size fills its nodes as the fullest run did."""
+    """Returns the runs' nodes. If those differ, a new size fills nodes as the fullest run did."""
     if not np.ptp(seen[_NODES]):
         return np.full(len(ranks), seen[_NODES][0])
     known = dict(zip(seen[_RANKS].tolist(), seen[_NODES].tolist(), strict=True))
@@ -133,24 +136,19 @@ def _nodes(seen: dict[str, Floats], ranks: Floats) -> Floats:
 def _modelled(
     trials: Trials, seen: dict[str, Floats], rows: Flags, asked: dict[str, Floats]
 ) -> tuple[Floats, Floats]:
-    """Power and time, from these rows alone."""
-    data = Observations(
-        *("time", "total", False, trials.time_s, seen, _FREQUENCY, _RANKS),
-        *(None, np.empty(len(rows), object), []),
-    ).where(rows)
+    """Returns the power and time at the asked settings, from a fit to `rows` alone."""
+    inputs = {name: values[rows] for name, values in seen.items()}
     # Each node draws some power, and each rank adds to it.
-    payers = [_NODES, _RANKS] if np.ptp(data.inputs[_RANKS]) else [_NODES]
-    by_frequency = terms_of(data._replace(target="power"))
-    laws = (
-        ([{payer: 1} | term for payer in payers for term in by_frequency], trials.power_w),
-        (terms_of(data), trials.time_s),
-    )
-    fits = (non_negative(terms, data.inputs, y[rows]) for terms, y in laws)
-    power_w, time_s = (evaluated(terms, asked, len(asked[_RANKS])) for terms in fits)
-    return power_w, time_s
+    consumers = [_NODES, _RANKS] if np.ptp(inputs[_RANKS]) else [_NODES]
+    power = [{c: 1} | term for c in consumers for term in terms.power_terms(inputs, _FREQUENCY)]
+    time = terms.time_terms(inputs, _FREQUENCY, _RANKS)
+    power_law = terms.fit_non_negative(power, inputs, trials.power_w[rows])
+    time_law = terms.fit_non_negative(time, inputs, trials.time_s[rows])
+    count = len(asked[_RANKS])
+    return terms.evaluated(power_law, asked, count), terms.evaluated(time_law, asked, count)
 
 
-def _held_out(trials: Trials, seen: dict[str, Floats], folds: Places) -> dict[str, float]:
+def _held_out(trials: Trials, seen: dict[str, Floats], folds: Integers) -> dict[str, float]:
     ratios = np.empty((2, len(folds)))
     for fold in np.unique(folds):
         own = folds == fold
@@ -160,16 +158,16 @@ def _held_out(trials: Trials, seen: dict[str, Floats], folds: Places) -> dict[st
     return dict(zip(("power", "time", "energy"), errors.tolist(), strict=True))
 
 
-def _is_inside(run: Floats, setting: Floats) -> bool:
-    """Between the settings that were run, and not only within the range of each of its parts."""
-    corners = np.vstack([np.log(run / setting).T, np.ones(len(run))])
+def _is_inside(tried: Floats, setting: Floats) -> bool:
+    """Returns whether a setting is between the tried ones, and not only in each axis's range."""
+    corners = np.vstack([np.log(tried / setting).T, np.ones(len(tried))])
     system = np.column_stack([corners, [0, 0, 1]])
-    nearest = corners @ weights_of(system, range(len(run)))
-    return bool(np.linalg.norm(nearest - system[:, -1]) < ALIKE / 4)
+    nearest = corners @ terms.solve_non_negative(system, range(len(tried)))
+    return bool(np.linalg.norm(nearest - system[:, -1]) < FREQUENCY_TOLERANCE / 4)
 
 
-def _doubts(
-    best: Setting, found: list[Setting], errors: dict[str, float] | None, seen: dict[str, Floats]
+def _warnings(
+    best: Setting, settings: list[Setting], errors: dict[str, float] | None, seen: dict[str, Floats]
 ) -> Iterator[str]:
     if best.extrapolated:
         yield f"{best} is an extrapolation. Run it before you rely on it."
@@ -182,8 +180,8 @@ def _doubts(
         yield "two settings leave nothing to test the models on. Add runs at a third."
         return
     error = errors["energy"]
-    if error > _POOR:
+    if error > _POOR_ERROR:
         yield f"energy is {error:.0%} off at settings that were held out. Add runs at more."
-    rival = min((one for one in found if one is not best), key=lambda one: one.energy_j)
+    rival = min((one for one in settings if one is not best), key=lambda one: one.energy_j)
     if rival.energy_j < best.energy_j * (1 + error):
         yield f"{rival} is within the held-out error of the best, and may be as good."

@@ -1,23 +1,23 @@
-"""Timelines as the lowest, mean and highest value in each bin of time, so that no spike is lost."""
+"""Reduces timelines to the lowest, mean and highest value in each bin, so no spike is lost."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
+from moneq.store.read.arrays import Floats
 
 
 class Envelope(NamedTuple):
-    """The last axis is the bin. NaN is a bin in which nothing was read."""
+    """Values by bin, which is the last axis. NaN is a bin in which nothing was read."""
 
     low: Floats
     mean: Floats
     high: Floats
 
 
-def envelope(edges_s: Floats, time_s: Floats, level: Floats, peak: Floats) -> Envelope:
-    """`level` and `peak` are sensors by rows. A row holds from the time of the row before."""
+def envelope(edges_s: Floats, time_s: Floats, level: Floats, peak: NDArray[Any]) -> Envelope:
+    """Bins `level` and `peak`, which are sensors by rows. A row holds since the row before."""
     whole = np.full((3, len(level), len(edges_s) - 1), np.nan)
     if len(time_s) < 2 or time_s[-1] <= max(time_s[0], edges_s[0]) or time_s[0] >= edges_s[-1]:
         return Envelope(*whole)
@@ -54,7 +54,7 @@ def envelope(edges_s: Floats, time_s: Floats, level: Floats, peak: Floats) -> En
     return Envelope(*whole)
 
 
-class Pool:
+class EnvelopePool:
     """The envelope of many: their lowest, the mean of their means, and their highest."""
 
     def __init__(self, *shape: int) -> None:
@@ -68,7 +68,7 @@ class Pool:
         np.add(self._sum, more.mean, out=self._sum, where=is_known)
         self._count += is_known
 
-    def absorb(self, other: "Pool", row: int) -> None:
+    def absorb(self, other: "EnvelopePool", row: int) -> None:
         np.fmin(self._low, other._low[row], out=self._low)
         np.fmax(self._high, other._high[row], out=self._high)
         self._sum += other._sum[row]
@@ -77,16 +77,3 @@ class Pool:
     def envelope(self) -> Envelope:
         mean = self._sum / np.where(self._count, self._count, np.nan)
         return Envelope(self._low, mean, self._high)
-
-
-def occupancy(edges_s: Floats, starts_s: Floats, ends_s: Floats) -> Floats:
-    """How many of the spans are open in each bin, on average."""
-    bins = len(edges_s) - 1
-    whole, partial_s = np.zeros((2, bins))
-    for sign, times_s in ((1, starts_s), (-1, ends_s)):
-        times_s = times_s.clip(edges_s[0], edges_s[-1])
-        places = (edges_s.searchsorted(times_s, "right") - 1).clip(0, bins - 1)
-        whole += sign * np.bincount(places, minlength=bins).cumsum()
-        partial_s += sign * np.bincount(places, times_s - edges_s[places], bins)
-    result: Floats = whole - partial_s / np.diff(edges_s)
-    return result

@@ -1,11 +1,10 @@
-"""How the nodes' mean powers differ, and which nodes stand out."""
+"""Finds how the nodes' mean powers differ, and which nodes stand out."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from moneq.analysis.overview.envelope import Floats
+from moneq.store.read.arrays import Flags, Floats
 from moneq.store.read.run import Run
 
 # An outlier is past both. Without the second, nodes that are all but equal would have some.
@@ -16,22 +15,21 @@ _DEVIATIONS_PER_MAD = 1.4826  # For a normal distribution.
 class Spread(NamedTuple):
     power_w: Floats  # For each node. Unlike energy, it is fair to one whose record ends early.
     median_w: float
-    is_outlier: NDArray[np.bool_]
+    is_outlier: Flags
 
     def oddest_first(self) -> list[int]:
-        """Nodes with no power come last."""
-        order: list[int] = np.argsort(-abs(self.power_w - self.median_w), kind="stable").tolist()
-        return order
+        """Returns the nodes, the furthest from the median first and those with no power last."""
+        return list(np.argsort(-abs(self.power_w - self.median_w), kind="stable").tolist())
 
     def representatives(self, most: int) -> list[int]:
-        """Of each of `most` groups of neighbours, the oddest. Their mean would hide it."""
+        """Returns the oddest of each of `most` groups of neighbours. Their mean would hide it."""
         distance_w = np.nan_to_num(abs(self.power_w - self.median_w), nan=-1)
         groups = np.array_split(np.arange(len(distance_w)), min(most, len(distance_w)))
         return [int(group[distance_w[group].argmax()]) for group in groups]
 
 
 def spread(run: Run) -> Spread | None:
-    """None unless there are several nodes, and some have a power."""
+    """Returns the spread of the nodes' powers, if there are several and some have a power."""
     duration_s = run.nodes["duration_s"]
     power_w = run.nodes["energy_j"] / np.where(duration_s > 0, duration_s, np.nan)
     if len(power_w) < 2 or not (power_w > 0).any():

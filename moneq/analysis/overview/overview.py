@@ -1,4 +1,4 @@
-"""All of a run's timelines on one axis of bins, from one pass over its samples."""
+"""Puts all of a run's timelines on one axis of bins, from one pass over its samples."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moneq.analysis.overview.envelope import Envelope, Floats, Pool, envelope, occupancy
-from moneq.analysis.overview.plot_lines import Line, lines_by_unit
+from moneq.accounting.attribution import sharing_ranks
+from moneq.analysis.overview.envelope import Envelope, EnvelopePool, envelope
+from moneq.analysis.overview.plot_lines import PlotLine, lines_by_unit
+from moneq.analysis.spans import occupancy
+from moneq.store.read.arrays import Floats
 from moneq.store.read.calls import call_slabs
 from moneq.store.read.run import Run
 from moneq.store.read.samples import Samples, samples
@@ -16,7 +19,7 @@ from moneq.store.summary import by_energy
 Tracker = Callable[[Iterator[Samples]], Iterable[Samples]]
 
 _BINS = (250, 500, 1000, 2000, 4000, 8000)  # Each divides the next.
-_MOST_POINTS = 180_000  # Of all lines. A page has 16 bytes for each.
+_MAX_POINTS = 180_000  # Of all lines. A page has 16 bytes for each.
 _CHEAP_CELLS = 2**22
 _FEW_NODES = 64
 _MARKED_REGIONS = 8
@@ -26,27 +29,28 @@ _SLAB_CALLS = 2**20
 class Overview(NamedTuple):
     edges_s: Floats
     total_w: Envelope | None  # Of all counted sensors. Its extremes are the sums of theirs.
-    lines: dict[str, list[tuple[Line, Envelope]]]  # By unit. Each is pooled over the nodes.
+    lines: dict[str, list[tuple[PlotLine, Envelope]]]  # By unit. Each is pooled over the nodes.
     node_w: Floats  # Nodes by wider bins.
     regions: dict[int, Floats]  # For the costliest, the share of the tagging ranks inside.
     logged_calls: int
 
 
 def overview(run: Run, track: Tracker = iter, most_bins: int = _BINS[-1]) -> Overview:
+    """Bins the run's timelines and calls. `track` wraps the streams as they are read."""
     lines = lines_by_unit(run)
     drawn = [line for own in lines.values() for line in own]
-    bins = _bin_count(run, min(most_bins, _MOST_POINTS // (len(drawn) + 1 + _MARKED_REGIONS)))
+    bins = _bin_count(run, min(most_bins, _MAX_POINTS // (len(drawn) + 1 + _MARKED_REGIONS)))
     edges_s = np.linspace(*_span_s(run), bins + 1)
-    pools: dict[int, Pool] = {}
+    pools: dict[int, EnvelopePool] = {}
     for line in drawn:
-        pools |= dict.fromkeys(line.sensors, Pool(bins))
-    total = _Total(run, edges_s)
+        pools |= dict.fromkeys(line.sensors, EnvelopePool(bins))
+    total = _CountedPower(run, edges_s)
 
     for sensors, streams in groupby(track(samples(run)), lambda stream: stream.sensors.tolist()):
         columns = [column for column, sensor in enumerate(sensors) if sensor in pools]
         if not columns:
             continue
-        group = Pool(len(columns), bins)
+        group = EnvelopePool(len(columns), bins)
         for stream in streams:
             level, peak = _levels(stream, columns), stream.peak.T[columns]
             group.add(binned := envelope(edges_s, stream.time_s, level, peak))
@@ -54,20 +58,16 @@ def overview(run: Run, track: Tracker = iter, most_bins: int = _BINS[-1]) -> Ove
         for row, column in enumerate(columns):
             pools[sensors[column]].absorb(group, row)
 
-    plots = {
-        unit: [(line, pools[line.sensors[0]].envelope()) for line in own]
-        for unit, own in lines.items()
-    }
-    return Overview(
-        edges_s,
-        total.envelope(),
-        {unit: own for unit, own in plots.items() if not np.isnan([e.mean for _, e in own]).all()},
-        total.node_w,
-        *_regions(run, edges_s),
-    )
+    plots = {}
+    for unit, of_unit in lines.items():
+        envelopes = [pools[line.sensors[0]].envelope() for line in of_unit]
+        if not np.isnan([one.mean for one in envelopes]).all():
+            plots[unit] = list(zip(of_unit, envelopes, strict=True))
+    regions, logged_calls = _region_shares(run, edges_s)
+    return Overview(edges_s, total.envelope(), plots, total.node_w, regions, logged_calls)
 
 
-class _Total:
+class _CountedPower:
     """The sum of the counted sensors, for the job and for each node."""
 
     def __init__(self, run: Run, edges_s: Floats) -> None:
@@ -77,7 +77,7 @@ class _Total:
         self._job_w, self._is_known = np.zeros((3, bins)), np.zeros(bins, bool)
         columns = min(bins, _BINS[1] if len(run.nodes) <= _FEW_NODES else _BINS[0])
         self._starts = np.arange(0, bins, bins // columns)
-        self.node_w = np.full((len(run.nodes), columns), np.nan, np.float32)
+        self.node_w: Floats = np.full((len(run.nodes), columns), np.nan, np.float32)
 
     def add(self, stream: Samples, columns: list[int], level: Floats, binned: Envelope) -> None:
         sensors = stream.sensors[columns].tolist()
@@ -111,14 +111,14 @@ def _span_s(run: Run) -> tuple[float, float]:
 
 
 def _bin_count(run: Run, most: int) -> int:
-    """One for each row at least. Finer ones place the regions better, where they cost little."""
+    """Returns a bin for each row at least, or more to place regions better where that is cheap."""
     wanted = max(run.streams["rows"].max(initial=0), _CHEAP_CELLS // max(len(run.node_sensors), 1))
     allowed = [bins for bins in _BINS if bins <= most]
     return next((bins for bins in allowed if bins >= wanted), allowed[-1])
 
 
 def _levels(stream: Samples, columns: list[int]) -> Floats:
-    """Sensors by rows, with a counter's joules as watts."""
+    """Returns the values as sensors by rows, with a counter's joules as watts."""
     level = stream.value.T[columns]
     for row, column in enumerate(columns):
         if stream.units[column] == "J":
@@ -129,7 +129,7 @@ def _levels(stream: Samples, columns: list[int]) -> Floats:
 
 
 def _bridged(level: Floats) -> Floats:
-    """A gap between two readings takes the later one, which for a counter covers it."""
+    """Fills each gap between two readings with the later one, which for a counter covers it."""
     bridged = level.copy()
     for values in bridged:
         if len(good := np.flatnonzero(~np.isnan(values))):
@@ -138,7 +138,7 @@ def _bridged(level: Floats) -> Floats:
     return bridged
 
 
-def _regions(run: Run, edges_s: Floats) -> tuple[dict[int, Floats], int]:
+def _region_shares(run: Run, edges_s: Floats) -> tuple[dict[int, Floats], int]:
     inside = {region: np.zeros(len(edges_s) - 1) for region in by_energy(run)[:_MARKED_REGIONS]}
     ranks, logged = set(), 0
     for calls in call_slabs(run, _SLAB_CALLS):
@@ -148,4 +148,5 @@ def _regions(run: Run, edges_s: Floats) -> tuple[dict[int, Floats], int]:
             own = calls[calls["region"] == region]
             sums += occupancy(edges_s, own["start_s"], own["end_s"])
     # Threads, or a region inside itself, can have a rank there twice.
-    return {r: (sums / len(ranks)).clip(0, 1) for r, sums in inside.items() if sums.any()}, logged
+    shares = {r: (sums / sharing_ranks(len(ranks))).clip(0, 1) for r, sums in inside.items()}
+    return {region: shares[region] for region in inside if inside[region].any()}, logged

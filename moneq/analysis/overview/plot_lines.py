@@ -1,4 +1,4 @@
-"""Which sensors a plot draws, and which of them share a line."""
+"""Chooses which sensors a plot draws, and which of them share a line."""
 
 import re
 from collections import Counter
@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.sensor import Sensor
 from moneq.store.read.run import Run
+from moneq.store.read.sensors import sensors_of
 
-MOST_LINES = 10
+MAX_LINES = 10
 # In the order of their plots.
 QUANTITIES = {
     "W": "Power",
@@ -23,7 +25,7 @@ QUANTITIES = {
 _NUMBER = re.compile(r"\b\w{4,8}:\w\w:\w\w\.\w\b|\d+")  # A PCI address is one.
 
 
-class Line(NamedTuple):
+class PlotLine(NamedTuple):
     title: str
     kind: str
     device: str
@@ -31,56 +33,52 @@ class Line(NamedTuple):
     sensors: list[int]  # Rows of `Run.sensors`.
 
 
-def lines_by_unit(run: Run) -> dict[str, list[Line]]:
-    sums = run.node_sensors
-    is_counted = np.isin(np.arange(len(run.sensors)), sums["sensor"][sums["counted"]])
+def lines_by_unit(run: Run) -> dict[str, list[PlotLine]]:
+    """Returns the lines of each plot that has some."""
+    sensors, sums = sensors_of(run), run.node_sensors
+    counted = set(sums["sensor"][sums["counted"]].tolist())
     chosen = {unit: np.flatnonzero(run.sensors["unit"] == unit).tolist() for unit in QUANTITIES}
     drawing = np.unique(sums["sensor"][~np.isnan(sums["energy_j"])])  # Not a limit, that is.
-    chosen["W"] = _one_for_each_device(run, drawing.tolist(), is_counted.tolist())
-    return {
-        unit: _fitted([_line(run, number, bool(is_counted[number])) for number in numbers])
-        for unit, numbers in chosen.items()
-        if numbers
-    }
+    chosen["W"] = _one_for_each_device(sensors, drawing.tolist(), counted)
+
+    def line(n: int) -> PlotLine:
+        return PlotLine(sensors[n].full_name, sensors[n].kind, sensors[n].device, n in counted, [n])
+
+    return {unit: _pooled(list(map(line, rows))) for unit, rows in chosen.items() if rows}
 
 
-def _line(run: Run, number: int, is_counted: bool) -> Line:
-    backend, name, kind, device = run.sensors[["backend", "name", "kind", "device"]][number]
-    return Line(f"{backend}/{name}", kind, device, is_counted, [number])
-
-
-def _one_for_each_device(run: Run, numbers: list[int], is_counted: list[bool]) -> list[int]:
-    """What is counted, and else a back end's first sensor on the device. A counter goes first."""
-    sensors = run.sensors[["backend", "device", "name", "unit"]].tolist()
+def _one_for_each_device(sensors: list[Sensor], numbers: list[int], counted: set[int]) -> list[int]:
+    """Picks what is counted, and else a back end's first sensor of a device, counters first."""
     names: dict[tuple[str, str], str] = {}
     chosen = []
-    for number in sorted(numbers, key=lambda n: (not is_counted[n], sensors[n][3] != "J")):
-        backend, device, name, _ = sensors[number]
-        if names.setdefault((backend, device or name), name) == name or is_counted[number]:
+    for number in sorted(numbers, key=lambda n: (n not in counted, sensors[n].unit != "J")):
+        sensor = sensors[number]
+        first = names.setdefault((sensor.backend, sensor.device or sensor.name), sensor.name)
+        if first == sensor.name or number in counted:
             chosen.append(number)
     return chosen
 
 
-def _fitted(lines: list[Line]) -> list[Line]:
-    """Too many are pooled, the largest family first. None is left out."""
+def _pooled(lines: list[PlotLine]) -> list[PlotLine]:
+    """Pools lines until there are at most MAX_LINES, the largest family first."""
     lines = _joined(lines)
-    for family, size in Counter(map(_family, lines)).most_common(MOST_LINES):
-        if len(lines) > MOST_LINES and size > 1:
+    for family, size in Counter(map(_family, lines)).most_common(MAX_LINES):
+        if len(lines) > MAX_LINES and size > 1:
             lines = _joined(
                 [line._replace(title=family) if _family(line) == family else line for line in lines]
             )
-    if len(lines) <= MOST_LINES:
+    if len(lines) <= MAX_LINES:
         return lines
-    kept, rest = lines[: MOST_LINES - 1], lines[MOST_LINES - 1 :]
+    kept, rest = lines[: MAX_LINES - 1], lines[MAX_LINES - 1 :]
     return kept + _joined([line._replace(title="all others", kind="other") for line in rest])
 
 
-def _family(line: Line) -> str:
+def _family(line: PlotLine) -> str:
     return _NUMBER.sub("*", line.title)
 
 
-def _joined(lines: list[Line]) -> list[Line]:
-    by_title: dict[str, list[Line]] = {}
+def _joined(lines: list[PlotLine]) -> list[PlotLine]:
+    by_title: dict[str, list[PlotLine]] = {}
     for line in lines:
         by_title.setdefault(line.title, []).append(line)
     return [

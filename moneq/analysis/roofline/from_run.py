@@ -1,4 +1,4 @@
-"""The activity of GPUs' pipes in a run, with each GPU's power and the regions that were open."""
+"""Reads a run's GPU activity, with each GPU's power and the regions that were open."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from moneq.analysis.roofline.checks import check_fields
-from moneq.analysis.roofline.region_shares import Regions
-from moneq.analysis.roofline.samples import FIELDS, Batch, Flags, Source
+from moneq.analysis.roofline.region_shares import RowAttributor
+from moneq.analysis.roofline.samples import FIELDS, Batch, Source
 from moneq.common.text import plural
-from moneq.store.read.arrays import Floats
-from moneq.store.read.run import Run, Table
+from moneq.store.read.arrays import Flags, Floats, Table
+from moneq.store.read.run import Run
 from moneq.store.read.series import Node, Series, by_node
 
 # Their rows are means since the row before. Any other is an imported log, with a sample a row.
@@ -20,7 +20,7 @@ _BATCH_ROWS = 2**16
 _MIG_SLICES = ("gpu-i-", "gpu-ci-")
 
 
-class _Gpu(NamedTuple):
+class _GpuSeries(NamedTuple):
     activities: dict[str, Series]  # By `FIELDS`.
     draws: list[Series]
     is_counted: bool
@@ -31,6 +31,7 @@ class _Gpu(NamedTuple):
 
 
 def read(run: Run, path: str) -> Source:
+    """Returns the run's samples. Raises `Error` if it lacks the fields that a roofline needs."""
     check_fields(path, _fields_of(run.sensors))
     source = Source(path)
     source.batches = _batches(run, source.warnings)
@@ -43,27 +44,28 @@ def _fields_of(sensors: Table) -> Flags:
 
 
 def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
-    regions, sums = Regions(run), run.node_sensors
+    regions, sums = RowAttributor(run), run.node_sensors
     working = run.sensors[np.unique(sums["sensor"][~np.isnan(sums["mean"])])]
     logged = {m: _fields_of(working[working["model"] == m]) for m in set(run.sensors["model"])}
     streams = run.streams[["node", "timeline", "interval_s", "samples_per_row"]].tolist()
     steps = {(node, timeline): step for node, timeline, *step in streams}
-    foreign, most_merged = 0, 1
+    uncounted, max_merged = 0, 1
     for node in by_node(run):
         gpus = _gpus(node)
         # As in the run's total. Under a whole-node meter, nothing tells whose a GPU is.
         if any(gpu.is_counted for gpu in gpus):
             ours = [gpu for gpu in gpus if gpu.is_counted or not gpu.draws]
-            foreign, gpus = foreign + len(gpus) - len(ours), ours
-        stretches = regions.stretches(node.number) if gpus else None
+            uncounted, gpus = uncounted + len(gpus) - len(ours), ours
+        if gpus:
+            regions.select(node.number)
         for gpu in gpus:
             sensor, time_s = gpu.first.sensor, gpu.first.timeline.time_s
             interval_s, merged = steps[node.number, sensor["timeline"]]
-            most_merged, model = max(most_merged, merged), sensor["model"]
+            max_merged, model = max(max_merged, merged), sensor["model"]
             is_recorded = sensor["backend"] in _RECORDERS
             edges_s, watts = np.append(time_s[:1], time_s), _watts(gpu, is_recorded)
             # A recording's first row is of the time before the run.
-            for start in range(is_recorded, len(time_s), _BATCH_ROWS):
+            for start in range(1 if is_recorded else 0, len(time_s), _BATCH_ROWS):
                 rows, own_s = slice(start, start + _BATCH_ROWS), edges_s[start:][: _BATCH_ROWS + 1]
                 activity = np.full((len(FIELDS), len(own_s) - 1), np.nan)
                 for name, series in gpu.activities.items():
@@ -75,24 +77,24 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
                     np.full(len(own_s) - 1, sensor["name"].startswith(_MIG_SLICES)),
                     model,
                     np.diff(own_s) / interval_s if is_recorded else None,
-                    regions=stretches and regions.shares(stretches, own_s),
+                    regions=regions.shares(own_s),
                 )
     if not run.complete:
         warnings.append("the run is incomplete, so this covers only part of it.")
-    if foreign:
-        warnings.append(f"left out {plural(foreign, 'GPU')} that the run's total does not count.")
-    if most_merged > 1:
+    if uncounted:
+        warnings.append(f"left out {plural(uncounted, 'GPU')} that the run's total does not count.")
+    if max_merged > 1:
         warnings.append(
-            f"the timeline was halved, so a sample here is the mean of up to {most_merged} and "
+            f"the timeline was halved, so a sample here is the mean of up to {max_merged} and "
             "weighs by the time that it covers. Phases blend. Raise MONEQ_MEMORY or "
             "MONEQ_TIMELINE_LIMIT, and run again."
         )
     warnings += regions.warnings()
 
 
-def _gpus(node: Node) -> list[_Gpu]:
+def _gpus(node: Node) -> list[_GpuSeries]:
     def names(series: Series) -> set[str]:
-        """A superchip's counter has another device than its GPU, but the same address."""
+        # A superchip's counter has another device than its GPU, but the same address.
         return {series.sensor["device"], series.sensor["name"].rpartition("/")[0]} - {""}
 
     streams: dict[tuple[int, str], dict[str, Series]] = defaultdict(dict)
@@ -108,7 +110,7 @@ def _gpus(node: Node) -> list[_Gpu]:
             seen |= own
             related = [series for series in energies if names(series) & own]
             draws = [series for series in related if _is_of_whole_gpu(series)]
-            gpus.append(_Gpu(activities, draws, any(series.counted for series in related)))
+            gpus.append(_GpuSeries(activities, draws, any(series.counted for series in related)))
     return gpus
 
 
@@ -118,11 +120,11 @@ def _is_of_whole_gpu(series: Series) -> bool:
     return bool(is_gpu and np.nansum(series.energy_j) > 0)
 
 
-def _watts(gpu: _Gpu, is_recorded: bool) -> Floats:
-    """For each row of its activity."""
-    time_s, timeline = gpu.first.timeline.time_s, gpu.first.sensor["timeline"]
-    for series in gpu.draws * (not is_recorded):
-        if series.sensor["timeline"] == timeline and series.timeline.unit == "W":
+def _watts(gpu: _GpuSeries, is_recorded: bool) -> Floats:
+    """Returns the GPU's power in each row of its activity."""
+    time_s, number = gpu.first.timeline.time_s, gpu.first.sensor["timeline"]
+    for series in gpu.draws:  # A log's row has the power of its own sample.
+        if not is_recorded and series.sensor["timeline"] == number and series.timeline.unit == "W":
             return series.timeline.value
     if not gpu.draws:
         return np.full(len(time_s), np.nan)

@@ -2,25 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moneq.analysis.roofline.peaks import PEAKS, PIPES, Roof
-
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
-Integers = NDArray[np.integer[Any]]
+from moneq.store.read.arrays import Flags, Floats, Integers
 
 MEASURES = (*PIPES, "pseudo64")
 FIELDS = tuple(f"{name}_active" for name in PEAKS)
-COUNTS = ("samples", "dropped", "blank", "mig", "zero_dram", "out_of_range")
-SUMS = (
-    *("valid", "read", "busiest", "metered_flops", "metered_w"),
-    *(f"{sum_}_{name}" for sum_ in ("flops", "active", "bound") for name in MEASURES),
-)
-_FULL = 1 + 1e-9  # 100 % may be a little over 1 after rounding.
+_PLAIN_FIELDS = 11  # Of `SampleSums`, before those by measure.
+SUM_COLUMNS = _PLAIN_FIELDS + 3 * len(MEASURES)
+_MAX_ACTIVITY = 1 + 1e-9  # 100 % may be a little over 1 after rounding.
 
 
 class Shares(NamedTuple):
@@ -54,7 +47,7 @@ class Source:
     warnings: list[str] = field(default_factory=list)
 
 
-class Valid(NamedTuple):
+class ValidSamples(NamedTuple):
     """The samples in which some pipe was active. They are kept, for exact medians."""
 
     roof: Roof
@@ -64,7 +57,7 @@ class Valid(NamedTuple):
         return _load(self.activity, self.roof, measure) * self.roof.peak(measure)
 
     def intensity(self, measure: str) -> Floats:
-        """0 where the pipe was idle, and infinite where only the memory was."""
+        """Returns FLOP/B: 0 where the pipe was idle, and infinite where only the memory was."""
         flops = self.flops(measure)
         with np.errstate(divide="ignore", over="ignore"):
             moved = self.activity[-1] * self.roof.peak("dram")
@@ -72,17 +65,46 @@ class Valid(NamedTuple):
         return flops
 
 
-class Judged(NamedTuple):
+class SampleSums(NamedTuple):
+    """The sums over a group of samples. The first six count them, and the rest weigh them."""
+
+    samples: float  # The valid ones.
+    dropped: float  # As idle.
+    blank: float
+    mig: float
+    zero_dram: float
+    out_of_range: float
+    valid: float
+    read: float  # Valid or idle.
+    busiest: float  # The activity of the busiest of the pipes and DRAM.
+    metered_flops: float  # Where the power is known.
+    metered_w: float
+    flops: dict[str, float]  # These three are by measure.
+    active: dict[str, float]
+    memory_bound: dict[str, float]
+
+    @classmethod
+    def from_row(cls, row: Floats) -> "SampleSums":
+        """Names the sums of the rows of `Classified.counts` and then `Classified.terms`."""
+        by_measure = row[_PLAIN_FIELDS:].reshape(-1, len(MEASURES)).tolist()
+        tables = [dict(zip(MEASURES, values, strict=True)) for values in by_measure]
+        return cls._make(row[:_PLAIN_FIELDS].tolist() + tables)
+
+
+class Classified(NamedTuple):
+    """What each sample adds to `SampleSums`, with a column for each sample."""
+
     is_valid: Flags
-    counts: Flags  # A row for each of `COUNTS`.
-    terms: Floats  # A row for each of `SUMS`.
-    valid: Valid
+    counts: Flags
+    terms: Floats
+    valid: ValidSamples
 
 
-def judge(batch: Batch, roof: Roof) -> Judged:
+def classify(batch: Batch, roof: Roof) -> Classified:
+    """Sorts a batch's samples into valid, idle and blank, and places them under a roof."""
     activity = np.where(batch.is_logged[:, None], batch.activity, 0.0)
-    is_wild = ((activity < 0) | (activity > _FULL)).any(0) & ~batch.is_mig
-    is_blank = np.isnan(activity).any(0) | is_wild | (not is_enough(batch.is_logged))
+    is_out_of_range = ((activity < 0) | (activity > _MAX_ACTIVITY)).any(0) & ~batch.is_mig
+    is_blank = np.isnan(activity).any(0) | is_out_of_range | (not is_enough(batch.is_logged))
     is_blank &= ~batch.is_mig
     is_read = ~(is_blank | batch.is_mig)
     activity = np.where(is_read, abs(activity), 0.0)  # -0.000 would make an intensity negative.
@@ -91,32 +113,27 @@ def judge(batch: Batch, roof: Roof) -> Judged:
     loads = np.array([_load(activity, roof, measure) for measure in MEASURES])
     flops = loads * [[roof.peak(measure)] for measure in MEASURES]
     is_metered = is_read & (batch.watts > 0)
-    terms = [
-        *(is_valid, is_read, activity.max(0) * is_valid),
-        *(flops[:-1].sum(0) * is_metered, np.where(is_metered, batch.watts, 0.0)),
-        # Below the balance, with the peaks cancelled, so that rounding cannot tip a tie.
-        *(*flops, *(loads > 0), *((loads > 0) & (loads < dram))),
-    ]
-    counts = [
-        is_valid,
-        is_read & ~is_valid,
-        is_blank,
-        batch.is_mig,
-        is_valid & (dram == 0),
-        is_wild,
-    ]
-    valid = Valid(roof, activity.compress(is_valid, axis=1))
-    return Judged(is_valid, np.array(counts), np.array(terms, float), valid)
+    metered = [flops[:-1].sum(0) * is_metered, np.where(is_metered, batch.watts, 0.0)]
+    is_active = loads > 0
+    # Below the balance, with the peaks cancelled, so that rounding cannot tip a tie.
+    is_bound = is_active & (loads < dram)
+    busiest = activity.max(0) * is_valid
+    terms = np.vstack([is_valid, is_read, busiest, *metered, flops, is_active, is_bound])
+    is_idle, is_zero_dram = is_read & ~is_valid, is_valid & (dram == 0)
+    counts = np.array([is_valid, is_idle, is_blank, batch.is_mig, is_zero_dram, is_out_of_range])
+    valid = ValidSamples(roof, activity.compress(is_valid, axis=1))
+    return Classified(is_valid, counts, terms, valid)
 
 
 def is_enough(is_logged: Flags) -> bool:
-    """The tensor pipe alone, which many tools log by default, would miss most programs' work."""
+    """Returns whether DRAM and an FP pipe are logged."""
+    # The tensor pipe alone, which many tools log by default, would miss most programs' work.
     return bool(is_logged[-1] and is_logged[: PIPES.index("tensor")].any())
 
 
 def _load(activity: Floats, roof: Roof, measure: str) -> Floats:
-    """The share of the measure's peak."""
+    """Returns each sample's share of the measure's peak."""
     if measure in PIPES:
         return np.asarray(activity[PIPES.index(measure)])
-    factors = np.multiply(roof.worths, roof.peaks[:-1]) / roof.peak(measure)
+    factors = np.multiply(roof.fp64_weights, roof.peaks[:-1]) / roof.peak(measure)
     return np.asarray((factors[:, None] * activity[:-1]).sum(0))

@@ -1,22 +1,27 @@
-"""How a run's sensors agree. The fields of these classes are the JSON's keys."""
+"""Finds how well a run's sensors agree. The fields of these classes are the JSON's keys."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from moneq.analysis.validate.alternative_totals import Total, backends
-from moneq.analysis.validate.node_fits import fit_nodes
-from moneq.analysis.validate.node_groups import Group, groups_of
-from moneq.analysis.validate.pair_curves import Floats
-from moneq.analysis.validate.pair_fit import Estimate, Fit
-from moneq.analysis.validate.pairing import Pair
+from moneq.analysis.node_groups import NodeGroup, node_groups
+from moneq.analysis.parts import Sensors
+from moneq.analysis.validate.alternative_totals import SensorSum, alternative_totals
+from moneq.analysis.validate.pair_curves import read_curves
+from moneq.analysis.validate.pair_fit import FittedValue, PairFit, fit_pair
+from moneq.analysis.validate.pairing import SensorPair, pair_sensors
 from moneq.common.errors import from_nodes
 from moneq.store.read.run import Run
 
-_BEARABLE_LOSS = 0.001  # Of the run. With more, two sums are not of the same time.
-_COARSE_STEP = 0.02  # Of the run, whose two ends can each be off by a step.
+_LOSS_TOLERANCE = 0.001  # A share of the run. With more, two sums are not of the same time.
+_COARSE_STEP = 0.02  # A share of the run, whose two ends can each be off by a step.
+# A fit reads and searches whole timelines, so a large job has it on only some of its nodes.
+_MIN_FITTED_NODES, _MAX_FITTED_NODES, _FITTED_ROWS = 3, 16, 2**18
+
+PairByGroup = dict[NodeGroup, SensorPair]  # One pair, in each group that has sensors so named.
 
 
 @dataclass
@@ -27,6 +32,8 @@ class Extreme:
 
 @dataclass
 class Agreement:
+    """How a sensor reads against its reference, over all nodes. None is what is not known."""
+
     device: str
     sensor: list[str]
     reference: list[str]
@@ -64,32 +71,68 @@ class Validation:
 
 
 def validate(run: Run, track: Callable[[list[int]], Iterable[int]] = iter) -> Validation:
-    groups = list(groups_of(run))
-    pairs: dict[object, list[tuple[Group, Pair]]] = {}
-    totals: dict[object, list[tuple[Group, Total]]] = {}
-    for group in groups:
-        for pair in group.layout.pairs:
-            pairs.setdefault(pair.key, []).append((group, pair))
-        for total in group.layout.totals:
-            totals.setdefault((total.name, *_sources(total).items()), []).append((group, total))
+    """Compares the sensors that see the same hardware. `track` wraps the nodes that are fitted."""
+    # Groups of nodes share a pair or a total if it has the same names in them.
+    pairs: dict[object, PairByGroup] = defaultdict(dict)
+    totals: dict[object, list[tuple[NodeGroup, SensorSum]]] = defaultdict(list)
+    warned_nodes: dict[str, list[int]] = defaultdict(list)
+    for group in node_groups(run):
+        group_pairs, group_warnings = pair_sensors(group)
+        for pair in group_pairs:
+            pairs[pair.device, _names(pair.sensor), _names(pair.reference)][group] = pair
+        for total in alternative_totals(group):
+            totals[total.name, tuple(total.sources.items())].append((group, total))
+        for text in group_warnings:
+            warned_nodes[text] += group.nodes.tolist()
 
-    fits = fit_nodes(run, {key: [group for group, _ in own] for key, own in pairs.items()}, track)
+    fits = _fit_nodes(run, list(pairs.values()), track)
     return Validation(
-        [_agreement(run, own, fits[key]) for key, own in pairs.items()],
-        [_possible_total(run, own) for own in totals.values()],
-        list(_warnings(run, groups)),
+        [
+            _agreement(run, pair, by_node)
+            for pair, by_node in zip(pairs.values(), fits, strict=True)
+        ],
+        [_possible_total(run, sums) for sums in totals.values()],
+        list(_warnings(run, warned_nodes, pairs.values())),
     )
 
 
-def _warnings(run: Run, groups: list[Group]) -> Iterator[str]:
-    warned: dict[str, list[int]] = {}
-    for group in groups:
-        for text in group.layout.warnings:
-            warned.setdefault(text, []).extend(group.nodes.tolist())
-    for text, nodes in warned.items():
+def _names(sensors: Sensors) -> tuple[str, ...]:
+    return tuple(sensor.full_name for sensor in sensors)
+
+
+def _fit_nodes(
+    run: Run, pairs: list[PairByGroup], track: Callable[[list[int]], Iterable[int]]
+) -> list[dict[int, PairFit]]:
+    """Returns the fits of each pair, by node. A node's timelines are read only once."""
+    chosen = [_chosen_nodes(run, by_group) for by_group in pairs]
+    fits = [dict.fromkeys(nodes, PairFit()) for nodes in chosen]
+    for node in track(sorted(set[int]().union(*chosen))):
+        curves = read_curves(run, node)
+        for by_group, groups, by_node in zip(pairs, chosen, fits, strict=True):
+            if group := groups.get(node):
+                pair = by_group[group]
+                sides = [[group.numbers[s] for s in side] for side in (pair.sensor, pair.reference)]
+                if all(number in curves for side in sides for number in side):
+                    by_node[node] = fit_pair(*([curves[n] for n in side] for side in sides))
+    return fits
+
+
+def _chosen_nodes(run: Run, groups: Iterable[NodeGroup]) -> dict[int, NodeGroup]:
+    """Returns nodes that are spread evenly over the job, each with its group."""
+    group_of = {node: group for group in groups for node in group.nodes.tolist()}
+    nodes, rows = sorted(group_of), max(int(run.streams["rows"].max()), 1)
+    count = min(max(_FITTED_ROWS // rows, _MIN_FITTED_NODES), _MAX_FITTED_NODES)
+    indices = np.linspace(0, len(nodes) - 1, count).round().astype(int)
+    return {nodes[index]: group_of[nodes[index]] for index in indices}
+
+
+def _warnings(
+    run: Run, warned_nodes: dict[str, list[int]], pairs: Iterable[PairByGroup]
+) -> Iterator[str]:
+    for text, nodes in warned_nodes.items():
         yield from_nodes(text, run.nodes["name"][nodes[0]], len(nodes), len(run.nodes))
-    paired = [s.number for g in groups for p in g.layout.pairs for s in p.sensor + p.reference]
-    step_s = np.nanmax(run.sensors["refresh_s"][paired], initial=0.0)
+    paired = [s for by_group in pairs for p in by_group.values() for s in p.sensor + p.reference]
+    step_s = np.nanmax([0.0, *(sensor.refresh_s for sensor in paired)])
     if step_s > _COARSE_STEP * run.duration_s:
         yield (
             f"a sensor updates only every {step_s:.3g} s, so over {run.duration_s:.3g} s its ratio "
@@ -97,47 +140,41 @@ def _warnings(run: Run, groups: list[Group]) -> Iterator[str]:
         )
 
 
-def _agreement(run: Run, own: list[tuple[Group, Pair]], fits: dict[int, Fit]) -> Agreement:
-    means = np.full((len(run.nodes), 2), np.nan)
-    for group, pair in own:
-        lost_s = group.of(pair.sensor + pair.reference, "lost_s").max(axis=1)
-        duration_s = run.nodes["duration_s"][group.nodes]
-        whole = lost_s < _BEARABLE_LOSS * duration_s
-        for column, side in enumerate((pair.sensor, pair.reference)):
-            energy_j = group.of(side, "energy_j").sum(axis=1)
-            means[group.nodes[whole], column] = energy_j[whole] / duration_s[whole]
-    for node, found in fits.items():
-        if np.isnan(means[node, 0]):
-            means[node] = found.sensor_w, found.reference_w
-    known = np.flatnonzero(~np.isnan(means[:, 0]) & (means[:, 1] > 0))
-    ratios = means[known, 0] / means[known, 1]
-
-    def extreme(pick: Callable[[Floats], np.intp]) -> Extreme | None:
-        if not len(known):
-            return None
-        return Extreme(run.nodes["name"][known[pick(ratios)]], float(ratios[pick(ratios)]))
-
-    device, sensor, reference = own[0][1].key
-    periods_s = [found.load_period_s for found in fits.values() if found.load_period_s]
+def _agreement(run: Run, by_group: PairByGroup, fits: dict[int, PairFit]) -> Agreement:
+    sensor_w, reference_w = np.full((2, len(run.nodes)), np.nan)
+    for group, pair in by_group.items():
+        lost_s = group.values(pair.sensor + pair.reference, "lost_s").max(axis=1)
+        whole = lost_s < _LOSS_TOLERANCE * run.nodes["duration_s"][group.nodes]
+        nodes = group.nodes[whole]
+        for mean_w, side in ((sensor_w, pair.sensor), (reference_w, pair.reference)):
+            energy_j = group.values(side, "energy_j").sum(axis=1)
+            mean_w[nodes] = energy_j[whole] / run.nodes["duration_s"][nodes]
+    for node, fit in fits.items():
+        if np.isnan(sensor_w[node]):
+            sensor_w[node], reference_w[node] = fit.sensor_w, fit.reference_w
+    known = np.flatnonzero(~np.isnan(sensor_w) & (reference_w > 0))
+    ratios = (sensor_w[known] / reference_w[known]).tolist()
+    by_node = list(map(Extreme, run.nodes["name"][known], ratios))
+    periods_s = [fit.load_period_s for fit in fits.values() if fit.load_period_s]
     return Agreement(
-        device,
-        list(sensor),
-        list(reference),
+        pair.device,
+        list(_names(pair.sensor)),
+        list(_names(pair.reference)),
         len(known),
-        float(means[known, 1].mean()) if len(known) else None,
-        _ratio(means[known, 0].sum(), means[known, 1].sum()),
-        extreme(np.argmin),
-        extreme(np.argmax),
+        float(reference_w[known].mean()) if len(known) else None,
+        _ratio(sensor_w[known].sum(), reference_w[known].sum()),
+        min(by_node, key=lambda node: node.ratio, default=None),
+        max(by_node, key=lambda node: node.ratio, default=None),
         len(fits),
-        *_pooled([found.gain for found in fits.values()]),
-        *_pooled([found.offset_w for found in fits.values()]),
-        *_pooled([found.lag_s for found in fits.values()]),
+        *_pooled([fit.gain for fit in fits.values()]),
+        *_pooled([fit.offset_w for fit in fits.values()]),
+        *_pooled([fit.lag_s for fit in fits.values()]),
         statistics.median(periods_s) if periods_s else None,
     )
 
 
-def _pooled(estimates: list[Estimate | None]) -> tuple[float | None, float | None]:
-    """The median of the nodes that can tell, with a margin that reaches them all."""
+def _pooled(estimates: list[FittedValue | None]) -> tuple[float | None, float | None]:
+    """Returns the median of the nodes that can tell, with a margin that reaches them all."""
     known = [estimate for estimate in estimates if estimate]
     if not known:
         return None, None
@@ -145,26 +182,16 @@ def _pooled(estimates: list[Estimate | None]) -> tuple[float | None, float | Non
     return median, max(margin, *(abs(estimate.value - median) for estimate in known))
 
 
-def _sources(total: Total) -> dict[str, str]:
-    return {
-        kind: own[0].title if kind == "node" else backends(own)
-        for kind, own in total.sensors.items()
-    }
-
-
-def _possible_total(run: Run, own: list[tuple[Group, Total]]) -> PossibleTotal:
-    nodes = run.nodes[np.concatenate([group.nodes for group, _ in own])]
-    energy_j = float(sum(group.of(total.summed, "energy_j").sum() for group, total in own))
-    return PossibleTotal(
-        own[0][1].name,
-        _sources(own[0][1]),
-        len(nodes),
-        energy_j,
-        _ratio(energy_j, nodes["duration_s"].sum()),
-        # An estimate is nothing to hold a measurement against.
-        None if nodes["estimated"].any() else _ratio(energy_j, nodes["energy_j"].sum()),
-        float(max(np.nan_to_num(group.of(total.summed, "lost_s")).max() for group, total in own)),
-    )
+def _possible_total(run: Run, sums: list[tuple[NodeGroup, SensorSum]]) -> PossibleTotal:
+    nodes = run.nodes[np.concatenate([group.nodes for group, _ in sums])]
+    energy_j = lost_s = 0.0
+    for group, total in sums:
+        energy_j += float(group.values(total.sensors, "energy_j").sum())
+        lost_s = max(lost_s, float(np.nan_to_num(group.values(total.sensors, "lost_s")).max()))
+    mean_w = _ratio(energy_j, nodes["duration_s"].sum())
+    # An estimate is nothing to hold a measurement against.
+    ratio = None if nodes["estimated"].any() else _ratio(energy_j, nodes["energy_j"].sum())
+    return PossibleTotal(total.name, total.sources, len(nodes), energy_j, mean_w, ratio, lost_s)
 
 
 def _ratio(part: float, whole: float) -> float | None:
