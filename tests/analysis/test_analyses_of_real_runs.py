@@ -1,4 +1,4 @@
-"""From planted devices, through the real sampler and file, to a roofline and to a model."""
+"""From fake devices, through the real sampler and file, to a roofline and to a model."""
 
 import json
 import shutil
@@ -10,6 +10,8 @@ from harness import command, measuring, program, report
 from planted import SPIN, set_text
 
 import moneq
+
+pytestmark = pytest.mark.timing  # Real time is the point: the devices move as the program runs.
 
 IDLE_W, BUSY_W = 40, 60
 # The program plays the sensor too, so whatever takes its core spoils both duty and readings.
@@ -36,7 +38,7 @@ print(last - first)
 
 
 @pytest.mark.parametrize("has_gpm", [1, 0])
-def test_a_roofline_has_each_regions_planted_intensity_and_flops_per_joule(rig, install, has_gpm):
+def test_a_roofline_has_each_regions_known_intensity_and_flops_per_joule(rig, install, has_gpm):
     install("nvml")
     install("dcgm")
     pipes = {"fp16": 0, "fp32": 0, "fp64": 0.5, "tensor": 0, "sm": 1}

@@ -1,4 +1,4 @@
-"""`moneq compare` on runs with planted energies."""
+"""`moneq compare` on runs with known energies."""
 
 import json
 import os
@@ -8,7 +8,8 @@ import time
 import h5py
 import numpy as np
 import pytest
-from harness import command, measuring
+from harness import measuring
+from in_process import command
 from scipy import stats
 from simulation import MS, START_NS, Node, described, write
 
@@ -62,7 +63,7 @@ def refusal(baseline, new):
     return str(raised.value)
 
 
-def test_each_quantity_changes_as_planted_in_total_and_by_region(record):
+def test_each_quantity_changes_as_simulated_in_total_and_by_region(record):
     record("a.h5", ("solve", 200, 8), ("gone", 100, 1), (None, 100, 1))
     record("b.h5", ("solve", 300, 4), ("fresh", 100, 2), (None, 40, 1))
     shown = json.loads(command("compare", "a.h5", "--to", "b.h5", "--json").stdout)
@@ -195,6 +196,7 @@ def test_an_estimate_is_set_only_against_one_with_the_same_watts(record, monkeyp
     assert "An estimate cannot be set against a measurement." in result.stderr
 
 
+@pytest.mark.slow
 def test_a_models_estimate_is_set_only_against_the_same_models(perf_events):
     for path, watts in (("a", 40.0), ("b", 40.0), ("c", 90.0)):
         terms = model_file.Term(watts, {}), model_file.Term(1e-9, {"task-clock": 1})
@@ -208,6 +210,7 @@ def test_a_models_estimate_is_set_only_against_the_same_models(perf_events):
     assert "They assume different watts" in refusal(a, c)
 
 
+@pytest.mark.slow
 def test_an_estimate_that_went_through_a_trace_is_still_no_measurement(record):
     with measuring(output="estimated.h5"):
         sum(range(3 * 10**6))
@@ -215,6 +218,13 @@ def test_an_estimate_that_went_through_a_trace_is_still_no_measurement(record):
     command("import", "trace.otf2", "-o", "back.h5")
     back, measured = ("back.h5", moneq.load("back.h5")), record("real.h5", ("solve", 200, 10))
     assert "An estimate cannot be set against a measurement." in refusal([back], [measured])
+
+
+def test_a_module_is_known_by_what_it_holds_whatever_its_name(record):
+    runs = repeats(record, "r", [400, 410], nodes=[["other"]], missing="")
+    for (_, run), device in zip(runs, ("module-0", "superchip-0000:07:00.0"), strict=True):
+        run.sensors["device"], run.sensors["includes"] = device, "cpu,memory,gpu"
+    assert compare(runs[:1], runs[1:]).covers == "modules"
 
 
 def test_a_shared_node_is_named_as_a_cause_of_change(record):

@@ -10,12 +10,14 @@ import h5py
 import numpy as np
 import pytest
 import simulation
-from export_runs import run_here
+from in_process import command
 from simulation import MS, START_NS, Node, described, write
 
+import moneq
 from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery.trial import Source
 from moneq.analysis.model.prediction import Trials, predict
+from moneq.analysis.model.windows import window_rows
 from moneq.backends.contract import Backend, completed
 from moneq.common import model_file
 
@@ -75,22 +77,12 @@ def record(built, monkeypatch):
     return record_run
 
 
-@pytest.fixture
-def model(capsys):
-    def shown(*words):
-        run_here("model", *words, "--json")
-        return json.loads(capsys.readouterr().out)
-
-    return shown
+def model(*words):
+    return json.loads(command("model", *words, "--json").stdout)
 
 
-@pytest.fixture
-def refusal(capsys):
-    def refused(*words, status=1):
-        run_here("model", *words, status=status)
-        return capsys.readouterr().err
-
-    return refused
+def refusal(*words, status=1):
+    return command("model", *words, status=status).stderr
 
 
 def loads(seed, ghz=2.0, has_meter=False, count=20):
@@ -114,7 +106,7 @@ def main_terms(shown, law):
     return {name: shown["coefficients"].get(name) for name in law}
 
 
-def test_power_per_node_comes_back_from_runs_at_several_frequencies(record, model):
+def test_power_per_node_comes_back_from_runs_at_several_frequencies(record):
     for n, ghz in enumerate(GHZ):
         record(f"runs/{n}.h5", loads(n, ghz), loads(n + 9, ghz), steps=10)
     shown = model("fit", "runs", "-o", "model.json")
@@ -138,20 +130,32 @@ def test_power_per_node_comes_back_from_runs_at_several_frequencies(record, mode
         ("total", True, {"intercept": 50, "instructions": 4e-8, "cache-misses": 2e-7}),
     ],
 )
-def test_each_kind_of_power_has_its_own_model(record, model, kind, has_meter, law):
+def test_each_kind_of_power_has_its_own_model(record, kind, has_meter, law):
     record("a.h5", loads(0, has_meter=has_meter), steps=10)
     shown = model("fit", "a.h5", "--power", kind)
     assert (shown["kind"], main_terms(shown, law)) == (kind, about(law))
 
 
-def test_spans_are_several_periods_of_a_slow_meter(record, model):
+def test_what_an_apu_holds_is_taken_off_the_node_only_once(record):
+    record("a.h5", loads(0, has_meter=True), steps=10)
+    run = moneq.load("a.h5")
+    # As on MI300A, the CPU's sensor then sees a part of what the GPU's does.
+    apu = run.sensors["name"] == "memory"
+    run.sensors["kind"][apu], run.sensors["includes"][apu] = "gpu", "cpu,memory,gpu"
+    node_w, apu_w, other_w = (
+        window_rows("a.h5", run, kind, ["faults"], 100)[:, 0] for kind in ("total", "gpu", "other")
+    )
+    assert other_w == pytest.approx(node_w - apu_w)
+
+
+def test_windows_are_several_periods_of_a_slow_meter(record):
     record("a.h5", loads(0, count=80))
     shown = model("fit", "a.h5", "--linear", "--counters", "instructions,cache-misses")
     law = {"intercept": 35, "instructions": 4e-8, "cache-misses": 2e-7}
     assert (shown["rows"], shown["coefficients"]) == (20, about(law))
 
 
-def test_spans_with_a_gap_in_the_power_are_left_out(record, model):
+def test_windows_with_a_gap_in_the_power_are_left_out(record):
     phases = loads(0, count=40)
     phases[10][1]["unread"] = ["cpu"]
     record("a.h5", phases, steps=10)
@@ -160,7 +164,8 @@ def test_spans_with_a_gap_in_the_power_are_left_out(record, model):
     assert "left out 2 of 40 rows: power is missing in 2, from a.h5." in shown["warnings"]
 
 
-def test_programs_are_held_out_whole_and_a_copy_of_a_run_counts_once(record, model):
+@pytest.mark.slow
+def test_programs_are_held_out_whole_and_a_copy_of_a_run_counts_once(record):
     for n in range(4):
         record(f"runs/{n}.h5", loads(n), steps=10, command=f"./app{n % 3}")
     shutil.copy("runs/0.h5", "runs/copy.h5")
@@ -170,7 +175,7 @@ def test_programs_are_held_out_whole_and_a_copy_of_a_run_counts_once(record, mod
     assert len(model("fit", "runs", "--group", "run")["groups"]) == 4
 
 
-def test_runs_that_cannot_be_fitted_are_refused_with_the_cause(record, refusal):
+def test_runs_that_cannot_be_fitted_are_refused_with_the_cause(record):
     record("a.h5", loads(0), steps=10)
     record("guess.h5", loads(1), estimated=True)
     record("cut.h5", loads(1), complete=False)
@@ -197,7 +202,8 @@ def test_runs_that_cannot_be_fitted_are_refused_with_the_cause(record, refusal):
     assert "is an estimate" in refusal("predict", "a.h5", "guess.h5")
 
 
-def test_time_follows_work_frequency_and_ranks_and_never_the_cycles(record, model):
+@pytest.mark.slow
+def test_time_follows_work_frequency_and_ranks_and_never_the_cycles(record):
     for n in range(18):
         ghz, ranks, work = GHZ[n % 3], 2 ** (n // 3 % 3), (1 + n * 7 % 5) * 1e10
         time_s = 2 + work / (ranks * ghz * 2e9)
@@ -221,9 +227,8 @@ def job(ghz):
     return 90 + 4.5 * ghz**3, 2 + 40 / ghz
 
 
-def test_prediction_at_a_fifth_frequency_is_within_5_percent_and_names_the_best(
-    record, model, capsys
-):
+@pytest.mark.slow
+def test_prediction_at_a_fifth_frequency_is_within_5_percent_and_names_the_best(record):
     chance = np.random.default_rng(0)
     for n, ghz in enumerate(GHZ * 3):
         watts, time_s = job(ghz) * chance.normal(1, 0.02, 2)
@@ -236,8 +241,8 @@ def test_prediction_at_a_fifth_frequency_is_within_5_percent_and_names_the_best(
     assert found == pytest.approx([watts, time_s, watts * time_s], rel=0.05)
     assert [one["runs"] for one in shown["settings"]] == [3, 3, 0, 3, 3, 0]
     assert [one["extrapolated"] for one in shown["settings"]] == [False] * 5 + [True]
-    run_here("model", "predict", "runs", "--frequency", "2.0", "--frequency", "3400")
-    lines = capsys.readouterr().out.splitlines()
+    result = command("model", "predict", "runs", "--frequency", "2.0", "--frequency", "3400")
+    lines = result.stdout.splitlines()
     assert lines[0].startswith("Least energy: 2000 MHz on 2 ranks, with 2")
     assert [line.split()[0] for line in lines if line.endswith("extrapolated")] == ["3400"]
 
@@ -248,6 +253,7 @@ def noisy(seed, repeats, noise=0.02):
     return predict(Trials(ghz * 1e9, None, None, watts, time_s, []), [2e9], [])
 
 
+@pytest.mark.slow
 def test_prediction_holds_over_many_draws_of_the_noise():
     watts, time_s = job(2)
     for seed in range(100):
@@ -258,7 +264,7 @@ def test_prediction_holds_over_many_draws_of_the_noise():
         assert found == pytest.approx([watts, time_s, watts * time_s], rel=0.05)
 
 
-def test_prediction_at_other_rank_counts_adds_nodes_as_the_runs_did(record, model):
+def test_prediction_at_other_rank_counts_adds_nodes_as_the_runs_did(record):
     def law(ranks):
         return -(-ranks // 8) * 100 + 5 * ranks, 1 + 320 / ranks + 0.1 * ranks
 
@@ -278,7 +284,7 @@ def table(*rows):
     Path("table.csv").write_text("".join(["clock,ranks,power,run_time\n", *lines]))
 
 
-def test_corner_that_no_run_is_near_is_an_extrapolation_though_each_part_was_run(model):
+def test_corner_that_no_run_is_near_is_an_extrapolation_though_each_part_was_run():
     table((1000, 2), (1500, 2), (2000, 2), (1000, 4), (1000, 8))
     shown = model("predict", "table.csv", "--frequency", "1100")
     flags = {(s["frequency_hz"] / 1e6, s["ranks"]): s["extrapolated"] for s in shown["settings"]}
@@ -295,7 +301,7 @@ def test_rival_within_the_error_and_too_few_settings_are_told():
     assert "nothing to test the models on" in prediction.warnings[-1]
 
 
-def test_prediction_that_the_runs_cannot_support_is_refused(record, refusal):
+def test_prediction_that_the_runs_cannot_support_is_refused(record):
     table((1000, 2), (1500, 2), (2000, 2))
     assert "every run has the same rank count" in refusal("predict", "table.csv", "--ranks", "4")
     table((1000, 2), (1001, 2))

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from export_runs import run_here
 from field import FIELD
-from harness import command
+from harness import command as subprocess_command
+from in_process import command
+from seeds import seeds
 
 from moneq.analysis.model import fit as model_fit
 from moneq.analysis.model.dataset import Request
@@ -24,24 +25,14 @@ def tables():
     return FIELD / "tables"
 
 
-@pytest.fixture
-def fit(capsys):
-    def fitted(*words, path="table.csv"):
-        run_here("model", "fit", str(path), "--json", *words)
-        return json.loads(capsys.readouterr().out)
-
-    return fitted
+def fit(*words, path="table.csv"):
+    return json.loads(command("model", "fit", path, "--json", *words).stdout)
 
 
-@pytest.fixture
-def refusal(capsys):
-    def refused(*words, status=1):
-        run_here("model", "fit", "table.csv", *words, status=status)
-        shown = capsys.readouterr()
-        assert not shown.out
-        return shown.err
-
-    return refused
+def refusal(*words, status=1):
+    result = command("model", "fit", "table.csv", *words, status=status)
+    assert not result.stdout
+    return result.stderr
 
 
 def save(columns):
@@ -93,13 +84,13 @@ def scaled(seed, noise=0.0):
         ),
     ],
 )
-def test_linear_reproduces_the_reference_fits(fit, tables, name, coefficients, error):
+def test_linear_reproduces_the_reference_fits(tables, name, coefficients, error):
     shown = fit("--linear", "--counters", ",".join(list(coefficients)[:3]), path=tables / name)
     assert shown["coefficients"] == pytest.approx(coefficients, rel=5e-6, abs=0)
     assert shown["error"] == pytest.approx(error, abs=5e-5)
 
 
-def test_default_model_is_within_13_percent_on_odroid_benchmarks_that_it_has_not_seen(fit, tables):
+def test_default_model_is_within_13_percent_on_odroid_benchmarks_that_it_has_not_seen(tables):
     shown = fit("--group", "Benchmark", path=tables / "odroid-xu3-a15-parsec.tsv")
     assert (shown["rows"], len(shown["groups"])) == (1999, 9)
     assert shown["error"] < shown["held_out_error"] <= 0.13
@@ -110,6 +101,7 @@ def test_default_model_is_within_13_percent_on_odroid_benchmarks_that_it_has_not
 @pytest.mark.parametrize(
     ("application", "most"), [("LAMMPS", 0.05), ("LSTM", 0.025), ("NAMD", 0.06)]
 )
+@pytest.mark.slow
 def test_four_gpu_clocks_predict_the_energy_at_the_others(tables, application, most):
     path = str(tables / "dcgm-hpc-apps-dvfs.csv")
     own = model_table.observations(path, Request(group="application")).groups == application
@@ -127,8 +119,8 @@ def test_linear_fit_on_all_dcgm_columns_names_the_ones_that_make_it_singular(tab
     assert '"fp_active" is collinear with "fp64_active", "fp32_active"' in result.stderr
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_exact_law_comes_back_without_the_counters_that_play_no_part(fit, seed):
+@seeds(4)
+def test_exact_law_comes_back_without_the_counters_that_play_no_part(seed):
     save(scaled(seed))
     shown = fit("--group", "app")
     law = {"intercept": 30, "freq^3": 2, "instructions*freq^2": 20e-9, "misses": 25e-7}
@@ -137,8 +129,8 @@ def test_exact_law_comes_back_without_the_counters_that_play_no_part(fit, seed):
     assert shown["held_out_error"] < 1e-9
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_held_out_error_of_a_noisy_law_is_that_of_the_noise(fit, seed):
+@seeds(4)
+def test_held_out_error_of_a_noisy_law_is_that_of_the_noise(seed):
     save(scaled(seed, noise=0.02))
     shown = fit("--group", "app")
     assert shown["held_out_error"] == pytest.approx(0.02 * (2 / np.pi) ** 0.5, rel=0.15)
@@ -161,8 +153,8 @@ def test_each_groups_error_is_that_of_a_whole_fit_that_never_saw_it():
     assert errors["7"] > 0.15
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_linear_matches_numpy_whatever_the_columns_scales(fit, seed):
+@seeds(8)
+def test_linear_matches_numpy_whatever_the_columns_scales(seed):
     chance = np.random.default_rng(seed)
     x, scales = chance.uniform(1, 2, (3, 40)), 10.0 ** chance.integers(-9, 13, 3)
     power, app = 50 + chance.normal(0, 5, 3) @ x + chance.normal(0, 1, 40), np.arange(40) % 5
@@ -181,11 +173,20 @@ def test_linear_matches_numpy_whatever_the_columns_scales(fit, seed):
 @pytest.mark.parametrize(
     "title",
     [
-        *("A15 Voltage(V)", "Current", "total_energy_consumption", "vcore", "cpu [mA]", "pkg_j"),
-        *("core_v", "dramPower", "Amps", "power/energy-pkg/", "meter (kWh)"),
+        "A15 Voltage(V)",
+        "Current",
+        "total_energy_consumption",
+        "vcore",
+        "cpu [mA]",
+        "pkg_j",
+        "core_v",
+        "dramPower",
+        "Amps",
+        "power/energy-pkg/",
+        "meter (kWh)",
     ],
 )
-def test_voltage_current_and_energy_are_never_inputs(fit, refusal, title):
+def test_voltage_current_and_energy_are_never_inputs(title):
     columns = plain()
     save({title: [watts / 12 for watts in columns["power"]]} | columns)
     assert fit("--power", "power")["coefficients"] == PLAIN
@@ -193,12 +194,12 @@ def test_voltage_current_and_energy_are_never_inputs(fit, refusal, title):
         assert f'"{title}" is a voltage, current, power or' in refusal("--power", "power", *words)
 
 
-def test_a_letter_is_a_current_only_beside_a_voltage(fit):
+def test_a_letter_is_a_current_only_beside_a_voltage():
     save(plain(V=[12] * 24))
     assert list(fit("--linear")["coefficients"]) == ["intercept", "b"]
 
 
-def test_a_current_clock_is_a_frequency_and_a_limit_is_not_power(fit):
+def test_a_current_clock_is_a_frequency_and_a_limit_is_not_power():
     columns = scaled(0)
     columns["clocks.current.sm [MHz]"] = columns.pop("freq") * 1000
     columns["power.draw [mW]"] = columns.pop("power") * 1000
@@ -233,13 +234,13 @@ def test_a_current_clock_is_a_frequency_and_a_limit_is_not_power(fit):
         (plain(**{f"x{n}": range(24) for n in range(63)}), [], "65 counters, and the limit is 64"),
     ],
 )
-def test_table_that_cannot_be_fitted_is_refused_with_the_cause(refusal, columns, words, message):
+def test_table_that_cannot_be_fitted_is_refused_with_the_cause(columns, words, message):
     save(columns)
     assert message in refusal(*words, "-o", "model.json")
     assert os.listdir() == ["table.csv"]
 
 
-def test_constant_and_repeated_columns_are_named_and_do_no_harm(fit):
+def test_constant_and_repeated_columns_are_named_and_do_no_harm():
     save(plain(c=[7] * 24, twin=plain()["a"]))
     shown = fit()
     assert shown["coefficients"] == PLAIN
@@ -249,13 +250,13 @@ def test_constant_and_repeated_columns_are_named_and_do_no_harm(fit):
     ]
 
 
-def test_linear_warns_of_columns_that_are_nearly_collinear(fit):
+def test_linear_warns_of_columns_that_are_nearly_collinear():
     save(plain(c=[a + row % 2 / 10 for row, a in enumerate(plain()["a"])]))
     assert '"c" is nearly collinear with "a"' in fit("--linear")["warnings"][0]
 
 
 @pytest.mark.parametrize("blank", ["", "NA", "#N/A", "nan", "-", "<not counted>", "#DIV/0!"])
-def test_rows_with_a_missing_cell_are_left_out_and_counted(fit, blank):
+def test_rows_with_a_missing_cell_are_left_out_and_counted(blank):
     columns = plain(sparse=[1, blank, 2] * 8)
     columns["a"][3] = columns["a"][9] = columns["power"][5] = blank
     columns["power"][7] = 0
@@ -269,14 +270,14 @@ def test_rows_with_a_missing_cell_are_left_out_and_counted(fit, blank):
     ]
 
 
-def test_fit_that_explains_nothing_says_so(fit):
+def test_fit_that_explains_nothing_says_so():
     save(plain(200, power=np.random.default_rng(1).uniform(20, 200, 200)))
     no_counter, poor = fit()["warnings"]
     assert "no counter helped" in no_counter
     assert "off on rows that it has not seen" in poor
 
 
-def test_one_group_gives_no_held_out_error_and_says_why(fit):
+def test_one_group_gives_no_held_out_error_and_says_why():
     save(plain(app=["same"] * 24))
     shown = fit("--group", "app")
     assert (shown["held_out_error"], shown["groups"]) == (None, {})
@@ -299,39 +300,39 @@ def test_one_group_gives_no_held_out_error_and_says_why(fit):
         ).encode(),
     ],
 )
-def test_table_as_people_save_it_reads_like_a_clean_one(fit, saved):
+def test_table_as_people_save_it_reads_like_a_clean_one(saved):
     save(plain())
     Path("table.csv").write_bytes(saved(Path("table.csv").read_text()))
     assert fit("--linear", "--counters", "A, B")["coefficients"] == PLAIN
 
 
-def test_group_is_one_however_it_is_spelt(fit):
+def test_group_is_one_however_it_is_spelt():
     save(plain(app=["FFT", "fft", "caf\u00e9", "cafe\u0301", "lu  cb", "LU cb"] * 4))
     assert list(fit("--group", "app")["groups"]) == ["FFT", "caf\u00e9", "lu  cb"]
 
 
-def test_mark_that_is_in_doubt_is_asked_for(fit, refusal):
+def test_mark_that_is_in_doubt_is_asked_for():
     rows = [f"{row};{row + 1},250\n" for row in range(9)]
     Path("table.csv").write_text("".join(["a;power\n", *rows]))
     assert "Give --decimal point or --decimal comma" in refusal()
     assert fit("--decimal", "comma")["coefficients"] == pytest.approx({"intercept": 1.25, "a": 1})
 
 
-def test_table_over_a_limit_is_refused_before_any_fit(refusal):
+def test_table_over_a_limit_is_refused_before_any_fit():
     Path("table.csv").write_text("a,power\n" + "1,2\n" * 500_001)
     assert "over 500000 rows" in refusal()
     os.truncate("table.csv", 2**28 + 1)
     assert "over 256 MiB" in refusal()
 
 
-def test_time_is_fitted_from_a_table_of_runs(fit):
+def test_time_is_fitted_from_a_table_of_runs():
     ghz, ranks = np.tile([1.2, 1.8, 2.4], 3), np.repeat([2, 4, 8], 3)
     save({"GHz": ghz, "nprocs": ranks, "run time [ms]": 3000 + 48_000 / ghz / ranks})
     law = {"intercept": 3, "1/nprocs/GHz": 48}
     assert fit("--target", "time")["coefficients"] == pytest.approx(law)
 
 
-def test_saved_model_gives_the_law_and_replaces_only_a_model(fit, refusal):
+def test_saved_model_gives_the_law_and_replaces_only_a_model():
     save(scaled(0))
     before = Path("table.csv").read_bytes()
     assert "table.csv is not an earlier model, so it is kept" in refusal("-o", "table.csv")
@@ -349,21 +350,23 @@ def test_saved_model_gives_the_law_and_replaces_only_a_model(fit, refusal):
     assert sorted(os.listdir()) == ["model.json", "table.csv"]
 
 
-def test_text_has_the_errors_terms_and_groups(capsys):
+def test_text_has_the_errors_terms_and_groups():
     save(plain(c=[1, 5, 2] * 8, timestamp=range(24), volts=[1, 2] * 12))
-    run_here("model", "fit", "table.csv", "--group", "app")
-    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    shown = command("model", "fit", "table.csv", "--group", "app").stdout
+    lines = [" ".join(line.split()) for line in shown.splitlines()]
     assert lines[:5] == [
-        *("Power in watts, from 24 rows", "Error: 0.00%"),
-        *("Held-out error: 0.00%, over 4 groups by app", "Not chosen: c"),
+        "Power in watts, from 24 rows",
+        "Error: 0.00%",
+        "Held-out error: 0.00%, over 4 groups by app",
+        "Not chosen: c",
         "Not counters: timestamp, volts",
     ]
     assert {"intercept 20", "a 2", "b 0.5", "app3 0.0%"} <= set(lines)
 
 
-@pytest.mark.parametrize("library", ["scipy", "pyarrow"])
+@pytest.mark.parametrize("library", ["scipy", pytest.param("pyarrow", marks=pytest.mark.slow)])
 def test_missing_library_gives_the_install_line(library):
     save(plain())
     Path(f"{library}.py").write_text(f"raise ModuleNotFoundError(name={library!r})")
-    result = command("model", "fit", "table.csv", status=1)
+    result = subprocess_command("model", "fit", "table.csv", status=1)
     assert f'{library}, which is not installed. Run: pip install "moneq[all]"' in result.stderr

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 from harness import joules
 from page_runs import Planted, amend, job, spike, steady
+from seeds import seeds
 
-from moneq.analysis.overview.envelope import envelope, occupancy
+from moneq.analysis.overview.envelope import envelope
 from moneq.analysis.overview.outliers import spread
 from moneq.analysis.overview.overview import overview
-from moneq.analysis.overview.plot_lines import MOST_LINES, lines_by_unit
+from moneq.analysis.overview.plot_lines import MAX_LINES, lines_by_unit
+from moneq.analysis.spans import occupancy
 
 
-def area(view, power_w):
+def integral(view, power_w):
     return np.nansum(power_w) * (view.edges_s[-1] - view.edges_s[0]) / len(power_w)
 
 
@@ -21,7 +23,7 @@ def lines(view, unit="W"):
     return {line.title.removeprefix("meter/"): drawn for line, drawn in view.lines[unit]}
 
 
-@pytest.mark.parametrize("seed", range(100))
+@seeds(100, quick=20)
 def test_each_bin_has_the_extremes_and_the_mean_of_the_rows_that_overlap_it(seed):
     chance = np.random.default_rng(seed)
     # Whole seconds, so that rows often end right on an edge, or outside all of them.
@@ -49,7 +51,7 @@ def test_a_first_sample_counts_for_the_extremes_and_not_for_the_mean():
     assert (low.tolist(), mean.tolist(), high.tolist()) == ([[100] * 2], [[100] * 2], [[900, 100]])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@seeds(20, quick=4)
 def test_occupancy_is_the_time_that_spans_share_with_each_bin(seed):
     chance = np.random.default_rng(seed)
     starts_s = chance.uniform(-2, 12, 30)
@@ -70,7 +72,7 @@ def test_one_sample_on_one_node_shows_even_after_its_row_was_merged(built, unit,
     low, mean, high = lines(view)["package"]
     assert (low.min(), high.max(), view.total_w.high.max()) == pytest.approx((100, 900, 1100))
     assert view.edges_s[high.argmax()] == pytest.approx(7, abs=0.35)
-    assert area(view, mean) == joules(2000 + 8 / 3)
+    assert integral(view, mean) == joules(2000 + 8 / 3)
 
 
 def test_the_total_and_the_heat_map_hold_the_energy_of_what_is_counted(built):
@@ -78,9 +80,9 @@ def test_the_total_and_the_heat_map_hold_the_energy_of_what_is_counted(built):
     core = steady(60, "core", more={"part_of": "package"})
     gpu = steady(250, "gpu", "gpu", more={"group": "gpus"})
     view = overview(job(built, [[package, core], [package, gpu]]))
-    assert area(view, view.total_w.mean) == joules(1300)
-    assert [area(view, node_w) for node_w in view.node_w] == [joules(400), joules(900)]
-    assert {name: area(view, line.mean) for name, line in lines(view).items()} == {
+    assert integral(view, view.total_w.mean) == joules(1300)
+    assert [integral(view, node_w) for node_w in view.node_w] == [joules(400), joules(900)]
+    assert {name: integral(view, line.mean) for name, line in lines(view).items()} == {
         "package": joules(400),
         "gpu": joules(500),
         "core": joules(120),
@@ -98,7 +100,7 @@ def test_failed_reads_are_a_gap_in_the_line_and_no_dip_in_the_total(built):
 def test_a_region_is_marked_by_the_share_of_ranks_inside(built):
     view = overview(job(built, [[steady(100)]] * 2, calls=[("solve", 0.5, 1)]))
     (share,) = view.regions.values()
-    assert (share.max(), area(view, share)) == pytest.approx((1, 0.5))
+    assert (share.max(), integral(view, share)) == pytest.approx((1, 0.5))
     late = overview(amend(calls={"start_s": [0.5, 0.75]}))
     assert late.regions[0][late.edges_s.searchsorted([0.4, 0.6, 0.9])] == pytest.approx([0, 0.5, 1])
 
@@ -118,7 +120,7 @@ def test_too_many_sensors_are_pooled_and_none_loses_its_spike(built):
     rails = [steady(1, f"rail-{letter}") for letter in "abcdefghijklmnop"]
     planted = [*cores, Planted("core-30", spike(1, 70, 5)), *rails, Planted("z", spike(1, 80, 1))]
     drawn = lines(overview(job(built, [planted])))
-    assert len(drawn) == MOST_LINES
+    assert len(drawn) == MAX_LINES
     assert (drawn["core-*"].high.max(), drawn["all others"].high.max()) == pytest.approx((70, 80))
 
 

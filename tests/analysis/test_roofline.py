@@ -20,6 +20,7 @@ from roofline_logs import (
     saved,
     shown,
 )
+from seeds import seeds
 
 from moneq.analysis.roofline.group_stats import quartiles
 from moneq.analysis.roofline.peaks import gpu_named
@@ -57,7 +58,7 @@ def test_text_has_the_shares_the_distribution_and_the_limits():
     assert "fused multiply-adds" in text
 
 
-@pytest.mark.parametrize("seed", range(8))
+@seeds(8)
 def test_every_job_of_a_log_in_many_blocks_agrees_with_numpy(seed, monkeypatch):
     monkeypatch.setattr(lines, "_BLOCK_CHARACTERS", 3000)
     chance = np.random.default_rng(seed)

@@ -9,11 +9,12 @@ from harness import measuring
 from logs import has
 from pytest import approx  # noqa: PT013
 from roofline_logs import PIPES, figures, refusal, roofline, shown
+from seeds import seeds
 
 import moneq
 from moneq.analysis.roofline import from_run
 from moneq.analysis.roofline.peaks import Choice
-from moneq.analysis.roofline.region_shares import Regions
+from moneq.analysis.roofline.region_shares import RowAttributor
 from moneq.analysis.roofline.roofline import roofline as analysed
 from moneq.backends.support import gpus
 
@@ -83,7 +84,7 @@ def test_each_region_has_its_own_roofline_and_flops_per_joule(built):
 def test_long_timeline_gives_the_same_in_pieces(built, monkeypatch):
     job([node(built)])
     whole = roofline("run.h5")
-    monkeypatch.setattr(from_run, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(from_run, "_BATCH_ROWS", 7)
     for ours, theirs in zip(roofline("run.h5")["regions"], whole["regions"], strict=True):
         assert figures(ours) == approx(figures(theirs))
         assert ours["flop_per_j"] == approx(theirs["flop_per_j"])
@@ -145,7 +146,7 @@ def test_each_recorded_model_has_its_own_roof(built):
         under("NVIDIA L4", "NVIDIA L4")
 
 
-@pytest.mark.parametrize("has_gpm", [0, 1])
+@pytest.mark.parametrize("has_gpm", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_activity_that_a_vendors_library_gave_has_its_roofline(rig, install, monkeypatch, has_gpm):
     install("nvml")
     install("dcgm")
@@ -172,15 +173,16 @@ def test_run_without_activity_is_told_how_to_record_it(built):
     assert "MONEQ_GPU_ACTIVITY=1" in refusal("run.h5")
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_row_falls_to_a_region_by_the_ranks_and_time_inside_it(built, seed):
+@seeds(5)
+def test_a_row_is_attributed_to_a_region_by_the_ranks_and_time_inside_it(built, seed):
     chance, is_inside, tags = np.random.default_rng(seed), np.zeros((3, 2, 1000), bool), []
     for rank, region in np.ndindex(3, 2):
         for start, end in np.sort(chance.choice(1000, 8, replace=False)).reshape(-1, 2).tolist():
             is_inside[rank, region, start:end] = True
             tags += calls((str(region), start, end), rank=rank)
-    own = Regions(job([node(built, tags, times_ms=range(0, 1001, 100), ranks=4)], ranks=4))
-    names, owner, row, share = own.shares(own.stretches(0), np.arange(2, 19) / 20)
+    own = RowAttributor(job([node(built, tags, times_ms=range(0, 1001, 100), ranks=4)], ranks=4))
+    own.select(0)
+    names, owner, row, share = own.shares(np.arange(2, 19) / 20)
     found = np.zeros((2, 16))
     found[np.array(names, int)[owner], row] = share
     assert found == approx(is_inside.mean(0).reshape(2, 20, 50).mean(2)[:, 2:18])

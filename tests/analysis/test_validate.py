@@ -1,4 +1,4 @@
-"""`moneq validate` on planted machines, through the real sampler."""
+"""`moneq validate` on fake machines, through the real sampler."""
 
 import json
 import sys
@@ -7,8 +7,9 @@ import time
 import numpy as np
 import pytest
 from fake_meters import Cray, Rig
-from harness import command, measuring, report, sensors
-from machines import MACHINES, W, amdgpu_dies, ex_a100
+from harness import measuring, report, sensors
+from in_process import command
+from machines import MACHINES, W, amdgpu_dies, ex_a100, grace_socket
 
 import moneq
 from moneq.analysis.validate.validation import validate
@@ -66,8 +67,9 @@ def play_late_cray(rig, seconds):
     return np.diff(shown_s).max()
 
 
-def test_a_real_run_gives_back_a_planted_gain_offset_and_lag(node):
-    # A busy machine can hold up the planted hardware itself, and then it is played again.
+@pytest.mark.timing  # The lag is between the real clocks of two sampling threads.
+def test_a_real_run_gives_back_a_known_gain_offset_and_lag(node):
+    # A busy machine can hold up the fake hardware itself, and then it is played again.
     for _ in range(3):
         if play_late_cray(Rig(node), 8) < 0.06:
             break
@@ -106,6 +108,7 @@ def test_frontier_sets_cray_against_rapl_and_rocm_and_lists_every_total(rig, ins
     assert "the load was too steady" in shown
 
 
+@pytest.mark.slow
 def test_cores_and_psys_are_no_part_of_a_total(rig):
     MACHINES["Intel server"].plant(rig)
     Cray(rig, {"": 320, "cpu": 256, "memory": 64})
@@ -122,6 +125,15 @@ def test_an_apu_is_not_added_to_its_own_cores(rig, install):
     ]
 
 
+def test_memory_is_not_added_to_a_grace_that_holds_it(rig):
+    grace_socket(rig, Grace=100)
+    Cray(rig, {"": 320, "cpu": 128, "memory": 64})
+    assert sources(validated(rig))[2:] == [
+        ("in-band parts", {"cpu": "hwmon"}),
+        ("Cray's parts", {"cpu": "cray_pm", "memory": "cray_pm"}),
+    ]
+
+
 def test_a_module_is_a_total_of_its_own(rig, install):
     assert sources(on("GH200", rig, install)) == [
         ("in-band parts", {"cpu": "hwmon", "gpu": "nvml"}),
@@ -129,6 +141,7 @@ def test_a_module_is_a_total_of_its_own(rig, install):
     ]
 
 
+@pytest.mark.slow
 def test_a_counter_is_set_against_the_power_reading_beside_it(rig, install):
     pairs = on("NVIDIA GPUs", rig, install).pairs
     assert {pair.reference[0] for pair in pairs} == {f"nvml/0000:0{n}:00.0/energy" for n in (1, 2)}
@@ -141,6 +154,7 @@ def test_a_counter_is_set_against_the_power_reading_beside_it(rig, install):
         assert pair.ratio == pytest.approx(power["energy_j"] / (watts * rig.joules), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_lone_meter_is_set_against_the_sum_of_the_parts(rig, install):
     (pair,) = on("Server with an ACPI meter", rig, install).pairs
     assert pair.reference == ["powercap/package-0", "powercap/dram-0"]
@@ -148,6 +162,7 @@ def test_a_lone_meter_is_set_against_the_sum_of_the_parts(rig, install):
     assert pair.ratio == pytest.approx(meter_j / (256 * rig.joules), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_two_meters_of_a_node_are_set_against_each_other(rig):
     rig.rapl(64)
     rig.chip("power_meter", power1_average=700 * W)
@@ -159,6 +174,7 @@ def test_two_meters_of_a_node_are_set_against_each_other(rig):
     ]
 
 
+@pytest.mark.slow
 def test_four_accelerators_are_not_set_against_the_one_gpu_that_the_job_sees(rig):
     ex_a100(rig)
     amdgpu_dies(rig, [240])

@@ -1,4 +1,4 @@
-"""A planted gain, offset and lag come back, through the real sampler on a simulated clock."""
+"""A known gain, offset and lag come back, through the real sampler on a simulated clock."""
 
 import random
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 import pytest
-from harness import command
+from in_process import command
+from seeds import seeds
 from simulation import START_NS, Node, described, write
 
 import moneq
@@ -75,6 +76,16 @@ class Device:
 RAPL = Device(period_s=0.01, step=1e-6)
 
 
+def sample(node, devices, chance, clock, seconds):
+    """Reads each of the node's streams at its device's period, with some jitter."""
+    for own, stream in zip(devices, node.spool.streams, strict=True):
+        ticks_s = np.linspace(0, seconds, round(seconds / own.period_s) + 1)
+        ticks_s[1:-1] += chance.uniform(0, 0.002, len(ticks_s) - 2)
+        for clock[0] in ticks_s.tolist():
+            stream.step(START_NS + round(clock[0] * 1e9))
+    node.spool.end_ns = START_NS + seconds * 10**9
+
+
 def bundle(
     built,
     seed,
@@ -89,7 +100,7 @@ def bundle(
     number=0,
     nodes=1,
 ):
-    """The device sees the reference's load, unless it `sees` another."""
+    """Returns a node's bundle. The device sees the reference's load, unless it `sees` another."""
     chance, clock = np.random.default_rng(seed), [0.0]
     time_s = np.arange(-BEFORE_S, seconds + BEFORE_S, TICK_S)
     watts = load(chance, time_s)
@@ -100,12 +111,7 @@ def bundle(
         for own, name, power in zip(devices, ("reference", "sensor"), (watts, late), strict=True)
     ]
     node = Node(built, sensors, memory=memory)
-    for own, stream in zip(devices, node.spool.streams, strict=True):
-        ticks_s = np.linspace(0, seconds, round(seconds / own.period_s) + 1)
-        ticks_s[1:-1] += chance.uniform(0, 0.002, len(ticks_s) - 2)
-        for clock[0] in ticks_s.tolist():
-            stream.step(START_NS + round(clock[0] * 1e9))
-    node.spool.end_ns = START_NS + seconds * 10**9
+    sample(node, devices, chance, clock, seconds)
     return node.bundle(described(nodes, nodes), number)
 
 
@@ -128,10 +134,12 @@ CASES = {
     "a square wave": {"device": Device(), "load": square(2)},
     "a sine wave": {"device": Device(), "load": sine},
 }
+QUICK_CASES = ["a mean over 1 s", "gaps and a reset"]
+SLOW_CASES = [pytest.param(c, marks=pytest.mark.slow) for c in CASES if c not in QUICK_CASES]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_planted_gain_offset_and_lag_come_back_through_noise(built, case):
+@pytest.mark.parametrize("case", QUICK_CASES + SLOW_CASES)
+def test_a_known_gain_offset_and_lag_come_back_through_noise(built, case):
     pairs = [fitted(built, seed, **CASES[case]) for seed in range(8)]
     gains, offsets_w, lags_s = np.array([(p.gain, p.offset_w, p.lag_s) for p in pairs]).T
     assert gains == pytest.approx(GAIN, abs=0.03)
@@ -152,22 +160,45 @@ def test_a_lag_is_found_either_way(built, lag_s):
     assert fitted(built, 1, Device(), lag_s=lag_s).lag_s == pytest.approx(lag_s, abs=0.02)
 
 
-def test_a_steady_load_gives_the_ratio_and_nothing_else(built):
-    for seed in range(4):
-        pair = fitted(built, seed, Device(noise=0.1), load=steady)
-        assert pair.ratio == pytest.approx(GAIN + OFFSET_W / 200, rel=0.02)
-        assert (pair.gain, pair.offset_w, pair.lag_s) == (None, None, None)
+@seeds(4)
+def test_a_steady_load_gives_the_ratio_and_nothing_else(built, seed):
+    pair = fitted(built, seed, Device(noise=0.1), load=steady)
+    assert pair.ratio == pytest.approx(GAIN + OFFSET_W / 200, rel=0.02)
+    assert (pair.gain, pair.offset_w, pair.lag_s) == (None, None, None)
 
 
+def test_a_counter_is_fitted_against_the_sum_of_two_packages(built):
+    chance, clock = np.random.default_rng(0), [0.0]
+    time_s = np.arange(-BEFORE_S, 8 + BEFORE_S, TICK_S)
+    watts = phases(chance, time_s)
+    late_w = GAIN * np.roll(watts, round(LAG_S / TICK_S)) + OFFSET_W
+    fine, coarse = Device(period_s=0.01, step=1e-6, noise=0), Device(noise=0)
+    packages = [
+        fine.sensor(name, chance, time_s, watts / 2, clock)._replace(device=name, group="rapl")
+        for name in ("package-0", "package-1")
+    ]
+    board = coarse.sensor("cpu", chance, time_s, late_w, clock)._replace(device="board-cpu")
+    node = Node(built, [*packages, board])
+    sample(node, (fine, coarse), chance, clock, seconds=8)
+    run = write([node.bundle()])
+    run.sensors["backend"][run.sensors["name"] == "cpu"] = "cray_pm"
+    (pair,) = validate(run).pairs
+    assert (pair.device, pair.sensor) == ("all cpu", ["cray_pm/cpu"])
+    assert pair.reference == ["meter/package-0", "meter/package-1"]
+    assert pair.gain == pytest.approx(GAIN, abs=0.02)
+    assert pair.offset_w == pytest.approx(OFFSET_W, abs=5)
+    assert pair.lag_s == pytest.approx(LAG_S, abs=0.03)
+
+
+@seeds(3)
 @pytest.mark.parametrize(
     "options",
     [{"load": ramp}, {"sees": phases}, {"load": square(0.4)}, {"seconds": 1}, {"lag_s": 15}],
     ids=["steady rise", "other hardware", "too fast a load", "too short", "lag out of reach"],
 )
-def test_what_the_data_cannot_tell_is_not_guessed(built, options):
-    for seed in range(3):
-        pair = fitted(built, seed, Device(), **options)
-        assert (pair.gain, pair.offset_w, pair.lag_s) == (None, None, None)
+def test_what_the_data_cannot_tell_is_not_guessed(built, options, seed):
+    pair = fitted(built, seed, Device(), **options)
+    assert (pair.gain, pair.offset_w, pair.lag_s) == (None, None, None)
 
 
 def test_a_load_that_repeats_is_named_and_a_lag_near_half_its_period_is_withheld(built):

@@ -1,19 +1,14 @@
 """Made-up logs of GPU activity, and `moneq roofline` run on them."""
 
-import io
 import json
 import math
-import sys
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 from field import FIELD
+from in_process import command
 from logs import START_UNIX_S
-
-from moneq.cli.main import main
 
 PIPES = ("fp16", "fp32", "fp64", "tensor")
 A100 = np.array([78, 19.5, 9.7, 19.5])
@@ -31,24 +26,8 @@ KNOWN = [
 ]
 
 
-def attempt(*words):
-    """The exit status, standard output and standard error."""
-    with (
-        mock.patch.object(sys, "argv", ["moneq", "roofline", *map(str, words)]),
-        redirect_stdout(io.StringIO()) as output,
-        redirect_stderr(io.StringIO()) as errors,
-    ):
-        try:
-            status = main()
-        except SystemExit as stop:
-            status = stop.code
-    return status, output.getvalue(), errors.getvalue()
-
-
 def shown(*words):
-    status, output, errors = attempt(*words)
-    assert status == 0, errors
-    return output
+    return command("roofline", *words).stdout
 
 
 def roofline(*words):
@@ -56,9 +35,9 @@ def roofline(*words):
 
 
 def refusal(*words, status=1):
-    found, output, errors = attempt(*words)
-    assert (found, output) == (status, ""), errors
-    return errors.splitlines()[-1]
+    result = command("roofline", *words, status=status)
+    assert result.stdout == ""
+    return result.stderr.splitlines()[-1]
 
 
 def saved(text, name="log.txt"):
@@ -81,7 +60,7 @@ def ldms(rows, jobs=7, watts=200, gpus=1):
 
 
 def figures(found):
-    """Flat, for `approx`."""
+    """Returns a roofline's figures as one flat dict, for `approx`."""
     flat = {key: found[key] for key in ("samples", "dropped", "memory_bound", "compute_bound")}
     for key in ("flop_share", "median_intensity"):
         flat |= {(key, pipe): value for pipe, value in found[key].items()}
@@ -89,6 +68,7 @@ def figures(found):
 
 
 def by_numpy(rows):
+    """Returns the `figures` that rows of activity must give under an A100's roof."""
     rows = np.array(rows, float)
     valid = rows[rows[:, :4].any(1)]
     flops = valid[:, :4] * A100
