@@ -13,13 +13,13 @@ from page_runs import Planted, amend, job
 from PIL import Image
 from stub_libraries import build
 
-from moneq.report.html.page import page
+from moneq.report.html.run import run_page
 
 WIDTH = 1100
 
 
 def gpu_job(built, nodes=12, hot_node=7):
-    """Time steps on CPUs and GPUs, with one node whose GPUs draw a fifth more."""
+    """Simulates time steps on CPUs and GPUs, with one node whose GPUs draw a fifth more."""
     calls = [("setup", 0.3, 4), ("write", 21, 24), ("write", 41, 44), ("reduce", 44.2, 47.5)]
     for start in (4, 24):
         calls.append(("solve", start, start + 17))
@@ -42,9 +42,8 @@ def gpu_job(built, nodes=12, hot_node=7):
             return 38 + 30 * gain**2 * sum(load(t - n / 2, 1) for n in range(10)) / 10
 
         def clock(t):
-            return (1.41e9 - 1.5e7 * math.ceil(max(temperature(t) - 70, 0))) * min(
-                0.6 + load(t, 1), 1
-            )
+            throttled_hz = 1.41e9 - 1.5e7 * math.ceil(max(temperature(t) - 70, 0))
+            return throttled_hz * min(0.6 + load(t, 1), 1)
 
         of_gpu = {"device": "gpu-0", "group": "slow"}
         return [
@@ -63,7 +62,7 @@ def gpu_job(built, nodes=12, hot_node=7):
 
 def main():
     gpu_job(functools.cache(lambda name: build(name, Path.cwd())))
-    Path("run.html").write_text(page(amend({"start_unix_s": math.nan})), "utf-8")
+    Path("run.html").write_text(run_page(amend({"start_unix_s": math.nan})), "utf-8")
     with chromium(os.path.abspath("profile")) as browser:
         visit(browser, "run.html", WIDTH, height=3000)
         heat_map = browser.find_element("css selector", "#nodes .chart").rect

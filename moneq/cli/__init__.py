@@ -1,1 +1,1 @@
-"""The moneq command. Each subcommand is one file."""
+"""The moneq command. A subcommand is one file, with `add_arguments` and `run`."""

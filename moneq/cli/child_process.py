@@ -4,35 +4,33 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from subprocess import DEVNULL, PIPE, Popen
 
 from moneq.common.errors import Error, cause
 
 CANNOT_RUN, NOT_FOUND = 126, 127
 
 # All that would end this process, and that another process might send it.
-_ENDING = {
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
-    *(signal.SIGABRT, signal.SIGPWR, signal.SIGVTALRM, signal.SIGPROF, signal.SIGIO),
-    *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
-}
+_FATAL_NAMES = "INT TERM HUP QUIT USR1 USR2 ALRM XCPU ABRT PWR VTALRM PROF IO"
+_FATAL = {int(signal.Signals[f"SIG{name}"]) for name in _FATAL_NAMES.split()}
+_FATAL.update(range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 _HARMLESS = {signal.SIGURG, signal.SIGWINCH, signal.SIGCONT}
-# Slurm signals a job's processes one after another.
-_SWEEP_S = 0.05
+_BROADCAST_DELAY_S = 0.05  # Slurm signals a job's processes one after another.
 
 
 class CannotRun(Error):
+    """The program did not start. `status` is the exit status that a shell would give."""
+
     def __init__(self, program: str, reason: str, status: int) -> None:
         super().__init__(f"cannot run {program!r}: {reason}.")
         self.status = status
 
 
 class Child:
-    """Make it before any thread starts, since a thread inherits which signals are blocked."""
+    """Runs a command. Make it before any thread starts, since threads inherit blocked signals."""
 
     def __init__(self, command: Sequence[str]) -> None:
         program = command[0]
@@ -42,38 +40,37 @@ class Child:
             remedy = f"Write ./{program}" if os.path.isfile(program) else "Check its name and PATH"
             raise CannotRun(program, f"it was not found. {remedy}", NOT_FOUND)
         self._command = list(command)
-        self._ending = {number for number in _ENDING if signal.getsignal(number) != signal.SIG_IGN}
-        # If it is ignored, there is no exit status.
+        self._fatal = {number for number in _FATAL if signal.getsignal(number) != signal.SIG_IGN}
+        # If SIGCHLD is ignored, there is no exit status.
         self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._awaited = {*_ENDING, *_HARMLESS, signal.SIGCHLD}
+        self._awaited = {*_FATAL, *_HARMLESS, signal.SIGCHLD}
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
 
     def interruption(self) -> int:
-        """Minus the number of a signal that has come already, or 0."""
-        return -min(signal.sigpending() & self._ending, default=0)
+        """Returns minus the number of a fatal signal that has come already, or 0."""
+        return -min(signal.sigpending() & self._fatal, default=0)
 
     def run(self) -> int:
-        """`start` and `wait`, for a command that gets nothing added."""
-        self.start({})
+        """Starts the command with nothing added, and waits for it."""
+        self.start({}, lambda: None)
         return self.wait()
 
-    def start(
-        self, variables: Mapping[str, str], before_exec: Callable[[], object] = lambda: None
-    ) -> None:
+    def start(self, variables: Mapping[str, str], before_exec: Callable[[], object]) -> None:
+        """Starts the command, with `variables` added to this process's first environment."""
+
         def prepare() -> None:
             before_exec()
             signal.signal(signal.SIGCHLD, self._on_child)
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-        environment = _first_environment() | {
-            os.fsencode(name): os.fsencode(value) for name, value in variables.items()
-        }
+        environment = _first_environment()
+        environment |= {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
-        def launch(*words: str) -> subprocess.Popen[bytes]:
-            return subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare)
+        def launch(*words: str) -> Popen[bytes]:
+            return Popen(words, env=environment, close_fds=False, preexec_fn=prepare)
 
         program, *arguments = self._command
-        self._witness = _Witness()
+        self._sentinel = _SignalSentinel()
         try:
             try:
                 self._process = launch(*self._command)
@@ -83,81 +80,82 @@ class Child:
                 # A script with no #! line, which a shell would run too.
                 self._process = launch("/bin/sh", shutil.which(program) or program, *arguments)
         except OSError as error:
-            self._witness.dismiss()
+            self._sentinel.stop()
             status = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
             raise CannotRun(program, cause(error), status) from None
 
     def wait(self) -> int:
-        """Its exit status, or minus the signal that killed it."""
+        """Passes signals on until the end. Returns the status, or minus the fatal signal."""
         process = self._process
         while process.poll() is None:
-            news = signal.sigwaitinfo(self._awaited)
-            if news.si_signo == signal.SIGCHLD:
+            received = signal.sigwaitinfo(self._awaited)
+            number = received.si_signo
+            if number == signal.SIGCHLD:
                 continue
             # To mpiexec a second Ctrl-C means abort, and a second SIGUSR1 is a second checkpoint.
-            is_key = news.si_code > 0 and news.si_signo in (signal.SIGINT, signal.SIGQUIT)
-            is_sweep = self._witness.has_had(news.si_signo) or is_key
+            is_keyboard = received.si_code > 0 and number in (signal.SIGINT, signal.SIGQUIT)
+            is_broadcast = self._sentinel.has_received(number) or is_keyboard
             with suppress(OSError):
-                if not is_sweep or os.getpgid(process.pid) != os.getpgrp():
-                    os.kill(process.pid, news.si_signo)
-        self._witness.dismiss()
+                if not is_broadcast or os.getpgid(process.pid) != os.getpgrp():
+                    os.kill(process.pid, number)
+        self._sentinel.stop()
         return process.returncode
 
 
-class _Witness:
+class _SignalSentinel:
     """An idle process with our signals blocked. One that reaches it has reached the command too.
 
     Nothing else tells a signal to this process from one to its whole group or job.
     """
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._summon()
+        self._process: Popen[bytes] | None = None
+        self._inherited = 0  # The signals that earlier processes had pending, as a mask.
+        self._start()
 
-    def has_had(self, number: int) -> bool:
-        if not self._is_pending(number):
-            time.sleep(_SWEEP_S)
-        if not self._is_pending(number):
+    def has_received(self, number: int) -> bool:
+        bit = 1 << (number - 1)
+        if not self._pending_mask() & bit:
+            time.sleep(_BROADCAST_DELAY_S)
+        if not self._pending_mask() & bit:
             return False
-        self._seen = self._pending() & ~(1 << number - 1)
-        self.dismiss()  # It cannot forget a signal, so another takes its place.
-        self._summon(self._seen)
+        self._inherited = self._pending_mask() & ~bit
+        self.stop()  # It cannot forget a signal, so another takes its place.
+        self._start()
         return True
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if self._process:
             self._process.kill()
             self._process.communicate()
             self._process = None
 
-    def _summon(self, seen: int = 0) -> None:
-        self._seen = seen
+    def _start(self) -> None:
         with suppress(OSError):
-            nowhere = subprocess.DEVNULL
-            self._process = subprocess.Popen(
-                ["cat"], stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, env={}
-            )
+            self._process = Popen(["cat"], stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, env={})
 
-    def _is_pending(self, number: int) -> bool:
-        return bool(self._pending() >> number - 1 & 1)
-
-    def _pending(self) -> int:
+    def _pending_mask(self) -> int:
         pid = self._process.pid if self._process else 0
         with suppress(OSError, IndexError), open(f"/proc/{pid}/status", "rb") as status:
-            return self._seen | int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
-        return self._seen
+            return self._inherited | int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
+        return self._inherited
 
 
 def _first_environment() -> dict[bytes, bytes]:
-    """As this process was given it. In the C locale Python adds LC_CTYPE to its own."""
+    """Returns the environment as it was given. In the C locale Python adds LC_CTYPE to its own."""
     try:
         with open("/proc/self/environ", "rb") as file:
-            return dict(
-                entry.split(b"=", 1) for entry in file.read().split(b"\0") if b"=" in entry[1:]
-            )
+            entries = file.read().split(b"\0")
     except OSError:
         return dict(os.environb)
+    return dict(entry.split(b"=", 1) for entry in entries if b"=" in entry[1:])
 
 
 def shell_status(outcome: int) -> int:
+    """Turns what `Child.wait` returns into the exit status that a shell would give."""
     return outcome if outcome >= 0 else 128 - outcome
+
+
+def without_separator(words: list[str]) -> list[str]:
+    """Drops the `--` that argparse leaves before a command."""
+    return words[1:] if words[:1] == ["--"] else words

@@ -2,9 +2,9 @@
 
 import argparse
 import re
-import sys
 
-from moneq.cli.progress import track
+from moneq.cli.inputs import read_runs
+from moneq.client.messages import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,25 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import json
-    from dataclasses import asdict
-
     from moneq.analysis.compare.comparison import compare
+    from moneq.report.json.encoding import dataclass_json
     from moneq.report.text.comparison import outcome, text
-    from moneq.store.read.run import Run
 
-    paths, split = [*arguments.baseline, *arguments.to], len(arguments.baseline)
-    runs = [(path, Run(path)) for path in track(paths, "reading", "files", len(paths))]
+    runs, split = read_runs(arguments.baseline + arguments.to), len(arguments.baseline)
     comparison = compare(runs[:split], runs[split:], arguments.fail_over)
-    shown = json.dumps(asdict(comparison), indent=2) if arguments.json else text(comparison)
-    print(shown, flush=True)
+    print(dataclass_json(comparison) if arguments.json else text(comparison), flush=True)
     if comparison.failed:
-        print(f"moneq: regression: {outcome(comparison)}", file=sys.stderr)
+        say(f"regression: {outcome(comparison)}")
     return int(comparison.failed)
 
 
 def _fraction(text: str) -> float:
-    """The sign is required, since 0.05 could mean 5% or 0.05%."""
+    """Parses a percentage. Its sign is required, since 0.05 could mean 5% or 0.05%."""
     if not (match := re.fullmatch(r"\+?([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) ?%", text.strip())):
         raise argparse.ArgumentTypeError(f"{text!r} is no percentage. Write it like 5% or 0.5%.")
     return float(match[1]) / 100

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from moneq.client.messages import say
 from moneq.common.errors import Error, cause
+from moneq.store.publish import replacing
 
 _LIBRARY = Path(__file__).resolve().parents[1] / "lib"
 _INCLUDE = _LIBRARY / "include"
 _GLUE = _INCLUDE / "moneq_glue.c"
-_COMPILE_TIMEOUT_S = 120
+_TIMEOUT_S = 120  # For compiling the glue.
 _PARTS = {
     "cflags": "flags for compiling C or C++",
     "fortran": "the Fortran module's source, to compile before the program",
@@ -31,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, meaning in _PARTS.items():
         parser.add_argument(f"--{name}", action="store_true", help=meaning)
     parser.add_argument("--serial", action="store_true", help="for a program without MPI")
-    parser.set_defaults(refuse=parser.error)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _words(part: str, is_serial: bool) -> list[str]:
     match part:
         case "cflags":
-            return [f"-I{_INCLUDE}", *["-DMONEQ_SERIAL"] * is_serial]
+            return [f"-I{_INCLUDE}", "-DMONEQ_SERIAL"] if is_serial else [f"-I{_INCLUDE}"]
         case "fortran":
             return [str(_INCLUDE / "moneq.F90")]
         case "libs":
@@ -61,7 +61,7 @@ def _words(part: str, is_serial: bool) -> list[str]:
 
 
 def _glue() -> Path:
-    """An object, which any linker takes. Failing that, the source, which MPI's compilers take."""
+    """Returns an object, which any linker takes, or else the source, which MPI's compilers take."""
     chosen = os.environ.get("MPICC", "").strip()
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     try:
@@ -85,17 +85,13 @@ def _compile(compiler: list[str]) -> bytes:
         made = Path(folder, "moneq_glue.o")
         command = [*compiler, "-O2", "-fPIC", "-c", str(_GLUE), "-o", str(made)]
         subprocess.run(
-            command,
-            check=True,
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            timeout=_COMPILE_TIMEOUT_S,
+            command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT_S
         )
         return made.read_bytes()
 
 
 def _cached(code: bytes) -> Path:
-    """Named by its content, so that builds for several MPIs can run at once."""
+    """Stores the object under its content's hash, so that builds for several MPIs can overlap."""
     cache = os.environ.get("XDG_CACHE_HOME", "")
     folder = Path(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"), "moneq")
     path = folder / f"glue-{hashlib.sha256(code).hexdigest()[:16]}.o"
@@ -105,10 +101,9 @@ def _cached(code: bytes) -> Path:
     try:
         if not path.is_file() or path.read_bytes() != code:
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-                draft.write(code)
-            os.replace(draft.name, path)
-    except OSError:
+            with replacing(str(path)) as draft:
+                Path(draft).write_bytes(code)
+    except (OSError, Error):
         return _GLUE
     return path
 

@@ -2,33 +2,25 @@
 
 import argparse
 import os
-import sys
 
 from moneq.cli.progress import track
+from moneq.client.messages import say
+from moneq.common.text import printable
 
 _TABLE_SUFFIXES = (".csv", ".parquet")
 _SUFFIXES = (*_TABLE_SUFFIXES, ".otf2", ".json", ".txt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the HDF5 file of a run")
-    parser.add_argument(
-        *("-o", "--output"),
-        metavar="OUT",
-        required=True,
-        help=f"the file to write, whose suffix is the format: {', '.join(_SUFFIXES)}",
-    )
-    parser.add_argument(
-        "--table",
-        choices=("samples", "regions", "nodes"),
-        default="samples",
-        help="what a .csv or .parquet file holds (default: samples)",
-    )
-    parser.set_defaults(refuse=parser.error)
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the HDF5 file of a run")
+    about = f"the file to write, whose suffix is the format: {', '.join(_SUFFIXES)}"
+    add("-o", "--output", metavar="OUT", required=True, help=about)
+    about = "what a .csv or .parquet file holds (default: samples)"
+    add("--table", choices=("samples", "regions", "nodes"), default="samples", help=about)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.common.text import printable
     from moneq.exchange.exporters.export import export_table, export_trace
     from moneq.store.read.run import Run
     from moneq.store.read.series import by_node
@@ -42,10 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.refuse(f"--table {table} needs .csv or .parquet. A {suffix} file is a timeline.")
     exported = Run(arguments.file)
     nodes = by_node(exported)
-    shown = track(nodes, "writing", "nodes", len(exported.nodes)) if table == "samples" else nodes
+    tracked = track(nodes, "writing", "nodes", len(exported.nodes)) if table == "samples" else nodes
     if suffix in _TABLE_SUFFIXES:
-        export_table(exported, shown, table, path, suffix)
+        export_table(exported, tracked, table, path, suffix)
     else:
-        for warning in export_trace(exported, shown, path, suffix):
-            print(f"moneq: {warning}", file=sys.stderr)
-    print(f"moneq: wrote {printable(path)}: {headline(exported)}", file=sys.stderr)
+        for warning in export_trace(exported, tracked, path, suffix):
+            say(warning)
+    say(f"wrote {printable(path)}: {headline(exported)}")

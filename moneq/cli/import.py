@@ -7,15 +7,17 @@ import shlex
 import sys
 from datetime import timedelta, timezone, tzinfo
 
+from moneq.cli.inputs import NUMBER
 from moneq.cli.progress import track
+from moneq.client.messages import say
 from moneq.common.errors import Error
 from moneq.exchange.importers.text.units import DECIMAL_MARKS, ENERGY_UNITS, UNITS, unit_named
 
-_SHORTEST_S, _LONGEST_S = 1e-6, 1e10
+_MIN_INTERVAL_S, _MAX_TIME_S = 1e-6, 1e10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # Otherwise -2s and -05:00 are taken for options.
+    # Otherwise -2s and -05:00 are taken for options. argparse has no public way to say so.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument
     add("log", metavar="LOG", help="of a meter, PTDaemon, nvidia-smi, dcgmi, LDMS, MonEQ, or OTF2")
@@ -42,34 +44,30 @@ def run(arguments: argparse.Namespace) -> None:
         if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
             raise Error(f"{output} is to be read, and is never changed. Give -o another name.")
     options = Options(
-        *(arguments.interval, arguments.column, arguments.unit, arguments.timezone),
-        *(arguments.dates, DECIMAL_MARKS.get(arguments.decimal)),
+        interval_s=arguments.interval,
+        column=arguments.column,
+        unit=arguments.unit,
+        timezone=arguments.timezone,
+        dates=arguments.dates,
+        decimal=DECIMAL_MARKS.get(arguments.decimal),
     )
     into = None if arguments.into is None else Run(arguments.into)
     log = open_log(path, options)
     log.chunks = track(log.chunks, "reading", "blocks", 0)
-    summary = write(
-        log,
-        output,
-        Placing(into, arguments.offset, arguments.node),
-        options,
-        shlex.join(["moneq", *sys.argv[1:]]),
-        lambda nodes: track(nodes, "writing", "nodes", len(nodes)),
-    )
-    print(f"moneq: {summary}", file=sys.stderr)
+    placing = Placing(into, arguments.offset, arguments.node)
+    command = shlex.join(["moneq", *sys.argv[1:]])
+    say(write(log, output, placing, options, command, lambda own: track(own, "writing", "nodes")))
 
 
 def _seconds(text: str) -> float:
-    match = re.fullmatch(
-        r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(|s|ms|us|min|h)", text.strip()
-    )
-    if not match or abs(seconds := float(match[1]) * UNITS[match[2] or "s"].scale) > _LONGEST_S:
+    match = re.fullmatch(rf"([-+]?{NUMBER})\s*(|s|ms|us|min|h)", text.strip())
+    if not match or abs(seconds := float(match[1]) * UNITS[match[2] or "s"].scale) > _MAX_TIME_S:
         raise argparse.ArgumentTypeError(f"{text!r} is no time. Use one such as 100ms, 2.5 or 1h.")
     return seconds
 
 
 def _interval(text: str) -> float:
-    if (seconds := _seconds(text)) < _SHORTEST_S:
+    if (seconds := _seconds(text)) < _MIN_INTERVAL_S:
         raise argparse.ArgumentTypeError(f"{text!r} is too short. Use 1us or more.")
     return seconds
 

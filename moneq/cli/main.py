@@ -9,11 +9,23 @@ import sys
 from typing import Any
 
 from moneq._version import VERSION
+from moneq.cli.child_process import CannotRun
+from moneq.client.messages import say
 from moneq.common.errors import Error
 
 _COMMANDS = (
-    *("sensors", "run", "report", "compare", "validate", "export", "import"),
-    *("roofline", "model", "recover", "config", "cap"),
+    "sensors",
+    "run",
+    "report",
+    "compare",
+    "validate",
+    "export",
+    "import",
+    "roofline",
+    "model",
+    "recover",
+    "config",
+    "cap",
 )
 
 
@@ -22,14 +34,16 @@ class _Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+        self.set_defaults(refuse=self.error)  # For bad usage that only the command can see.
 
 
 def command_line(words: list[str]) -> argparse.ArgumentParser:
-    """Only the command that `words` name is imported, since `moneq run` starts for every rank."""
+    """Builds the parser for `words`. It imports only their command, as `run` starts per rank."""
     parser = _Parser(prog="moneq", description="A power and energy profiler for MPI programs.")
     parser.add_argument("--version", action="version", version=f"moneq {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name in [name for name in _COMMANDS if [name] == words[:1]] or _COMMANDS:
+    names = words[:1] if words and words[0] in _COMMANDS else _COMMANDS
+    for name in names:
         module = importlib.import_module(f"moneq.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
@@ -39,7 +53,6 @@ def command_line(words: list[str]) -> argparse.ArgumentParser:
 
 def main() -> int:
     arguments = command_line(sys.argv[1:]).parse_args()
-
     if isinstance(sys.stdout, io.TextIOWrapper):  # A region's name may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -50,8 +63,8 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
-        print(f"moneq: {error}", file=sys.stderr)
-        return 1
+        say(str(error))
+        return error.status if isinstance(error, CannotRun) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status or 0

@@ -1,19 +1,16 @@
 """Fit power or run time to counters, and predict other frequencies and rank counts."""
 
 import argparse
-import json
 import os
 import re
 import sys
-from typing import TYPE_CHECKING
+from functools import partial
 
+from moneq.cli.inputs import is_run, read_runs
 from moneq.cli.progress import track
 from moneq.common import model_file
 from moneq.common.errors import Error
 from moneq.exchange.importers.text.units import DECIMAL_MARKS
-
-if TYPE_CHECKING:
-    from moneq.analysis.compare.coverage import Named
 
 _HERTZ = {"hz": 1.0, "khz": 1e3, "mhz": 1e6, "ghz": 1e9}
 
@@ -23,9 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "Fit a model of power or run time, and test it on rows that it has not seen."
     fit = actions.add_parser("fit", help=about, description=about)
     add = fit.add_argument
-    add(
-        "--target", choices=model_file.TARGETS, default="power", help="what to fit (default: power)"
-    )
+    about = "what to fit (default: power)"
+    add("--target", choices=model_file.TARGETS, default="power", help=about)
     kinds = ", ".join(model_file.KINDS)
     add("--power", metavar="COL", help=f"a table's column of watts, or for runs one of {kinds}")
     add("--counters", metavar="A,B", type=_names, help="those to choose from (default: all)")
@@ -36,35 +32,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="MODEL", help="save the model as JSON")
     about = "Give a job's power, time and energy at other frequencies and rank counts."
     predict = actions.add_parser("predict", help=about, description=about)
-    lists = {"--frequency": (_frequencies, "1.8GHz,2100MHz"), "--ranks": (_ranks, "16,32")}
-    for flag, (parse, example) in lists.items():
-        predict.add_argument(
-            flag, metavar="LIST", type=parse, action="extend", default=[], help=f"such as {example}"
-        )
+    add = partial(predict.add_argument, metavar="LIST", action="extend", default=[])
+    add("--frequency", type=_frequencies, help="such as 1.8GHz,2100MHz")
+    add("--ranks", type=_ranks, help="such as 16,32")
     for action in (fit, predict):
         add = action.add_argument
         add("files", metavar="FILE", nargs="+", help="runs, folders of runs, or one table")
-        add(
-            "--decimal",
-            choices=list(DECIMAL_MARKS),
-            help="a table's decimal mark, if that is in doubt",
-        )
+        about = "a table's decimal mark, if that is in doubt"
+        add("--decimal", choices=list(DECIMAL_MARKS), help=about)
         add("--json", action="store_true", help="print JSON instead of tables")
-        action.set_defaults(refuse=action.error)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if "numpy" not in sys.modules:  # On a busy machine, threads make these small solves crawl.
         for library in ("OPENBLAS", "MKL"):
             os.environ.setdefault(f"{library}_NUM_THREADS", "1")
-    (_fit if arguments.action == "fit" else _predict)(arguments)
+    if arguments.action == "fit":
+        _fit(arguments)
+    else:
+        _predict(arguments)
 
 
 def _fit(arguments: argparse.Namespace) -> None:
     from moneq.analysis.model import from_runs
     from moneq.analysis.model.dataset import Request
     from moneq.analysis.model.fit import fit
-    from moneq.report.text.model import fit_document, fit_text
+    from moneq.report.json.model import fit_json
+    from moneq.report.text.model import fit_text
     from moneq.store.publish import replacing
 
     if arguments.target == "time" and arguments.power:
@@ -72,60 +66,56 @@ def _fit(arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
         _check_output(arguments.output)
     request = Request(
-        *(arguments.target, arguments.power, arguments.counters),
-        *(arguments.frequency, arguments.group, arguments.linear),
+        target=arguments.target,
+        power=arguments.power,
+        counters=arguments.counters,
+        frequency=arguments.frequency,
+        group=arguments.group,
+        is_linear=arguments.linear,
     )
-    if runs := _runs(arguments.files):
-        data = from_runs.observations(
-            runs, request, lambda own: track(own, "reading samples", "runs", len(own))
-        )
+    if runs := read_runs(_run_paths(arguments.files)):
+        data = from_runs.observations(runs, request, lambda x: track(x, "reading samples", "runs"))
     else:
         from moneq.exchange.importers import model_table
 
-        data = model_table.observations(
-            arguments.files[0], request, DECIMAL_MARKS.get(arguments.decimal)
-        )
-    fitted = fit(data, request, lambda folds: track(folds, "holding out", "folds", len(folds)))
+        decimal = DECIMAL_MARKS.get(arguments.decimal)
+        data = model_table.observations(arguments.files[0], request, decimal)
+    fitted = fit(data, request, lambda folds: track(folds, "holding out", "folds"))
     if arguments.output is not None:
         with replacing(arguments.output) as draft:
             model_file.save(fitted.model, draft)
-    print(json.dumps(fit_document(fitted), indent=2) if arguments.json else fit_text(fitted))
+    print(fit_json(fitted) if arguments.json else fit_text(fitted))
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from dataclasses import asdict
-
     from moneq.analysis.model import from_runs
     from moneq.analysis.model.prediction import predict
+    from moneq.report.json.encoding import dataclass_json
     from moneq.report.text.model import prediction_text
 
-    if runs := _runs(arguments.files):
+    if runs := read_runs(_run_paths(arguments.files)):
         trials = from_runs.trials(runs)
     else:
         from moneq.exchange.importers import model_table
 
         trials = model_table.trials(arguments.files[0], DECIMAL_MARKS.get(arguments.decimal))
-    found = predict(trials, arguments.frequency, arguments.ranks)
-    print(json.dumps(asdict(found), indent=2) if arguments.json else prediction_text(found))
+    prediction = predict(trials, arguments.frequency, arguments.ranks)
+    print(dataclass_json(prediction) if arguments.json else prediction_text(prediction))
 
 
 def _check_output(path: str) -> None:
-    """Only a model is replaced, and so never an input. `mktemp` leaves an empty file."""
+    """Refuses to replace all but a model, and so any input. `mktemp` leaves an empty file."""
     if os.path.isfile(path) and os.path.getsize(path):
         try:
             model_file.load(path)
         except Error:
-            raise Error(
-                f"{path} is not an earlier model, so it is kept. Give another name."
-            ) from None
+            refusal = f"{path} is not an earlier model, so it is kept. Give another name."
+            raise Error(refusal) from None
 
 
-def _runs(given: list[str]) -> list["Named"]:
-    """Empty if a table was given."""
-    import h5py
-
+def _run_paths(given: list[str]) -> list[str]:
+    """Returns the runs among the given files and in the given folders, or none for a table."""
     from moneq.analysis.model.from_runs import MOST_RUNS
-    from moneq.store.read.run import Run
 
     paths = []
     for path in given:
@@ -134,13 +124,13 @@ def _runs(given: list[str]) -> list["Named"]:
             if not names:
                 raise Error(f"{path} has no .h5 files. Give a folder of runs, or a table.")
             paths += [os.path.join(path, name) for name in sorted(names)]
-        elif path.endswith(".h5") or (os.path.isfile(path) and h5py.is_hdf5(path)):
+        elif is_run(path):
             paths.append(path)
         elif len(given) > 1:
             raise Error(f"{path} is not a run. Give runs only, or one table with all the rows.")
     if len(paths) > MOST_RUNS:
         raise Error(f"those are {len(paths)} runs, and the limit is {MOST_RUNS}. Give fewer.")
-    return [(path, Run(path)) for path in track(paths, "reading", "files", len(paths))]
+    return paths
 
 
 def _names(text: str) -> list[str]:

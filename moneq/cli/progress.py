@@ -7,8 +7,10 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 
 
-def track(items: Iterable[_Item], doing: str, unit: str, total: int) -> Iterable[_Item]:
-    """A batch job's log gets a line only now and then, and none for what is quick."""
+def track(
+    items: Iterable[_Item], doing: str, unit: str, total: int | None = None
+) -> Iterable[_Item]:
+    """Draws a bar as `items` are taken. A job's log gets a line now and then, or none if quick."""
     from tqdm import tqdm
 
     is_watched = bool(sys.stderr) and sys.stderr.isatty()

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 from moneq.cli.progress import track
 from moneq.client.messages import say
 from moneq.common.errors import Error, cause
+from moneq.common.text import printable
 
 if TYPE_CHECKING:
     from moneq.recovery import Remains
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "output", metavar="OUTPUT", help="the file that the run was to write, or its folder"
-    )
+    about = "the file that the run was to write, or its folder"
+    parser.add_argument("output", metavar="OUTPUT", help=about)
     parser.add_argument("--to", metavar="FILE", help="write here instead, as on a full disk")
 
 
@@ -31,16 +31,16 @@ def run(arguments: argparse.Namespace) -> int:
             "removed, set MONEQ_SPOOL as the job did."
         )
     if not found:
-        _tell(_nothing_left(arguments.output))
-    return max((_recover(remains, arguments.to) for remains in found), default=0)
+        _print_nothing_left(arguments.output)
+    return max((_recover(interrupted, arguments.to) for interrupted in found), default=0)
 
 
-def _recover(remains: "Remains", to: str | None) -> int:
+def _recover(interrupted: "Remains", to: str | None) -> int:
     try:
-        published = remains.recover(
+        published = interrupted.recover(
             to,
-            lambda nodes: track(nodes, "merging", "nodes", len(nodes)),
-            cache(lambda: say(f"waiting for whatever is still writing {remains.output}.")),
+            lambda nodes: track(nodes, "merging", "nodes"),
+            cache(lambda: say(f"waiting for whatever is still writing {interrupted.output}.")),
             say,
         )
     except Error as error:
@@ -48,29 +48,27 @@ def _recover(remains: "Remains", to: str | None) -> int:
         return 1
     except OSError as error:
         say(
-            f"cannot write {to or remains.output} ({cause(error)}). The data is kept. Mend that "
-            "and try again, or name another place with --to."
+            f"cannot write {to or interrupted.output} ({cause(error)}). The data is kept. "
+            "Mend that and try again, or name another place with --to."
         )
         return 1
     if not published:
-        _tell(_nothing_left(remains.output))
+        _print_nothing_left(interrupted.output)
     elif published.is_new:
         print(f"moneq: {published.summary}")
     else:
-        _tell(f"{published.path} is there, and has all that was saved.")
-    if os.path.isdir(remains.parts):
-        _tell(
-            f"{remains.parts} is kept, since some nodes' spools may have more. Run this on those "
-            "nodes too, or remove that folder."
+        _print(f"{published.path} is there, and has all that was saved.")
+    if os.path.isdir(interrupted.parts):
+        _print(
+            f"{interrupted.parts} is kept, since some nodes' spools may have more. "
+            "Run this on those nodes too, or remove that folder."
         )
     return 0
 
 
-def _nothing_left(output: str) -> str:
-    return f"{output} is there, and nothing is left to recover."
+def _print_nothing_left(output: str) -> None:
+    _print(f"{output} is there, and nothing is left to recover.")
 
 
-def _tell(text: str) -> None:
-    from moneq.common.text import printable
-
+def _print(text: str) -> None:
     print(f"moneq: {printable(text)}")

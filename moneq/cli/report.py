@@ -1,14 +1,13 @@
 """Show a run's energy by region, node and sensor."""
 
-from __future__ import annotations
-
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moneq.cli.progress import track
+from moneq.client.messages import say
+from moneq.common.text import printable
 
 if TYPE_CHECKING:
     from moneq.store.read.run import Run
@@ -17,50 +16,43 @@ _FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the HDF5 file of a run")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    parser.add_argument(
-        "--html", metavar="OUT", type=_name, help="write a page of plots that works offline"
-    )
-    parser.add_argument(
-        "--figure", metavar="OUT", type=_figure_name, help="write a .png, .svg or .pdf for a paper"
-    )
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the HDF5 file of a run")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--html", metavar="OUT", type=_name, help="write a page of plots that works offline")
+    add("--figure", metavar="OUT", type=_figure_name, help="write a .png, .svg or .pdf for a paper")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.report.json.run import json_lines
-    from moneq.report.text.run import text
+    from moneq.report.json.run import run_json_lines
+    from moneq.report.text.run import run_text
     from moneq.store.write.live import latest
 
-    with latest(
-        arguments.file, lambda nodes: track(nodes, "merging", "nodes", len(nodes))
-    ) as shown:
+    with latest(arguments.file, lambda nodes: track(nodes, "merging", "nodes")) as recorded:
         if arguments.html or arguments.figure:
-            _draw(shown, arguments.html, arguments.figure)
+            _draw(recorded, arguments.html, arguments.figure)
         elif not arguments.json:
-            print(text(shown))
+            print(run_text(recorded))
         if arguments.json:
-            for line in json_lines(
-                shown, lambda nodes: track(nodes, "writing", "nodes", len(shown.nodes))
-            ):
+            writing = partial(track, doing="writing", unit="nodes", total=len(recorded.nodes))
+            for line in run_json_lines(recorded, writing):
                 print(line)
 
 
-def _draw(shown: Run, html: str | None, figure: str | None) -> None:
-    from moneq.common.text import printable
+def _draw(recorded: "Run", html: str | None, figure: str | None) -> None:
     from moneq.report.figure import save_figure
-    from moneq.report.html.page import page
+    from moneq.report.html.run import run_page
     from moneq.store.publish import replacing
 
-    reading = partial(track, doing="reading", unit="timelines", total=len(shown.streams))
+    reading = partial(track, doing="reading", unit="timelines", total=len(recorded.streams))
     if html:
         with replacing(html) as draft:
-            Path(draft).write_text(page(shown, reading), "utf-8")
-        print(f"moneq: wrote {printable(html)}", file=sys.stderr)
+            Path(draft).write_text(run_page(recorded, reading), "utf-8")
+        say(f"wrote {printable(html)}")
     if figure:
         with replacing(figure) as draft:
-            save_figure(shown, draft, reading)
-        print(f"moneq: wrote {printable(figure)}", file=sys.stderr)
+            save_figure(recorded, draft, reading)
+        say(f"wrote {printable(figure)}")
 
 
 def _name(path: str) -> str:

@@ -1,25 +1,25 @@
 """Show whether GPU work is bound by memory or by arithmetic, from runs or saved logs."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moneq.analysis.roofline.peaks import GPUS, PEAKS, TENSOR_PRECISIONS, Choice, gpu_named
+from moneq.cli.inputs import NUMBER, is_run
 from moneq.cli.progress import track
+from moneq.client.messages import say
 from moneq.common.errors import Error
 from moneq.common.extras import needed_for
+from moneq.common.text import printable
 
 if TYPE_CHECKING:
     from moneq.analysis.roofline.samples import Source
 
 _EXAMPLE = "fp64=9.7,dram=1.555"
-_LEAST, _MOST_TB_S, _MOST_TFLOP_S = 1e-4, 100, 1e5  # Beyond these, the unit was mistaken.
+_MIN_PEAK, _MAX_TB_S, _MAX_TFLOP_S = 1e-4, 100, 1e5  # Beyond these, the unit was mistaken.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,45 +34,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from moneq.analysis.roofline.roofline import roofline
-    from moneq.common.text import printable
-    from moneq.report.html.roofline import page
-    from moneq.report.html.shell import Frame
-    from moneq.report.json.roofline import json_lines
-    from moneq.report.text.roofline import text
+    from moneq.report.html.roofline import roofline_page
+    from moneq.report.html.shell import PageShell
+    from moneq.report.json.roofline import roofline_json_lines
+    from moneq.report.text.roofline import roofline_text
     from moneq.store.publish import replacing
 
     # A file that is named twice would count twice in the total.
     paths, html = {os.path.realpath(path): path for path in arguments.files}, arguments.html
     choice = Choice(arguments.gpu, arguments.peaks, arguments.tensor)
     if html is None:
-        found = roofline(_sources(paths.values()), choice)
+        analysis = roofline(_sources(paths.values()), choice)
     elif not html or os.path.realpath(html) in paths:
         raise Error("--html needs the name of a file to write, and not that of one to read.")
     else:
-        frame = Frame()
+        shell = PageShell()
         with replacing(html) as draft:
-            found = roofline(_sources(paths.values()), choice, is_drawn=True)
-            Path(draft).write_text(page(found, frame), "utf-8")
-        print(f"moneq: wrote {printable(html)}", file=sys.stderr)
+            analysis = roofline(_sources(paths.values()), choice, is_drawn=True)
+            Path(draft).write_text(roofline_page(analysis, shell), "utf-8")
+        say(f"wrote {printable(html)}")
     if arguments.json:
-        for line in json_lines(found):
+        for line in roofline_json_lines(analysis):
             print(line)
     elif not html:
-        print(text(found))
+        print(roofline_text(analysis))
 
 
-def _sources(paths: Iterable[str]) -> Iterator[Source]:
-    import h5py
-
+def _sources(paths: Iterable[str]) -> Iterator["Source"]:
     from moneq.analysis.roofline import from_run
     from moneq.store.write.live import latest
 
-    def tracked(source: Source) -> Source:
+    def tracked(source: "Source") -> "Source":
         source.batches = track(source.batches, "reading", "blocks", 0)
         return source
 
     for path in paths:
-        if path.endswith(".h5") or (os.access(path, os.R_OK) and h5py.is_hdf5(path)):
+        if is_run(path):
             with latest(path) as recorded:
                 yield tracked(from_run.read(recorded, path))
         else:
@@ -93,13 +90,13 @@ def _gpu(text: str) -> str:
 def _peaks(text: str) -> dict[str, float]:
     peaks = {}
     for entry in text.lower().split(","):
-        match = re.fullmatch(r"\s*(\w+)\s*=\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", entry)
+        match = re.fullmatch(rf"\s*(\w+)\s*=\s*({NUMBER})\s*", entry)
         if not match or match[1] not in PEAKS or match[1] in peaks:
             raise argparse.ArgumentTypeError(
                 f"cannot take {entry!r}. Give any of {', '.join(PEAKS)} once, as in {_EXAMPLE}."
             )
-        most, unit = (_MOST_TB_S, "TB/s") if match[1] == "dram" else (_MOST_TFLOP_S, "TFLOP/s")
-        if not _LEAST <= float(match[2]) <= most:
+        most, unit = (_MAX_TB_S, "TB/s") if match[1] == "dram" else (_MAX_TFLOP_S, "TFLOP/s")
+        if not _MIN_PEAK <= float(match[2]) <= most:
             raise argparse.ArgumentTypeError(f"{entry!r} is no GPU's peak. Give it in {unit}.")
         peaks[match[1]] = float(match[2])
     return peaks

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from moneq import settings
-from moneq.cli.child_process import CannotRun, Child
+from moneq.cli.child_process import CannotRun, Child, shell_status, without_separator
 from moneq.client import _core, api, process_info
 from moneq.client.messages import say
 from moneq.common.errors import Error
@@ -32,7 +32,7 @@ _OPTIONS = {
     "quiet": ("", "print no summary"),
 }
 _SHORT = {"output": ["-o"], "quiet": ["-q"]}
-_LAUNCHERS = {
+_LAUNCHERS = (
     "mpiexec",
     "mpirun",
     "orterun",
@@ -42,10 +42,10 @@ _LAUNCHERS = {
     "jsrun",
     "ibrun",
     "torchrun",
-}
+)
 # A launcher ends the job when a rank fails, so such a rank waits only briefly for the others.
 # One that succeeds does not wait at all, unless it is its node's last.
-_FAILED_PATIENCE_MS = 1000
+_FAILED_TIMEOUT_MS = 1000
 _STANDARD_ERROR = 2
 
 
@@ -59,11 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         else:
             parser.add_argument(*flags, action="store_const", const="1", help=meaning)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="PROGRAM", help="what to run")
-    parser.set_defaults(refuse=parser.error)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = arguments.words[arguments.words[:1] == ["--"] :]
+    command = without_separator(arguments.words)
     if not command:
         arguments.refuse("give a program, as in: moneq run -- ./solver input.dat")
     for name in _OPTIONS:
@@ -74,19 +73,15 @@ def run(arguments: argparse.Namespace) -> int:
                 arguments.refuse(str(error))
             os.environ[f"MONEQ_{name.upper()}"] = text  # The program does not get these.
 
-    try:
-        child = Child(command)
-    except CannotRun as error:
-        say(str(error))
-        return error.status
+    child = Child(command)
     inherited = _inherited_descriptors()
-    _open(command)
+    _open_run(command)
     outcome = child.interruption() or _run_to_the_end(child, inherited)
     if outcome < 0:
-        _core.leave_run(_FAILED_PATIENCE_MS)
+        _core.leave_run(_FAILED_TIMEOUT_MS)
         _die_of(-outcome)
-        return 128 - outcome
-    _core.close_run(_FAILED_PATIENCE_MS if outcome else 0)
+        return shell_status(outcome)
+    _core.close_run(_FAILED_TIMEOUT_MS if outcome else 0)
     try:
         api.raise_strict_error()
     except Error as error:
@@ -95,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     return outcome
 
 
-def _open(command: list[str]) -> None:
+def _open_run(command: list[str]) -> None:
     fields = [*process_info.of_command(command, _program_in(command)), ("is_wrapper", "1")]
     launcher = os.path.basename(command[0])
     if launcher.partition(".")[0] in _LAUNCHERS:
@@ -110,9 +105,11 @@ def _open(command: list[str]) -> None:
 
 
 def _program_in(command: list[str]) -> str:
-    """For the output's name, where a script says more than its interpreter."""
+    """Returns the program to name the output after. A script says more than its interpreter."""
     is_python = os.path.basename(command[0]).startswith("python")
-    return next((word for word in command[1:2] if is_python and word.endswith(".py")), command[0])
+    if is_python and len(command) > 1 and command[1].endswith(".py"):
+        return command[1]
+    return command[0]
 
 
 def _run_to_the_end(child: Child, inherited: list[int]) -> int:
@@ -144,7 +141,7 @@ def _inherited_descriptors() -> list[int]:
 
 
 def _die_of(number: int) -> None:
-    """As the program did, since launchers and shells tell that from an exit status."""
+    """Dies of the program's signal, since launchers and shells tell that from an exit status."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The program's core file stays.
     with suppress(OSError):  # SIGKILL has no handler to set.
         signal.signal(number, signal.SIG_DFL)

@@ -1,68 +1,62 @@
 """List what can be read here, and for the rest why not and the remedy."""
 
 import argparse
-import json
-import math
 import os
 import sys
-from typing import Any
 
+from moneq._version import VERSION
 from moneq.agent.discovery import readout
 from moneq.agent.discovery.inventory import Survey
 from moneq.agent.discovery.scan import survey
-from moneq.agent.discovery.trial import Source
 from moneq.backends import entry_points
+from moneq.backends.machine import Machine, read_text
 from moneq.client.messages import say
 from moneq.common.diagnostics import as_error
 from moneq.common.errors import Error
+from moneq.report.listings import CheckedSensor, ListedSensor, SensorCheck, UnavailableBackend
 from moneq.settings import Settings, resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument(
-        "--check",
-        action="store_true",
-        help="load all CPUs for a few seconds, and test that the power sensors can be believed",
-    )
+    about = "load all CPUs for a few seconds, and test that the power sensors can be believed"
+    parser.add_argument("--check", action="store_true", help=about)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.report.text import sensors as pages
+    from moneq.report.json.sensors import sensors_json
+    from moneq.report.text.sensors import sensors_text
 
-    settings, problems, _ = resolve({}, os.environ)
-    if problems and settings.strict:
-        raise as_error(problems)
-    for problem in problems:
+    resolved = resolve({}, os.environ)
+    if resolved.problems and resolved.settings.strict:
+        raise as_error(resolved.problems)
+    for problem in resolved.problems:
         say(problem.message())
 
     # Plug-ins print, and that must not end up inside the JSON.
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
         os.dup2(2, 1)
-        found = survey(settings, [os.getpid()], entry_points.installed())
-        listing = {
-            "sensors": list(map(_describe, found.sources, readout.readings(found.sources))),
-            "unavailable": [
-                {"backend": obstacle.backend, "reason": obstacle.reason, "remedy": obstacle.remedy}
-                for obstacle in found.obstacles
-            ],
-        }
-        check = _check(found, settings) if arguments.check else {}
+        inventory = survey(resolved.settings, [os.getpid()], entry_points.installed())
+        sources = inventory.sources
+        sensors = [
+            ListedSensor(source.sensor, source.counted, reading.value, reading.cost_s)
+            for source, reading in zip(sources, readout.readings(sources), strict=True)
+        ]
+        unavailable = [
+            UnavailableBackend(o.backend, o.reason, o.remedy) for o in inventory.obstacles
+        ]
+        check = _check(inventory, resolved.settings) if arguments.check else None
         if arguments.json:
-            print(json.dumps(listing | ({"check": check} if check else {}), indent=2), file=output)
+            print(sensors_json(sensors, unavailable, check), file=output)
         else:
-            print(pages.text(_coverage(found), listing, check), file=output)
-    if check and not check["passed"]:
-        raise Error(f"the check failed. {check['summary']}")
+            print(sensors_text(_coverage(inventory), sensors, unavailable, check), file=output)
+    if check and not check.passed:
+        raise Error(f"the check failed. {check.summary}")
 
 
-def _known(value: float) -> float | None:
-    return None if math.isnan(value) else value
-
-
-def _coverage(found: Survey) -> str:
-    kinds = dict.fromkeys(source.sensor.kind for source in found.in_total)
-    if found.is_estimated:
+def _coverage(inventory: Survey) -> str:
+    kinds = dict.fromkeys(source.sensor.kind for source in inventory.in_total)
+    if inventory.is_estimated:
         return "No power sensor is in use, so a run's energy is estimated."
     if not kinds:
         return "No power sensor is in use, so a run records no energy."
@@ -70,58 +64,30 @@ def _coverage(found: Survey) -> str:
     return f"A run's energy is measured, and covers {covered}."
 
 
-def _describe(source: Source, reading: readout.Reading) -> dict[str, Any]:
-    sensor = source.sensor
-    return {
-        "backend": source.backend.name,
-        "name": sensor.name,
-        "kind": sensor.kind,
-        "unit": sensor.unit,
-        "counted": source.counted,
-        "value": _known(reading.value),
-        "scope": sensor.scope,
-        "resolution": sensor.resolution,
-        "refresh_s": sensor.refresh_s,
-        "read_cost_s": _known(reading.cost_s),
-        "limits": sensor.limits,
-    }
-
-
-def _check(found: Survey, settings: Settings) -> dict[str, Any]:
-    from moneq._version import VERSION
+def _check(inventory: Survey, settings: Settings) -> SensorCheck:
     from moneq.agent.discovery.self_test import examine
-    from moneq.backends.machine import Machine, read_text
 
-    verdicts = examine(found.sources, settings)
-    failed = [verdict for verdict in verdicts if verdict.failures]
-    tested = [v for v in verdicts if v.stats.sensor.is_countable and not v.stats.sensor.is_estimate]
-    summary = f"{len(tested) - len(failed)} of {len(tested)} power sensors passed."
-    summary = summary if tested else "There is no power sensor to test."
-    lacking = {loss.backend for loss in found.losses} - {s.backend.name for s in found.sources}
+    sensors = [
+        CheckedSensor(v.stats.sensor, v.rest_w, v.load_w, v.stats.gaps, v.failures)
+        for v in examine(inventory.sources, settings)
+    ]
+    tested = sum(1 for checked in sensors if checked.is_tested)
+    failed = sum(1 for checked in sensors if checked.failures)
+    summary = "There is no power sensor to test."
+    if tested:
+        summary = f"{tested - failed} of {tested} power sensors passed."
+    lacking = {loss.backend for loss in inventory.losses} - {
+        s.backend.name for s in inventory.sources
+    }
     if silent := [name for name in settings.backends or () if name in lacking]:
         summary += f" MONEQ_BACKENDS names {', '.join(silent)}, which gave no sensor."
+    passed = not failed and not silent and (tested > 0 or not settings.strict)
+    return SensorCheck(passed, summary, _machine_description(settings), sensors)
+
+
+def _machine_description(settings: Settings) -> str:
+    """Describes the node without its host name or serial number, since this is sent to others."""
     machine, system = Machine(settings), os.uname()
-    # No host name and no serial number, since this is for sending to others.
-    facts = (
-        f"moneq {VERSION}",
-        f"Linux {system.release} {system.machine}",
-        machine.processor.name,
-        read_text(machine.path("/sys/class/dmi/id/product_name")),
-    )
-    return {
-        "passed": not failed and not silent and bool(tested or not settings.strict),
-        "summary": summary,
-        "machine": ", ".join(filter(None, facts)),
-        "sensors": [
-            {
-                "backend": verdict.stats.sensor.backend,
-                "name": verdict.stats.sensor.name,
-                "tested": verdict in tested,
-                "rest_w": _known(verdict.rest_w),
-                "load_w": _known(verdict.load_w),
-                "gaps": verdict.stats.gaps,
-                "failures": verdict.failures,
-            }
-            for verdict in verdicts
-        ],
-    }
+    product = read_text(machine.path("/sys/class/dmi/id/product_name"))
+    kernel = f"Linux {system.release} {system.machine}"
+    return ", ".join(filter(None, [f"moneq {VERSION}", kernel, machine.processor.name, product]))

@@ -11,13 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import json
-    from dataclasses import asdict
-
     from moneq.analysis.validate.validation import validate
+    from moneq.report.json.encoding import dataclass_json
     from moneq.report.text.validation import text
     from moneq.store.read.run import Run
 
-    shown = Run(arguments.file)
-    validation = validate(shown, lambda nodes: track(nodes, "fitting", "nodes", len(nodes)))
-    print(json.dumps(asdict(validation), indent=2) if arguments.json else text(shown, validation))
+    recorded = Run(arguments.file)
+    validation = validate(recorded, lambda nodes: track(nodes, "fitting", "nodes"))
+    print(dataclass_json(validation) if arguments.json else text(recorded, validation))

@@ -1,1 +1,1 @@
-"""Reports of a run."""
+"""Shows runs and their analyses as text, JSON, pages and figures."""

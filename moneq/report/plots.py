@@ -1,13 +1,16 @@
 """What a run's plots show and in which colours, whichever library draws them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from moneq.analysis.overview.envelope import Envelope, Floats
+from moneq.analysis.overview.envelope import Envelope
 from moneq.analysis.overview.overview import Overview
 from moneq.analysis.overview.plot_lines import QUANTITIES
-from moneq.common.text import plural, printable
+from moneq.common.text import plural
+from moneq.report.wording import clipped, energy_title
+from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run
 
 INK, FAINT, ALARM = "#1f2933", "#9aa5b1", "#c81e1e"
@@ -18,18 +21,23 @@ _KIND_COLOURS = {
     "gpu": ("#e8710a", "#c2255c", "#c9a100", "#8c4a1c"),
     "other": ("#8561c5", "#b08bb5", "#5b3a91"),
 }
-REGION_COLOURS = (
-    *("#5b8fd6", "#e9a13b", "#59b08a", "#d9779f"),
-    *("#9a85d6", "#b5b042", "#4fb8c9", "#b98a6b"),
+PALETTE = ("#5b8fd6", "#e9a13b", "#59b08a", "#d9779f", "#9a85d6", "#b5b042", "#4fb8c9", "#b98a6b")
+# For a device's further lines in one plot.
+_SPARE_COLOURS = (
+    "#7e57c2",
+    "#00a389",
+    "#6d4c41",
+    "#f06292",
+    "#607d8b",
+    "#9e9d24",
+    "#00bcd4",
+    "#111111",
+    "#ff8a65",
 )
-_SPARE_COLOURS = (  # For a device's further lines in one plot.
-    *("#7e57c2", "#00a389", "#6d4c41", "#f06292", "#607d8b"),
-    *("#9e9d24", "#00bcd4", "#111111", "#ff8a65"),
-)
-_MOST_SHADES = 400  # More would be a blur.
+_MAX_SHADES = 400  # More would be a blur.
 
 
-class Curve(NamedTuple):
+class PlotCurve(NamedTuple):
     label: str
     colour: str
     envelope: Envelope  # In its plot's unit.
@@ -39,10 +47,10 @@ class Plot(NamedTuple):
     title: str
     unit: str
     is_power: bool
-    curves: list[Curve]
+    curves: list[PlotCurve]
 
 
-class Mark(NamedTuple):
+class RegionLane(NamedTuple):
     """A region on the axis of time."""
 
     region: int
@@ -52,20 +60,13 @@ class Mark(NamedTuple):
     spans_s: list[tuple[float, float]]  # Where it is the innermost that most ranks are in.
 
 
-def clipped(text: str, width: int) -> str:
-    """Both ends stay, since long names often differ only at one."""
-    text = printable(text) or '""'
-    tail = (width - 1) // 2
-    return text if len(text) <= width else f"{text[: width - 1 - tail]}…{text[-tail:]}"
-
-
 def kind_colour(kind: str, number: int = 0) -> str:
     colours = _KIND_COLOURS.get(kind, _KIND_COLOURS["other"])
     return colours[number % len(colours)]
 
 
-def scale(unit: str, values: Floats) -> tuple[float, str]:
-    """The factor and the unit with which an axis has short numbers."""
+def axis_scale(unit: str, values: Floats) -> tuple[float, str]:
+    """Returns the factor and the unit with which an axis has short numbers."""
     if unit in ("1", "degC"):
         return (100.0, "%") if unit == "1" else (1.0, "°C")
     top = np.fmax.reduce(abs(values), axis=None, initial=0.0)
@@ -76,64 +77,57 @@ def scale(unit: str, values: Floats) -> tuple[float, str]:
     return 1.0, unit
 
 
-def estimated(run: Run) -> str:
-    """To follow the name of a quantity."""
-    return " (estimated)" * run.estimated
-
-
-def plots(run: Run, view: Overview) -> list[Plot]:
-    """A device's first line has the same colour in all of them."""
-    found, power = [], view.lines.get("W", [])
+def time_plots(run: Run, view: Overview) -> list[Plot]:
+    """Returns the plots over time. A device's first line has the same colour in all of them."""
+    plots, power = [], view.lines.get("W", [])
     if view.total_w and (len(run.nodes) > 1 or sum(line.is_counted for line, _ in power) > 1):
         label = f"{plural(len(run.nodes), 'node')} (the band is a bound)"
-        total = Curve(label, INK, view.total_w)
-        found.append(_plot(f"Total power{estimated(run)}", "W", [total]))
+        total = PlotCurve(label, INK, view.total_w)
+        plots.append(_plot(energy_title("Total power", run.estimated), "W", [total]))
     devices: dict[str, dict[str, int]] = {}
     for unit, lines in view.lines.items():
-        curves, spares = list[Curve](), iter(_SPARE_COLOURS)
+        curves, spares = list[PlotCurve](), iter(_SPARE_COLOURS)
         for line, envelope in lines:
             alike = devices.setdefault(line.kind, {})
             colour = kind_colour(line.kind, alike.setdefault(line.device or line.title, len(alike)))
             if any(curve.colour == colour for curve in curves):
                 colour = next(spares, FAINT)
-            note = " (not counted)" * (unit == "W" and not line.is_counted)
-            curves.append(Curve(clipped(line.title, 48) + note, colour, envelope))
-        title = f"Power by device{estimated(run)}" if unit == "W" else QUANTITIES[unit]
-        found.append(_plot(title, unit, curves))
-    return found
+            note = " (not counted)" if unit == "W" and not line.is_counted else ""
+            curves.append(PlotCurve(clipped(line.title, 48) + note, colour, envelope))
+        title = energy_title("Power by device", run.estimated) if unit == "W" else QUANTITIES[unit]
+        plots.append(_plot(title, unit, curves))
+    return plots
 
 
-def _plot(title: str, unit: str, curves: list[Curve]) -> Plot:
-    factor, shown = scale(unit, np.array([curve.envelope.high for curve in curves]))
-    scaled = [
-        c._replace(envelope=Envelope(*(part * factor for part in c.envelope))) for c in curves
-    ]
+def _plot(title: str, unit: str, curves: list[PlotCurve]) -> Plot:
+    factor, shown = axis_scale(unit, np.array([curve.envelope.high for curve in curves]))
+    scaled = [c._replace(envelope=Envelope(*(factor * p for p in c.envelope))) for c in curves]
     return Plot(title, shown, unit == "W", scaled)
 
 
-def marks(run: Run, view: Overview) -> list[Mark]:
+def region_lanes(run: Run, view: Overview) -> list[RegionLane]:
+    """Returns the costliest regions, with the spans of time in which each is shaded."""
     owners = np.full(len(view.edges_s) - 1, -1)
     for region, share in sorted(view.regions.items(), key=lambda item: -item[1].sum()):
         owners[share > 0.5] = region
     starts = np.flatnonzero(np.diff(owners, prepend=-2))
     edges_s = view.edges_s[[*starts, -1]].tolist()
     spans = list(zip(owners[starts].tolist(), edges_s, edges_s[1:], strict=False))
-    spans *= len(spans) <= _MOST_SHADES
-    return [
-        Mark(
-            region,
-            clipped(run.regions["name"][region], 48),
-            colour,
-            share,
-            [(start_s, end_s) for owner, start_s, end_s in spans if owner == region],
+    if len(spans) > _MAX_SHADES:
+        spans = []
+    lanes = []
+    for (region, share), colour in zip(view.regions.items(), PALETTE, strict=False):
+        own = [(start_s, end_s) for owner, start_s, end_s in spans if owner == region]
+        lanes.append(
+            RegionLane(region, clipped(run.regions["name"][region], 48), colour, share, own)
         )
-        for (region, share), colour in zip(view.regions.items(), REGION_COLOURS, strict=False)
-    ]
+    return lanes
 
 
-def node_labels(run: Run, nodes: list[int], width: int) -> list[str]:
-    """With their numbers, if their names do not tell them apart."""
-    names = [clipped(run.nodes["name"][node], width) for node in nodes]
-    if len(set(names)) == len(names):
+def node_ticks(run: Run, rows: list[int], max_ticks: int, width: int) -> dict[int, str]:
+    """Labels some rows of a heat map, with the nodes' numbers if names do not tell them apart."""
+    ticks = range(0, len(rows), math.ceil(len(rows) / max_ticks))
+    names = {row: clipped(run.nodes["name"][rows[row]], width) for row in ticks}
+    if len(set(names.values())) == len(names):
         return names
-    return [f"{name} #{node}" for name, node in zip(names, nodes, strict=True)]
+    return {row: f"{name} #{rows[row]}" for row, name in names.items()}

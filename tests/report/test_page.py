@@ -12,7 +12,7 @@ from page_runs import HOSTILE, Planted, amend, bundle, hostile_job, job, spike, 
 from planted import burn, wait_until
 
 import moneq
-from moneq.report.html.page import page
+from moneq.report.html.run import run_page
 
 in_browser = pytest.mark.browser
 
@@ -35,7 +35,7 @@ def show(browser):
 
     def open_page(run=None, width=1200):
         if run:
-            Path("run.html").write_text(page(run), "utf-8")
+            Path("run.html").write_text(run_page(run), "utf-8")
         assert Path("run.html").stat().st_size < 10**7
         visit(browser, "run.html", width)
         assert not browser.find_elements("css selector", ":is(.chart, .timeline):not(:has(svg))")
@@ -113,6 +113,7 @@ def test_the_page_has_the_planted_joules_and_the_outlier(browser, show, built):
 
 
 @in_browser
+@pytest.mark.slow
 def test_a_spike_of_one_sample_is_drawn_at_any_width_and_zoom(browser, show, built):
     planted = [Planted("package", spike(40, 900)), steady(65, "heat", "cpu", "degC")]
     show(job(built, [planted], seconds=60))
@@ -147,6 +148,7 @@ def test_a_spike_of_one_sample_is_drawn_at_any_width_and_zoom(browser, show, bui
 
 
 @in_browser
+@pytest.mark.slow
 def test_names_like_scripts_markup_or_formulas_stay_text(browser, show, built):
     words = show(hostile_job(built))
     assert sorted(row["Region"] for row in rows(browser, "regions")) == sorted(
@@ -171,6 +173,7 @@ def test_names_like_scripts_markup_or_formulas_stay_text(browser, show, built):
 
 
 @in_browser
+@pytest.mark.slow
 def test_what_is_estimated_missing_or_lost_is_flagged_at_the_top(browser, show, built):
     described = simulation.described(nodes=3, ranks=3)
     cpu_only = bundle(built, [steady(100)], 2, run=described)
@@ -192,6 +195,7 @@ def test_what_is_estimated_missing_or_lost_is_flagged_at_the_top(browser, show, 
 
 
 @in_browser
+@pytest.mark.slow
 def test_a_run_with_no_energy_shows_what_it_has(browser, show, built):
     words = show(job(built, [[steady(65, "heat", "cpu", "degC")]] * 2, calls=[("solve", 0, 1)]))
     assert "no energy recorded" in words
@@ -200,6 +204,7 @@ def test_a_run_with_no_energy_shows_what_it_has(browser, show, built):
 
 
 @in_browser
+@pytest.mark.slow
 def test_an_imported_log_has_its_power_and_no_advice_to_tag(browser, show):
     samples = (f"2025-03-14T10:00:{second:02}Z,150\n" for second in range(11))
     Path("meter.csv").write_text("Time,Power [W]\n" + "".join(samples))
@@ -211,6 +216,7 @@ def test_an_imported_log_has_its_power_and_no_advice_to_tag(browser, show):
 
 
 @in_browser
+@pytest.mark.slow
 def test_thousands_of_regions_and_hundreds_of_sensors_still_add_up(browser, show, built):
     calls = [(f"region {number}", number / 4096, (number + 1) / 4096) for number in range(4096)]
     planted = [steady(4096)] + [steady(40, f"core{n}", "cpu", "degC") for n in range(300)]
@@ -223,6 +229,7 @@ def test_thousands_of_regions_and_hundreds_of_sensors_still_add_up(browser, show
 
 
 @in_browser
+@pytest.mark.slow
 def test_a_job_with_more_nodes_than_rows_keeps_its_outlier_in_the_heat_map(browser, show, built):
     described = simulation.described(nodes=450, ranks=450)
     usual, hot = (bundle(built, [steady(watts)], 0.1, run=described) for watts in (100, 150))
@@ -234,6 +241,7 @@ def test_a_job_with_more_nodes_than_rows_keeps_its_outlier_in_the_heat_map(brows
 
 
 @in_browser
+@pytest.mark.slow
 def test_a_running_job_shows_its_latest_checkpoint(browser, show, package):
     with measuring(output="run.h5", checkpoint="100ms"):
         burn(package, 12)
@@ -250,7 +258,10 @@ def test_a_running_job_shows_its_latest_checkpoint(browser, show, package):
 
 @pytest.mark.parametrize(
     ("option", "output", "library"),
-    [("--html", "a.html", "plotly"), ("--figure", "a.png", "matplotlib")],
+    [
+        ("--html", "a.html", "plotly"),
+        pytest.param("--figure", "a.png", "matplotlib", marks=pytest.mark.slow),
+    ],
 )
 def test_a_missing_library_gives_the_install_line_and_no_file(built, option, output, library):
     job(built, [[steady(100)]])
@@ -260,6 +271,12 @@ def test_a_missing_library_gives_the_install_line_and_no_file(built, option, out
         f'{library}, which is not installed. Run: pip install "moneq[all]"\n'
     )
     assert not list(Path().glob(f"**/{output}"))
+
+
+def test_no_name_reaches_the_page_as_markup(built):
+    content = run_page(hostile_job(built)).partition("<main>")[2].partition("</main>")[0]
+    assert "&lt;img src=x onerror=alert(1)&gt;" in content
+    assert not any(markup in content for markup in ("<img", "<script>", "<a ", "<b>", "<!--"))
 
 
 def test_a_page_never_replaces_the_run(built):

@@ -1,63 +1,58 @@
 """The page's table of regions, with a bar for each."""
 
 import math
+from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from moneq.common.text import quantity, share
-from moneq.report.html.shell import Content, note, section, table, tag
-from moneq.report.plots import FAINT, Mark, clipped, estimated
+from moneq.report.html.shell import Content, badges, note, section, table, tag
+from moneq.report.plots import FAINT, RegionLane
+from moneq.report.wording import NO_REGIONS, clipped, energy_title, flags
 from moneq.store.read.run import Run
 from moneq.store.summary import by_energy
 
-_MOST_REGIONS = 250
+_MAX_REGIONS = 250
 
 
-def regions(run: Run, marks: list[Mark]) -> Element | None:
-    title = f"Energy by region{estimated(run)}"
+def regions_section(run: Run, lanes: list[RegionLane]) -> Element | None:
+    title = energy_title("Energy by region", run.estimated)
     if not len(run.regions):
-        advice = 'No regions. Put `with moneq.tag("name"):` around the parts that matter.'
-        return section("regions", title, note(advice)) if run.ranks else None
-    order, colours = by_energy(run), {mark.region: mark.colour for mark in marks}
+        return section("regions", title, note(NO_REGIONS)) if run.ranks else None
+    order, colours = by_energy(run), {lane.region: lane.colour for lane in lanes}
     reach_j = run.regions["energy_j"] + np.nan_to_num(run.regions["uncertainty_j"], posinf=0)
     top_j = float(np.fmax.reduce(reach_j, initial=run.untagged_j))
     rows = [
         _row(run, run.regions[number], colours.get(number, FAINT), top_j)
-        for number in order[:_MOST_REGIONS]
+        for number in order[:_MAX_REGIONS]
     ]
-    if rest := order[_MOST_REGIONS:]:
+    if rest := order[_MAX_REGIONS:]:
         self_j = run.regions["self_j"][rest].sum()
         rows.append(_remainder(run, f"({len(rest):,} more)", self_j, top_j))
     rows.append(_remainder(run, "(untagged)", run.untagged_j, top_j))
     headers = ("Region", "Note", "", ">Energy", ">Uncertainty", ">Share", ">Self", ">Time")
-    return section(
-        "regions",
-        title,
-        table((*headers, ">Calls", ">Fitted power"), rows),
-        note(
-            "The pale part of a bar is in inner regions, and the rest is the region's self."
-            * any(run.regions["self_j"] < 0.999 * run.regions["energy_j"]),
-            "The uncertainty is a 95% bound on the error from sampling and sensor steps."
-            * _has(run, "uncertainty_j"),
-            "Power is fitted, with a 95% interval, for regions too short for the sensors."
-            * _has(run, "fitted_power_w"),
-            "`moneq report` lists every region." * bool(rest),
-        ),
-    )
+    listing = table((*headers, ">Calls", ">Fitted power"), rows)
+    return section("regions", title, listing, note(*_legend(run)))
 
 
-def _has(run: Run, column: str) -> bool:
-    return not np.isnan(run.regions[column]).all()
+def _legend(run: Run) -> Iterator[str]:
+    if any(run.regions["self_j"] < 0.999 * run.regions["energy_j"]):
+        yield "The pale part of a bar is in inner regions, and the rest is the region's self."
+    if not np.isnan(run.regions["uncertainty_j"]).all():
+        yield "The uncertainty is a 95% bound on the error from sampling and sensor steps."
+    if not np.isnan(run.regions["fitted_power_w"]).all():
+        yield "Power is fitted, with a 95% interval, for regions too short for the sensors."
+    if len(run.regions) > _MAX_REGIONS:
+        yield "`moneq report` lists every region."
 
 
 def _row(run: Run, region: np.void, colour: str, top_j: float) -> list[Content]:
     energy_j, uncertainty_j = region["energy_j"], region["uncertainty_j"]
     fitted = [quantity(region[f"fitted_{name}_w"], "W") for name in ("power", "low", "high")]
-    flags = [tag("span.flag", f.replace("_", " ")) for f in ("too_short", "left_open") if region[f]]
     return [
         tag("span.name", clipped(region["name"], 160)),
-        tag("span", *flags) if flags else None,
+        badges(flags(too_short=region["too_short"], left_open=region["left_open"])),
         _bar(energy_j, region["self_j"], uncertainty_j, colour, top_j),
         quantity(energy_j, "J"),
         None if math.isnan(uncertainty_j) else f"± {quantity(uncertainty_j, 'J')}",

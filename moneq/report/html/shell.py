@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from string import Template
-from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
@@ -16,12 +15,16 @@ from numpy.typing import ArrayLike
 from moneq._version import VERSION
 from moneq.common.extras import needed_for
 from moneq.common.text import printable
+from moneq.report.json.encoding import JsonObject
+from moneq.report.wording import clipped
 
 Content = Element | str | None
+MAX_TEXT_LENGTH = 2000
+_MAX_BULLETS = 100
 
 
-class Frame:
-    """Make it before the content, so that a missing library is found before the long work."""
+class PageShell:
+    """Wraps a page's content. Make it first, so a missing library is found before long work."""
 
     def __init__(self, *scripts: str) -> None:
         """`scripts` names files of this package that the page needs beside `shell.js`."""
@@ -29,7 +32,7 @@ class Frame:
             from plotly.offline import get_plotlyjs
         self._scripts = [get_plotlyjs(), *map(_asset, ("shell.js", *scripts))]
 
-    def around(self, title: str, parts: Iterable[Content]) -> str:
+    def to_html(self, title: str, parts: Iterable[Content]) -> str:
         # The page's policy lets a browser run only these, and fetch nothing.
         digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()) for s in self._scripts)
         return Template(_asset("shell.html")).substitute(
@@ -43,7 +46,7 @@ class Frame:
 
 
 def tag(name: str, *children: Content, **attributes: str) -> Element:
-    """`name` may end in classes, as in `p.note`. Children that are None are left out."""
+    """Makes an element of the children that are not None. `name` may have classes: `p.note`."""
     name, *classes = name.split(".")
     element = Element(name, attributes | ({"class": " ".join(classes)} if classes else {}))
     for child in children:
@@ -61,21 +64,32 @@ def section(name: str, title: str, *children: Content) -> Element:
 
 
 def note(*sentences: str) -> Element | None:
-    """Of our own words, where `backticks` mark code. Empty sentences are left out."""
+    """Makes a paragraph of our own words, if there are any. `Backticks` mark code."""
     parts = " ".join(filter(None, sentences)).split("`")
     marked = (tag("code", part) if place % 2 else part for place, part in enumerate(parts))
     return tag("p.note", *marked) if any(parts) else None
 
 
-def tiles(figures: dict[str, str]) -> Element:
-    pairs = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
-    return tag("dl.tiles", *pairs)
+def bullets(texts: Sequence[str], command: str) -> Element:
+    """Lists the first of the texts, and says that `command` has the rest."""
+    items = [tag("li", clipped(text, MAX_TEXT_LENGTH)) for text in texts[:_MAX_BULLETS]]
+    if rest := texts[_MAX_BULLETS:]:
+        items.append(tag("li", note(f"`{command}` has {len(rest):,} more.")))
+    return tag("ul", *items)
+
+
+def badges(words: Sequence[str]) -> Element | None:
+    return tag("span", *(tag("span.flag", word) for word in words)) if words else None
+
+
+def swatch(colour: str) -> Element:
+    return tag("span.swatch", style=f"color:{colour}")
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[Content]]) -> Element:
-    """A header that starts with `>` marks a column of numbers. An empty column is left out."""
+    """Makes a table without its empty columns. A header that starts with `>` is of numbers."""
     shown = {
-        column: ".number" * header.startswith(">")
+        column: ".number" if header.startswith(">") else ""
         for column, header in enumerate(headers)
         if any(row[column] not in (None, "") for row in rows)
     }
@@ -84,20 +98,20 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[Content]]) -> Element:
     return tag("div.scroll", tag("table", tag("thead", head), tag("tbody", *body)), tabindex="0")
 
 
-def chart(figure: dict[str, Any], style: str = "chart") -> Element:
-    """`figure` has plotly's `data` and `layout`. Users' text in it must have been `quoted`."""
+def chart(figure: JsonObject, style: str = "chart") -> Element:
+    """Embeds plotly's `data` and `layout`. Users' text in them must have been `quoted`."""
     source = Element("script", type="application/json")
     source.text = json.dumps(figure, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return tag(f"div.{style}", source, style=f"height:{figure['layout']['height']}px")
 
 
 def quoted(text: str) -> str:
-    """Plotly takes some tags in its labels as markup. Never put the result in a template."""
+    """Escapes the tags that plotly takes for markup. Never put the result in a template."""
     return html.escape(printable(text), quote=False)
 
 
 def packed(values: ArrayLike) -> dict[str, str]:
-    """As plotly's typed array, which is small and can hold NaN."""
+    """Encodes values as plotly's typed array, which is small and can hold NaN."""
     array = np.ascontiguousarray(values, "<f4")
     shape = ",".join(map(str, array.shape))
     return {"dtype": "f4", "bdata": base64.b64encode(array.tobytes()).decode(), "shape": shape}

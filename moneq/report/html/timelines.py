@@ -1,14 +1,15 @@
 """The page's plots over time. `timelines.js` draws them."""
 
-from typing import Any
+from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from moneq.analysis.overview.overview import Overview
-from moneq.report.html.shell import chart, note, packed, quoted, section, tag
-from moneq.report.plots import Mark, Plot, clipped, plots
-from moneq.report.text.sensors import fine
+from moneq.report.html.shell import chart, note, packed, quoted, section, swatch, tag
+from moneq.report.json.encoding import JsonObject
+from moneq.report.plots import Plot, RegionLane, time_plots
+from moneq.report.wording import clipped, fine
 from moneq.store.read.run import Run
 
 _MARGIN = {"l": 84, "r": 12, "t": 4, "b": 22}
@@ -17,60 +18,59 @@ _EXTREMES = "(%{customdata[0]:.4~r} to %{customdata[1]:.4~r})"
 _FLAT = "The file has only first and last rows, as a checkpoint does. So the lines are flat."
 
 
-def timelines(run: Run, view: Overview, marks: list[Mark]) -> Element:
-    drawn = plots(run, view)
+def timelines_section(run: Run, view: Overview, lanes: list[RegionLane]) -> Element:
+    drawn = time_plots(run, view)
     return section(
         "timelines",
         "Over time",
-        note(_FLAT * bool(drawn and run.streams["rows"].max() <= 2)),
-        _lanes(view, marks) if marks else None,
-        *(_plot(view, plot, marks) for plot in drawn),
-        note(*_reading(run, view)) if drawn else note("The file has no samples to draw."),
-        note(*_marking(run, view, marks)),
+        note(_FLAT) if drawn and run.streams["rows"].max() <= 2 else None,
+        _lanes(view, lanes) if lanes else None,
+        *(_plot(view, plot, lanes) for plot in drawn),
+        note(*_line_legend(run, view)) if drawn else note("The file has no samples to draw."),
+        note(*_lane_legend(run, view, lanes)),
     )
 
 
-def _reading(run: Run, view: Overview) -> list[str]:
-    return [
-        "A line is the mean of each pixel, and its band goes from the lowest to the highest.",
-        "Both are over all nodes that have the sensor." * (len(run.nodes) > 1),
-        f"Drag to zoom, down to {fine(view.edges_s[1] - view.edges_s[0], 's')}.",
-        "Double-click to go back, and click a name to hide it.",
-    ]
+def _line_legend(run: Run, view: Overview) -> Iterator[str]:
+    yield "A line is the mean of each pixel, and its band goes from the lowest to the highest."
+    if len(run.nodes) > 1:
+        yield "Both are over all nodes that have the sensor."
+    yield f"Drag to zoom, down to {fine(view.edges_s[1] - view.edges_s[0], 's')}."
+    yield "Double-click to go back, and click a name to hide it."
 
 
-def _marking(run: Run, view: Overview, marks: list[Mark]) -> list[str]:
+def _lane_legend(run: Run, view: Overview, lanes: list[RegionLane]) -> Iterator[str]:
     logged, calls = view.logged_calls, sum(run.regions["calls"].tolist())
-    return [
-        "A lane's height is the share of the tagging ranks in that region." * bool(marks),
-        f"Of {len(run.regions):,} regions, {len(marks)} of the costliest are marked."
-        * (0 < len(marks) < len(run.regions)),
-        f"The file has only {logged:,} of {calls:,} single calls, so the others are not marked."
-        " Energies are not affected." * (logged < calls),
-    ]
+    if lanes:
+        yield "A lane's height is the share of the tagging ranks in that region."
+    if 0 < len(lanes) < len(run.regions):
+        yield f"Of {len(run.regions):,} regions, {len(lanes)} of the costliest are marked."
+    if logged < calls:
+        yield f"The file has only {logged:,} of {calls:,} single calls,"
+        yield "so the others are not marked. Energies are not affected."
 
 
-def _lanes(view: Overview, marks: list[Mark]) -> Element:
+def _lanes(view: Overview, lanes: list[RegionLane]) -> Element:
     curves = [
         {
-            "name": quoted(mark.label),
-            "colour": mark.colour,
-            "floor": -lane,
-            "mean": packed(np.where(mark.share > 0, mark.share, np.nan)),
+            "name": quoted(lane.label),
+            "colour": lane.colour,
+            "floor": -row,
+            "mean": packed(np.where(lane.share > 0, lane.share, np.nan)),
         }
-        for lane, mark in enumerate(marks)
+        for row, lane in enumerate(lanes)
     ]
-    lanes = {
-        "range": [0.9 - len(marks), 0.9],
-        "tickvals": [0.4 - lane for lane in range(len(marks))],
-        "ticktext": [quoted(clipped(mark.label, 11)) for mark in marks],
+    axis = {
+        "range": [0.9 - len(lanes), 0.9],
+        "tickvals": [0.4 - row for row in range(len(lanes))],
+        "ticktext": [quoted(clipped(lane.label, 11)) for lane in lanes],
         "showgrid": False,
     }
-    keys = [_key(mark.label, mark.colour) for mark in marks]
-    return _figure(view, "Regions", keys, curves, _LANE_PX * len(marks), lanes, [])
+    keys = [_key(lane.label, lane.colour) for lane in lanes]
+    return _figure(view, "Regions", keys, curves, _layout(_LANE_PX * len(lanes), axis, []))
 
 
-def _plot(view: Overview, plot: Plot, marks: list[Mark]) -> Element:
+def _plot(view: Overview, plot: Plot, lanes: list[RegionLane]) -> Element:
     curves = [
         {
             "name": quoted(curve.label),
@@ -83,37 +83,28 @@ def _plot(view: Overview, plot: Plot, marks: list[Mark]) -> Element:
     axis = {"ticksuffix": f" {plot.unit}", "rangemode": "normal" if plot.unit == "°C" else "tozero"}
     keys = [_key(curve.label, curve.colour) for curve in plot.curves]
     height = 190 if plot.is_power and len(curves) > 1 else 120 if plot.is_power else 84
-    shades = [_shade(mark) for mark in marks if mark.spans_s]
-    return _figure(view, plot.title, keys, curves, height, axis, shades)
+    shades = [_shade(lane) for lane in lanes if lane.spans_s]
+    return _figure(view, plot.title, keys, curves, _layout(height, axis, shades))
 
 
-def _shade(mark: Mark) -> dict[str, Any]:
+def _shade(lane: RegionLane) -> JsonObject:
     return {
         "type": "path",
-        "path": "".join(f"M{start:.9f},0H{end:.9f}V1H{start:.9f}Z" for start, end in mark.spans_s),
+        "path": "".join(f"M{start:.9f},0H{end:.9f}V1H{start:.9f}Z" for start, end in lane.spans_s),
         "yref": "paper",
         "layer": "below",
-        "fillcolor": mark.colour,
+        "fillcolor": lane.colour,
         "opacity": 0.1,
         "line": {"width": 0},
     }
 
 
 def _key(label: str, colour: str) -> Element:
-    swatch = tag("span.swatch", style=f"color:{colour}")
-    return tag("button", swatch, label, **{"aria-pressed": "true"})
+    return tag("button", swatch(colour), label, **{"aria-pressed": "true"})
 
 
-def _figure(
-    view: Overview,
-    title: str,
-    keys: list[Element],
-    curves: list[dict[str, Any]],
-    height: int,
-    axis: dict[str, Any],
-    shades: list[dict[str, Any]],
-) -> Element:
-    layout = {
+def _layout(height: int, axis: JsonObject, shades: list[JsonObject]) -> JsonObject:
+    return {
         "height": height + _MARGIN["t"] + _MARGIN["b"],
         "margin": _MARGIN,
         "hovermode": "x unified",
@@ -121,7 +112,11 @@ def _figure(
         "yaxis": axis | {"fixedrange": True, "ticklabelstandoff": 4},
         "shapes": shades,
     }
+
+
+def _figure(
+    view: Overview, title: str, keys: list[Element], curves: list[JsonObject], layout: JsonObject
+) -> Element:
     figure = {"curves": curves, "layout": layout, "span": view.edges_s[[0, -1]].tolist()}
-    return tag(
-        "figure", tag("figcaption.legend", tag("h3", title), *keys), chart(figure, "timeline")
-    )
+    caption = tag("figcaption.legend", tag("h3", title), *keys)
+    return tag("figure", caption, chart(figure, "timeline"))

@@ -1,54 +1,40 @@
 """The JSON of `moneq roofline`."""
 
-import json
-import math
 from collections.abc import Iterator
-from typing import Any
 
 from moneq.analysis.roofline.checks import limits
 from moneq.analysis.roofline.peaks import PEAKS, PIPES, TERA
 from moneq.analysis.roofline.roofline import Roofline, Summary
 from moneq.analysis.roofline.samples import MEASURES
+from moneq.report.json.encoding import JsonObject, finite_or_none, streamed_lines
+
+_COUNTS = ("samples", "dropped", "blank", "mig", "zero_dram")
 
 
-def json_lines(found: Roofline) -> Iterator[str]:
-    """A line for each entry of a list, since a system's log may have many thousands of jobs."""
-    gpus = [
-        {
-            "name": roof.name,
-            "tensor": roof.tensor,
-            "peaks": {name: roof.peak(name) / TERA for name in PEAKS},
-        }
-        for roof in found.roofs
-    ]
-    head = _figures(found.total) | {"warnings": found.warnings, "limits": limits(found.roofs)}
-    yield json.dumps(head | {"gpus": gpus}, indent=2).removesuffix("\n}") + ","
-    lists = {"workloads": found.workloads, "jobs": found.jobs, "regions": found.regions}
-    for key, summaries in lists.items():
-        yield f'  "{key}": ['
-        for number, summary in enumerate(summaries, 1):
-            file, roof, name = summary.key
-            entry = {} if key == "workloads" else {"name": name}
-            entry |= {"file": file, "gpu": roof.name if roof else "", **_figures(summary)}
-            yield f"    {json.dumps(entry)}{',' * (number < len(summaries))}"
-        yield "  ]" + "," * (key != "regions")
-    yield "}"
+def roofline_json_lines(analysis: Roofline) -> Iterator[str]:
+    """Yields a line for each group, since a system's log may have many thousands of jobs."""
+    head = _figures(analysis.total)
+    head |= {"warnings": analysis.warnings, "limits": limits(analysis.roofs), "gpus": []}
+    for roof in analysis.roofs:
+        peaks = {name: roof.peak(name) / TERA for name in PEAKS}
+        head["gpus"].append({"name": roof.name, "tensor": roof.tensor, "peaks": peaks})
+    jobs = ({"name": job.key.name} | _group(job) for job in analysis.jobs)
+    regions = ({"name": region.key.name} | _group(region) for region in analysis.regions)
+    workloads = map(_group, analysis.workloads)
+    return streamed_lines(head, {"workloads": workloads, "jobs": jobs, "regions": regions})
 
 
-def _figures(summary: Summary) -> dict[str, Any]:
-    return {
-        **{
-            name: summary.count(name)
-            for name in ("samples", "dropped", "blank", "mig", "zero_dram")
-        },
-        "memory_bound": _number(summary.memory_bound()),
-        "compute_bound": _number(summary.compute_bound()),
-        "flop_share": {pipe: _number(summary.flop_share(pipe)) for pipe in PIPES},
-        "median_intensity": {measure: _number(summary.median(measure)) for measure in MEASURES},
-        "flop_per_s": _number(summary.flop_per_s),
-        "flop_per_j": _number(summary.flop_per_j),
+def _group(summary: Summary) -> JsonObject:
+    roof = summary.key.roof
+    return {"file": summary.key.file, "gpu": roof.name if roof else ""} | _figures(summary)
+
+
+def _figures(summary: Summary) -> JsonObject:
+    return {name: summary.count(name) for name in _COUNTS} | {
+        "memory_bound": finite_or_none(summary.memory_bound()),
+        "compute_bound": finite_or_none(summary.compute_bound()),
+        "flop_share": {pipe: finite_or_none(summary.flop_share(pipe)) for pipe in PIPES},
+        "median_intensity": {name: finite_or_none(summary.median(name)) for name in MEASURES},
+        "flop_per_s": finite_or_none(summary.flop_per_s),
+        "flop_per_j": finite_or_none(summary.flop_per_j),
     }
-
-
-def _number(value: float) -> float | None:
-    return value if math.isfinite(value) else None

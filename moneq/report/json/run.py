@@ -1,45 +1,38 @@
 """The JSON of `moneq report --json`. Its keys are public."""
 
 import json
-import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from moneq.report.json.encoding import JsonObject, finite_or_none, streamed_lines
 from moneq.store.read import counts
-from moneq.store.read.run import Run
+from moneq.store.read.run import Run, Table
 from moneq.store.summary import by_energy
-
-_Record = dict[str, Any]
 
 _BATCH_NODES = 256
 _SENSOR_KEYS = ("backend", "name", "kind", "unit")
 _SUM_KEYS = ("counted", "energy_j", "mean", "peak", "samples", "gaps", "resets", "missed_ticks")
 _NODE_KEYS = ("name", "energy_j", "estimated", "duration_s", "cpu_time_s", "clock_offset_s")
-_REGION_KEYS = (
-    *("name", "calls", "time_s", "energy_j", "self_j", "too_short", "left_open", "uncertainty_j"),
-    *("fitted_power_w", "fitted_low_w", "fitted_high_w"),
-)
+_REGION_KEYS = ("name", "calls", "time_s", "energy_j", "self_j", "too_short", "left_open")
+_BOUND_KEYS = ("uncertainty_j", "fitted_power_w", "fitted_low_w", "fitted_high_w")
 
 
-def document(run: Run) -> dict[str, Any]:
+def document(run: Run) -> JsonObject:
+    """Returns the whole report as one JSON object."""
     return _summary(run) | {"nodes": list(_nodes(run))}
 
 
-def json_lines(run: Run, track: Callable[[Iterator[_Record]], Iterable[_Record]]) -> Iterator[str]:
-    """A large job gets one line for each node, which is quicker and needs little memory."""
+def run_json_lines(
+    run: Run, track: Callable[[Iterator[JsonObject]], Iterable[JsonObject]]
+) -> Iterable[str]:
+    """Gives a large job one line for each node, which is quicker and needs little memory."""
     if len(run.nodes) <= _BATCH_NODES:
-        yield json.dumps(document(run), indent=2)
-        return
-    yield json.dumps(_summary(run), indent=2).removesuffix("\n}") + ',\n  "nodes": ['
-    for number, node in enumerate(track(_nodes(run)), 1):
-        yield f"    {json.dumps(node)}{',' * (number < len(run.nodes))}"
-    yield "  ]\n}"
+        return [json.dumps(document(run), indent=2)]
+    return streamed_lines(_summary(run), {"nodes": track(_nodes(run))})
 
 
-def _nodes(run: Run) -> Iterator[_Record]:
+def _nodes(run: Run) -> Iterator[JsonObject]:
     sensors = _records(run.sensors, _SENSOR_KEYS)
     in_order = run.node_sensors[np.argsort(run.node_sensors["node"], kind="stable")]
     firsts = range(0, len(run.nodes), _BATCH_NODES)
@@ -54,9 +47,9 @@ def _nodes(run: Run) -> Iterator[_Record]:
         yield from nodes
 
 
-def _summary(run: Run) -> _Record:
+def _summary(run: Run) -> JsonObject:
     order, counted = by_energy(run), counts.by_region(run)
-    regions = zip(order, _records(run.regions[order], _REGION_KEYS), strict=True)
+    regions = zip(order, _records(run.regions[order], _REGION_KEYS + _BOUND_KEYS), strict=True)
     return {
         "complete": run.complete,
         "estimated": run.estimated,
@@ -64,18 +57,14 @@ def _summary(run: Run) -> _Record:
         "command": run.command,
         "ranks": run.ranks,
         "duration_s": run.duration_s,
-        "energy_j": _known(run.energy_j),
-        "untagged_j": _known(run.untagged_j),
+        "energy_j": finite_or_none(run.energy_j),
+        "untagged_j": finite_or_none(run.untagged_j),
         "by_kind_j": run.by_kind_j,
         "warnings": run.warnings,
         "regions": [region | {"counts": counted[number]} for number, region in regions],
     }
 
 
-def _known(value: Any) -> Any:
-    """JSON has no NaN."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _records(table: NDArray[np.void], keys: tuple[str, ...]) -> list[dict[str, Any]]:
-    return [dict(zip(keys, map(_known, row), strict=True)) for row in table[list(keys)].tolist()]
+def _records(table: Table, keys: tuple[str, ...]) -> list[JsonObject]:
+    rows = table[list(keys)].tolist()
+    return [dict(zip(keys, map(finite_or_none, row), strict=True)) for row in rows]

@@ -3,8 +3,9 @@
 from moneq.analysis.compare.comparison import Change, Comparison, Side, Spread
 from moneq.common.text import plural, printable, quantity, share, some_of
 from moneq.report.text.layout import bullets, page, table
+from moneq.report.wording import energy_title, flags
 
-_MOST_REGIONS = 12
+_MAX_REGIONS = 12
 _QUANTITIES = {
     "energy_j": ("Energy", "J"),
     "time_s": ("Time", "s"),
@@ -19,28 +20,26 @@ _NO_SPREAD = "One run a side shows no spread. Give three or more to tell a chang
 
 
 def text(comparison: Comparison) -> str:
-    hidden = len(comparison.regions) - _MOST_REGIONS
-    rest = f"The largest changes in joules. --json has {plural(hidden, 'other region')}.\n"
-    return page(
-        [
-            _heading(comparison),
-            *(_table(comparison, key) for key in _QUANTITIES),
-            rest * (hidden > 0) + (_SPREAD if _has_spread(comparison) else _NO_SPREAD),
-            bullets("Warnings", comparison.warnings),
-        ]
-    )
+    """Returns the outcome, and a table for each quantity."""
+    legend = _SPREAD if _has_spread(comparison) else _NO_SPREAD
+    if (hidden := len(comparison.regions) - _MAX_REGIONS) > 0:
+        rest = plural(hidden, "other region")
+        legend = f"The largest changes in joules. --json has {rest}.\n{legend}"
+    tables = [_table(comparison, key) for key in _QUANTITIES]
+    return page([_heading(comparison), *tables, legend, bullets("Warnings", comparison.warnings)])
 
 
 def outcome(comparison: Comparison) -> str:
-    """What became of the total energy."""
+    """Says in a sentence what became of the total energy."""
     energy, limit = comparison.total.energy_j, comparison.fail_over
     change = energy.change or 0.0
-    words = f"total {'estimated ' * comparison.estimated}energy "
+    words = "total estimated energy " if comparison.estimated else "total energy "
     words += f"{'rose' if change > 0 else 'fell'} by {abs(change):.2%}" if change else "is the same"
     if energy.margin is not None:
         words += f", {'beyond' if energy.stands_out else 'within'} the noise of {energy.margin:.2%}"
     if limit is not None:
-        words += f". That is {'not ' * (not comparison.failed)}over the limit of {limit * 100:+g}%"
+        verdict = "over" if comparison.failed else "not over"
+        words += f". That is {verdict} the limit of {limit * 100:+g}%"
     return f"{words}."
 
 
@@ -61,7 +60,8 @@ def _heading(comparison: Comparison) -> str:
 
 def _side(side: Side) -> str:
     def sizes(counts: list[int], noun: str) -> str:
-        return f"{counts[0]} to " * (len(counts) > 1) + plural(counts[-1], noun)
+        largest = plural(counts[-1], noun)
+        return f"{counts[0]} to {largest}" if len(counts) > 1 else largest
 
     size = f"{sizes(side.nodes, 'node')}, {sizes(side.ranks, 'rank')}"
     return f"{plural(len(side.files), 'run')} on {size} ({some_of(side.files, quote='')})"
@@ -70,29 +70,27 @@ def _side(side: Side) -> str:
 def _table(comparison: Comparison, key: str) -> str:
     title, unit = _QUANTITIES[key]
     is_of_energy = key != "time_s"
-    changes = [("(total)", getattr(comparison.total, key), False)]
-    changes += [
-        (region.name or '""', getattr(region, key), region.too_short and is_of_energy)
-        for region in comparison.regions[:_MOST_REGIONS]
-    ]
-    if key == "energy_j" and comparison.regions:
-        changes.append(("(untagged)", comparison.untagged_j, False))
     runs = len(comparison.baseline.files) + len(comparison.new.files)
-    rows = [
-        (
+
+    def row(name: str, change: Change, is_short: bool = False) -> list[str]:
+        return [
             name,
             *_cells(change.baseline, unit),
             *_cells(change.new, unit),
             "-" if change.change is None else f"{change.change:+.1%}",
             "-" if change.margin is None else f"{change.margin:.1%}",
-            ", ".join(filter(None, [*_verdict(change, runs), "too short" * is_short])),
-        )
-        for name, change, is_short in changes
-    ]
-    title += " (estimated)" * (comparison.estimated and is_of_energy)
+            ", ".join(_verdicts(change, runs) + flags(too_short=is_short and is_of_energy)),
+        ]
+
+    rows = [row("(total)", getattr(comparison.total, key))]
+    for region in comparison.regions[:_MAX_REGIONS]:
+        rows.append(row(region.name or '""', getattr(region, key), region.too_short))
+    if key == "energy_j" and comparison.regions:
+        rows.append(row("(untagged)", comparison.untagged_j))
+    title = energy_title(title, comparison.estimated and is_of_energy)
     headers = (title, ">Baseline", ">SD", ">New", ">SD", ">Change", ">Margin", "Verdict")
     shown = range(len(headers)) if _has_spread(comparison) else (0, 1, 3, 5, 7)
-    return table([headers[i] for i in shown], ([row[i] for i in shown] for row in rows))
+    return table([headers[i] for i in shown], ([cells[i] for i in shown] for cells in rows))
 
 
 def _cells(spread: Spread | None, unit: str) -> tuple[str, str]:
@@ -102,13 +100,12 @@ def _cells(spread: Spread | None, unit: str) -> tuple[str, str]:
     return quantity(spread.mean, unit), stdev
 
 
-def _verdict(change: Change, runs: int) -> list[str]:
+def _verdicts(change: Change, runs: int) -> list[str]:
     if not change.baseline or not change.new:
-        return ["baseline only" if change.baseline else "new only" if change.new else ""]
-    found = change.baseline.runs + change.new.runs
+        return flags(baseline_only=change.baseline, new_only=change.new)
     noise = "within uncertainty" if change.margin is None else "within noise"
     way = "higher" if (change.change or 0) > 0 else "lower"
-    return [
-        {True: way, False: noise, None: "cannot tell"}[change.stands_out],
-        f"in {found} of {runs} runs" * (found < runs),
-    ]
+    verdicts = [{True: way, False: noise, None: "cannot tell"}[change.stands_out]]
+    if (found := change.baseline.runs + change.new.runs) < runs:
+        verdicts.append(f"in {found} of {runs} runs")
+    return verdicts

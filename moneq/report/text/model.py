@@ -1,29 +1,12 @@
-"""A fitted model and a prediction, as text and as JSON."""
-
-from typing import Any
+"""The text of `moneq model fit` and `moneq model predict`."""
 
 from moneq.analysis.model.fit import Fit
 from moneq.analysis.model.prediction import Prediction, clock
 from moneq.common.text import plural, printable, quantity, some_of
 from moneq.report.text.layout import bullets, page, table
+from moneq.report.wording import flags
 
-_SHOWN_GROUPS = 12
-
-
-def fit_document(fit: Fit) -> dict[str, Any]:
-    model = fit.model
-    return {
-        "target": model.target,
-        "kind": model.kind,
-        "rows": fit.rows,
-        "counters": fit.counters,
-        "coefficients": {term.name: term.coefficient for term in model.terms},
-        "error": model.error,
-        "held_out_error": model.held_out_error,
-        "group": fit.group,
-        "groups": fit.group_errors,
-        "warnings": fit.warnings,
-    }
+_MAX_GROUPS = 12
 
 
 def fit_text(fit: Fit) -> str:
@@ -42,33 +25,28 @@ def fit_text(fit: Fit) -> str:
         lines.append(f"Not counters:   {some_of(fit.passed_over, quote='', most=6)}")
     terms = [(term.name, f"{term.coefficient:.6g}") for term in model.terms]
     worst = sorted(fit.group_errors.items(), key=lambda item: -item[1])
-    rows = [(name, quantity(error, "1")) for name, error in worst[:_SHOWN_GROUPS]]
+    rows = [(name, quantity(error, "1")) for name, error in worst[:_MAX_GROUPS]]
     title = "Held out" if len(rows) == len(worst) else f"Held out (worst {len(rows)})"
-    return page(
-        [
-            "\n".join(map(printable, lines)),
-            table(["Term", ">Coefficient"], terms),
-            table([title, ">Error"], rows) if rows else "",
-            bullets("Warnings", fit.warnings),
-        ]
-    )
+    tables = table(["Term", ">Coefficient"], terms), table([title, ">Error"], rows)
+    return page(["\n".join(map(printable, lines)), *tables, bullets("Warnings", fit.warnings)])
 
 
 def prediction_text(prediction: Prediction) -> str:
     best, errors = prediction.best, prediction.held_out_error
-    lines = [
-        f"Least energy: {best}, with {quantity(best.energy_j, 'J')} in {quantity(best.time_s, 's')}"
-        + " (extrapolated)" * best.extrapolated
-    ]
+    cost = f"{quantity(best.energy_j, 'J')} in {quantity(best.time_s, 's')}"
+    lines = [f"Least energy: {best}, with {cost}{' (extrapolated)' if best.extrapolated else ''}"]
     if errors:
         lines.append("Held-out error: " + ", ".join(f"{n} {e:.1%}" for n, e in errors.items()))
     rows = [
         (
             clock(one.frequency_hz) if one.frequency_hz else "-",
-            *(one.ranks or "-", one.nodes or "-"),
-            *(quantity(one.power_w, "W"), quantity(one.time_s, "s"), quantity(one.energy_j, "J")),
+            one.ranks or "-",
+            one.nodes or "-",
+            quantity(one.power_w, "W"),
+            quantity(one.time_s, "s"),
+            quantity(one.energy_j, "J"),
             one.runs,
-            ", ".join(["least energy"] * (one is best) + ["extrapolated"] * one.extrapolated),
+            ", ".join(flags(least_energy=one is best, extrapolated=one.extrapolated)),
         )
         for one in prediction.settings
     ]

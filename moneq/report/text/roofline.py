@@ -9,8 +9,8 @@ from moneq.analysis.roofline.peaks import PIPES, TERA, Roof
 from moneq.analysis.roofline.roofline import Roofline, Summary
 from moneq.analysis.roofline.samples import MEASURES
 from moneq.common.text import printable, quantity
-from moneq.report.plots import clipped
 from moneq.report.text.layout import bullets, page, table
+from moneq.report.wording import clipped
 
 TITLES = dict(zip(MEASURES, ("FP16", "FP32", "FP64", "Tensor", "Pseudo-64"), strict=True))
 LEGEND = (
@@ -20,83 +20,84 @@ LEGEND = (
 GROUP_LEGEND = (
     "The intensity is the median of pseudo-64. Each pipe has its share of the operations."
 )
-_MOST_ROWS, _MOST_IN_FULL, _NAME_WIDTH = 20, 4, 48
+_MAX_ROWS, _MAX_IN_FULL, _NAME_WIDTH = 20, 4, 48
 _GIGA = 1e9
 _LEFT_OUT = {"dropped": "dropped as idle", "blank": "blank", "mig": "of MIG slices"}
 
 
-class Table(NamedTuple):
+class TableCells(NamedTuple):
     headers: list[str]
     rows: list[list[str]]
 
 
-def text(found: Roofline) -> str:
-    heading = [headline(found), counts(found.total), *map(peaks, found.roofs)]
-    shown = found.workloads if len(found.workloads) <= _MOST_IN_FULL else [found.total]
-    parts = []
+def roofline_text(analysis: Roofline) -> str:
+    heading = [
+        roofline_headline(analysis),
+        sample_counts(analysis.total),
+        *map(peaks_line, analysis.roofs),
+    ]
+    sections = ["\n".join(map(printable, heading)), bullets("Warnings", analysis.warnings)]
+    shown = analysis.workloads if len(analysis.workloads) <= _MAX_IN_FULL else [analysis.total]
     for summary in shown:
-        title = f"{label(found, summary)}\n" * (len(shown) > 1)
-        parts.append(title + table(*by_precision(summary)))
-    parts.append("\n".join(LEGEND))
-    for noun, summaries in groups(found):
-        rest = len(summaries) - _MOST_ROWS
-        more = f"\n--json has the other {rest:,}." * (rest > 0)
-        parts.append(table(*by_group(found, noun, summaries[:_MOST_ROWS])) + more)
-    return page(
-        [
-            "\n".join(map(printable, heading)),
-            bullets("Warnings", found.warnings),
-            *parts,
-            GROUP_LEGEND * any(groups(found)),
-            bullets("Limits of the method", limits(found.roofs)),
-        ]
-    )
+        title = f"{group_label(analysis, summary)}\n" if len(shown) > 1 else ""
+        sections.append(title + table(*precision_table(summary)))
+    sections.append("\n".join(LEGEND))
+    for noun, summaries in groups(analysis):
+        sections.append(table(*group_table(analysis, noun, summaries[:_MAX_ROWS])))
+        if (rest := len(summaries) - _MAX_ROWS) > 0:
+            sections[-1] += f"\n--json has the other {rest:,}."
+    if any(groups(analysis)):
+        sections.append(GROUP_LEGEND)
+    return page([*sections, bullets("Limits of the method", limits(analysis.roofs))])
 
 
-def headline(found: Roofline) -> str:
-    total = found.total
-    efficiency = f" and {_short(total.flop_per_j / _GIGA)} GFLOP/J" * (total.flop_per_j > 0)
-    return "Nearly idle: " * is_nearly_idle(total.totals) + (
-        f"{total.memory_bound():.1%} memory-bound and {total.compute_bound():.1%} compute-bound, "
-        f"at {_short(total.flop_per_s / TERA)} TFLOP/s a GPU{efficiency}"
-    )
+def roofline_headline(analysis: Roofline) -> str:
+    total = analysis.total
+    line = f"{total.memory_bound():.1%} memory-bound and {total.compute_bound():.1%} compute-bound"
+    line += f", at {_three_figures(total.flop_per_s / TERA)} TFLOP/s a GPU"
+    if total.flop_per_j > 0:
+        line += f" and {_three_figures(total.flop_per_j / _GIGA)} GFLOP/J"
+    return f"Nearly idle: {line}" if is_nearly_idle(total.totals) else line
 
 
-def counts(summary: Summary) -> str:
+def sample_counts(summary: Summary) -> str:
     others = [f"{summary.count(k):,} {words}" for k, words in _LEFT_OUT.items() if summary.count(k)]
     return ", ".join([f"Samples: {summary.count('samples'):,} valid", *others])
 
 
-def peaks(roof: Roof) -> str:
+def peaks_line(roof: Roof) -> str:
     rates = ", ".join(f"{TITLES[pipe]} {roof.peak(pipe) / TERA:g}" for pipe in PIPES)
     return (
-        f"Peaks of {roof.name}{' (assumed)' * roof.is_assumed}: {rates} TFLOP/s "
+        f"Peaks of {roof.name}{' (assumed)' if roof.is_assumed else ''}: {rates} TFLOP/s "
         f"(as {roof.tensor.upper()}), {roof.peak('dram') / TERA:g} TB/s"
     )
 
 
-def groups(found: Roofline) -> Iterator[tuple[str, list[Summary]]]:
-    """Those that there is more to say of than the total does."""
-    if len(found.workloads) > 1:
-        yield "Workload", found.workloads
-    if len(found.jobs) > len(found.workloads) or len({job.key.name for job in found.jobs}) > 1:
-        yield "Job", found.jobs
-    if found.regions:
-        yield "Region", found.regions
+def groups(analysis: Roofline) -> Iterator[tuple[str, list[Summary]]]:
+    """Yields each kind of group that says more than the total does, with its summaries."""
+    if len(analysis.workloads) > 1:
+        yield "Workload", analysis.workloads
+    if (
+        len(analysis.jobs) > len(analysis.workloads)
+        or len({job.key.name for job in analysis.jobs}) > 1
+    ):
+        yield "Job", analysis.jobs
+    if analysis.regions:
+        yield "Region", analysis.regions
 
 
-def label(found: Roofline, summary: Summary, noun: str = "Workload") -> str:
-    file, roof, name = summary.key
-    place = clipped(file, _NAME_WIDTH)
-    if roof and len(found.roofs) > 1:
-        place += f", {roof.name}"
+def group_label(analysis: Roofline, summary: Summary, noun: str = "Workload") -> str:
+    key = summary.key
+    place = clipped(key.file, _NAME_WIDTH)
+    if key.roof and len(analysis.roofs) > 1:
+        place += f", {key.roof.name}"
     if noun == "Workload":
         return place
-    name = "(no job)" if noun == "Job" and not name else clipped(name, _NAME_WIDTH)
-    return f"{name} ({place})" if len(found.workloads) > 1 else name
+    name = "(no job)" if noun == "Job" and not key.name else clipped(key.name, _NAME_WIDTH)
+    return f"{name} ({place})" if len(analysis.workloads) > 1 else name
 
 
-def by_precision(summary: Summary) -> Table:
+def precision_table(summary: Summary) -> TableCells:
     roof = summary.key.roof
     headers = ["Pipe", ">Operations", ">Active in", ">25%", ">Median", ">75%", ">Balance"]
     rows = [
@@ -104,26 +105,26 @@ def by_precision(summary: Summary) -> Table:
             TITLES[measure],
             quantity(summary.flop_share(measure), "1") if measure in PIPES else "",
             quantity(summary.active(measure), "1"),
-            *map(_short, summary.quartiles[measure].tolist()),
-            _short(roof.balance(measure) if roof else math.nan),
+            *map(_three_figures, summary.quartiles[measure].tolist()),
+            _three_figures(roof.balance(measure) if roof else math.nan),
             quantity(summary.memory_bound(measure), "1"),
         ]
         for measure in MEASURES
     ]
-    return Table([*headers, ">Memory-bound"], rows)
+    return TableCells([*headers, ">Memory-bound"], rows)
 
 
-def by_group(found: Roofline, noun: str, summaries: Sequence[Summary]) -> Table:
+def group_table(analysis: Roofline, noun: str, summaries: Sequence[Summary]) -> TableCells:
     headers = [noun, ">Samples", ">Memory-bound", ">Intensity", *(f">{TITLES[p]}" for p in PIPES)]
     rows = [
         [
-            label(found, summary, noun),
+            group_label(analysis, summary, noun),
             f"{summary.count('samples'):,}",
             quantity(summary.memory_bound(), "1"),
-            _short(summary.median("pseudo64")),
+            _three_figures(summary.median("pseudo64")),
             *(quantity(summary.flop_share(pipe), "1") for pipe in PIPES),
-            _short(summary.flop_per_s / TERA),
-            _short(summary.flop_per_j / _GIGA),
+            _three_figures(summary.flop_per_s / TERA),
+            _three_figures(summary.flop_per_j / _GIGA),
         ]
         for summary in summaries
     ]
@@ -131,13 +132,12 @@ def by_group(found: Roofline, noun: str, summaries: Sequence[Summary]) -> Table:
     if noun == "Workload" and (first := summaries[0].flop_per_j) > 0:
         headers.append(">Against first")
         for row, summary in zip(rows, summaries, strict=True):
-            row.append(
-                "-" if math.isnan(summary.flop_per_j) else f"{summary.flop_per_j / first:.2f}x"
-            )
-    return Table(headers, rows)
+            ratio = summary.flop_per_j / first
+            row.append("-" if math.isnan(ratio) else f"{ratio:.2f}x")
+    return TableCells(headers, rows)
 
 
-def _short(value: float) -> str:
+def _three_figures(value: float) -> str:
     if not math.isfinite(value):
         return "-" if math.isnan(value) else "infinite"
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -2,49 +2,33 @@
 
 import math
 import re
-from datetime import datetime, timezone
 
 import numpy as np
 
 from moneq.common.text import plural, printable, quantity, share
 from moneq.report.text.layout import bullets, page, table
-from moneq.report.text.sensors import limits
+from moneq.report.wording import NO_REGIONS, energy_title, flags, sensor_limits, start_time
 from moneq.store.read import counts
 from moneq.store.read.run import Run
 from moneq.store.summary import by_energy, headline
 
-_MOST_NODES = 16
+_MAX_NODES = 16
+_FITTED = ">Fitted power"
+_WITHIN = "Within: a 95% bound on the error from sampling. The sensors' own error is not in it."
 # In a sensor's name: a PCI address, or the number of one of several chips.
 _DEVICE = re.compile(r"^\w{4}:\w\w:\w\w\.\w(?=/)|(?<=-)\d+(?=/)")
 
 
-def text(run: Run) -> str:
-    return page(
-        [
-            _heading(run),
-            _regions(run),
-            _counts(run),
-            _nodes(run),
-            _sensors(run),
-            bullets("Sensor limits", limits(run.sensors[["name", "limits"]].tolist())),
-            bullets("Warnings", run.warnings),
-        ]
-    )
-
-
-def _energy_header(run: Run) -> str:
-    return ">Energy (estimated)" if run.estimated else ">Energy"
-
-
-def _power(energy_j: float, time_s: float) -> str:
-    return quantity(energy_j / time_s if time_s else math.nan, "W")
+def run_text(run: Run) -> str:
+    limits = sensor_limits(run.sensors[["name", "limits"]].tolist())
+    lists = bullets("Sensor limits", limits), bullets("Warnings", run.warnings)
+    return page([_heading(run), _regions(run), _counts(run), _nodes(run), _sensors(run), *lists])
 
 
 def _heading(run: Run) -> str:
     lines = [headline(run), f"Command: {run.command}"]
-    if not math.isnan(run.start_unix_s):
-        start = datetime.fromtimestamp(run.start_unix_s, timezone.utc)
-        lines.append(f"Started: {start:%Y-%m-%d %H:%M:%S} UTC")
+    if start := start_time(run):
+        lines.append(f"Started: {start}")
     if len(run.by_kind_j) > 1:
         kinds = (f"{kind} {quantity(joules, 'J')}" for kind, joules in run.by_kind_j.items())
         lines.append(f"By kind: {', '.join(kinds)}")
@@ -53,10 +37,9 @@ def _heading(run: Run) -> str:
 
 def _regions(run: Run) -> str:
     if not len(run.regions):
-        return 'No regions. Put `with moneq.tag("name"):` around the parts that matter.'
-    has_fits = not np.isnan(run.regions["fitted_power_w"]).all()
+        return NO_REGIONS
     rows = [
-        (
+        [
             region["name"] or '""',
             region["calls"],
             quantity(region["time_s"], "s"),
@@ -64,32 +47,29 @@ def _regions(run: Run) -> str:
             _margin(region["uncertainty_j"], region["energy_j"], "J"),
             share(region["energy_j"], run.energy_j),
             quantity(region["self_j"], "J"),
-            *[_fitted(region)] * has_fits,
-            ", ".join(
-                flag.replace("_", " ") for flag in ("too_short", "left_open") if region[flag]
-            ),
-        )
+            _fitted(region),
+            ", ".join(flags(too_short=region["too_short"], left_open=region["left_open"])),
+        ]
         for region in run.regions[by_energy(run)]
     ]
     untagged, of_total = quantity(run.untagged_j, "J"), share(run.untagged_j, run.energy_j)
-    rows.append(("(untagged)", "", "", untagged, "", of_total, untagged, *[""] * has_fits, ""))
-    headers = ("Region", ">Calls", ">Time", _energy_header(run), ">Within", ">Share", ">Self")
-    return (
-        f"{table((*headers, *['>Fitted power'] * has_fits, 'Note'), rows)}\n"
-        "Within: a 95% bound on the error from sampling. The sensors' own error is not in it."
-    )
+    rows.append(["(untagged)", "", "", untagged, "", of_total, untagged, "", ""])
+    energy = energy_title(">Energy", run.estimated)
+    headers = ["Region", ">Calls", ">Time", energy, ">Within", ">Share", ">Self", _FITTED, "Note"]
+    if np.isnan(run.regions["fitted_power_w"]).all():
+        column = headers.index(_FITTED)
+        for cells in (headers, *rows):
+            del cells[column]
+    return f"{table(headers, rows)}\n{_WITHIN}"
 
 
 def _counts(run: Run) -> str:
     counted = counts.by_region(run)
     names = list(dict.fromkeys(name for own in counted for name in own))
-    rows = [
-        (
-            run.regions["name"][number] or '""',
-            *(_count(counted[number].get(name, math.nan)) for name in names),
-        )
-        for number in by_energy(run)
-    ]
+    rows = []
+    for number in by_energy(run):
+        cells = [_count(counted[number].get(name, math.nan)) for name in names]
+        rows.append([run.regions["name"][number] or '""', *cells])
     return table(("Counts", *(f">{name}" for name in names)), rows) if names else ""
 
 
@@ -98,7 +78,7 @@ def _count(events: float) -> str:
 
 
 def _margin(margin: float, value: float, unit: str) -> str:
-    """As a share, rounded up, unless the value is next to nothing."""
+    """Writes a margin as a share, rounded up, unless the value is next to nothing."""
     if not margin < 10 * value:
         return quantity(margin, unit)
     return f"{math.ceil(1000 * margin / value) / 1000:.1%}"
@@ -113,21 +93,21 @@ def _fitted(region: np.void) -> str:
 
 
 def _nodes(run: Run) -> str:
-    """Of a large job, those that used the most and the least."""
+    """Lists the nodes, or of a large job those that used the most and the least."""
     shown = np.arange(len(run.nodes))
-    if len(shown) > _MOST_NODES:
+    if len(shown) > _MAX_NODES:
         ranked = np.argsort(-run.nodes["energy_j"], kind="stable")
-        shown = np.concatenate([ranked[: _MOST_NODES // 2], ranked[-_MOST_NODES // 2 :]])
+        shown = np.concatenate([ranked[: _MAX_NODES // 2], ranked[-_MAX_NODES // 2 :]])
     rows = [
         (
             number,
             node["name"],
             quantity(node["energy_j"], "J"),
-            _power(node["energy_j"], node["duration_s"]),
-            quantity(node["cpu_time_s"], "s"),
-            ", ".join(
-                ["estimated"] * int(node["estimated"]) + ["incomplete"] * (not node["complete"])
+            quantity(
+                node["energy_j"] / node["duration_s"] if node["duration_s"] else math.nan, "W"
             ),
+            quantity(node["cpu_time_s"], "s"),
+            ", ".join(flags(estimated=node["estimated"], incomplete=not node["complete"])),
         )
         for number, node in zip(shown, run.nodes[shown], strict=True)
     ]
@@ -138,7 +118,7 @@ def _nodes(run: Run) -> str:
 
 
 def _sensors(run: Run) -> str:
-    """Power and energy come first. Other readings get one row for all devices that have them."""
+    """Lists power and energy first. Other readings get one row for all devices that have them."""
     groups: dict[tuple[object, ...], list[int]] = {}
     has_energy = np.zeros(len(run.sensors), bool)
     has_energy[run.node_sensors["sensor"][~np.isnan(run.node_sensors["energy_j"])]] = True
@@ -148,7 +128,7 @@ def _sensors(run: Run) -> str:
         groups.setdefault((number,) if has_energy[number] else alike, []).append(number)
     rows = [_sensor_row(run, numbers) for numbers in groups.values()]
     headers = ("Sensor", "Kind", "Counted", ">Nodes", ">Energy", ">Mean", ">Samples", ">Missed")
-    lines = table((*headers, ">Gaps"), rows) if rows else ""
+    lines = table((*headers, ">Gaps"), rows)
     if any(len(set(run.sensors["name"][numbers])) > 1 for numbers in groups.values()):
         lines += "\nA row with * is the mean over several devices. --json has each."
     return lines

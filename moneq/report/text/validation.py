@@ -16,10 +16,11 @@ _NOTHING = (
     "Record with MONEQ_BACKENDS unset, or add a meter's log with `moneq import LOG --into`."
 )
 _UNKNOWN = "cannot tell"
-_NUMBER = re.compile(r"\w{4}:\w\w:\w\w\.\w|\d+")  # Or a PCI address.
+_DEVICE_NUMBER = re.compile(r"\w{4}:\w\w:\w\w\.\w|\d+")  # Or a PCI address.
 
 
 def text(run: Run, validation: Validation) -> str:
+    """Returns how the pairs of sensors agree, and the totals that they can make."""
     # Two back ends can disagree more than one does with itself.
     pairs = sorted(validation.pairs, key=lambda p: len(_by_backend(p.sensor + p.reference)) == 1)
     return page(
@@ -41,12 +42,12 @@ def _by_backend(titles: list[str]) -> dict[str, list[str]]:
     return names
 
 
-def _sum(titles: list[str]) -> str:
-    """Such as `powercap/package-* (2)`. The JSON names each."""
+def _label(titles: list[str]) -> str:
+    """Names a sum of sensors, such as `powercap/package-* (2)`. The JSON names each."""
     backends = _by_backend(titles)
     if len(titles) == 1:
         return titles[0]
-    patterns = {_NUMBER.sub("*", title) for title in titles}
+    patterns = {_DEVICE_NUMBER.sub("*", title) for title in titles}
     return f"{patterns.pop() if len(patterns) == 1 else ' + '.join(backends)} ({len(titles)})"
 
 
@@ -55,7 +56,7 @@ def _plain(value: float | None, unit: str = "") -> str:
 
 
 def _within(value: float | None, margin: float | None, finest: int, unit: str = "") -> str:
-    """With no more decimals than its margin supports."""
+    """Writes a value with no more decimals than its margin supports."""
     if value is None or margin is None:
         return _UNKNOWN
     places = min(max(1 - math.floor(math.log10(margin or 1e-9)), 0), finest)
@@ -67,16 +68,15 @@ def _within(value: float | None, margin: float | None, finest: int, unit: str = 
 def _lag(pair: Agreement) -> str:
     if pair.lag_s is None or pair.lag_margin_s is None:
         return _UNKNOWN
-    return _within(pair.lag_s * 1e3, pair.lag_margin_s * 1e3, 0, "ms") + " *" * bool(
-        pair.load_period_s
-    )
+    lag = _within(pair.lag_s * 1e3, pair.lag_margin_s * 1e3, 0, "ms")
+    return f"{lag} *" if pair.load_period_s else lag
 
 
 def _pairs(pairs: list[Agreement]) -> str:
     rows = [
         (
-            _sum(pair.sensor),
-            _sum(pair.reference),
+            _label(pair.sensor),
+            _label(pair.reference),
             _plain(pair.reference_w, "W"),
             _plain(pair.ratio),
             _within(pair.gain, pair.gain_margin, 3),
@@ -93,11 +93,11 @@ def _extremes(pairs: list[Agreement]) -> str:
         return (_plain(extreme.ratio), extreme.node) if extreme else ("-", "")
 
     rows = [
-        (_sum(p.sensor), _sum(p.reference), p.nodes, *cells(p.lowest), *cells(p.highest))
+        (_label(p.sensor), _label(p.reference), p.nodes, *cells(p.lowest), *cells(p.highest))
         for p in pairs
     ]
     headers = ("Sensor", "Reference", ">Nodes", ">Lowest ratio", "On", ">Highest", "On")
-    return table(headers, rows) if rows else ""
+    return table(headers, rows)
 
 
 def _notes(pairs: list[Agreement]) -> Iterator[str]:
@@ -108,8 +108,8 @@ def _notes(pairs: list[Agreement]) -> Iterator[str]:
     for pair in pairs:
         if pair.device == NODE_TO_PARTS:
             yield (
-                f"{_sum(pair.sensor)} is set against the sum of the node's parts, so its gain and "
-                "offset include all else that it measures, such as fans and supplies."
+                f"{_label(pair.sensor)} is set against the sum of the node's parts, so its gain "
+                "and offset include all else that it measures, such as fans and supplies."
             )
     if any(pair.gain is None or pair.lag_s is None for pair in pairs):
         yield (
@@ -129,8 +129,8 @@ def _notes(pairs: list[Agreement]) -> Iterator[str]:
 
 
 def _totals(totals: list[PossibleTotal]) -> str:
-    kinds = list(dict.fromkeys(kind for total in totals for kind in total.sources))
-    kinds = sorted(set(kinds) - {"node"}, key=("cpu", "memory", "gpu", "module").index)
+    present = {kind for total in totals for kind in total.sources} - {"node"}
+    kinds = sorted(present, key=("cpu", "memory", "gpu", "module").index)
     rows = [
         (
             f"{total.name} {total.sources.get('node', '')}",

@@ -1,0 +1,98 @@
+"""The page of `moneq report --html`."""
+
+import math
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from moneq.analysis.overview.overview import Tracker, overview
+from moneq.common.text import quantity, share
+from moneq.report.html import shell
+from moneq.report.html.nodes import nodes_section
+from moneq.report.html.regions import regions_section
+from moneq.report.html.shell import Content, bullets, note, section, swatch, table, tag
+from moneq.report.html.timelines import timelines_section
+from moneq.report.plots import kind_colour, region_lanes
+from moneq.report.wording import clipped, fine, sensor_limits, start_time
+from moneq.store.read.run import Run, Table
+from moneq.store.summary import headline
+
+_MAX_SENSORS = 250
+
+
+def run_page(run: Run, track: Tracker = iter) -> str:
+    page = shell.PageShell("timelines.js")
+    view = overview(run, track)
+    lanes = region_lanes(run, view)
+    parts: list[Content] = [_heading(run)]
+    if run.warnings:
+        parts.append(section("warnings", "Warnings", bullets(run.warnings, "moneq report")))
+    parts += [regions_section(run, lanes), timelines_section(run, view, lanes)]
+    parts += [nodes_section(run, view), _sensors(run)]
+    return page.to_html(f"moneq: {clipped(run.command, 60)}", parts)
+
+
+def _heading(run: Run) -> Element:
+    command, start = tag("code", clipped(run.command, shell.MAX_TEXT_LENGTH)), start_time(run)
+    origin = tag("p.note", command, f", started {start}" if start else None)
+    alerts = [tag("p.doubt", tag("span.flag", flag), text) for flag, text in _alerts(run).items()]
+    return tag("header", tag("h1", headline(run)), origin, *alerts, *_kinds(run))
+
+
+def _alerts(run: Run) -> dict[str, str]:
+    alerts = {}
+    if run.estimated:
+        count = f"{run.nodes['estimated'].sum():,} of {len(run.nodes):,} nodes"
+        alerts["Estimated"] = f"Power was not measured on {count}. Do not publish it as measured."
+    if run.missing:
+        alerts[f"Missing {', '.join(run.missing)}"] = "The total lacks that energy."
+    if not run.complete:
+        alerts["Incomplete"] = "The figures cover only part of the run. The warnings say why."
+    return alerts
+
+
+def _kinds(run: Run) -> list[Content]:
+    if not run.energy_j > 0:
+        return []
+    bars, keys = [], [tag("h3", "Energy by kind")]
+    for kind, energy_j in run.by_kind_j.items():
+        colour = kind_colour(kind)
+        bars.append(tag("span", style=f"width:{energy_j / run.energy_j:.2%};background:{colour}"))
+        figures = f"{kind} {quantity(energy_j, 'J')} ({share(energy_j, run.energy_j)})"
+        keys.append(tag("span", swatch(colour), figures))
+    return [tag("div.stack", *bars), tag("div.legend", *keys, id="kinds")]
+
+
+def _sensors(run: Run) -> Element | None:
+    """Lists what is counted first, and then the other power and energy."""
+    sums, alike = run.node_sensors, dict[tuple[str, ...], int]()
+    keys = run.sensors[["backend", "name", "kind", "unit"]].tolist()
+    firsts = np.array([alike.setdefault(key, n) for n, key in enumerate(keys)], int)[sums["sensor"]]
+    order = list(dict.fromkeys(firsts[np.lexsort((np.isnan(sums["energy_j"]), ~sums["counted"]))]))
+    if not order:
+        return None
+    rows = [_sensor_row(run.sensors[n], sums[firsts == n]) for n in order[:_MAX_SENSORS]]
+    headers = ("Sensor", "Kind", "Counted", ">Nodes", ">Energy", ">Mean", ">Peak", ">Updates")
+    parts: list[Content] = [table((*headers, ">Resolution", ">Missed", ">Gaps"), rows)]
+    if rest := len(order) - len(rows):
+        parts.append(note(f"`moneq report --json` has the other {rest:,}."))
+    if limits := sensor_limits(run.sensors[["name", "limits"]].tolist()):
+        parts += [tag("h3", "Limits"), bullets(limits, "moneq report")]
+    return section("sensors", "Sensors", *parts)
+
+
+def _sensor_row(sensor: np.void, sums: Table) -> list[Content]:
+    unit = "W" if sensor["unit"] == "J" else sensor["unit"]
+    energies_j, means = (sums[name][~np.isnan(sums[name])] for name in ("energy_j", "mean"))
+    return [
+        tag("span.name", clipped(f"{sensor['backend']}/{sensor['name']}", 120)),
+        sensor["kind"],
+        "yes" if sums["counted"].any() else "no",
+        f"{len(sums):,}",
+        quantity(energies_j.sum() if len(energies_j) else math.nan, "J"),
+        quantity(means.mean() if len(means) else math.nan, unit),
+        quantity(np.fmax.reduce(sums["peak"]), unit),
+        fine(sensor["refresh_s"], "s") if sensor["refresh_s"] > 0 else "-",
+        fine(sensor["resolution"], sensor["unit"]) if sensor["resolution"] > 0 else "-",
+        *(f"{sums[count].sum():,}" for count in ("missed_ticks", "gaps")),
+    ]

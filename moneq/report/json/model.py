@@ -1,0 +1,21 @@
+"""The JSON of `moneq model fit`."""
+
+import json
+
+from moneq.analysis.model.fit import Fit
+
+
+def fit_json(fit: Fit) -> str:
+    document = {
+        "target": fit.model.target,
+        "kind": fit.model.kind,
+        "rows": fit.rows,
+        "counters": fit.counters,
+        "coefficients": {term.name: term.coefficient for term in fit.model.terms},
+        "error": fit.model.error,
+        "held_out_error": fit.model.held_out_error,
+        "group": fit.group,
+        "groups": fit.group_errors,
+        "warnings": fit.warnings,
+    }
+    return json.dumps(document, indent=2)

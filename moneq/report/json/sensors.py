@@ -1,0 +1,57 @@
+"""The JSON of `moneq sensors` and of `moneq cap`."""
+
+import json
+
+from moneq.report.json.encoding import JsonObject, finite_or_none
+from moneq.report.listings import (
+    CheckedSensor,
+    ListedLimit,
+    ListedSensor,
+    SensorCheck,
+    UnavailableBackend,
+)
+
+
+def sensors_json(
+    sensors: list[ListedSensor], unavailable: list[UnavailableBackend], check: SensorCheck | None
+) -> str:
+    document: JsonObject = {"sensors": [_listed(sensor) for sensor in sensors]}
+    document["unavailable"] = [backend._asdict() for backend in unavailable]
+    if check:
+        document["check"] = check._asdict() | {"sensors": [_checked(s) for s in check.sensors]}
+    return json.dumps(document, indent=2)
+
+
+def limits_json(limits: list[ListedLimit], unavailable: list[UnavailableBackend]) -> str:
+    document = {"limits": [limit._asdict() for limit in limits]}
+    document["unavailable"] = [backend._asdict() for backend in unavailable]
+    return json.dumps(document, indent=2)
+
+
+def _listed(listed: ListedSensor) -> JsonObject:
+    sensor = listed.sensor
+    return {
+        "backend": sensor.backend,
+        "name": sensor.name,
+        "kind": sensor.kind,
+        "unit": sensor.unit,
+        "counted": listed.is_counted,
+        "value": finite_or_none(listed.value),
+        "scope": sensor.scope,
+        "resolution": sensor.resolution,
+        "refresh_s": sensor.refresh_s,
+        "read_cost_s": finite_or_none(listed.read_cost_s),
+        "limits": sensor.limits,
+    }
+
+
+def _checked(checked: CheckedSensor) -> JsonObject:
+    return {
+        "backend": checked.sensor.backend,
+        "name": checked.sensor.name,
+        "tested": checked.is_tested,
+        "rest_w": finite_or_none(checked.rest_w),
+        "load_w": finite_or_none(checked.load_w),
+        "gaps": checked.gaps,
+        "failures": checked.failures,
+    }
