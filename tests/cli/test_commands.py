@@ -32,10 +32,8 @@ def test_the_report_has_the_total_and_each_region_and_sensor():
 def test_the_json_has_the_promised_keys():
     summary = json.loads(command("report", SAMPLE, "--json").stdout)
     node = summary["nodes"][0]
-    assert set(summary) >= {
-        *("complete", "estimated", "missing", "ranks", "duration_s", "energy_j", "untagged_j"),
-        *("by_kind_j", "warnings", "regions", "nodes"),
-    }
+    assert set(summary) >= {"complete", "estimated", "missing", "ranks", "duration_s", "energy_j"}
+    assert set(summary) >= {"untagged_j", "by_kind_j", "warnings", "regions", "nodes"}
     assert set(summary["regions"][0]) >= {"name", "calls", "time_s", "energy_j", "self_j"}
     assert summary["regions"][0]["uncertainty_j"] == pytest.approx(16.3, abs=0.2)
     assert summary["regions"][0]["fitted_power_w"] is None
@@ -104,10 +102,9 @@ def test_sensors_lists_values_and_explains_the_rest(package):
             "value": 1000,
         }.items()
     )
-    assert [entry["backend"] for entry in found["unavailable"]] == [
-        *("msr", "perf", "cray_pm", "emon", "mic"),
-        *("nvml", "rocm_smi", "amd_smi", "level_zero", "dcgm", "hwmon", "counters"),
-    ]
+    assert " ".join(entry["backend"] for entry in found["unavailable"]) == (
+        "msr perf cray_pm emon mic nvml rocm_smi amd_smi level_zero dcgm hwmon counters"
+    )
     assert all(entry["reason"] and entry["remedy"] for entry in found["unavailable"])
     assert row(command("sensors").stdout, "powercap/")[1:5] == ["cpu", "yes", "1000", "J"]
 

@@ -1,6 +1,7 @@
 """`moneq report --figure`."""
 
 import json
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,6 +10,7 @@ import pytest
 from harness import command
 from page_runs import HOSTILE, Planted, amend, hostile_job, job, spike, steady
 
+from moneq.cli.main import main
 from moneq.report.figure import save_figure
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -67,6 +69,7 @@ def test_a_spike_of_one_sample_leaves_ink_at_its_height(panels, built):
     assert darkest(39, 880) == darkest(40, 925) == 1
 
 
+@pytest.mark.slow
 def test_names_like_markup_or_formulas_stay_text(panels, built):
     panels(hostile_job(built))
     texts = svg_texts()
@@ -75,16 +78,18 @@ def test_names_like_markup_or_formulas_stay_text(panels, built):
     assert [texts.count(name) for name in ("$x^2$", "<b>x</b>", r"$\nosuch$")] == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_a_run_with_no_energy_shows_its_other_sensors(panels, built):
     drawn = panels(job(built, [[steady(65, "heat", "cpu", "degC")]]))
     assert list(drawn) == ["Temperature"]
     assert drawn["Temperature"].lines[0].get_ydata() == pytest.approx(65)
 
 
-def test_the_suffix_chooses_the_format_and_json_is_still_printed(built):
+def test_the_suffix_chooses_the_format_and_json_is_still_printed(built, monkeypatch, capsys):
     job(built, [[steady(100)]])
-    result = command("report", "run.h5", "--figure", "run.PDF", "--json")
-    assert json.loads(result.stdout)["energy_j"] == pytest.approx(200)
+    monkeypatch.setattr(sys, "argv", ["moneq", "report", "run.h5", "--figure", "run.PDF", "--json"])
+    assert main() == 0
+    assert json.loads(capsys.readouterr().out)["energy_j"] == pytest.approx(200)
     assert Path("run.PDF").read_bytes().startswith(b"%PDF")
     refusal = command("report", "run.h5", "--figure", "run.gif", status=2).stderr
     assert ".png, .svg, .pdf" in refusal

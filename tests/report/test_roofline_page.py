@@ -8,8 +8,6 @@ from browser import complaints, visit
 from page_runs import HOSTILE
 from roofline_logs import KNOWN, dmon, ldms, random_rows, saved, shown
 
-pytestmark = pytest.mark.browser
-
 _CHARTS = """
 return [...document.querySelectorAll(`#${arguments[0]} figure`)].map((figure) => [
   figure.querySelector("h3").textContent,
@@ -34,6 +32,15 @@ def show(browser):
     assert complaints(browser) == []
 
 
+def test_the_page_has_the_headline_and_a_chart_for_each_precision():
+    assert shown(saved(dmon([*KNOWN, (0, 0, 0.5, 0, 0)])), "--html", "out.html") == ""
+    content = Path("out.html").read_text("utf-8").partition("</main>")[0]
+    assert "<h1>50.0% memory-bound" in content
+    assert content.count('class="chart"') == 5
+
+
+@pytest.mark.browser
+@pytest.mark.slow
 def test_each_precision_has_its_samples_and_histogram_under_its_roof(show, browser):
     words = show(saved(dmon([*KNOWN, (0, 0, 0.5, 0, 0)])))
     assert "50.0% memory-bound" in words
@@ -49,6 +56,8 @@ def test_each_precision_has_its_samples_and_histogram_under_its_roof(show, brows
     assert (roof[0][1], *roof[1][1:]) == pytest.approx((balance, 9.7, 9.7))
 
 
+@pytest.mark.browser
+@pytest.mark.slow
 def test_names_of_files_and_jobs_stay_text_on_a_phone(show, browser):
     jobs = ['"' + name.replace('"', '""') + '"' for name in (*HOSTILE, "ninth")]
     rows = random_rows(np.random.default_rng(0), 9 * 20)

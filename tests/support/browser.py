@@ -10,8 +10,14 @@ from unittest.mock import patch
 import pytest
 
 _FLAGS = (
-    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update", "--disable-dev-shm-usage"),
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-sync",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-dev-shm-usage",
 )
 
 
@@ -23,8 +29,10 @@ def chromium(profile):
         pytest.skip("needs chromium and chromedriver on PATH")
     options = webdriver.ChromeOptions()
     options.binary_location = program
-    for flag in (*_FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)):
+    for flag in (*_FLAGS, f"--user-data-dir={profile}"):
         options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     # With both paths given, selenium has nothing to look up. These make sure of it.
     with patch.dict(os.environ, SE_OFFLINE="true", SE_AVOID_STATS="true"):
@@ -46,7 +54,7 @@ def visit(browser, path, width=1200, height=900):
 
 
 def complaints(browser):
-    """Since the last call: what the console showed, and what the page asked for but itself."""
+    """Returns what the console showed and what the page fetched, since the last call."""
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
     urls = [
         event["params"]["request"]["url"]

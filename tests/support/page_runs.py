@@ -33,7 +33,7 @@ class Planted(NamedTuple):
 
 
 def bundle(built, planted, seconds, calls=(), node=0, run=None, memory=2**20, step_ms=10):
-    """Of a node with one rank. A call is a region's name, its start and its end."""
+    """Returns the bundle of a node with one rank. A call is a region's name, start and end."""
     raw, counts = {}, dict.fromkeys((one.name for one in planted), 0)
     sensors = [
         Sensor(name, kind, unit, lambda name=name: raw[name], 1e-6, **{"device": name, **more})
@@ -41,9 +41,8 @@ def bundle(built, planted, seconds, calls=(), node=0, run=None, memory=2**20, st
     ]
     simulated = simulation.Node(built, sensors, memory=memory)
     edges = [(start, True, name) for name, start, _ in calls]
-    edges = sorted(edges + [(end, False, name) for name, _, end in calls], key=lambda e: e[:2])[
-        ::-1
-    ]
+    edges += [(end, False, name) for name, _, end in calls]
+    edges = sorted(edges, key=lambda edge: edge[:2])[::-1]
     for now_ms in range(0, round(seconds * 1000) + 1, step_ms):
         while edges and round(edges[-1][0] * 1e9) <= now_ms * MS:
             time_s, is_start, name = edges.pop()
@@ -59,7 +58,7 @@ def bundle(built, planted, seconds, calls=(), node=0, run=None, memory=2**20, st
 
 
 def job(built, nodes, seconds=2, calls=(), **options):
-    """`nodes` has what is planted in each."""
+    """Writes and loads run.h5. `nodes` has the planted sensors of each node."""
     run = simulation.described(len(nodes), len(nodes))
     return simulation.write(
         [bundle(built, own, seconds, calls, n, run, **options) for n, own in enumerate(nodes)]
@@ -71,7 +70,7 @@ def steady(watts, name="package", *kind_and_unit, **more):
 
 
 def spike(at_s, watts, base_w=100):
-    """It lasts one sample of 10 ms."""
+    """Returns a level with one spike, which lasts one sample of 10 ms."""
     return lambda time_s: watts if abs(time_s - at_s - 0.005) < 1e-6 else base_w
 
 
@@ -89,7 +88,7 @@ def amend(attributes=(), **tables):
 
 
 def hostile_job(built):
-    """Its regions, sensors, hosts, command and limits are all named as in HOSTILE."""
+    """Returns a run whose regions, sensors, hosts, command and limits have HOSTILE's names."""
     planted = [steady(10, name, more={"limits": name}) for name in HOSTILE]
     calls = [(name, number / 4, (number + 1) / 4) for number, name in enumerate(HOSTILE)]
     job(built, [planted] * len(HOSTILE), calls=calls)
