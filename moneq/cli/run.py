@@ -13,24 +13,6 @@ from moneq.client import _core, api, process_info
 from moneq.client.messages import say
 from moneq.common.errors import Error
 
-_OPTIONS = {
-    "output": ("FILE", "the HDF5 file, or an existing folder for it"),
-    "interval": ("TIME", "between samples: 10ms, 0.5, or powercap=1ms,nvml=100ms"),
-    "backends": ("LIST", "the back ends to use, such as powercap,nvml"),
-    "memory": ("SIZE", "timeline memory per node, such as 16M"),
-    "tag_limit": ("N", "single calls kept per rank for the timeline"),
-    "timeline_limit": ("SIZE", "the most that the whole job's timelines take in the file"),
-    "checkpoint": ("TIME", "between checkpoints, such as 5min"),
-    "spool": ("FOLDER", "a node-local folder for the samples"),
-    "sysroot": ("FOLDER", "where /sys, /dev and /proc/cpuinfo are looked up"),
-    "estimate_watts": ("W", "watts per hardware thread, where no sensor can be read"),
-    "model": ("FILE", "a fitted model of power, where no sensor can be read"),
-    "counters": ("LIST", "perf events to record, such as cycles,instructions, or 1"),
-    "gpu_activity": ("1|0", "record GPU pipe activity, through DCGM if need be"),
-    "agent_cpus": ("LIST", "the CPUs that the sampler runs on, such as 63 or 62-63,126-127"),
-    "strict": ("", "make no sensor, or any failure, an error"),
-    "quiet": ("", "print no summary"),
-}
 _SHORT = {"output": ["-o"], "quiet": ["-q"]}
 _LAUNCHERS = (
     "mpiexec",
@@ -52,12 +34,12 @@ _STANDARD_ERROR = 2
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "[mpiexec -n N | srun] moneq run [options] -- PROGRAM [ARGUMENT…]"
     parser.epilog = "Each option overrides a variable: --tag-limit is MONEQ_TAG_LIMIT, and so on."
-    for name, (metavar, meaning) in _OPTIONS.items():
+    for name, setting in settings.SETTINGS.items():
         flags = [*_SHORT.get(name, ()), f"--{name.replace('_', '-')}"]
-        if metavar:
-            parser.add_argument(*flags, metavar=metavar, help=meaning)
+        if setting.metavar:
+            parser.add_argument(*flags, metavar=setting.metavar, help=setting.about)
         else:
-            parser.add_argument(*flags, action="store_const", const="1", help=meaning)
+            parser.add_argument(*flags, action="store_const", const="1", help=setting.about)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="PROGRAM", help="what to run")
 
 
@@ -65,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     command = without_separator(arguments.words)
     if not command:
         arguments.refuse("give a program, as in: moneq run -- ./solver input.dat")
-    for name in _OPTIONS:
+    for name in settings.SETTINGS:
         if (text := getattr(arguments, name)) is not None:
             try:
                 settings.parse(name, text, f"--{name.replace('_', '-')}")
