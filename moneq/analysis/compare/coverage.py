@@ -31,7 +31,7 @@ class _Scope(NamedTuple):
 _WHOLE_NODE = _Scope("the whole node")
 
 
-class _Coverage(NamedTuple):
+class _RunCoverage(NamedTuple):
     nodes: Counter[frozenset[_Scope]]  # How many nodes' totals cover the same.
     missing: list[str]
 
@@ -103,7 +103,7 @@ def _why_unusable(run: Run) -> str:
     return ""
 
 
-def _why_unlike(one: _Coverage, other: _Coverage) -> str:
+def _why_unlike(one: _RunCoverage, other: _RunCoverage) -> str:
     if one.share(*one.estimates) != other.share(*other.estimates):
         return (
             "An estimate cannot be set against a measurement. Repeat the estimated runs where "
@@ -134,14 +134,14 @@ def _lost_share(run: Run) -> float:
     return lost_j / (run.energy_j + lost_j)
 
 
-def _coverage(run: Run) -> _Coverage:
+def _coverage(run: Run) -> _RunCoverage:
     counted = run.node_sensors[run.node_sensors["counted"]]
     sensors, is_estimated = sensors_of(run), run.nodes["estimated"].tolist()
     measured, estimated = list(map(_measured, sensors)), list(map(_estimated, sensors))
     by_node: list[set[_Scope]] = [set() for _ in range(len(run.nodes))]
     for node, sensor in counted[["node", "sensor"]].tolist():
         by_node[node].add(estimated[sensor] if is_estimated[node] else measured[sensor])
-    return _Coverage(Counter(map(frozenset, by_node)), run.missing)
+    return _RunCoverage(Counter(map(frozenset, by_node)), run.missing)
 
 
 def _measured(sensor: Sensor) -> _Scope:

@@ -8,6 +8,7 @@ import numpy as np
 
 from moneq.analysis.model import terms
 from moneq.analysis.model.dataset import FREQUENCY_TOLERANCE, levels
+from moneq.analysis.model.terms import Inputs
 from moneq.common.errors import Error
 from moneq.common.text import plural
 from moneq.store.read.arrays import Flags, Floats, Integers
@@ -30,7 +31,7 @@ class Trials(NamedTuple):
 
 
 @dataclass
-class Setting:
+class JobSetting:
     frequency_hz: float | None
     ranks: int | None
     nodes: int | None
@@ -47,8 +48,8 @@ class Setting:
 
 @dataclass
 class Prediction:
-    best: Setting
-    settings: list[Setting]
+    best: JobSetting
+    settings: list[JobSetting]
     held_out_error: dict[str, float] | None
     warnings: list[str]
 
@@ -70,7 +71,7 @@ def predict(trials: Trials, frequencies_hz: Sequence[float], ranks: Sequence[int
     power_w, time_s = _modelled(trials, seen, ones > 0, asked)
     runs = dict(zip(map(tuple, tried.tolist()), counts.tolist(), strict=True))
     settings = [
-        Setting(
+        JobSetting(
             frequency_hz=None if trials.frequency_hz is None else frequency,
             ranks=None if trials.ranks is None else round(size),
             nodes=None if trials.nodes is None else round(asked[_NODES][row]),
@@ -124,7 +125,7 @@ def _grid(tried: Floats, frequencies_hz: Sequence[float], ranks: Sequence[int]) 
     return np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
 
 
-def _nodes(seen: dict[str, Floats], ranks: Floats) -> Floats:
+def _nodes(seen: Inputs, ranks: Floats) -> Floats:
     """Returns the runs' nodes. If those differ, a new size fills nodes as the fullest run did."""
     if not np.ptp(seen[_NODES]):
         return np.full(len(ranks), seen[_NODES][0])
@@ -133,9 +134,7 @@ def _nodes(seen: dict[str, Floats], ranks: Floats) -> Floats:
     return np.array([known.get(*pair) for pair in zip(ranks, filled, strict=True)], float)
 
 
-def _modelled(
-    trials: Trials, seen: dict[str, Floats], rows: Flags, asked: dict[str, Floats]
-) -> tuple[Floats, Floats]:
+def _modelled(trials: Trials, seen: Inputs, rows: Flags, asked: Inputs) -> tuple[Floats, Floats]:
     """Returns the power and time at the asked settings, from a fit to `rows` alone."""
     inputs = {name: values[rows] for name, values in seen.items()}
     # Each node draws some power, and each rank adds to it.
@@ -148,7 +147,7 @@ def _modelled(
     return terms.evaluated(power_law, asked, count), terms.evaluated(time_law, asked, count)
 
 
-def _held_out(trials: Trials, seen: dict[str, Floats], folds: Integers) -> dict[str, float]:
+def _held_out(trials: Trials, seen: Inputs, folds: Integers) -> dict[str, float]:
     ratios = np.empty((2, len(folds)))
     for fold in np.unique(folds):
         own = folds == fold
@@ -167,7 +166,7 @@ def _is_inside(tried: Floats, setting: Floats) -> bool:
 
 
 def _warnings(
-    best: Setting, settings: list[Setting], errors: dict[str, float] | None, seen: dict[str, Floats]
+    best: JobSetting, settings: list[JobSetting], errors: dict[str, float] | None, seen: Inputs
 ) -> Iterator[str]:
     if best.extrapolated:
         yield f"{best} is an extrapolation. Run it before you rely on it."
