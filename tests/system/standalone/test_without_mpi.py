@@ -6,7 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from itertools import count, groupby
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -25,11 +25,7 @@ from harness import (
 from planted import Node, wait_until
 
 import moneq
-from moneq.agent.saving import via_files
-from moneq.agent.server import rendezvous
 from moneq.agent.server.listener import local_size
-from moneq.common.protocol import Record
-from moneq.store import node_registry, staging
 
 # Each node's first process plants 10 J, or 20 J on node 1, while all are in the region.
 WORK = """
@@ -193,7 +189,7 @@ def test_a_node_that_ends_before_another_begins_still_shares_its_file():
     assert (report("out/run.h5")["energy_j"], os.listdir("out")) == (joules(10), ["run.h5"])
 
 
-@pytest.mark.slow
+@pytest.mark.timing
 def test_a_job_of_unknown_size_waits_for_a_node_that_begins_after_all_others_have_saved():
     source = """
         if NODE == 2:
@@ -208,26 +204,61 @@ def test_a_job_of_unknown_size_waits_for_a_node_that_begins_after_all_others_hav
     assert (summary["complete"], os.listdir("out")) == (True, ["run.h5"])
 
 
-@pytest.mark.parametrize("looks", range(4))
-def test_no_node_merges_an_open_run_whenever_the_other_saves(looks, monkeypatch):
-    monkeypatch.setattr(rendezvous, "_SHORTEST_OPEN_S", 0.3)
-    own = {"id": "0123456789ab", "output": os.path.abspath("run.h5"), "ranks": 0}
-    for node in (0, 1):
-        run = rendezvous.enrol(own, Record([]), node, node_registry.Signature(1, f"machine{node}"))
-    parts, saved_nodes, turns = staging.of(run), staging.saved_nodes, count()
-    staging.save(parts, 0, staging.BUNDLE, b"")
+# Runs in node 0's agent. Once that has saved, it is held at one of its listings of the staging
+# folder until node 1 has saved too.
+HOLD_AT_LISTING = """
+import itertools, os, sys, time
+listings = itertools.count()
 
-    def look(folder):
-        if next(turns) == looks:
-            staging.save(parts, 1, staging.BUNDLE, b"")
-        return saved_nodes(folder)
+def hold(event, arguments):
+    if event in ("os.listdir", "os.scandir") and os.path.exists(f"{{arguments[0]}}/node-0.bundle"):
+        if next(listings) == {listing}:
+            open({signal!r}, "w").close()
+            while not os.path.exists(f"{{arguments[0]}}/node-1.bundle"):
+                time.sleep(0.002)
 
-    monkeypatch.setattr(staging, "saved_nodes", look)
-    if not via_files._is_last(parts, run, 0):
-        staging.save(parts, 1, staging.BUNDLE, b"")
-        assert via_files._is_last(parts, run, 1)
-    assert not rendezvous.may_grow(run)
-    assert not os.path.exists(os.path.dirname(run["notice"]))
+sys.addaudithook(hold)
+"""
+
+
+def python_that_first_runs(source):
+    """Returns the path of a Python that puts `source` before the code that it gets with -c."""
+    path = Path("python").resolve()
+    path.write_text(
+        f"#!{sys.executable}\nimport os, sys\n"
+        "code = sys.argv.index('-c') + 1\n"
+        f"sys.argv[code] = {source!r} + sys.argv[code]\n"
+        "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])\n"
+    )
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.timing  # The third node has five seconds in which to join.
+@pytest.mark.parametrize("listing", range(6))
+def test_no_node_merges_a_run_that_a_third_may_join_whenever_the_second_saves(listing):
+    hold = HOLD_AT_LISTING.format(listing=listing, signal=os.path.abspath("save"))
+    source = f"""
+        if NODE == 0:
+            sys.executable = {python_that_first_runs(hold)!r}
+        if NODE == 2:
+            wait_until(lambda: list(Path("out").glob("*.parts/node-1.bundle")))
+        moneq.Initialize(output="out/run.h5")
+        burn(first_package(), 5 + NODE)
+        Path(f"measured{{NODE}}").touch()
+        if NODE == 0:
+            wait_until(Path("measured1").exists)
+        if NODE == 1:
+            wait_until(lambda: list(Path("out").glob("*.parts/node-0.bundle")))
+            deadline = time.monotonic() + 0.3  # Node 0 may be done before it gets to that listing.
+            wait_until(lambda: Path("save").exists() or time.monotonic() > deadline)
+        moneq.Finalize()
+    """
+    LaunchedJob(source, sizes=(1, 1, 1)).finish()
+    summary = report("out/run.h5")
+    assert [node["energy_j"] for node in summary["nodes"]] == joules([5, 6, 7])
+    assert (summary["complete"], os.listdir("out")) == (True, ["run.h5"])
+    assert Path("save").exists() or listing > 0, "the agent was never held"
 
 
 @pytest.mark.every_python
