@@ -8,7 +8,7 @@ MAX_PLAUSIBLE_WATTS: float
 SAMPLES_PER_CALL: int
 
 @type_check_only
-class Progress(TypedDict):
+class StreamProgress(TypedDict):
     interval_ns: int
     first_ns: int
     latest_ns: int
@@ -18,7 +18,7 @@ class Progress(TypedDict):
     samples_per_row: int
 
 @type_check_only
-class Blur(TypedDict):
+class RegionErrorSums(TypedDict):
     share: float
     mixed_s: float
     lag_w: float
@@ -30,7 +30,7 @@ class Blur(TypedDict):
     power_power: float
 
 @type_check_only
-class Fitted(TypedDict):
+class RegressionSums(TypedDict):
     regions: list[int]
     self_s: list[float]
     overlap_s: list[list[float]]
@@ -40,7 +40,7 @@ class Fitted(TypedDict):
     changes: float
 
 @type_check_only
-class Sums(TypedDict):
+class SensorSums(TypedDict):
     integral: float
     peak: float
     covered_ns: int
@@ -52,7 +52,7 @@ class Sums(TypedDict):
     still_ns: int
     resumed: float
 
-class RegionTimes(NamedTuple):
+class TimerTotals(NamedTuple):
     region: int
     calls: int
     inside_ns: int
@@ -145,7 +145,7 @@ class CheckedReader(Reader):
 
 @final
 class FreshReader(Reader):
-    def __init__(self, value: Reader, stamp: Reader, timeout_ns: int) -> None: ...
+    def __init__(self, value: Reader, stamp: Reader, max_age_ns: int) -> None: ...
 
 @final
 class MeanReader(Reader):
@@ -199,7 +199,7 @@ class Clocks:
     def has_left(self, index: int) -> bool: ...
     def has_finalized(self, index: int) -> bool: ...
     def name(self, region: int) -> bytes: ...
-    def times(self, index: int, end_ns: int) -> list[RegionTimes]: ...
+    def times(self, index: int, end_ns: int) -> list[TimerTotals]: ...
     def parents(self, index: int) -> dict[int, int]: ...
     @property
     def asked_ns(self) -> int: ...
@@ -260,11 +260,11 @@ class Stream:
     def reading_times(self) -> tuple[float, float]: ...
     def set_counted(self, column: int, counted: bool) -> None: ...
     def silence(self) -> None: ...
-    def progress(self) -> Progress: ...
-    def sums(self, column: int) -> Sums: ...
+    def progress(self) -> StreamProgress: ...
+    def sums(self, column: int) -> SensorSums: ...
     def charge(self, region: int, column: int) -> tuple[float, float]: ...
-    def blur(self, region: int) -> Blur: ...
-    def fitted(self) -> Fitted: ...
+    def blur(self, region: int) -> RegionErrorSums: ...
+    def fitted(self) -> RegressionSums: ...
     @property
     def row_count(self) -> int: ...
     def export(self, origin_ns: int = ..., stride: int = ...) -> TimelineColumns: ...

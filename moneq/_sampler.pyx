@@ -35,7 +35,7 @@ from collections import namedtuple
 from os import fsencode, listdir
 
 include "_sampler_parts/system.pxi"
-include "_sampler_parts/timers.pxi"
+include "_sampler_parts/alarms.pxi"
 include "_sampler_parts/readers/files.pxi"
 include "_sampler_parts/readers/snapshots.pxi"
 include "_sampler_parts/readers/library.pxi"

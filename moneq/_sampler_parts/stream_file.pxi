@@ -51,7 +51,7 @@ cdef class StreamFile:
     """Records the readings that a Stream takes, and gives their sums."""
 
     cdef Memory spool
-    cdef Attributor attributor
+    cdef SampleAttributor attributor
     cdef ErrorSums error_sums
     cdef size_t columns, capacity
     cdef header_t *header
@@ -84,7 +84,7 @@ cdef class StreamFile:
         )
         self.header = <header_t *>self.spool.start
         self.accumulators = <accumulator_t *>(self.header + 1)
-        self.attributor = Attributor(timers, len(self.attributed_columns), interval_ns, refresh_ns)
+        self.attributor = SampleAttributor(timers, len(energy + events), interval_ns, refresh_ns)
         self.attributor.energy_columns = len(energy)
         self.attributor.energies = <region_energy_t *>(self.accumulators + self.columns)
         self.error_sums = ErrorSums(interval_ns, refresh_ns, resolution_j)

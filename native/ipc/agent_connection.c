@@ -193,7 +193,7 @@ int agent_request(agent_connection *agent, char kind, const record *request, rec
         return FAIL(agent, "the agent is not running");
     if (!is_still_ours(agent)) {
         agent_close(agent);
-        return FAIL(agent, "the program closed moneq's link to its agent");
+        return FAIL(agent, "the program closed moneq's connection to its agent");
     }
     request = request ? request : &nothing;
     agent->sent_bytes += (int64_t)request->size;

@@ -1,7 +1,7 @@
 /* Starts the agent without the application noticing.
  *
  * A direct child would turn up in the application's wait(), and the usual
- * double fork would send it a SIGCHLD. So posix_spawn is called by an intermediate
+ * double fork would send it a SIGCHLD. So posix_spawn is called by an intermediary
  * process that is cloned with no exit signal, which only __WCLONE can wait for.
  */
 #define _GNU_SOURCE
@@ -19,7 +19,7 @@
 #include "api/core.h"
 
 #define CONTROL_FD 3
-#define INTERMEDIATE_STACK_BYTES (256 * 1024)
+#define INTERMEDIARY_STACK_BYTES (256 * 1024)
 
 /* ThreadSanitizer takes every clone for a fork, and would reset the state that this one shares. */
 #ifdef __GLIBC__
@@ -35,16 +35,16 @@ typedef struct {
     pid_t pid;
 } launch;
 
-static int run_intermediate(void *argument)
+static int run_intermediary(void *argument)
 {
     launch *agent = argument;
     return posix_spawn(&agent->pid, agent->argv[0], &agent->files, &agent->attributes, agent->argv,
                        agent->envp);
 }
 
-static int spawn_through_intermediate(launch *agent)
+static int spawn_through_intermediary(launch *agent)
 {
-    char *stack = malloc(INTERMEDIATE_STACK_BYTES);
+    char *stack = malloc(INTERMEDIARY_STACK_BYTES);
     if (!stack)
         return ENOMEM;
 
@@ -54,7 +54,7 @@ static int spawn_through_intermediate(launch *agent)
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int status = 0, error;
     pid_t pid =
-        clone(run_intermediate, stack + INTERMEDIATE_STACK_BYTES, CLONE_VM | CLONE_VFORK, agent);
+        clone(run_intermediary, stack + INTERMEDIARY_STACK_BYTES, CLONE_VM | CLONE_VFORK, agent);
     if (pid < 0 || waitpid(pid, &status, (int)__WCLONE) < 0)
         error = errno;
     else
@@ -99,7 +99,7 @@ static int spawn_with(launch *agent, int control_fd, int log_fd)
         !posix_spawn_file_actions_addopen(files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0) &&
         !posix_spawn_file_actions_adddup2(files, log_fd, STDERR_FILENO) &&
         !posix_spawn_file_actions_adddup2(files, control_fd, CONTROL_FD))
-        error = spawn_through_intermediate(agent);
+        error = spawn_through_intermediary(agent);
     posix_spawn_file_actions_destroy(files);
     posix_spawnattr_destroy(&agent->attributes);
     return error;

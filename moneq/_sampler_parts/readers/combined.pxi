@@ -49,10 +49,10 @@ cdef class CheckedReader(PairReader):
 cdef class FreshReader(PairReader):
     """Reads a cached value, which holds only while its time stamp keeps changing."""
 
-    cdef int64_t timeout_ns, stamp, changed_ns
+    cdef int64_t max_age_ns, stamp, changed_ns
 
-    def __init__(self, Reader value not None, Reader stamp not None, int64_t timeout_ns):
-        self.first, self.second, self.timeout_ns = value, stamp, timeout_ns
+    def __init__(self, Reader value not None, Reader stamp not None, int64_t max_age_ns):
+        self.first, self.second, self.max_age_ns = value, stamp, max_age_ns
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef int64_t stamp = 0, now_ns = moneq_now_ns()
@@ -61,7 +61,7 @@ cdef class FreshReader(PairReader):
             return error
         if stamp != self.stamp or not self.changed_ns:
             self.stamp, self.changed_ns = stamp, now_ns
-        return ENODATA if now_ns - self.changed_ns > self.timeout_ns else 0
+        return ENODATA if now_ns - self.changed_ns > self.max_age_ns else 0
 
 
 @cython.final

@@ -9,7 +9,7 @@ cdef enum:
     MIN_SAMPLES_PER_CALL = 2
     MIN_REPEATS = 4
 
-SAMPLES_PER_CALL = MIN_SAMPLES_PER_CALL
+SAMPLES_PER_CALL = MIN_SAMPLES_PER_CALL  # A test holds it to that of moneq.accounting.uncertainty.
 
 
 ctypedef struct region_energy_t:
@@ -40,7 +40,7 @@ cdef inline double share_before(double age_ns, double refresh_ns) noexcept nogil
 
 @cython.final
 @cython.internal
-cdef class Attributor:
+cdef class SampleAttributor:
     cdef TimerScanner scanner
     cdef Memory memory
     cdef size_t columns

@@ -77,7 +77,7 @@ cdef class ErrorSums:
         self.shortest_ns = refresh_ns // 2 if 2 * refresh_ns <= interval_ns else refresh_ns * 3 // 4
         self.resolution_j, self.before_edge = resolution_j, -1
 
-    cdef inline void add_movements(self, Attributor attributor) noexcept nogil:
+    cdef inline void add_movements(self, SampleAttributor attributor) noexcept nogil:
         cdef movement_t *movement
         cdef presence_t *presence
         cdef size_t i
@@ -99,7 +99,7 @@ cdef class ErrorSums:
                 store_u32(self.sums.fitted_count, presence.place)
 
     cdef inline void add(
-        self, Attributor attributor, int64_t now_ns, int64_t asked_ns, bint is_last
+        self, SampleAttributor attributor, int64_t now_ns, int64_t asked_ns, bint is_last
     ) noexcept nogil:
         """Adds a sample of the counted sensors, or of all if none is counted yet."""
         cdef double energy_j = 0, power_w

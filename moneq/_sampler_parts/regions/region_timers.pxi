@@ -39,7 +39,7 @@ cdef extern from "regions/timers.h" nogil:
         moneq_live_share *live
         uint32_t *name_lengths
         char **names
-    int64_t moneq_stopwatch_read(const int64_t *watch, int64_t now_ns)
+    int64_t moneq_stopwatch_read(const int64_t *stopwatch, int64_t now_ns)
     size_t moneq_rank_offset(uint64_t call_limit, uint32_t index)
     int moneq_claim_spare_slot(moneq_node *node, int fd, int32_t pid, int32_t number)
     void moneq_live_write(moneq_live_share *live, double energy_j, double power_w, bint lacks_rate)
@@ -49,7 +49,7 @@ cdef extern from "regions/faults.h":
     const char *moneq_fault_text(int status)
 
 
-RegionTimes = namedtuple("RegionTimes", "region calls inside_ns self_ns left_open")
+TimerTotals = namedtuple("TimerTotals", "region calls inside_ns self_ns left_open")
 
 
 # A row of the file's table `calls`, as in moneq/store/schema.py.
@@ -147,7 +147,7 @@ cdef class Clocks:
         for i in range(timers_in_use(rank)):
             timer = &rank.timers[i]
             if timer.calls:
-                times.append(RegionTimes(
+                times.append(TimerTotals(
                     timer.region % MONEQ_MAX_REGIONS,
                     timer.calls,
                     max(moneq_stopwatch_read(&timer.inside, end_ns), 0),
