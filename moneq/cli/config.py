@@ -12,7 +12,6 @@ from pathlib import Path
 
 from moneq.client.messages import say
 from moneq.common.errors import Error, cause
-from moneq.store.publish import replacing
 
 _LIBRARY = Path(__file__).resolve().parents[1] / "lib"
 _INCLUDE = _LIBRARY / "include"
@@ -100,6 +99,8 @@ def _cached(code: bytes) -> Path:
         return _GLUE
     try:
         if not path.is_file() or path.read_bytes() != code:
+            from moneq.store.publish import replacing
+
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(str(path)) as draft:
                 Path(draft).write_bytes(code)
