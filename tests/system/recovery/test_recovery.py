@@ -19,6 +19,7 @@ from moneq.agent.saving.checkpoints import period_s
 from moneq.cli.progress import track
 from moneq.store import staging
 from moneq.store.bundle import TABLES, decode
+from moneq.store.run_info import NodeInfo, RunInfo
 
 HOST = os.uname().nodename
 
@@ -49,9 +50,11 @@ def await_checkpoints(*energies_j, has_timelines=False):
 
     def has_saved(node, energy_j):
         path = staging_folder() / f"node-{node}.checkpoint"
-        saved = path.exists() and decode(path.read_bytes())
-        rows = saved and len(saved.arrays[len(TABLES)]) // 8
-        return saved and saved.document["energy_j"] >= energy_j and (rows > 2) == has_timelines
+        if not path.exists():
+            return False
+        saved = decode(path.read_bytes())
+        rows = len(saved.arrays[len(TABLES)]) // 8
+        return saved.node.row.energy_j >= energy_j and (rows > 2) == has_timelines
 
     wait_until(lambda: all(has_saved(*pair) for pair in enumerate(energies_j)))
 
@@ -126,7 +129,8 @@ def test_a_warning_signal_saves_all_again_and_again_until_the_kill(job, spool, n
 
 @pytest.mark.parametrize(("nodes", "seconds"), [(1, 60), (6000, 60), (49_152, 491.52)])
 def test_a_large_job_takes_checkpoints_less_often(nodes, seconds):
-    assert period_s({"run": {"nodes": nodes, "settings": {"checkpoint": None}}}) == seconds
+    run = RunInfo("0" * 12, "run.h5", "solver", settings={}, version="", ranks=0, nodes=nodes)
+    assert period_s(NodeInfo(run, number=0, name="node0", ranks=[0])) == seconds
 
 
 @pytest.mark.parametrize("node", [0, 1])
