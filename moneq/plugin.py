@@ -1,4 +1,4 @@
-"""What a third-party back end imports. See docs/plugins.md."""
+"""The names that a third-party back end imports. See docs/reference/plugins.md."""
 
 from moneq.backends.plugin_api import Backend, Machine, Sensor, TextNumber, Unavailable
 

@@ -18,7 +18,7 @@ from moneq.store.read.run import Run
 from moneq.store.write.bundle_writer import Published
 from moneq.store.write.merge import Tracker, merge
 
-_PARTS = re.compile(rf"(.+)\.([0-9a-f]{{12}}){re.escape(PARTS_SUFFIX)}", re.DOTALL)
+_STAGING_FOLDER = re.compile(rf"(.+)\.([0-9a-f]{{12}}){re.escape(PARTS_SUFFIX)}", re.DOTALL)
 # A launcher can end a moment before its ranks have.
 _RANKS_TIMEOUT_S = 3.0
 _AGENT_TIMEOUT_S = 300.0
@@ -29,11 +29,11 @@ Warner = Callable[[str], object]
 
 @dataclass
 class Remains:
-    """Of one run."""
+    """What one run has left: its staging folder, and its spools on this node."""
 
     output: str
     run_id: str
-    strays: list[orphans.Stray] = field(default_factory=list)
+    spools: list[orphans.OrphanSpool] = field(default_factory=list)
 
     @property
     def parts(self) -> str:
@@ -42,30 +42,30 @@ class Remains:
     def recover(
         self, to: str | None, track: Tracker, on_wait: Callable[[], object], warn: Warner
     ) -> Published | None:
-        """None if its agents have published it, and left nothing."""
-        for stray in self.strays:
-            self._await_agent(stray, on_wait)
-        strays = [stray for stray in self.strays if stray.exists()]
-        if not strays and not self._has_parts():
+        """Makes the run's file. Returns None if its agents have done so, and left nothing."""
+        for orphan in self.spools:
+            self._await_agent(orphan, on_wait)
+        spools = [orphan for orphan in self.spools if orphan.exists()]
+        if not spools and not self._has_staged_data():
             return None
         if to:
             self._move(os.path.join(to, os.path.basename(self.output)) if os.path.isdir(to) else to)
-        for stray in strays:
-            with orphans.claim(stray.folder) as is_free:
+        for orphan in spools:
+            with orphans.claim(orphan.folder) as is_free:
                 try:
-                    if is_free and stray.exists():
-                        stray.move_to(self.parts)
+                    if is_free and orphan.exists():
+                        orphan.move_to(self.parts)
                 except Error as error:
-                    warn(f"cannot use the spool {stray.folder}, as {error}.")
+                    warn(f"cannot use the spool {orphan.folder}, as {error}.")
         if not os.path.lexists(self.parts) and not os.path.exists(self.output):
             raise Error(f"nothing of {self.output} can be recovered on this node.")
         return merge(self.parts, self.output, track, on_wait)
 
-    def _await_agent(self, stray: orphans.Stray, on_wait: Callable[[], object]) -> None:
+    def _await_agent(self, orphan: orphans.OrphanSpool, on_wait: Callable[[], object]) -> None:
         begun = time.monotonic()
-        while stray.exists():
-            has_ranks, waited_s = stray.has_ranks(), time.monotonic() - begun
-            with orphans.claim(stray.folder) as is_free:
+        while orphan.exists():
+            has_ranks, waited_s = orphan.has_ranks(), time.monotonic() - begun
+            with orphans.claim(orphan.folder) as is_free:
                 if is_free and not has_ranks:
                     return
             if has_ranks and waited_s > _RANKS_TIMEOUT_S:
@@ -73,14 +73,14 @@ class Remains:
             if waited_s > _AGENT_TIMEOUT_S:
                 raise Error(
                     f"the agent of {self.output} has not ended in {_AGENT_TIMEOUT_S:g} s. Kill the "
-                    f"process that has {stray.folder}/lock open, and try again."
+                    f"process that has {orphan.folder}/lock open, and try again."
                 )
             if waited_s > _QUIET_WAIT_S and not has_ranks:
                 on_wait()
             time.sleep(0.02)
 
-    def _has_parts(self) -> bool:
-        """Not if a job was killed while it tidied up."""
+    def _has_staged_data(self) -> bool:
+        """Returns whether a merge is due. It is not if the job was killed while it tidied up."""
         try:
             private_files.check_folder(self.parts)
             if staging.node_files(self.parts):
@@ -104,9 +104,9 @@ class Remains:
 
 
 def find(given: str, warn: Warner) -> list[Remains]:
-    """The runs of an output, of a folder of outputs, or of one folder of parts. Newest first."""
+    """Returns the runs of an output, a folder of outputs or a staging folder, newest first."""
     path = os.path.realpath(given)
-    if match := _PARTS.fullmatch(path):
+    if match := _STAGING_FOLDER.fullmatch(path):
         folder, output, run_id = os.path.dirname(path), match[1], match[2]
     else:
         folder, output = (path, "") if os.path.isdir(path) else (os.path.dirname(path), path)
@@ -115,39 +115,37 @@ def find(given: str, warn: Warner) -> list[Remains]:
     found: dict[str, Remains] = {}
     changed: dict[str, float] = {}
 
-    def note(remains: Remains, evidence: str) -> Remains | None:
-        is_wanted = output in ("", remains.output) and run_id in ("", remains.run_id)
-        if not is_wanted or os.path.dirname(remains.output) != folder:
+    def note(run: Remains, evidence: str) -> Remains | None:
+        is_wanted = output in ("", run.output) and run_id in ("", run.run_id)
+        if not is_wanted or os.path.dirname(run.output) != folder:
             return None
         with suppress(OSError):
-            changed[remains.parts] = os.lstat(evidence).st_mtime
-        return found.setdefault(remains.parts, remains)
+            changed[run.parts] = os.lstat(evidence).st_mtime
+        return found.setdefault(run.parts, run)
 
-    def note_parts() -> None:
+    def note_staging_folders() -> None:
         for name in list_folder(folder):
-            if match := _PARTS.fullmatch(os.path.join(folder, name)):
+            if match := _STAGING_FOLDER.fullmatch(os.path.join(folder, name)):
                 note(Remains(match[1], match[2]), match[0])
 
-    note_parts()
+    note_staging_folders()
     places = spool.places(os.environ.get("MONEQ_SPOOL"))
-    places += filter(
-        os.path.isabs, (staging.read_note(parts, staging.SPOOL_PLACE) for parts in found)
-    )
+    places += filter(os.path.isabs, (staging.read_note(f, staging.SPOOL_PLACE) for f in found))
     unusable = {}
     for spooled in orphans.own_spools(places):
         try:
-            stray = orphans.Stray(spooled)
+            orphan = orphans.OrphanSpool(spooled)
         except (Error, OSError) as error:
             if not isinstance(error, FileNotFoundError):
                 unusable[spooled] = cause(error)
             continue
-        if stray.is_local and stray.output:
-            own = Remains(os.path.realpath(stray.output), stray.run_id)
-            if remains := note(own, spooled):
-                remains.strays.append(stray)
-    note_parts()  # Again, since an agent may just have moved its data there.
+        if orphan.is_local and orphan.run.output:
+            own = Remains(os.path.realpath(orphan.run.output), orphan.run.id)
+            if run := note(own, spooled):
+                run.spools.append(orphan)
+    note_staging_folders()  # Again, since an agent may just have moved its data there.
     for spooled, why in unusable.items():
-        is_ours = any(remains.run_id in spooled for remains in found.values())
+        is_ours = any(run.run_id in spooled for run in found.values())
         if is_ours or not (found or os.path.isfile(path)):
             warn(f"cannot use the spool {spooled}, as {why}.")
-    return [found[parts] for parts in sorted(found, key=lambda p: -changed.get(p, 0.0))]
+    return sorted(found.values(), key=lambda run: -changed.get(run.parts, 0.0))

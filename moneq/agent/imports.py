@@ -7,13 +7,17 @@ from types import ModuleType
 
 
 def add_installed_path() -> None:
-    """For a native program's agent. PYTHONPATH may be meant for another Python, so it goes last."""
+    """Gives a native program's agent the installed packages.
+
+    PYTHONPATH may be meant for another Python, so it goes last.
+    """
     if "site" not in sys.modules:
         import_module("site").main()
         sys.path += filter(os.path.isabs, os.environ.get("PYTHONPATH", "").split(os.pathsep))
 
 
 def import_installed(name: str) -> ModuleType:
+    """Imports a module, with the help of `site` if it cannot be found without."""
     try:
         return import_module(name)
     except ImportError:

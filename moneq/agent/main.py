@@ -1,6 +1,6 @@
 """The agent's entry point. A rank starts it with a socket as descriptor 3.
 
-That leads to the rank itself, or else it is the door at which ranks without MPI will call.
+That leads to the rank itself, or else it is the listener to which ranks without MPI will connect.
 """
 
 import os
@@ -10,18 +10,17 @@ import socket
 from contextlib import suppress
 
 from moneq.agent import processes
-from moneq.agent.sampling.worker_main import close_all_but
 from moneq.agent.saving.checkpoints import JOB_SIGNALS
-from moneq.agent.server.mpi import Service
+from moneq.agent.server.mpi import MpiServer
 from moneq.common.protocol import AGENT_FD
 
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, (*JOB_SIGNALS, signal.SIGALRM))
-    close_all_but(AGENT_FD)
+    processes.close_all_but(AGENT_FD)
     with suppress(OSError, ValueError):  # It keeps a file open for each of the job's processes.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     # Importing numpy would otherwise start a spinning thread on each of the job's cores.
     for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[variable] = "1"
@@ -30,11 +29,11 @@ def main() -> None:
     channel.setblocking(True)
     processes.wake_on_traffic(channel)
     if channel.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-        from moneq.agent.server.standalone import Host
+        from moneq.agent.server.standalone import StandaloneServer
 
-        Host(channel).run()
+        StandaloneServer(channel).run()
     else:
-        Service(channel).run()
+        MpiServer(channel).run()
     from moneq.agent.saving.orphans import await_sweep
 
     await_sweep()

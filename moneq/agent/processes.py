@@ -1,4 +1,4 @@
-"""The job's processes on this node, as the agent sees them from outside."""
+"""The job's processes on this node as the agent sees them, and the agent's own process."""
 
 import fcntl
 import os
@@ -6,12 +6,13 @@ import signal
 import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from moneq.backends.machine import list_folder, read_text
 
 
 def _stat(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat from the state on, or none if there is no such process."""
+    """Returns the fields of /proc/PID/stat from the state on, or none if the process is gone."""
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
@@ -25,16 +26,18 @@ def is_asleep(thread_id: int) -> bool:
     return _stat(thread_id)[:1] != ["R"]
 
 
-def machine() -> tuple[str, str]:
-    """The host's name, and what tells this boot of it from any other."""
-    return os.uname().nodename, read_text("/proc/sys/kernel/random/boot_id")
+def boot_id() -> str:
+    """Returns what tells this boot of the host from any other."""
+    return read_text("/proc/sys/kernel/random/boot_id")
 
 
-class Rank:
-    def __init__(self, pid: int, start_time: list[str] | None = None) -> None:
-        self.pid = pid
-        # It tells the rank from a later process with the same id.
-        self.start_time = _stat(pid)[19:20] if start_time is None else start_time
+class RankProcess(NamedTuple):
+    pid: int
+    start_time: list[str]  # It tells the rank from a later process with the same id.
+
+    @classmethod
+    def of(cls, pid: int) -> "RankProcess":
+        return cls(pid, _stat(pid)[19:20])
 
     def is_alive(self) -> bool:
         if not self.start_time:  # This /proc does not show it, as in some containers.
@@ -47,22 +50,35 @@ class Rank:
         return bool(fields) and fields[0] not in "ZX" and fields[19:20] == self.start_time
 
     def watch_end(self) -> list[int]:
-        """A descriptor that becomes readable when it ends, or none before Linux 5.3."""
+        """Returns a descriptor that becomes readable when it ends, or none before Linux 5.3."""
         with suppress(AttributeError, OSError):
             return [os.pidfd_open(self.pid)]
         return []
 
 
+def signal_on_traffic(descriptor: int, number: int) -> None:
+    """Has the kernel signal this process when there is something to read, or the peer closes."""
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, number)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+
+
 def wake_on_traffic(channel: socket.socket) -> None:
-    """If this agent is stopped, a rank's next request or its death has it go on."""
+    """Has a rank's next request, or its death, resume this agent if it has been stopped."""
     with suppress(OSError):
-        fcntl.fcntl(channel, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(channel, fcntl.F_SETSIG, signal.SIGCONT)
-        fcntl.fcntl(channel, fcntl.F_SETFL, fcntl.fcntl(channel, fcntl.F_GETFL) | os.O_ASYNC)
+        signal_on_traffic(channel.fileno(), signal.SIGCONT)
+
+
+def close_all_but(*kept: int) -> None:
+    """Closes every descriptor but these and the standard three."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor not in kept:
+            with suppress(OSError):
+                os.close(descriptor)
 
 
 def with_descendants(pids: Sequence[int]) -> list[int]:
-    """Parents come before their children."""
+    """Returns the processes and all their descendants, with parents before their children."""
     family = list(pids)
     for pid in family:
         for thread in list_folder(f"/proc/{pid}/task"):
@@ -80,7 +96,7 @@ def cpus_of(pids: Iterable[int]) -> set[int]:
 
 
 def take_cpu_set(pids: Sequence[int], chosen: Sequence[int] | None) -> bool:
-    """Run on the `chosen` CPUs, or else wherever a rank or its launcher may.
+    """Moves this process to the `chosen` CPUs, or else to all that a rank or its launcher has.
 
     That is instead of crowding one rank's core. Returns False if the choice was refused.
     """

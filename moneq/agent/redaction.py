@@ -8,14 +8,15 @@ _SECRET_WORDS = r"token|secret|passw|passphrase|credential|cookie|jwt|api.?key"
 _SECRET_NAME = rf"{_SECRET_WORDS}|(?:\b|_)(?:key|auth|pass|pw)(?:\b|_)"
 _SECRET_OPTION = r"--?[\w-]*(?:token|secret|password|passwd|passphrase|api.?key)"
 # A shorter value is a switch or a count, and hiding it would only spoil other words.
-_SHORTEST_SECRET = 6
+_MIN_SECRET_LENGTH = 6
 
 
 def redact(text: str) -> str:
+    """Hides the values of variables that are named like secrets, and passwords in URLs."""
     secrets = [
         value
         for name, value in os.environ.items()
-        if len(value) >= _SHORTEST_SECRET and value in text
+        if len(value) >= _MIN_SECRET_LENGTH and value in text
         if not os.path.exists(value) and re.search(_SECRET_NAME, name, re.IGNORECASE)
     ]
     for secret in sorted(secrets, key=len, reverse=True):
@@ -24,7 +25,7 @@ def redact(text: str) -> str:
 
 
 def redact_command(words: list[str]) -> list[str]:
-    """Also the values of options such as --password, which may never have been in a variable."""
+    """Redacts each word, and options such as --password, which no variable need have held."""
     redacted, is_next_secret = [], False
     for word in words:
         option, equals, _ = word.partition("=")

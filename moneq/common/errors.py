@@ -8,7 +8,7 @@ class Error(Exception):
 
 
 def cause(error: BaseException) -> str:
-    """A failure as a phrase, such as `permission denied`."""
+    """Returns a failure as a phrase, such as `permission denied`."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror[0].lower() + error.strerror[1:]
     if isinstance(error, Error):
@@ -17,7 +17,8 @@ def cause(error: BaseException) -> str:
 
 
 def from_nodes(text: str, first: str, count: int, nodes: int) -> str:
-    """A message that `count` of the job's nodes share. It names them unless that is all."""
+    """Returns a message that `count` of the job's nodes share, naming them unless that is all."""
     if count >= nodes:
         return text
-    return f"on {first}{f' and {count - 1} more' if count > 1 else ''}: {text}"
+    others = f" and {count - 1} more" if count > 1 else ""
+    return f"on {first}{others}: {text}"

@@ -8,7 +8,7 @@ from moneq.common.errors import Error
 
 @contextmanager
 def needed_for(purpose: str) -> Iterator[None]:
-    """Put it around the imports. A library that is missing then gives the install line."""
+    """Turns a failed import inside it into an Error that gives the install line."""
     try:
         yield
     except ImportError as error:

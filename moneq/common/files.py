@@ -7,11 +7,11 @@ from contextlib import suppress
 
 PARTS_SUFFIX = ".parts"
 
-_MANY_FILES, _REMOVERS = 256, 16
+_MIN_FILES_FOR_THREADS, _REMOVAL_THREADS = 256, 16
 
 
 def parts_folder(output: str, run_id: str) -> str:
-    """Where nodes leave what they have until the file is there. store/staging.py has its layout."""
+    """Returns the path of a run's staging folder. store/staging.py has its layout."""
     return f"{output}.{run_id}{PARTS_SUFFIX}"
 
 
@@ -20,7 +20,7 @@ def temporary_name(output: str, run_id: str) -> str:
 
 
 def numbered_names(path: str) -> Iterator[str]:
-    """`run.h5`, `run.1.h5`, `run.2.h5` and so on."""
+    """Yields `run.h5`, `run.1.h5`, `run.2.h5` and so on."""
     yield path
     stem, suffix = os.path.splitext(path)
     for number in itertools.count(1):
@@ -33,6 +33,7 @@ def move_to_free_name(source: str, wanted: str) -> str:
 
 
 def move_if_free(source: str, target: str) -> bool:
+    """Moves a file unless the target exists, and returns whether it did."""
     try:
         os.link(source, target)  # Unlike rename, it fails if another job was first.
     except FileExistsError:
@@ -72,10 +73,12 @@ def _empty(folder: int) -> None:
                 os.unlink(entry, dir_fd=folder)
 
     entries = os.listdir(folder)
-    if len(entries) < _MANY_FILES:
+    if len(entries) < _MIN_FILES_FOR_THREADS:
         remove_all(entries)
         return
     from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(_REMOVERS) as pool:  # Each removal waits for a disk or a server.
-        pool.map(remove_all, (entries[first::_REMOVERS] for first in range(_REMOVERS)))
+    with ThreadPoolExecutor(_REMOVAL_THREADS) as pool:  # Each removal waits for a disk or a server.
+        pool.map(
+            remove_all, (entries[first::_REMOVAL_THREADS] for first in range(_REMOVAL_THREADS))
+        )

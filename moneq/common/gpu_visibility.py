@@ -5,9 +5,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
-    *("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
-    *("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"),
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+    "ZE_FLAT_DEVICE_HIERARCHY",
 )
 DEVICE_STEMS = ("dev/nvidia", "dev/dri/renderD")  # Each is followed by a number.
 
@@ -23,7 +27,10 @@ def own_view(sysroot: str) -> View:
 
 
 def open_devices(sysroot: str) -> list[str] | None:
-    """It opens none, which could wake a GPU. `access` asks the device cgroup too."""
+    """Returns the GPU device files that this process may open, or None if the node has none.
+
+    It opens none, which could wake a GPU. `access` asks the device cgroup too.
+    """
     paths = []
     for folder, prefix in map(os.path.split, DEVICE_STEMS):
         with suppress(OSError):

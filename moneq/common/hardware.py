@@ -20,10 +20,10 @@ DOMAINS = {
 
 
 def pci_address(domain: int, bus: int, device: int, function: int = 0) -> str:
-    """As sysfs has it."""
+    """Returns a PCI address in the form that sysfs uses."""
     return f"{domain:04x}:{bus:02x}:{device:02x}.{function:x}"
 
 
 def device_name(address: str) -> str:
-    """Of a GPU."""
+    """Returns the device name of the GPU at a PCI address."""
     return f"gpu-{address}"

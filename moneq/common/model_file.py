@@ -15,10 +15,10 @@ FORMAT_VERSION = 1
 TARGETS = ("power", "time")
 KINDS = ("total", *PART_KINDS, "other")
 INTERCEPT = "intercept"
-MOST_TERMS = 256
-HIGHEST_EXPONENT = 3
+MAX_TERMS = 256
+MAX_EXPONENT = 3
 
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 _REMEDY = "Make one with `moneq model fit -o MODEL`."
 
 
@@ -28,14 +28,14 @@ class Term(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Such as `cycles*frequency^2` or `instructions/ranks`."""
+        """Returns a name such as `cycles*frequency^2` or `instructions/ranks`."""
         above = [_raised(name, power) for name, power in self.powers.items() if power > 0]
         below = [_raised(name, -power) for name, power in self.powers.items() if power < 0]
         return "/".join(["*".join(above) or "1", *below]) if self.powers else INTERCEPT
 
 
 class Model(NamedTuple):
-    """In watts or seconds, it is the sum of its terms, with the inputs in their own units."""
+    """A sum of terms that gives watts or seconds, from inputs in their own units."""
 
     target: str
     kind: str
@@ -61,6 +61,7 @@ def save(model: Model, path: str) -> None:
 
 
 def load(path: str) -> Model:
+    """Reads a model, or raises Error with what is wrong in the file."""
     fields = _read(path)
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise Error(f"{path} is not a moneq model. {_REMEDY}")
@@ -86,10 +87,10 @@ def _read(path: str) -> Any:
         if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe could wait for ever.
             raise Error(f"{path} is not a plain file. {_REMEDY}")
         with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise Error(f"cannot read {path} ({cause(error)}). Check the path.") from None
-    if len(data) > _MOST_BYTES:
+    if len(data) > _MAX_BYTES:
         raise Error(f"{path} is over 1 MiB, so it is not a moneq model. {_REMEDY}")
     try:
         return json.loads(data)  # Given bytes, it knows byte-order marks and UTF-16.
@@ -104,7 +105,7 @@ def _require(is_met: object, field: str, what: str) -> None:
 
 
 def _number(value: Any, field: str, lowest: float = -1e300) -> float:
-    """NaN fails the comparison, and so does an integer that no float can hold."""
+    """Checks a number. NaN fails the comparison, as does an integer that no float can hold."""
     _require(type(value) in (int, float) and lowest <= value <= 1e300, field, "a usable number")
     return float(value)
 
@@ -120,8 +121,8 @@ def _checked(fields: dict[str, Any]) -> Model:
     _require(isinstance(is_from_runs, bool), "is_from_runs", "true or false")
     _require(isinstance(ranges, dict), "ranges", "an object")
     _require(frequency in (None, *ranges), "frequency", "null or an input in ranges")
-    is_list = isinstance(terms, list) and 0 < len(terms) <= MOST_TERMS
-    _require(is_list, "terms", f"a list of 1 to {MOST_TERMS} terms")
+    is_list = isinstance(terms, list) and 0 < len(terms) <= MAX_TERMS
+    _require(is_list, "terms", f"a list of 1 to {MAX_TERMS} terms")
     model = Model(
         target,
         kind,
@@ -145,9 +146,9 @@ def _term(term: Any, field: str, ranges: dict[str, Any]) -> Term:
     for name, power in term["powers"].items():
         _require(name in ranges, f"{name!r} of {field}", "in ranges")
         _require(
-            type(power) is int and 0 < abs(power) <= HIGHEST_EXPONENT,
+            type(power) is int and 0 < abs(power) <= MAX_EXPONENT,
             f"the exponent of {name!r} in {field}",
-            f"one of ±1 to ±{HIGHEST_EXPONENT}",
+            f"one of ±1 to ±{MAX_EXPONENT}",
         )
     return Term(_number(term.get("coefficient"), f"the coefficient of {field}"), term["powers"])
 

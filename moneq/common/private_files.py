@@ -7,24 +7,24 @@ from contextlib import suppress
 
 from moneq.common.files import remove
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
-def refuse_planted(path: str, is_link_only: bool = False) -> None:
+def refuse_foreign(path: str, is_link_only: bool = False) -> None:
     """Raises OSError if the way to `path` goes through what another user put in an open folder.
 
     That is a link anywhere, or the last entry of any kind. The kernel has a like rule for links,
     but only where it is turned on.
     """
     folder, rest, links = "/", os.path.abspath(path).split("/")[::-1], 0
-    while rest and links < _MOST_LINKS:
+    while rest and links < _MAX_LINKS:
         entry = os.path.normpath(os.path.join(folder, rest.pop()))
         try:
             found = os.lstat(entry)
         except OSError:
             return
         is_link = stat.S_ISLNK(found.st_mode)
-        if (is_link or not (rest or is_link_only)) and _is_planted(found, os.stat(folder)):
+        if (is_link or not (rest or is_link_only)) and _is_foreign(found, os.stat(folder)):
             raise OSError(errno.EACCES, f"another user made {entry}")
         if is_link:
             target, links = os.readlink(entry), links + 1
@@ -34,44 +34,45 @@ def refuse_planted(path: str, is_link_only: bool = False) -> None:
             folder = entry
 
 
-def _is_planted(entry: os.stat_result, folder: os.stat_result) -> bool:
+def _is_foreign(entry: os.stat_result, folder: os.stat_result) -> bool:
     if not folder.st_mode & stat.S_IWOTH or entry.st_uid in (os.geteuid(), 0, folder.st_uid):
         return False
     return entry.st_uid != os.stat("/proc").st_uid  # Root, as a user's container shows it.
 
 
 def make_folder(path: str) -> None:
-    """One that only this user can enter. It may be there already."""
-    refuse_planted(path)
+    """Makes a folder that only this user can enter, or checks the one that is there."""
+    refuse_foreign(path)
     with suppress(FileExistsError):
         os.makedirs(path, 0o700)
     check_folder(path)
 
 
 def check_folder(path: str) -> None:
-    refuse_planted(path)
+    """Raises OSError unless `path` is a real folder that no other user has put there."""
+    refuse_foreign(path)
     if not stat.S_ISDIR(os.lstat(path).st_mode):
         raise OSError(errno.ENOTDIR, f"{path} is a link or a file")
 
 
 def write_whole(path: str, data: bytes, is_durable: bool = True) -> None:
-    """The file appears whole or not at all."""
-    draft = f"{path}.tmp"
-    remove(draft)
+    """Writes a private file, which appears whole or not at all."""
+    temporary = f"{path}.tmp"
+    remove(temporary)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(data)
             file.flush()
             if is_durable:
                 os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except OSError:
-        remove(draft)
+        remove(temporary)
         raise
 
 
 def open_plain(path: str) -> int:
-    """Follows no link, and does not wait at a pipe."""
+    """Opens a file for reading. It follows no link, and does not wait at a pipe."""
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 

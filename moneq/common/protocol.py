@@ -1,14 +1,14 @@
 """Messages between ranks and their agent: a kind, a length and the bytes.
 
 native/ipc/agent_connection.c is the ranks' side. Their messages are records, as in
-native/ipc/record.h. An agent and its deputies send JSON in the same frames.
+native/ipc/record.h. An agent and its workers send JSON in the same frames.
 """
 
-import json
 import socket
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
+
+from moneq.common.errors import cause
 
 AGENT_FD = 3
 
@@ -16,14 +16,14 @@ AGENT_FD = 3
 HELLO = b"H"  # Read the settings, and say what ranks should find out about their GPUs.
 DESCRIBE = b"R"  # To one agent of the job: choose the run's id and output.
 PREPARE = b"P"  # Find sensors and make the spool, or name the ranks that must first ASSIST.
-ASSIST = b"A"  # From such a rank, to an agent of its own: be a further agent of the first.
-CONCLUDE = b"C"  # The further agents are up. Finish what PREPARE began.
+ASSIST = b"A"  # From such a rank, to an agent of its own: be a cgroup helper of the first.
+CONCLUDE = b"C"  # The cgroup helpers are up. Finish what PREPARE began.
 START = b"S"  # Take the first sample.
 DOMAINS = b"M"  # The latest power in the original MonEQ's terms.
 STOP = b"T"  # Take the last sample, and reply with a file that holds the node's bundle.
 WRITE = b"W"  # On the writer: the next piece of the job's bundles.
 PUBLISH = b"U"  # On the writer: finish the file.
-INHERIT = b"I"  # To a new agent: take over the spool of one that has died.
+INHERIT = b"I"  # To a new agent: adopt the spool of one that has died.
 DISCARD = b"D"  # The file is out, or no run began. Remove the spool and end.
 LEAVE = b"L"  # There will be no gather. Save the run through files and end.
 
@@ -33,11 +33,11 @@ FAILURE = b"f"
 _HEAD = struct.Struct("<cQ")
 
 Bytes = bytes | bytearray | memoryview
-Json = dict[str, Any]
+Fields = dict[str, object]  # Those of a record that is about to be encoded for a rank.
 
 
 class Record:
-    """Fields in order, of which any may repeat."""
+    """The `key=value` fields of a message, in order. Any key may repeat."""
 
     def __init__(self, fields: list[tuple[str, str]]) -> None:
         self._fields = fields
@@ -60,14 +60,14 @@ class Record:
         return dict(value.partition("=")[::2] for value in self.all(key))
 
     def split(self, key: str) -> Iterator["Record"]:
-        """The fields before the first `key`, and then those from each `key` to the next."""
+        """Yields the fields before the first `key`, and then those from each `key` to the next."""
         starts = [index for index, (name, _) in enumerate(self._fields) if name == key]
         for start, end in zip([0, *starts], [*starts, None], strict=True):
             yield Record(self._fields[start:end])
 
 
 def encode(fields: Mapping[str, object]) -> bytes:
-    """A list repeats its key. True is 1, and what is None or False is left out."""
+    """Encodes a record. A list repeats its key, True is 1, and None and False are left out."""
     return b"".join(
         f"{key}={1 if value is True else value}".replace("\0", "?").encode(errors="surrogateescape")
         + b"\0"
@@ -77,18 +77,20 @@ def encode(fields: Mapping[str, object]) -> bytes:
     )
 
 
-def send(
-    channel: socket.socket, kind: bytes, payload: Bytes | Json, descriptor: int | None = None
-) -> None:
-    body = json.dumps(payload).encode() if isinstance(payload, dict) else payload
+def send(channel: socket.socket, kind: bytes, body: Bytes, descriptor: int | None = None) -> None:
+    """Sends one message, and with it an open file if there is a `descriptor`."""
     if descriptor is None:
         channel.sendall(_HEAD.pack(kind, len(body)) + body)
     else:
         socket.send_fds(channel, [_HEAD.pack(kind, len(body)) + body], [descriptor])
 
 
+def send_failure(channel: socket.socket, error: Exception) -> None:
+    send(channel, FAILURE, cause(error).encode(errors="replace"))
+
+
 def receive(channel: socket.socket) -> tuple[bytes, bytearray]:
-    """Raises EOFError if the other side has gone."""
+    """Returns the next message's kind and body. Raises EOFError if the other side has gone."""
     kind, size = _HEAD.unpack(_receive_exactly(channel, _HEAD.size))
     return kind, _receive_exactly(channel, size)
 

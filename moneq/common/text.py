@@ -9,7 +9,7 @@ _PREFIXES = ("", "k", "M", "G", "T")
 
 
 def printable(text: str) -> str:
-    """Users' text, with what could steer a terminal or start a line turned into escapes."""
+    """Returns users' text with escapes for what could steer a terminal or start a line."""
     return "".join(
         char.encode("unicode_escape").decode()
         if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def quantity(value: float, unit: str) -> str:
-    """To four figures, such as `12.35 kJ`. NaN, which is "not measured", is a dash."""
+    """Formats a value to four figures, as in `12.35 kJ`. NaN, for "not measured", is a dash."""
     if math.isnan(value):
         return "-"
     if unit == "1":
@@ -37,11 +37,10 @@ def share(part: float, whole: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def some_of(names: Sequence[str], quote: str = '"', most: int = _NAMES_IN_A_WARNING) -> str:
-    rest = len(names) - most
-    return ", ".join(f"{quote}{name}{quote}" for name in names[:most]) + (
-        f" and {rest} more" if rest > 0 else ""
-    )
+    """Lists the first few names, and says how many more there are."""
+    listed = ", ".join(f"{quote}{name}{quote}" for name in names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed

@@ -7,13 +7,15 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 
 
-class Overdue(OSError):
+class CallTimeout(TimeoutError):
+    """A call has hung. A driver's own ETIMEDOUT, which is an answer, is a plain TimeoutError."""
+
     def __init__(self, timeout_s: float) -> None:
         super().__init__(0, f"no answer in {timeout_s:g} s")
 
 
 def within(timeout_s: float, work: Callable[[], _Result]) -> _Result:
-    """Raises Overdue, and leaves the work to its thread, if it takes longer."""
+    """Returns what `work` does, or raises CallTimeout and leaves the work to its thread."""
     results: list[_Result] = []
     errors: list[BaseException] = []
 
@@ -29,5 +31,5 @@ def within(timeout_s: float, work: Callable[[], _Result]) -> _Result:
     if errors:
         raise errors[0]
     if not results:
-        raise Overdue(timeout_s)
+        raise CallTimeout(timeout_s)
     return results[0]

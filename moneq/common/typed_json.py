@@ -21,8 +21,16 @@ def dumps(value: object) -> str:
 def loads(kind: type[T], text: str | bytes | bytearray) -> T:
     """Parses what `dumps` made of a `kind`. Raises ValueError if it is anything else."""
     try:
-        result: T = _converter(kind)(json.loads(text))  # type: ignore[arg-type]
-    except (TypeError, OverflowError, RecursionError) as error:
+        return convert(kind, json.loads(text))
+    except RecursionError as error:
+        raise ValueError(error) from None
+
+
+def convert(kind: type[T], parsed: object) -> T:
+    """Does as `loads`, for JSON that has been parsed."""
+    try:
+        result: T = _converter(kind)(parsed)  # type: ignore[arg-type]
+    except (TypeError, OverflowError) as error:
         raise ValueError(error) from None
     return result
 
@@ -39,7 +47,8 @@ def _converter(kind: Any) -> _Converter:
         return _class_converter(kind)
     item = _converter(arguments[1] if origin is dict else arguments[0])
     if origin is dict:
-        return lambda value: {key: item(own) for key, own in _expect(dict, value).items()}
+        key_type = arguments[0]  # JSON has made every key a string.
+        return lambda value: {key_type(key): item(own) for key, own in _expect(dict, value).items()}
     if origin is UnionType and arguments[1:] == (NoneType,):
         return lambda value: None if value is None else item(value)
     assert origin is list or arguments[1:] == (...,), f"{kind} has no form in JSON"
@@ -58,13 +67,13 @@ def _class_converter(kind: Any) -> _Converter:
     converters = list(map(_converter, fields))
     types = [get_args(field)[0] if get_origin(field) is Annotated else field for field in fields]
 
-    def convert(values: Any) -> Any:
+    def convert_record(values: Any) -> Any:
         # A large job has millions of flat records, so all their types are first compared at once.
         if list(map(type, _expect(list, values))) != types:
             values = [field(value) for field, value in zip(converters, values, strict=True)]
         return tuple.__new__(kind, values)
 
-    return convert
+    return convert_record
 
 
 def _expect(kind: type, value: object) -> Any:

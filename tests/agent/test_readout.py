@@ -9,6 +9,7 @@ from moneq.agent.discovery import readout, trial
 from moneq.backends.contract import Backend
 
 
+@pytest.mark.timing
 def test_a_rate_is_right_however_long_the_other_sensors_take():
     def slow_clock():
         time.sleep(0.1)

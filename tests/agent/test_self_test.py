@@ -32,6 +32,7 @@ def check(rig):
     return run
 
 
+@pytest.mark.slow
 def test_sound_hardware_passes_with_a_report_that_can_be_sent(rig, check, spool):
     rig.node.processor(name="Planted 9000")
     rig.rapl(128)
@@ -72,6 +73,7 @@ def test_a_frozen_counter_and_wrong_units_are_each_caught(rig, check):
     assert result.stderr == "moneq: the check failed. 7 of 12 power sensors passed.\n"
 
 
+@pytest.mark.slow
 def test_two_routes_that_disagree_and_a_meter_below_its_parts_are_caught(rig, check):
     rig.rapl(128)
     rig.chip("amd_hsmp_hwmon", power1_input=13 * W)
@@ -81,12 +83,14 @@ def test_two_routes_that_disagree_and_a_meter_below_its_parts_are_caught(rig, ch
     assert "J of its parts" in text
 
 
+@pytest.mark.slow
 def test_with_no_power_sensor_it_says_so_and_fails_only_in_strict_mode(check, monkeypatch):
     assert "There is no power sensor to test." in check(status=0).stdout
     monkeypatch.setenv("MONEQ_STRICT", "1")
     assert "no power sensor" in check(status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_back_end_that_is_named_and_gives_nothing_fails(monkeypatch):
     monkeypatch.setenv("MONEQ_BACKENDS", "cray_pm,proc")
     assert "names cray_pm, which gave no sensor" in command("sensors", "--check", status=1).stderr

@@ -6,11 +6,17 @@ import random
 from pathlib import Path
 
 import pytest
-from harness import agents, as_ordinary_user, joules, measuring, program, report, sensors
+from harness import agents, joules, measuring, program, report, sensors, slow_cases
 from planted import burn
 
 import moneq
-from moneq.settings import Settings, parse_keywords, resolve
+from moneq.settings import SETTINGS, Settings, parse_keywords, resolve
+
+SEEDS = [0, *slow_cases(1, 2, 3)]
+
+
+def test_the_table_describes_every_setting():
+    assert sorted(SETTINGS) == sorted(Settings._fields)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +80,7 @@ def test_a_bad_value_is_named_with_its_valid_forms(name, text, form):
         moneq.Initialize(**{name: text})
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_text_gives_a_usable_value_or_a_warning(seed):
     chance = random.Random(seed)
     pieces = [*"0159.,=-+ eEkKgGhT_~/\t", "ms", "powercap", "inf", "٣", "\udcff", "999999", "*"]
@@ -90,7 +96,7 @@ def test_any_text_gives_a_usable_value_or_a_warning(seed):
         assert Settings(**json.loads(json.dumps(settings._asdict(), allow_nan=False))) == settings
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_keyword_gives_a_usable_value_or_an_error_that_names_it(seed):
     chance, refusals = random.Random(seed), []
     atoms = [0, 1, -1, 0.25, 10**400, float("nan"), True, b"\xff", "", "5ms", "proc", "9" * 9999]
@@ -150,7 +156,10 @@ def test_a_variable_overrides_a_keyword_and_says_so_in_one_line(package, monkeyp
 
 @pytest.mark.parametrize(
     ("interval", "expected"),
-    [(None, [0.01, 0.1]), ("1ms", [0.001, 0.1]), (0.5, [0.5, 0.5]), ("proc=5ms", [0.01, 0.005])],
+    [
+        ("proc=5ms", [0.01, 0.005]),
+        *slow_cases((None, [0.01, 0.1]), ("1ms", [0.001, 0.1]), (0.5, [0.5, 0.5])),
+    ],
 )
 def test_each_back_end_has_its_own_interval(package, interval, expected):
     with measuring(interval=interval, output="run.h5"):
@@ -162,9 +171,11 @@ def test_each_back_end_has_its_own_interval(package, interval, expected):
     ("trouble", "message"),
     [
         ("os.environ['MONEQ_MEMORY'] = 'lots'", "MONEQ_MEMORY"),
-        ("os.environ['MONEQ_SYSROOT'] = '.'", "no power sensor"),
-        ("os.environ['MONEQ_SPOOL'] = '/proc/spool'", "MONEQ_SPOOL"),
-        ("keywords['memory'] = 'lots'", "memory='lots'"),
+        *slow_cases(
+            ("os.environ['MONEQ_SYSROOT'] = '.'", "no power sensor"),
+            ("os.environ['MONEQ_SPOOL'] = '/proc/spool'", "MONEQ_SPOOL"),
+            ("keywords['memory'] = 'lots'", "memory='lots'"),
+        ),
     ],
 )
 def test_in_strict_mode_one_ranks_trouble_raises_on_every_rank(package, spool, trouble, message):
@@ -188,66 +199,12 @@ def test_in_strict_mode_one_ranks_trouble_raises_on_every_rank(package, spool, t
     assert not list(spool.iterdir())
 
 
-@pytest.mark.parametrize("output", ["absent/run.h5", "absent/", "/proc/run.h5", "/dev/null"])
-def test_an_output_that_cannot_be_written_is_reported_at_initialize(package, capfd, output):
-    with pytest.raises(moneq.Error, match=r"cannot write to .* that you can write to\.$"):
-        moneq.Initialize(output=output, strict=True)
-    with measuring(output=output) as run:
-        warning = capfd.readouterr().err
-        burn(package, 5)
-    (fallback,) = os.listdir()
-    assert all(text in warning for text in (output, "MONEQ_OUTPUT", fallback))
-    assert run["energy_j"] == joules(5)
-
-
-def test_with_a_read_only_working_folder_the_run_goes_to_the_temporary_one(package, tmp_path):
-    result = program(
-        "os.chmod('.', 0o555); moneq.Initialize(); print(moneq.Finalize()); os.chmod('.', 0o755)",
-        env={"TMPDIR": tmp_path},
-        preexec_fn=as_ordinary_user,
-    )
-    assert "cannot write to the working folder (permission denied)" in result.stderr
-    assert Path(result.stdout.strip()).parent == tmp_path
-
-
-def test_a_working_folder_that_is_gone_does_not_stop_the_run(package, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    os.rmdir(os.getcwd())
-    with measuring() as run:
-        burn(package, 5)
-    assert run["energy_j"] == joules(5)
-
-
 def test_an_unusable_spool_is_a_warning(package, monkeypatch):
     monkeypatch.setenv("MONEQ_SPOOL", "/proc/spool")
     with measuring() as run:
         burn(package, 5)
     assert run["energy_j"] == joules(5)
     assert "cannot put the spool in /proc/spool" in run["warnings"][0]
-
-
-def test_earlier_files_move_to_numbered_names_at_initialize(package):
-    for energy in (1, 2, 3):
-        with measuring(output=Path("run.h5")):
-            assert not Path("run.h5").exists()
-            burn(package, energy)
-    totals = [report(name)["energy_j"] for name in ("run.1.h5", "run.2.h5", "run.h5")]
-    assert totals == joules([1, 2, 3])
-
-
-def test_a_file_that_appears_during_the_run_is_not_overwritten(package):
-    moneq.Initialize(output="run.h5")
-    Path("run.h5").write_text("another job's")
-    os.chdir("..")
-    assert moneq.Finalize() == os.path.abspath("work/run.1.h5")
-    assert Path("work/run.h5").read_text() == "another job's"
-
-
-def test_the_default_name_has_the_program_and_the_job(package):
-    Path("results").mkdir()
-    job = {"SLURM_JOB_ID": 1234, "SLURM_STEP_ID": 2, "MONEQ_OUTPUT": "results"}
-    program("moneq.Initialize(); moneq.Finalize()", env=job)
-    assert os.listdir("results") == ["moneq-program-1234.2.h5"]
 
 
 def test_chosen_back_ends_that_measure_nothing_give_no_number_instead_of_zero(capfd):

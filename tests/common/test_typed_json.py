@@ -27,6 +27,11 @@ def test_a_nested_record_comes_back_with_its_types(seed):
     assert repr(typed_json.loads(NodeInfo, typed_json.dumps(node))) == repr(node)
 
 
+def test_a_mapping_comes_back_with_its_integer_keys():
+    entries = {7: NodeEntry(2, "a")}
+    assert typed_json.loads(dict[int, NodeEntry], typed_json.dumps(entries)) == entries
+
+
 @pytest.mark.parametrize(
     "text",
     ["", "{}", "[2]", '[2,"a",3]', '["2","a"]', '[2.0,"a"]', '[true,"a"]', "[" * 10**5],

@@ -1,43 +1,45 @@
-"""Further agents, for ranks that may open other GPUs than the node's lowest rank may.
+"""Cgroup helpers, for ranks that may open other GPUs than the node's lowest rank may.
 
-Such a rank starts one, which inherits its device cgroup. It does nothing but fork deputies for
-the first agent, and ends when Initialize does.
+Such a rank starts one, which inherits its device cgroup. It does nothing but fork workers for
+the node's agent, and ends when Initialize does.
 """
 
+import math
 import os
 import socket
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
-from moneq.agent.sampling import worker_main
-from moneq.agent.sampling.worker import Starter
 from moneq.backends.contract import Backend, load_backend
 from moneq.common.errors import Error
 from moneq.common.gpu_visibility import View
 
-_MOST_BLIND_AGENTS = 16
-_RANK = struct.Struct("i")
+if TYPE_CHECKING:
+    from moneq.agent.reading.worker import WorkerStarter
+
+_MAX_HELPERS_WITHOUT_FILES = 16
 _TIMEOUT_S = 3.0
 
 
-def spokesmen(views: Sequence[View], may_differ_unseen: bool) -> list[int | None]:
-    """For each rank, the rank whose agent sees what it sees. None if that is no GPU.
+def spokesmen(visibilities: Sequence[View], may_differ_unseen: bool) -> list[int | None]:
+    """Returns for each rank the rank whose agent or helper sees its GPUs, or None if it has none.
 
-    Where no device files show what a rank may open, only an agent of its own can find out.
+    Where no device files show what a rank may open, only a helper of its own can find out.
     """
-    if may_differ_unseen and all(view.devices is None for view in views):
-        block = -(-len(views) // _MOST_BLIND_AGENTS)
-        return [rank - rank % block for rank in range(len(views))]
+    if may_differ_unseen and all(visibility.devices is None for visibility in visibilities):
+        block = math.ceil(len(visibilities) / _MAX_HELPERS_WITHOUT_FILES)
+        return [rank - rank % block for rank in range(len(visibilities))]
     firsts: dict[object, int] = {}
-    keys = [None if view.devices is None else tuple(view.devices) for view in views]
+    keys = [None if v.devices is None else tuple(v.devices) for v in visibilities]
     ranks = [firsts.setdefault(key, rank) for rank, key in enumerate(keys)]
     return [rank if key or not rank else None for rank, key in zip(ranks, keys, strict=True)]
 
 
-class Meeting:
-    """Where further agents find the first. It has no file, so nothing can be left behind."""
+class HelperSocket:
+    """Where helpers connect to the agent. It has no file, so nothing can be left behind."""
 
     def __init__(self) -> None:
         self.name = f"moneq-{os.urandom(16).hex()}"
@@ -46,19 +48,18 @@ class Meeting:
         self._listener.bind(f"\0{self.name}")
         self._listener.listen(socket.SOMAXCONN)
 
-    def arrivals(self) -> dict[int, Starter]:
-        """By rank. Those that will come have come, since their ranks waited for that."""
-        starters: dict[int, Starter] = {}
+    def accept_all(self) -> dict[int, "WorkerStarter"]:
+        """Returns the helpers by rank. All that will come have, as their ranks waited for that."""
+        starters: dict[int, WorkerStarter] = {}
         self._listener.setblocking(False)
         with suppress(BlockingIOError):
             while True:
                 channel = self._listener.accept()[0]
                 self._channels.append(channel)
-                with suppress(OSError, struct.error):
+                with suppress(OSError, ValueError):
                     if _is_ours(channel):
                         channel.settimeout(_TIMEOUT_S)
-                        (rank,) = _RANK.unpack(channel.recv(_RANK.size))
-                        starters[rank] = partial(_ask_for_deputy, channel)
+                        starters[int(channel.recv(64))] = partial(_ask_for_worker, channel)
         return starters
 
     def close(self) -> None:
@@ -67,15 +68,19 @@ class Meeting:
 
 
 def join(name: str, rank: int) -> socket.socket:
+    """Connects this helper to the node's agent, and tells it which rank it is for."""
     channel = _socket()
     channel.connect(f"\0{name}")
     if not _is_ours(channel):
         raise Error("the node's first agent belongs to another user")
-    channel.send(_RANK.pack(rank))
+    channel.send(str(rank).encode())
     return channel
 
 
 def serve(channel: socket.socket) -> None:
+    """Forks a worker for each request, until the agent closes the channel."""
+    from moneq.agent.reading import worker_main
+
     while True:
         name, descriptors, _, _ = socket.recv_fds(channel, 64, 2)
         if not name:
@@ -85,8 +90,8 @@ def serve(channel: socket.socket) -> None:
             os.close(descriptor)
 
 
-def _ask_for_deputy(further: socket.socket, backend: Backend, channel: int, lifeline: int) -> int:
-    socket.send_fds(further, [backend.name.encode()], [channel, lifeline])
+def _ask_for_worker(helper: socket.socket, backend: Backend, channel: int, parent_pipe: int) -> int:
+    socket.send_fds(helper, [backend.name.encode()], [channel, parent_pipe])
     return 0
 
 
@@ -95,6 +100,6 @@ def _socket() -> socket.socket:
 
 
 def _is_ours(channel: socket.socket) -> bool:
-    """Anyone on the node can connect to such a socket."""
+    """Returns whether the peer is this user. Anyone on the node can connect to such a socket."""
     _, user, _ = struct.unpack("iII", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(user == os.geteuid())

@@ -6,16 +6,21 @@ from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import Allotment
 
 
-class Allotments:
+class JobGpus:
+    """The union of all ranks' assignments, by device."""
+
     def __init__(self) -> None:
         self._by_device: dict[str, Allotment] = {}
-        self._judges: dict[str, str] = {}
+        self._deciding_routes: dict[str, str] = {}
 
-    def add(self, route: str, allotments: Iterable[Mapping[str, Allotment]]) -> None:
-        """Two routes name a GPU's pieces differently, so the first that knows it decides."""
-        for own in allotments:
+    def add(self, route: str, assignments: Iterable[Mapping[str, Allotment]]) -> None:
+        """Adds some ranks' assignments.
+
+        Two routes name a GPU's pieces differently, so the first that knows the GPU decides.
+        """
+        for own in assignments:
             for device, more in own.items():
-                if self._judges.setdefault(device, route) == route:
+                if self._deciding_routes.setdefault(device, route) == route:
                     known = self._by_device.get(device, more)
                     self._by_device[device] = more._replace(
                         usable=tuple({*known.usable, *more.usable}),
@@ -24,19 +29,20 @@ class Allotments:
                     )
 
     def marked(self, sensor: Sensor) -> Sensor:
+        """Returns the sensor with `is_unassigned` set if no rank may use its device."""
         # The CPU on a module is the job's, whoever has the GPU.
         devices = (sensor.device, sensor.part_of) if sensor.kind == "gpu" else (sensor.device,)
         known = [self._by_device[device] for device in devices if device in self._by_device]
         return sensor._replace(is_unassigned=bool(known) and not known[0].usable)
 
-    def doubts(self) -> dict[str, list[str]]:
-        """What a user should know of each device, if it is counted."""
-        doubts: dict[str, list[str]] = {}
+    def device_warnings(self) -> dict[str, list[str]]:
+        """Returns what a user should know of each device, if it is counted."""
+        warnings: dict[str, list[str]] = {}
         for device, own in self._by_device.items():
-            doubts[device] = [own.doubt] * bool(own.doubt)
+            warnings[device] = [own.doubt] if own.doubt else []
             if own.is_shared:
-                doubts[device].append(
+                warnings[device].append(
                     f"{device} is shared: the job may use only some of its {own.noun}, and "
                     "its sensors cover all of it. Others' work there is in the total."
                 )
-        return doubts
+        return warnings

@@ -5,40 +5,33 @@ from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.accounting.totals import NodeTotal
-from moneq.agent.discovery import sensor_json
-from moneq.agent.discovery.trial import Finding, Obstacle, Source
-from moneq.common.protocol import Json
+from moneq.agent.discovery.trial import BackendResult, Source, UnavailableReason
+from moneq.agent.sampling.readers import without_probe
 
 # For GPUs that are there, and of which nothing more is known.
 _UNSEEN_GPUS = Sensor("GPUs", "gpu", "J")
 
 
 class Caveats(NamedTuple):
-    """What a bundle needs of the survey."""
+    """What a bundle needs of the inventory."""
 
     remedy: str
     unread: list[Sensor]
-    doubts: dict[str, list[str]]
-
-    def to_json(self) -> Json:
-        return self._asdict() | {"unread": list(map(sensor_json.to_json, self.unread))}
-
-    @classmethod
-    def from_json(cls, fields: Json) -> "Caveats":
-        unread = list(map(sensor_json.from_json, fields["unread"]))
-        return cls(fields["remedy"], unread, fields["doubts"])
+    device_warnings: dict[str, list[str]]
 
 
 class Survey(NamedTuple):
+    """The sensors that a node will sample, and the reasons why it has no more."""
+
     sources: list[Source]
-    obstacles: list[Obstacle]  # All of them, for `moneq sensors`.
-    losses: list[Obstacle]  # Those that cost this run something it should have had.
+    obstacles: list[UnavailableReason]  # All of them, for `moneq sensors`.
+    losses: list[UnavailableReason]  # Those that cost this run something it should have had.
     unread: list[Sensor]  # Sensors that the total might need.
-    doubts: dict[str, list[str]]  # By device. They matter if it is counted.
+    device_warnings: dict[str, list[str]]  # By device. They matter if it is counted.
 
     @property
     def in_total(self) -> list[Source]:
-        """As far as is known before the run."""
+        """The sensors that are counted, as far as is known before the run."""
         return [source for source in self.sources if source.counted]
 
     @property
@@ -46,59 +39,61 @@ class Survey(NamedTuple):
         return any(source.backend.is_estimate for source in self.in_total)
 
     def remedy(self) -> str:
-        """How to get a measurement, for a node that has none."""
-        for obstacle in self.obstacles:
-            if obstacle.sensor and obstacle.sensor.is_countable and obstacle.backend != "estimate":
-                return str(obstacle)
+        """Returns how to get a measurement, for a node that has none."""
+        for reason in self.obstacles:
+            if reason.sensor and reason.sensor.is_countable and not reason.sensor.is_estimate:
+                return str(reason)
         return "Run `moneq sensors` to see how to get a measurement."
 
     def caveats(self) -> Caveats:
-        return Caveats(self.remedy(), self.unread, self.doubts)
+        return Caveats(self.remedy(), list(map(without_probe, self.unread)), self.device_warnings)
 
 
-def first_total(findings: list[Finding]) -> NodeTotal:
-    return NodeTotal([SensorStats(s.sensor, s.first_value) for f in findings for s in f.sources])
+def first_total(results: list[BackendResult]) -> NodeTotal:
+    """Returns the total as the trial reads show it."""
+    return NodeTotal([SensorStats(s.sensor, s.first_value) for r in results for s in r.sources])
 
 
-def summed_up(
-    findings: list[Finding],
-    obstacles: list[Obstacle],
-    load_failures: list[Obstacle],
-    doubts: dict[str, list[str]],
+def make_inventory(
+    results: list[BackendResult],
+    unavailable: list[UnavailableReason],
+    load_failures: list[UnavailableReason],
+    device_warnings: dict[str, list[str]],
     *,
     chosen: Container[str],
-    lacks_agents: bool,
+    lacks_helpers: bool,
 ) -> Survey:
-    """`chosen` are the back ends that the user named, and so expects to work."""
-    total = first_total(findings)
-    sources = [source for finding in findings for source in finding.sources]
+    """Returns the inventory. The user named the back ends in `chosen`, so they should work."""
+    total = first_total(results)
+    sources = [source for result in results for source in result.sources]
     has_gpus = any(s.sensor.kind == "gpu" and s.sensor.is_countable for s in sources)
     losses = load_failures.copy()
-    unread = [_UNSEEN_GPUS] * lacks_agents
-    for finding in findings:
-        is_wanted = finding.backend.name in chosen and not finding.sources
-        for obstacle in finding.obstacles:
-            sensor = obstacle.sensor
-            if not obstacle.is_fault:
+    unread = [_UNSEEN_GPUS] if lacks_helpers else []
+    for result in results:
+        is_wanted = result.backend.name in chosen and not result.sources
+        for reason in result.unavailable:
+            sensor = reason.sensor
+            if not reason.is_fault:
                 is_loss = False
             elif not sensor:
                 is_loss = True
                 # If it gave nothing at all, another back end may have its GPUs.
-                if finding.backend.is_gpu_vendor and (finding.sources or not has_gpus):
+                if result.backend.is_gpu_vendor and (result.sources or not has_gpus):
                     unread.append(_UNSEEN_GPUS)
-            elif finding.backend.is_estimate:  # It is no hardware that a total could lack.
+            elif result.backend.is_estimate:  # It is no hardware that a total could lack.
                 is_loss = sensor.is_countable
             elif sensor.is_countable and not sensor.is_unassigned:
-                is_news = all(sensor.device != other.device for other in unread)
-                is_loss = is_news and total.is_measured and total.lacks(sensor)
+                is_new_device = all(sensor.device != other.device for other in unread)
+                is_loss = is_new_device and total.is_measured and total.lacks(sensor)
                 unread.append(sensor)
             else:
-                is_loss = finding.backend.is_asked_for
-            losses += [obstacle] * (is_wanted or is_loss)
+                is_loss = result.backend.is_asked_for
+            if is_wanted or is_loss:
+                losses.append(reason)
     return Survey(
         [source._replace(counted=i in total.counted) for i, source in enumerate(sources)],
-        load_failures + obstacles,
+        load_failures + unavailable,
         list(dict.fromkeys(losses)),
         unread,
-        doubts,
+        device_warnings,
     )

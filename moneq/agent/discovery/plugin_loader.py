@@ -14,7 +14,7 @@ _TRAITS = ("refresh_s", "passing_errors", "access_remedy")
 
 
 def load(name: str, target: str) -> Backend:
-    """`target` is the `module:object` of a public Backend, or of its class."""
+    """Loads a plug-in. `target` is the `module:object` of a public Backend, or of its class."""
     module, _, attribute = target.partition(":")
     found: object = import_installed(module)
     found = reduce(getattr, (attribute or "BACKEND").split("."), found)
@@ -43,4 +43,4 @@ def _declared(sensor: object) -> Sensor:
         probe = probes.TextNumber(os.fsdecode(probe.path))
     elif not callable(probe):
         raise ValueError(f"sensor {sensor.name!r}: its probe must be a TextNumber or a function")
-    return Sensor(**vars(sensor) | {"probe": probe})
+    return Sensor(**vars(sensor))._replace(probe=probe, resolution=sensor.resolution or 0.0)

@@ -8,21 +8,24 @@ from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery.trial import READ_TIMEOUT_S, Source
+from moneq.agent.reading.worker import READ
 from moneq.agent.sampling import readers
+from moneq.common.errors import Error
 from moneq.common.timeout import within
 
-_RATE_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 1.0
+_RATE_WINDOW_S, _MAX_WINDOW_S = 0.1, 1.0
 _TIMED_READS, _TIMING_BUDGET_S = 9, 0.005
 
 
 class Reading(NamedTuple):
-    """Either is NaN if it is not to be had."""
+    """A sensor's value, and the time that a read takes. Either is NaN if it is not to be had."""
 
     value: float
     cost_s: float
 
 
 def readings(sources: Sequence[Source]) -> list[Reading]:
+    """Reads each sensor. It waits for those whose value is a rate or a mean over time."""
     # Each has its own times, since the reads of the others lie between.
     starts = {
         position: (timed_read(source).value, time.monotonic())
@@ -41,9 +44,10 @@ def readings(sources: Sequence[Source]) -> list[Reading]:
 
 
 def timed_read(source: Source) -> Reading:
-    """The cost is a median. A read that serves several sensors is charged to each of them whole."""
-    if source.deputy:
-        return Reading(*source.deputy.timed_read(source.sensor))
+    """Returns a sensor's value and the median cost of a read.
+
+    A read that serves several sensors counts in full for each of them.
+    """
 
     def read_often() -> Reading:
         times_s: list[float] = []
@@ -55,19 +59,21 @@ def timed_read(source: Source) -> Reading:
         median_s = sorted(times_s)[len(times_s) // 2]
         return Reading(raw * source.sensor.scale if is_valid else math.nan, median_s)
 
-    with suppress(OSError):
+    with suppress(OSError, Error):
+        if source.worker:
+            return source.worker.ask(READ, source.sensor.name, Reading)
         return within(READ_TIMEOUT_S, read_often)
     return Reading(math.nan, math.nan)
 
 
 def _is_rate(sensor: Sensor) -> bool:
-    """A counter that is not in joules means something only as a rate."""
+    """Returns whether it is a counter not in joules, which means something only as a rate."""
     return sensor.is_counter and sensor.unit != "J"
 
 
 def _window_s(sensor: Sensor) -> float:
-    """How long after its first read it has a value to show."""
+    """Returns how long after its first read a sensor has a value to show."""
     if sensor.is_activity:
-        return max(min(sensor.refresh_s, _LONGEST_WINDOW_S), _RATE_WINDOW_S)
+        return max(min(sensor.refresh_s, _MAX_WINDOW_S), _RATE_WINDOW_S)
     may_be_derived = sensor.unit == "W" and not sensor.is_draw  # From an energy counter's steps.
     return _RATE_WINDOW_S if _is_rate(sensor) or may_be_derived else 0.0

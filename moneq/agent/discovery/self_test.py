@@ -13,7 +13,7 @@ from moneq.accounting.health import Fault
 from moneq.accounting.sensor import SensorStats
 from moneq.accounting.totals import NodeTotal
 from moneq.agent.discovery.trial import Source
-from moneq.agent.sampling import recorder
+from moneq.agent.sampling.recorder import make_recorder
 from moneq.common.files import remove_folder
 from moneq.settings import Settings
 
@@ -27,7 +27,7 @@ _PLAUSIBLE_W = {
     "gpu": (0.0, 3_000.0),
     "other": (0.0, 10_000.0),
 }
-_MOST_RATIO_BETWEEN_ROUTES = 2.0
+_MAX_RATIO_BETWEEN_ROUTES = 2.0
 
 
 class Verdict(NamedTuple):
@@ -38,8 +38,8 @@ class Verdict(NamedTuple):
 
 
 def examine(sources: list[Source], settings: Settings) -> list[Verdict]:
-    """One verdict for each power or energy sensor."""
-    spool = recorder.prepare(
+    """Runs the self-test, and returns a verdict for each power or energy sensor."""
+    spool = make_recorder(
         sources, settings._replace(interval=None), 1, f"moneq-check-{os.urandom(6).hex()}", []
     )
     try:
@@ -94,12 +94,9 @@ def _failures(position: int, total: NodeTotal, load_w: float) -> Iterator[str]:
         if counter is stats:
             yield _disagreement(counter, power)
     for other in health.on_same_device(stats, total.stats[position:]):
-        is_stranger = other.sensor.backend != sensor.backend and not health.fault(
-            other, total.stats
-        )
-        if is_stranger and max(stats.mean, other.mean) > _MOST_RATIO_BETWEEN_ROUTES * min(
-            stats.mean, other.mean
-        ):
+        if other.sensor.backend == sensor.backend or health.fault(other, total.stats):
+            continue
+        if max(stats.mean, other.mean) > _MAX_RATIO_BETWEEN_ROUTES * min(stats.mean, other.mean):
             yield _disagreement(stats, other)
     if total.wholes[:1] == [position] and (excess := checks.excess_of_parts(total)):
         yield f"It {excess}"

@@ -4,7 +4,7 @@ import errno
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,34 +15,38 @@ from moneq.backends import contract, probes
 from moneq.backends.contract import Allotment, Backend, Unavailable
 from moneq.backends.machine import Machine, NeedsOwnProcess
 from moneq.common.errors import cause
-from moneq.common.timeout import Overdue, within
+from moneq.common.timeout import CallTimeout, within
 
-if TYPE_CHECKING:
-    from moneq.agent.sampling.worker import Deputy
+if TYPE_CHECKING:  # A node with no vendor's library need not load it.
+    from moneq.agent.reading.worker import BackendWorker
 
-Allotted = dict[str, Allotment]  # By device.
+GpuAssignments = dict[str, Allotment]  # By device.
 
 # A Xeon Phi's driver waits 1 s for the card.
 READ_TIMEOUT_S = 1.5
-_HURRIED_READ_TIMEOUT_S = 0.2
-_TRIES = 3
-_MOST_HANGS_PER_GPU = 2
+_SHORT_READ_TIMEOUT_S = 0.2
+_MAX_TRIES = 3
+_MAX_HANGS_PER_GPU = 2
 _QUICK_FAILURE_S = 0.05
-_MOST_SENSORS = 2048
+_MAX_SENSORS = 2048
 _NO_NUMBER = (errno.EBADMSG, errno.ENODATA)
 FAULT_REMEDY = "Report this to the back end's author, or leave it out of MONEQ_BACKENDS."
 
 
 class Source(NamedTuple):
+    """A sensor that is open, and will be sampled."""
+
     backend: Backend
     sensor: Sensor
     reader: _sampler.Reader
     first_value: float  # NaN if it gave none.
     counted: bool = False
-    deputy: "Deputy | None" = None  # The process that has the real reader, if it is not this one.
+    worker: "BackendWorker | None" = None  # It has the real reader, if this process has not.
 
 
-class Obstacle(NamedTuple):
+class UnavailableReason(NamedTuple):
+    """Why a back end, or one of its sensors, cannot be read."""
+
     backend: str
     reason: str
     remedy: str
@@ -53,12 +57,18 @@ class Obstacle(NamedTuple):
     def __str__(self) -> str:
         return f"{self.backend}: {self.reason}. {self.remedy}"
 
+    def with_sensor(self, change: Callable[[Sensor], Sensor]) -> "UnavailableReason":
+        """Returns it with `change` applied to its sensor, if it has one."""
+        return self._replace(sensor=change(self.sensor)) if self.sensor else self
 
-class Finding(NamedTuple):
+
+class BackendResult(NamedTuple):
+    """What the trial of one back end gave."""
+
     backend: Backend
     sources: list[Source]
-    obstacles: list[Obstacle]
-    allotments: Sequence[Allotted] = ()  # One for each set of variables that ranks have.
+    unavailable: list[UnavailableReason]
+    assignments: Sequence[GpuAssignments] = ()  # One for each set of variables that ranks have.
 
     @property
     def measures(self) -> bool:
@@ -66,74 +76,82 @@ class Finding(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.measures and not any(o.sensor and o.sensor.is_countable for o in self.obstacles)
+        lacks_one = any(r.sensor and r.sensor.is_countable for r in self.unavailable)
+        return self.measures and not lacks_one
 
 
-def explore(
+def try_backend(
     backend: Backend,
     machine: Machine,
     environments: Sequence[Mapping[str, str]],
     job_pids: Sequence[int],
     timeout_s: float,
-) -> Finding:
-    """Raises nothing but NeedsOwnProcess, since a broken back end is to cost only itself."""
+) -> BackendResult:
+    """Tries a back end in this process.
+
+    It raises only if the back end needs a worker, since a broken one is to cost only itself.
+    """
     try:
-        sensors, allotments = within(timeout_s, partial(declared, backend, machine, environments))
-        return tried(backend, sensors, job_pids)._replace(allotments=allotments)
+        sensors, assignments = within(timeout_s, partial(declared, backend, machine, environments))
+        return tried(backend, sensors, job_pids)._replace(assignments=assignments)
     except NeedsOwnProcess:
         raise
     except (Exception, SystemExit) as error:
         return failed(backend, error)
 
 
-def failed(backend: Backend, error: BaseException) -> Finding:
+def failed(backend: Backend, error: BaseException) -> BackendResult:
+    """Returns the result of a back end that has raised `error`."""
     if isinstance(error, Unavailable):
         reason, remedy, is_fault = str(error.reason), str(error.remedy), error.is_fault
     else:
         reason, is_fault = f"it failed ({cause(error)})", True
-        remedy = contract.DRIVER_REMEDY if isinstance(error, Overdue) else FAULT_REMEDY
-    return Finding(backend, [], [Obstacle(backend.name, reason, remedy, is_fault=is_fault)])
+        remedy = contract.DRIVER_REMEDY if isinstance(error, CallTimeout) else FAULT_REMEDY
+    unavailable = UnavailableReason(backend.name, reason, remedy, is_fault=is_fault)
+    return BackendResult(backend, [], [unavailable])
 
 
 def declared(
     backend: Backend, machine: Machine, environments: Sequence[Mapping[str, str]]
-) -> tuple[list[Sensor], list[Allotted]]:
+) -> tuple[list[Sensor], list[GpuAssignments]]:
+    """Returns a back end's sensors, and its assignments of GPUs under each set of variables."""
     sensors = []
     for sensor in backend.discover(machine):
         sensors.append(contract.completed(sensor, backend))
-        if len(sensors) > _MOST_SENSORS:
-            raise ValueError(f"a back end can have {_MOST_SENSORS} sensors")
+        if len(sensors) > _MAX_SENSORS:
+            raise ValueError(f"a back end can have {_MAX_SENSORS} sensors")
     if not sensors:
         raise Unavailable("it has no sensors here", contract.DRIVER_REMEDY)
     return sensors, [backend.allot(machine, variables) for variables in environments]
 
 
-def tried(backend: Backend, sensors: list[Sensor], job_pids: Sequence[int]) -> Finding:
+def tried(backend: Backend, sensors: list[Sensor], job_pids: Sequence[int]) -> BackendResult:
+    """Opens the sensors, and reads each once."""
     return _Trial(backend, job_pids).run(sensors)
 
 
 class _Trial:
     def __init__(self, backend: Backend, job_pids: Sequence[int]) -> None:
         self._backend = backend
-        self._opener = readers.Opener(job_pids)
+        self._opener = readers.SensorOpener(job_pids)
         self._timeout_s = READ_TIMEOUT_S
         self._sources: dict[str, Source] = {}
-        self._obstacles: dict[str, Obstacle] = {}
-        self._absent: dict[str, Obstacle] = {}
+        self._unavailable: dict[str, UnavailableReason] = {}
+        self._absent: dict[str, UnavailableReason] = {}
         self._hangs = Counter[str]()
 
-    def run(self, sensors: list[Sensor]) -> Finding:
+    def run(self, sensors: list[Sensor]) -> BackendResult:
         # All are opened first, since a read that serves several must know of them all.
         opened = []
         for sensor in sensors:
             try:
                 opened.append(self._opener.open(sensor))
             except OSError as error:
-                self._note(sensor, error)
+                self._note_failure(sensor, error)
         for sensor, reader in opened:
             earlier = self._sources.get(sensor.name)
             is_hung = (
-                self._backend.is_gpu_vendor and self._hangs[sensor.device] >= _MOST_HANGS_PER_GPU
+                self._backend.is_gpu_vendor and self._hangs[sensor.device] >= _MAX_HANGS_PER_GPU
             )
             if not is_hung and (not earlier or math.isnan(earlier.first_value)):
                 self._try(sensor, reader)
@@ -143,12 +161,12 @@ class _Trial:
         # A sensor that a device lacks is worth a word only if nothing else measures that device.
         measured = {source.sensor.device for source in sources if source.sensor.is_countable}
         lacking = {
-            name: obstacle
-            for name, obstacle in self._absent.items()
-            if obstacle.sensor and obstacle.sensor.is_countable
-            if obstacle.sensor.device not in measured and obstacle.sensor.part_of not in measured
+            name: reason
+            for name, reason in self._absent.items()
+            if reason.sensor and reason.sensor.is_countable
+            if reason.sensor.device not in measured and reason.sensor.part_of not in measured
         }
-        return Finding(self._backend, sources, list((lacking | self._obstacles).values()))
+        return BackendResult(self._backend, sources, list((lacking | self._unavailable).values()))
 
     def _try(self, sensor: Sensor, reader: _sampler.Reader) -> None:
         source = Source(self._backend, sensor, reader, math.nan)
@@ -159,26 +177,27 @@ class _Trial:
                 self._sources[sensor.name] = source
                 return
             may_pass = sensor.is_energy and error.errno in self._backend.passing_errors
-            self._note(sensor, error, may_pass)
+            self._note_failure(sensor, error, may_pass)
             if may_pass:
                 self._sources.setdefault(sensor.name, source)
             return
         if readers.channel(sensor, reader).accepts(raw):
             self._sources[sensor.name] = source._replace(first_value=raw * sensor.scale)
-            self._obstacles.pop(sensor.name, None)
+            self._unavailable.pop(sensor.name, None)
         else:
             self._sources.setdefault(sensor.name, source)
-            self._note(sensor, OSError(0, f"it reads {raw}, which means no value"), may_pass=True)
+            no_value = OSError(0, f"it reads {raw}, which means no value")
+            self._note_failure(sensor, no_value, may_pass=True)
 
     def _first_read(self, sensor: Sensor, reader: _sampler.Reader) -> int:
-        """One failed read must not cost the total a sensor for the whole run."""
-        tries_left = _TRIES if sensor.is_countable else 1
+        """Reads with retries, since one failure must not cost the total a sensor for the run."""
+        tries_left = _MAX_TRIES if sensor.is_countable else 1
         while True:
             begun, tries_left = time.monotonic(), tries_left - 1
             try:
                 return within(self._timeout_s, reader.peek)
-            except Overdue:
-                self._timeout_s = _HURRIED_READ_TIMEOUT_S  # Its neighbours may all hang too.
+            except CallTimeout:
+                self._timeout_s = _SHORT_READ_TIMEOUT_S  # Its neighbours may all hang too.
                 self._hangs[sensor.device] += 1
                 raise
             except OSError as error:
@@ -188,7 +207,7 @@ class _Trial:
             reader.release()
             time.sleep(0.001)
 
-    def _note(self, sensor: Sensor, error: OSError, may_pass: bool = False) -> None:
+    def _note_failure(self, sensor: Sensor, error: OSError, may_pass: bool = False) -> None:
         why = cause(error)
         if error.errno in _NO_NUMBER:
             why = "it holds no number"
@@ -201,9 +220,9 @@ class _Trial:
             remedy = FAULT_REMEDY
         reason = f"cannot read {sensor.name} from {probes.origin(sensor.probe)} ({why})"
         is_absent = not may_pass and error.errno in self._backend.absent_errors
-        (self._absent if is_absent else self._obstacles).setdefault(
+        (self._absent if is_absent else self._unavailable).setdefault(
             sensor.name,
-            Obstacle(
+            UnavailableReason(
                 self._backend.name, reason, remedy, sensor, not may_pass, self._backend.fallback
             ),
         )

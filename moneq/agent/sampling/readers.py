@@ -18,10 +18,10 @@ _REAL_STEP = 1e-6
 # Drivers give huge or negative numbers to say that they have no value.
 _RANGES = {"W": (0.0, 10 * _sampler.MAX_PLAUSIBLE_WATTS), "degC": (-273.0, 1000.0)}
 _ACTIVITY_RANGE = (0.0, 1.5)  # Real ones can exceed 1 by a little.
-_MOST_FREQUENCY_FILES = 16  # On some kernels, a read interrupts that CPU.
+_MAX_FREQUENCY_FILES = 16  # On some kernels, a read interrupts that CPU.
 
 
-class Opener:
+class SensorOpener:
     """Opens one back end's sensors. Those of a group share the reads that serve several."""
 
     def __init__(self, job_pids: Sequence[int]) -> None:
@@ -64,7 +64,9 @@ class Opener:
             case probes.JobMemory():
                 return _sampler.JobMemoryReader(self._job_pids)
             case probes.JobEvent():
-                return _sampler.JobEventReader(self._job_pids, *probe[:3])
+                return _sampler.JobEventReader(
+                    self._job_pids, probe.pmu, probe.config, probe.in_kernel
+                )
             case probes.JobFrequency():
                 return _frequency(probe, processes.cpus_of(self._job_pids))
             case probes.Modelled():
@@ -134,7 +136,7 @@ def _frequency(probe: probes.JobFrequency, cpus: set[int]) -> _sampler.MeanReade
     files = [file for file in map(probe.file, sorted(cpus)) if os.path.exists(file)]
     if not files:
         raise OSError(errno.ENOENT, "the job's CPUs have no cpufreq")
-    stride = math.ceil(len(files) / _MOST_FREQUENCY_FILES)
+    stride = math.ceil(len(files) / _MAX_FREQUENCY_FILES)
     return _sampler.MeanReader([_sampler.TextReader(file, [0]) for file in files[::stride]])
 
 
@@ -144,7 +146,18 @@ def _is_real(probe: object) -> bool:
     return probe.code in "fd" if isinstance(probe, probes.Field) else callable(probe)
 
 
+def probe_name(sensor: Sensor) -> str:
+    """Returns the name of the probe's class, which is all that `without_probe` keeps of it."""
+    return sensor.probe if isinstance(sensor.probe, str) else type(sensor.probe).__name__
+
+
+def without_probe(sensor: Sensor) -> Sensor:
+    """Returns a sensor that JSON can hold, for a process that only uses what was read."""
+    return sensor._replace(probe=probe_name(sensor))
+
+
 def channel(sensor: Sensor, reader: _sampler.Reader, counted: bool = False) -> _sampler.Channel:
+    """Returns what tells the sampler how to check, scale and add up a reader's raw numbers."""
     lowest, highest = _RANGES.get(sensor.unit, (-math.inf, math.inf))
     if sensor.is_activity:
         lowest, highest = _ACTIVITY_RANGE

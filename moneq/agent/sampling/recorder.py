@@ -4,40 +4,53 @@ import errno
 import os
 import stat
 import time
+from typing import TYPE_CHECKING
 
 from moneq import _sampler
 from moneq.accounting.totals import NodeTotal
 from moneq.agent.discovery.trial import Source
+from moneq.agent.reading.streams import EDGE_TIMEOUT_S, LocalStreams
 from moneq.agent.sampling import spool
-from moneq.agent.sampling.schedule import Plan, plans
+from moneq.agent.sampling.schedule import StreamPlan, plans
 from moneq.agent.sampling.spool import Sizes, Spool
-from moneq.agent.sampling.streams import EDGE_TIMEOUT_S, Streams
-from moneq.agent.sampling.worker import Deputy
 from moneq.common import private_files
 from moneq.common.diagnostics import Diagnostic, setup_problem
 from moneq.common.errors import Error, cause
 from moneq.common.files import remove_folder
 from moneq.settings import Settings
 
+if TYPE_CHECKING:
+    from moneq.agent.reading.worker import BackendWorker
 
-class Recording(Spool):
-    def __init__(self, folder: str, plans: list[Plan], sizes: Sizes) -> None:
+
+class Recorder(Spool):
+    """A spool that this process and its workers sample into."""
+
+    def __init__(self, folder: str, plans: list[StreamPlan], sizes: Sizes) -> None:
         super().__init__(folder, plans, sizes)
         spool.lock(folder, is_new=True)  # For as long as this process lives.
         self._stopped_ns = 0
-        numbers: dict[Deputy | None, list[int]] = {None: []}
+        numbers: dict[BackendWorker | None, list[int]] = {None: []}
         for number, plan in enumerate(plans):
-            numbers.setdefault(plan.sources[0].deputy, []).append(number)
-        self._deputies = [deputy for deputy in numbers if deputy]
-        self._samplers: dict[Streams | Deputy, list[_sampler.Stream]] = {}
-        for deputy, own in numbers.items():
+            numbers.setdefault(plan.sources[0].worker, []).append(number)
+        self._workers = [worker for worker in numbers if worker]
+        self._samplers: dict[LocalStreams | BackendWorker, list[_sampler.Stream]] = {}
+        for worker, own in numbers.items():
             streams = [self.streams[number] for number in own]
-            self._samplers[deputy or Streams(streams)] = streams
-            if deputy:
-                clocks = self.clocks_path, sizes.ranks + sizes.spares, sizes.tag_limit
-                deputy.attach(clocks, [(self._shapes[n], plans[n].sources) for n in own])
+            self._samplers[worker or LocalStreams(streams)] = streams
+            if worker:
+                self._attach(worker, own)
+
+    def _attach(self, worker: "BackendWorker", numbers: list[int]) -> None:
+        from moneq.agent.reading.worker import AttachRequest
+
+        sizes, configs = self.sizes, [self._stream_configs[number] for number in numbers]
+        names = [[s.sensor.name for s in self.plans[number].sources] for number in numbers]
+        slots = sizes.ranks + sizes.spares
+        worker.attach(AttachRequest(self.clocks_path, slots, sizes.tag_limit, configs, names))
 
     def start(self) -> None:
+        """Starts every stream, and waits for the first samples."""
         self.start_ns = time.monotonic_ns()
         for sampler in self._samplers:
             sampler.start(self.start_ns)
@@ -45,6 +58,7 @@ class Recording(Spool):
             self._late.update(streams[position] for position in sampler.await_start())
 
     def stop(self) -> None:
+        """Takes the last samples, unless that has been done."""
         if self.end_ns:
             return
         for stream in self.streams:  # First, so that no sample is dated after the end.
@@ -54,50 +68,50 @@ class Recording(Spool):
             sampler.stop(end_ns)
         for sampler, streams in self._samplers.items():
             self._late.update(streams[position] for position in sampler.await_stop())
-        self._note_fates()
+        self._note_exit_reasons()
         self.agent_cpu_s = sum(sampler.cpu_s for sampler in self._samplers)
         self.end_ns = end_ns  # Last, since a checkpoint takes it to mean that all is there.
 
     def reach_ns(self, total: NodeTotal) -> int:
-        """A checkpoint that is taken during the stop must not seem to outlast the run."""
+        """Returns at most the stop's time, which a checkpoint during the stop must not outlast."""
         reach_ns = super().reach_ns(total)
         return min(reach_ns, self._stopped_ns or reach_ns)
 
     def recount(self) -> None:
         """Has the live total leave out a sensor that has proved faulty."""
         counted = self.total().counted
-        for position, (_, stream, column) in enumerate(self.columns):
-            stream.set_counted(column, position in counted)
+        for position, column in enumerate(self.columns):
+            column.stream.set_counted(column.number, position in counted)
 
-    def silence_the_dead(self) -> None:
-        """The power that a dead deputy read last must not stay in the live total."""
-        for deputy in self._deputies:
-            if deputy.has_died():
-                for stream in self._samplers[deputy]:
+    def silence_dead_workers(self) -> None:
+        """Takes the power that a dead worker read last out of the live total."""
+        for worker in self._workers:
+            if worker.has_died():
+                for stream in self._samplers[worker]:
                     self._late.add(stream)
                     stream.silence()
-        self._note_fates()
+        self._note_exit_reasons()
 
-    def _note_fates(self) -> None:
-        self.fates = {deputy.backend.name: deputy.fate for deputy in self._deputies if deputy.fate}
+    def _note_exit_reasons(self) -> None:
+        self.exit_reasons = {w.backend.name: w.exit_reason for w in self._workers if w.exit_reason}
 
     def _now_ns(self) -> int:
         return time.monotonic_ns()
 
-    def _is_stuck(self, plan: Plan, stream: _sampler.Stream, now_ns: int) -> bool:
-        if plan.sources[0].deputy:
+    def _is_stuck(self, plan: StreamPlan, stream: _sampler.Stream, now_ns: int) -> bool:
+        if plan.sources[0].worker:
             return super()._is_stuck(plan, stream, now_ns)
         return stream.reading_times()[0] > EDGE_TIMEOUT_S
 
 
-def prepare(
+def make_recorder(
     sources: list[Source],
     settings: Settings,
     ranks: int,
     name: str,
     problems: list[Diagnostic],
     spares: int = 0,
-) -> Recording:
+) -> Recorder:
     """Makes the spool in the first place that is safe and has room for it."""
     sizes, failures = Sizes(ranks, spares, settings.tag_limit, settings.memory), []
     for place in spool.places(settings.spool):
@@ -105,7 +119,7 @@ def prepare(
         try:
             _make_folder(folder, may_make_place=place == settings.spool)
             try:
-                recording = Recording(folder, plans(sources, settings), sizes)
+                recorder = Recorder(folder, plans(sources, settings), sizes)
             except BaseException:
                 remove_folder(folder)
                 raise
@@ -118,7 +132,7 @@ def prepare(
                 "that you can write to."
             )
             problems.append(setup_problem(text, f"{place} is used"))
-        return recording
+        return recorder
     raise Error(
         f"cannot put the spool in {' or '.join(failures)}. Set MONEQ_SPOOL to a folder with "
         "room, or lower MONEQ_MEMORY and MONEQ_TAG_LIMIT"
@@ -127,7 +141,7 @@ def prepare(
 
 def _make_folder(folder: str, may_make_place: bool) -> None:
     place = os.path.dirname(folder)
-    private_files.refuse_planted(place)
+    private_files.refuse_foreign(place)
     if may_make_place:
         os.makedirs(place, 0o700, exist_ok=True)
     if os.stat(place).st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:

@@ -8,12 +8,12 @@ from moneq.agent.discovery.trial import Source
 from moneq.backends.contract import chosen_interval_s
 from moneq.settings import MIN_INTERVAL_S, Settings
 
-_SHORTEST_DEFAULT_INTERVAL_S = 0.01
+_MIN_DEFAULT_INTERVAL_S = 0.01
 # A failing sensor is still tried this often, in seconds or in ticks, whichever is longer.
-_LONGEST_REST_S, _LONGEST_REST_TICKS = 1.0, 7
+_MAX_REST_S, _MAX_REST_TICKS = 1.0, 7
 
 
-class Plan(NamedTuple):
+class StreamPlan(NamedTuple):
     """How one group of a back end's sensors is sampled."""
 
     sources: list[Source]
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
 
     @property
     def refresh_s(self) -> float:
-        """That of its slowest energy counter, or else of its slowest power reading."""
+        """The refresh time of its slowest energy counter, or else of its slowest power sensor."""
         sensors = [source.sensor for source in self.sources if source.sensor.is_energy]
         counters = [sensor for sensor in sensors if sensor.is_counter]
         return max((sensor.refresh_s for sensor in counters or sensors), default=0.0)
@@ -34,38 +34,34 @@ class Plan(NamedTuple):
         return max((s.sensor.resolution for s in self.sources if s.sensor.unit == "J"), default=0.0)
 
 
-def plans(sources: list[Source], settings: Settings) -> list[Plan]:
+def plans(sources: list[Source], settings: Settings) -> list[StreamPlan]:
+    """Groups the sensors into streams, and chooses the pace of each."""
     groups: dict[object, list[Source]] = {}
     for source in sources:
-        groups.setdefault((source.backend.name, source.sensor.group, source.deputy), []).append(
-            source
-        )
+        key = (source.backend.name, source.sensor.group, source.worker)
+        groups.setdefault(key, []).append(source)
     return [_plan(group, settings) for group in groups.values()]
 
 
-def _plan(sources: list[Source], settings: Settings) -> Plan:
+def _plan(sources: list[Source], settings: Settings) -> StreamPlan:
     sensors = [source.sensor for source in sources]
     refresh_s = min(sensor.refresh_s for sensor in sensors)
-    default_s = max(refresh_s, _SHORTEST_DEFAULT_INTERVAL_S)
+    default_s = max(refresh_s, _MIN_DEFAULT_INTERVAL_S)
     has_energy = any(sensor.is_energy for sensor in sensors)
     row_s = chosen_interval_s(settings, sources[0].backend.name, default_s, has_energy)
     if any(sensor.is_activity for sensor in sensors):
         row_s = max(row_s, refresh_s)
 
     # A counter that is not read twice per wrap could wrap unseen.
-    safe_s = min(
-        *(sensor.read_within_s for sensor in sensors),
-        *(
-            sensor.wraps_at * sensor.scale / _sampler.MAX_PLAUSIBLE_WATTS / 2
-            for sensor in sensors
-            if sensor.wraps_at and sensor.is_energy
-        ),
-        86400,
-    )
+    safe_s = 86400.0
+    for sensor in sensors:
+        safe_s = min(safe_s, sensor.read_within_s)
+        if sensor.wraps_at and sensor.is_energy:
+            safe_s = min(safe_s, sensor.wraps_at * sensor.scale / _sampler.MAX_PLAUSIBLE_WATTS / 2)
     samples_per_row = min(math.ceil(row_s / safe_s), int(row_s / MIN_INTERVAL_S + 1e-6))
     interval_s = row_s / samples_per_row
-    rest = min(max(_LONGEST_REST_S / interval_s, _LONGEST_REST_TICKS), safe_s / interval_s - 1)
+    rest = min(max(_MAX_REST_S / interval_s, _MAX_REST_TICKS), safe_s / interval_s - 1)
     has_counter = any(sensor.is_counter for sensor in sensors)
-    return Plan(
+    return StreamPlan(
         sources, interval_s, samples_per_row, max(int(rest), 0), 0.0 if has_counter else refresh_s
     )

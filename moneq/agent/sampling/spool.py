@@ -6,45 +6,73 @@ import os
 from typing import NamedTuple
 
 from moneq import _sampler
-from moneq.accounting.sensor import SensorStats
+from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.accounting.totals import NodeTotal
-from moneq.agent.discovery import sensor_json
 from moneq.agent.discovery.trial import Source
+from moneq.agent.reading.streams import EDGE_TIMEOUT_S, StreamConfig
 from moneq.agent.sampling import readers
-from moneq.agent.sampling.schedule import Plan
-from moneq.agent.sampling.streams import EDGE_TIMEOUT_S, Shape
+from moneq.agent.sampling.schedule import StreamPlan
 from moneq.backends.contract import Backend
 from moneq.common import files
-from moneq.common.protocol import Json
 
 USUAL_PLACES = ("/dev/shm", "/tmp")
 MANIFEST = "manifest"
 # Raise it with any change to the manifest, or to the layout of the spool's other files.
-VERSION = 5
+VERSION = 6
 
 
 class Sizes(NamedTuple):
     ranks: int
-    spares: int
+    spares: int  # Slots for ranks that come late.
     tag_limit: int
     memory: int
 
 
+class SensorColumn(NamedTuple):
+    """Where one sensor is in the spool."""
+
+    plan: StreamPlan
+    stream: _sampler.Stream
+    number: int  # Among the stream's sensors.
+
+
+class StreamState(NamedTuple):
+    """A stream's plan as the manifest keeps it, and whether the stream was given up."""
+
+    sensors: list[Sensor]
+    interval_s: float
+    samples_per_row: int
+    longest_rest: int
+    reusable_s: float
+    is_late: bool
+
+
+class SpoolState(NamedTuple):
+    """All that another process needs to reopen a spool, besides its files."""
+
+    sizes: Sizes
+    streams: list[StreamState]
+    start_ns: int
+    end_ns: int
+    agent_cpu_s: float
+    exit_reasons: dict[str, str]
+
+
 def places(wanted: str | None) -> list[str]:
-    """Where a spool may be, in order of preference."""
+    """Returns the folders where a spool may be, in order of preference."""
     first, last = USUAL_PLACES
     return list(dict.fromkeys(filter(None, (wanted, first, os.environ.get("TMPDIR"), last))))
 
 
 def remove(folder: str) -> None:
-    """If this is cut short, what is left does not pass for a run's data."""
+    """Removes a spool. If this is cut short, what is left does not pass for a run's data."""
     files.remove(os.path.join(folder, MANIFEST))
     files.remove_folder(folder)
 
 
 def lock(folder: str, is_new: bool = False) -> int | None:
-    """A descriptor that shows the spool to be in use until it closes. None if it is already."""
-    flags = os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT * is_new
+    """Returns a descriptor that marks the spool as in use until it closes, or None if it is."""
+    flags = os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if is_new else 0)
     descriptor = os.open(os.path.join(folder, "lock"), flags, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,7 +85,11 @@ def lock(folder: str, is_new: bool = False) -> int | None:
 
 
 class Spool:
-    def __init__(self, folder: str, plans: list[Plan], sizes: Sizes, exists: bool = False) -> None:
+    """Maps the files of a spool, which it creates unless it `exists`."""
+
+    def __init__(
+        self, folder: str, plans: list[StreamPlan], sizes: Sizes, exists: bool = False
+    ) -> None:
         self.folder, self.plans, self.sizes = folder, plans, sizes
         self.clocks_path = os.path.join(folder, "clocks")
         self.clocks = _sampler.Clocks(
@@ -65,75 +97,84 @@ class Spool:
         )
         self.start_ns = self.end_ns = 0
         self.agent_cpu_s = math.nan  # Known at the end.
-        self.fates: dict[str, str] = {}  # Of the back ends whose deputies were lost.
+        self.exit_reasons: dict[str, str] = {}  # Of the back ends whose workers were lost.
         self._late: set[_sampler.Stream] = set()
-        self._shapes = _shapes(folder, plans, sizes.memory)
+        self._stream_configs = _stream_configs(folder, plans, sizes.memory)
         self.streams = [
-            shape.stream(
+            config.open(
                 [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources],
                 self.clocks,
                 exists,
             )
-            for plan, shape in zip(plans, self._shapes, strict=True)
+            for plan, config in zip(plans, self._stream_configs, strict=True)
         ]
         self.columns = [
-            (plan, stream, column)
+            SensorColumn(plan, stream, number)
             for plan, stream in zip(plans, self.streams, strict=True)
-            for column in range(len(plan.sources))
+            for number in range(len(plan.sources))
         ]
 
-    def describe(self) -> Json:
-        """All that `reopen` needs."""
-        return {
-            "sizes": self.sizes,
-            "plans": [
-                ([sensor_json.to_json(s.sensor) for s in plan.sources], *plan[1:])
-                for plan in self.plans
-            ],
-            "state": [self.start_ns, self.end_ns, self.agent_cpu_s, self.fates],
-            "late": [stream in self._late for stream in self.streams],
-        }
+    def state(self) -> SpoolState:
+        streams = [
+            StreamState(
+                [readers.without_probe(source.sensor) for source in plan.sources],
+                plan.interval_s,
+                plan.samples_per_row,
+                plan.longest_rest,
+                plan.reusable_s,
+                stream in self._late,
+            )
+            for plan, stream in zip(self.plans, self.streams, strict=True)
+        ]
+        return SpoolState(
+            self.sizes, streams, self.start_ns, self.end_ns, self.agent_cpu_s, self.exit_reasons
+        )
 
     @classmethod
-    def reopen(cls, folder: str, described: Json) -> "Spool":
-
-        def source(sensor: Json) -> Source:
-            return Source(Backend(), sensor_json.from_json(sensor), _sampler.Reader(), 0.0)
-
-        plans = [Plan([source(s) for s in own], *pace) for own, *pace in described["plans"]]
-        spool = cls(folder, plans, Sizes(*described["sizes"]), exists=True)
-        spool.start_ns, spool.end_ns, spool.agent_cpu_s, spool.fates = described["state"]
-        spool._late = {s for s, late in zip(spool.streams, described["late"], strict=True) if late}
+    def reopen(cls, folder: str, state: SpoolState) -> "Spool":
+        """Opens a spool that another process has filled."""
+        plans = []
+        for own in state.streams:
+            sources = [Source(Backend(), sensor, _sampler.Reader(), 0.0) for sensor in own.sensors]
+            pace = own.interval_s, own.samples_per_row, own.longest_rest, own.reusable_s
+            plans.append(StreamPlan(sources, *pace))
+        spool = cls(folder, plans, state.sizes, exists=True)
+        spool.start_ns, spool.end_ns = state.start_ns, state.end_ns
+        spool.agent_cpu_s, spool.exit_reasons = state.agent_cpu_s, state.exit_reasons
+        spool._late = {
+            s for s, own in zip(spool.streams, state.streams, strict=True) if own.is_late
+        }
         return spool
 
     def total(self) -> NodeTotal:
-        """Its meters are in the order of `columns`."""
+        """Returns the node's total so far. Its sensors are in the order of `columns`."""
         now_ns = self.end_ns or self._now_ns()
-        return NodeTotal([self._meter(*column, now_ns) for column in self.columns])
+        return NodeTotal([self._stats(column, now_ns) for column in self.columns])
 
     def reach_ns(self, total: NodeTotal) -> int:
-        """The run's end, or else the latest sample that is in the total."""
-        streams = [self.columns[position][1] for position in total.counted] or self.streams
+        """Returns the run's end, or else the time of the latest sample that is in the total."""
+        streams = [self.columns[position].stream for position in total.counted] or self.streams
         return self.end_ns or self._latest_ns(streams)
 
     def _latest_ns(self, streams: list[_sampler.Stream]) -> int:
         return max([self.start_ns, *(stream.progress()["latest_ns"] for stream in streams)])
 
     def _now_ns(self) -> int:
-        """With nothing sampling, time stands at the last sample."""
+        """Returns the last sample's time, where time stands when nothing is sampling."""
         return self._latest_ns(self.streams)
 
-    def _is_stuck(self, plan: Plan, stream: _sampler.Stream, now_ns: int) -> bool:
+    def _is_stuck(self, plan: StreamPlan, stream: _sampler.Stream, now_ns: int) -> bool:
         return (now_ns - stream.progress()["latest_ns"]) * 1e-9 > plan.interval_s + EDGE_TIMEOUT_S
 
-    def _meter(self, plan: Plan, stream: _sampler.Stream, column: int, now_ns: int) -> SensorStats:
+    def _stats(self, column: SensorColumn, now_ns: int) -> SensorStats:
+        plan, stream = column.plan, column.stream
         # In this order, a sample between the two reads does not look like time that was lost.
-        progress, sums = stream.progress(), stream.sums(column)
+        progress, sums = stream.progress(), stream.sums(column.number)
         span_ns = progress["latest_ns"] - progress["first_ns"]
         if stream in self._late or (not self.end_ns and self._is_stuck(plan, stream, now_ns)):
             span_ns = now_ns - self.start_ns
         return SensorStats(
-            plan.sources[column].sensor,
+            plan.sources[column.number].sensor,
             sums["latest"],
             sums["integral"],
             sums["peak"],
@@ -148,14 +189,14 @@ class Spool:
         )
 
 
-def _shapes(folder: str, plans: list[Plan], memory: int) -> list[Shape]:
+def _stream_configs(folder: str, plans: list[StreamPlan], memory: int) -> list[StreamConfig]:
     # Memory goes by bytes per second, so that all timelines fill at the same time.
     rates = [
         _sampler.bytes_per_row(len(plan.sources)) / (plan.interval_s * plan.samples_per_row)
         for plan in plans
     ]
     return [
-        Shape(
+        StreamConfig(
             os.path.join(folder, f"stream-{number}"),
             interval_ns=round(plan.interval_s * 1e9),
             timeline_bytes=int(memory * rate / sum(rates)),

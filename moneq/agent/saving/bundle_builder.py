@@ -16,6 +16,7 @@ from moneq.accounting.sampling_error import (
 )
 from moneq.agent.discovery.inventory import Caveats
 from moneq.agent.redaction import redact
+from moneq.agent.sampling.readers import probe_name
 from moneq.agent.sampling.spool import Spool
 from moneq.agent.saving import downsampling
 from moneq.backends.probes import JobCpuTime
@@ -59,11 +60,11 @@ class BundleBuilder:
         # By the sensor's position, and then by the bundle's number for the region.
         self._shares = {
             position: attribution.region_shares(
-                [RegionEnergy(*stream.charge(slot, column)) for slot in self._by_slot],
+                [RegionEnergy(*own.stream.charge(slot, own.number)) for slot in self._by_slot],
                 self._tagging_ranks,
                 total.stats[position].integral,
             )
-            for position, (_, stream, column) in enumerate(spool.columns)
+            for position, own in enumerate(spool.columns)
             if total.sensors[position].is_energy or total.sensors[position].is_events
         }
         self._energies = list(map(self._counted_energy, range(len(self._by_slot))))
@@ -115,7 +116,7 @@ class BundleBuilder:
         """Yields those of each stream that has a counted sensor."""
         spool, total, usages = self._spool, self._total, self._usages()
         for plan, stream in zip(spool.plans, spool.streams, strict=True):
-            if not (own := [i for i in total.counted if spool.columns[i][1] is stream]):
+            if not (own := [i for i in total.counted if spool.columns[i].stream is stream]):
                 continue
             step_s = max(plan.interval_s, plan.refresh_s)
             sums = StreamSums(
@@ -190,7 +191,8 @@ class BundleBuilder:
             yield region, *map(sum, zip(*errors, strict=True))
 
     def _sensor_row(self, position: int) -> schema.NodeSensorRow:
-        stats, progress = self._total.stats[position], self._spool.columns[position][1].progress()
+        stats = self._total.stats[position]
+        progress = self._spool.columns[position].stream.progress()
         return schema.NodeSensorRow(
             sensor=position,
             counted=position in self._total.counted,
@@ -245,7 +247,7 @@ class BundleBuilder:
 
     def _cpu_time_s(self) -> float:
         for stats in self._total.stats:
-            if isinstance(stats.sensor.probe, JobCpuTime):
+            if probe_name(stats.sensor) == JobCpuTime.__name__:
                 return stats.integral / stats.sensor.scale * 1e-9
         return math.nan
 
@@ -258,7 +260,7 @@ class BundleBuilder:
         yield from self._node.diagnostics
         for text in spool.clocks.faults():
             yield Diagnostic(Code.TAG_MISUSE, text, is_shown=True)
-        for backend, why in spool.fates.items():
+        for backend, why in spool.exit_reasons.items():
             yield Diagnostic(Code.BACKEND_LOST, f"{backend}: {why}, so its sensors stopped.")
         yield from checks.gaps(total)
         if self._node.guest_ranks and not any(sensor.spans_hosts for sensor in counted):
@@ -269,7 +271,7 @@ class BundleBuilder:
         yield from checks.contradicted_whole(total, checks.SELF_TEST_REMEDY)
         yield from checks.extrapolation(total)
         for sensor in counted:
-            for text in self._caveats.doubts.get(sensor.device, ()):
+            for text in self._caveats.device_warnings.get(sensor.device, ()):
                 yield Diagnostic(Code.DEVICE_SHARED, text)
         yield from checks.shared_node(total, spool.agent_cpu_s, os.cpu_count() or 1)
         yield from ending

@@ -9,41 +9,45 @@ from contextlib import suppress
 
 from moneq.settings import Settings
 from moneq.store import staging
-from moneq.store.run_info import (
-    NodeInfo,
-)
+from moneq.store.run_info import NodeInfo
 
 # Batch systems send these to every process of a job. The program may catch them and still
 # finalize, so the agent goes by its ranks alone, and takes them as a warning.
 JOB_SIGNALS = (
-    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
 )
 
 _USUAL_PERIOD_S = 60.0
-_MOST_PER_SECOND = 100  # In the whole job, to spare the file system's metadata server.
-_FIRST_HASTE_S = 1.0
+_MAX_PER_SECOND = 100  # In the whole job, to spare the file system's metadata server.
+_PAUSE_AFTER_SIGNAL_S = 1.0  # It doubles, up to the period.
 _CLOSING_TIMEOUT_S = 2.0
 
 
-def period_s(identity: NodeInfo) -> float:
-    usual_s = max(_USUAL_PERIOD_S, identity.job_nodes() / _MOST_PER_SECOND)
-    return float(Settings(**identity.run.settings).checkpoint or usual_s)
+def period_s(node_info: NodeInfo) -> float:
+    """Returns the time between a node's checkpoints."""
+    usual_s = max(_USUAL_PERIOD_S, node_info.job_nodes() / _MAX_PER_SECOND)
+    return float(Settings(**node_info.run.settings).checkpoint or usual_s)
 
 
 class Checkpoints:
-    """They have their own thread, since a shared file system can block for minutes."""
+    """Saves them in a thread of its own, since a shared file system can block for minutes."""
 
-    def __init__(self, identity: NodeInfo, take: Callable[[bool], bytes]) -> None:
-        """`take` gives a bundle, with its timelines or without."""
-        self._parts, self._node, self._take = identity.run.staging_folder, identity.number, take
-        self._period_s = period_s(identity)
+    def __init__(self, node_info: NodeInfo, take: Callable[[bool], bytes]) -> None:
+        """Starts the thread. `take` gives a bundle, with its timelines or without."""
+        self._folder, self._node, self._take = node_info.run.staging_folder, node_info.number, take
+        self._period_s = period_s(node_info)
         self._saving = threading.Lock()
         self._is_closed = self._has_tried = False
         threading.Thread(target=self._run, daemon=True).start()
 
     def close(self) -> bool:
-        """Returns whether there may be one."""
+        """Stops taking checkpoints, and returns whether one may have been saved."""
         self._is_closed = True
         if self._saving.acquire(timeout=_CLOSING_TIMEOUT_S):
             self._saving.release()
@@ -55,7 +59,7 @@ class Checkpoints:
         while not self._is_closed:
             if signal.sigtimedwait(JOB_SIGNALS, max(due - time.monotonic(), 0)):
                 self._save(False)  # SIGKILL may follow at once, and this much is quick.
-                pause_s, is_warned = _FIRST_HASTE_S / 2, True
+                pause_s, is_warned = _PAUSE_AFTER_SIGNAL_S / 2, True
             begun = time.monotonic()
             self._save(is_warned)
             is_warned = is_warned and 2 * pause_s < self._period_s
@@ -67,9 +71,9 @@ class Checkpoints:
             if self._is_closed:
                 return
             self._has_tried = True
-            staging.save(self._parts, self._node, staging.CHECKPOINT, self._take(has_timelines))
+            staging.save(self._folder, self._node, staging.CHECKPOINT, self._take(has_timelines))
 
 
 def _jitter(lowest: float) -> float:
-    """Up to 1, so that no more than a period is ever lost."""
+    """Returns a random factor. It is at most 1, so that no more than a period is ever lost."""
     return lowest + (1 - lowest) * int.from_bytes(os.urandom(2), "big") / 2**16

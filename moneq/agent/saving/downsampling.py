@@ -7,9 +7,7 @@ from moneq.agent.sampling.spool import Spool
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.settings import Settings
 from moneq.store import schema
-from moneq.store.run_info import (
-    NodeInfo,
-)
+from moneq.store.run_info import NodeInfo
 
 DOWNSAMPLED = Diagnostic(
     Code.DOWNSAMPLED,
@@ -24,12 +22,13 @@ class Budget(NamedTuple):
     is_whole: bool
 
 
-def node_limit(identity: NodeInfo) -> int:
-    return int(Settings(**identity.run.settings).timeline_limit / identity.job_nodes())
+def node_limit(node_info: NodeInfo) -> int:
+    """Returns the bytes that this node's timelines and calls may take."""
+    return int(Settings(**node_info.run.settings).timeline_limit / node_info.job_nodes())
 
 
 def budget(spool: Spool, limit: int, ranks: int, has_gaps: list[bool]) -> Budget:
-    """Samples and calls each get half, and what the other does not need.
+    """Returns what to keep. Samples and calls each get half, and what the other does not need.
 
     A stream's first and last row always stay.
     """

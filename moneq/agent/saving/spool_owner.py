@@ -1,17 +1,18 @@
-"""Answers for a node's spool until its data is safe: the agent that fills it, or an heir."""
+"""Answers for a node's spool until its data is safe, in the agent or in a recovery agent."""
 
 import json
 import os
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from moneq.agent import processes
 from moneq.agent.discovery.inventory import Caveats
-from moneq.agent.sampling.spool import MANIFEST, VERSION, Spool, remove
+from moneq.agent.sampling.spool import MANIFEST, VERSION, Spool, SpoolState, remove
+from moneq.agent.saving.outcome import SaveOutcome
 from moneq.common import private_files, typed_json
 from moneq.common.diagnostics import Code, Diagnostic
-from moneq.common.protocol import Json
+from moneq.common.errors import Error
 from moneq.store import staging
 from moneq.store.run_info import NodeInfo
 
@@ -19,45 +20,72 @@ if TYPE_CHECKING:  # The first sample need not wait for what saves the data.
     from moneq.agent.saving.bundle_builder import BundleBuilder
 
 
-class Keeper:
+class Manifest(NamedTuple):
+    """All that another process needs to make the node's bundle from the spool alone."""
+
+    host: str
+    boot_id: str
+    node: NodeInfo
+    ranks: dict[int, processes.RankProcess]
+    caveats: Caveats
+    spool: SpoolState
+
+
+def read_manifest(folder: str) -> Manifest:
+    """Returns a spool's manifest. Raises OSError or Error if it cannot be used."""
+    try:
+        content = json.loads(private_files.read_whole(os.path.join(folder, MANIFEST)))
+        if content["version"] != VERSION:  # Every version of moneq can read this much.
+            raise Error("another version of moneq made it, and only that can recover it")
+        return typed_json.convert(Manifest, content["manifest"])
+    except (ValueError, TypeError, LookupError):
+        raise Error("its manifest is damaged") from None
+
+
+class SpoolOwner:
+    """Makes the node's bundle from a spool, and saves or discards it."""
+
+    is_adopted = False
+    needs_review = False
+
     def __init__(
-        self, identity: NodeInfo, caveats: Caveats, spool: Spool, ranks: dict[int, processes.Rank]
+        self,
+        node_info: NodeInfo,
+        caveats: Caveats,
+        spool: Spool,
+        ranks: dict[int, processes.RankProcess],
     ) -> None:
-        self.identity, self.caveats, self.spool = identity, caveats, spool
-        self.ranks = ranks  # By the index of their clocks.
-        self.is_heir = self.needs_review = False
+        self.node_info, self.caveats, self.spool = node_info, caveats, spool
+        self.ranks = ranks  # By the index of their slots.
 
     def write_manifest(self) -> None:
-        """With it, another process can make the node's bundle from the spool alone."""
-        manifest = {
-            "version": VERSION,
-            "machine": processes.machine(),
-            "identity": typed_json.dumps(self.identity),
-            "ranks": [(index, rank.pid, rank.start_time) for index, rank in self.ranks.items()],
-            "caveats": self.caveats.to_json(),
-            "spool": self.spool.describe(),
-        }
+        host, boot_id = os.uname().nodename, processes.boot_id()
+        manifest = Manifest(
+            host, boot_id, self.node_info, self.ranks, self.caveats, self.spool.state()
+        )
+        data = typed_json.dumps({"version": VERSION, "manifest": manifest}).encode()
         path = os.path.join(self.spool.folder, MANIFEST)
         with suppress(OSError):  # The spool is full, so checkpoints must do.
-            private_files.write_whole(path, json.dumps(manifest).encode(), is_durable=False)
+            private_files.write_whole(path, data, is_durable=False)
 
-    def bundler(self) -> "BundleBuilder":
+    def bundle_builder(self) -> "BundleBuilder":
         from moneq.agent.saving.bundle_builder import BundleBuilder
 
-        return BundleBuilder(self.identity, self.caveats, self.spool)
+        return BundleBuilder(self.node_info, self.caveats, self.spool)
 
     def stop(self) -> bytes:
-        """The node's bundle."""
-        return self.bundler().build(self.ending())
+        """Ends the recording, and returns the node's bundle."""
+        return self.bundle_builder().build(self.ending())
 
     def ending(self) -> list[Diagnostic]:
+        """Returns a diagnostic if a rank has not called Finalize."""
         if all(map(self.spool.clocks.has_finalized, self.ranks)):
             return []
-        how = "was killed" if self.identity.is_wrapped else "ended without Finalize"
+        how = "was killed" if self.node_info.is_wrapped else "ended without Finalize"
         return [Diagnostic(Code.NO_FINALIZE, f"the program {how}.")]
 
     def review(self) -> None:
-        """Called about once a second, if it `needs_review`."""
+        """Checks on the sensors. It is called about once a second if `needs_review` is set."""
 
     def is_running(self, index: int) -> bool:
         return not self.spool.clocks.has_left(index) and self.ranks[index].is_alive()
@@ -72,25 +100,29 @@ class Keeper:
             time.sleep(0.005 if waited_s < 1 else 0.1)
         return True
 
-    def rescue(self) -> Json:
+    def save_via_files(self) -> SaveOutcome:
+        """Saves the run without a gather, or discards a spool that has nothing to save."""
         from moneq.agent.saving import via_files
 
-        if not self.spool.start_ns or not self.identity.run.output:
+        if not self.spool.start_ns or not self.node_info.run.output:
             self.discard()
-            return {}
+            return SaveOutcome()
         bundle = self.stop()
         self.end_checkpoints()
-        return via_files.save(bundle, self.identity, self.spool.folder, self.is_heir)
+        return via_files.save(bundle, self.node_info, self.spool.folder, self.is_adopted)
 
     def end_checkpoints(self) -> bool:
-        """Returns whether there may be one."""
+        """Stops taking checkpoints, and returns whether one may have been saved."""
         return True
 
     def discard(self) -> None:
-        run, node = self.identity.run, self.identity.number
+        """Removes the spool, and what this node has put in the staging folder."""
+        run, node = self.node_info.run, self.node_info.number
         if (self.end_checkpoints() or node == 0) and run.output and self.spool.start_ns:
-            parts = run.staging_folder
-            checkpoint = staging.path_of(parts, node, staging.CHECKPOINT)
-            notes = [os.path.join(parts, name) for name in (staging.NAMES, staging.SPOOL_PLACE)]
-            staging.remove_files(parts, checkpoint, f"{checkpoint}.tmp", *notes * (node == 0))
+            folder = run.staging_folder
+            checkpoint = staging.path_of(folder, node, staging.CHECKPOINT)
+            paths = [checkpoint, f"{checkpoint}.tmp"]
+            if node == 0:
+                paths += [os.path.join(folder, n) for n in (staging.NAMES, staging.SPOOL_PLACE)]
+            staging.remove_files(folder, *paths)
         remove(self.spool.folder)

@@ -2,16 +2,17 @@
 
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from moneq.agent.imports import import_installed
+from moneq.agent.saving.outcome import SaveOutcome
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.files import remove
 from moneq.store import staging
 
 if TYPE_CHECKING:
     from moneq.store.bundle import Bundle
-    from moneq.store.write.bundle_writer import BundleWriter, Published
+    from moneq.store.write.bundle_writer import BundleWriter
 
 
 def import_writer() -> None:
@@ -28,13 +29,9 @@ def preload() -> None:
     threading.Thread(target=load, daemon=True).start()
 
 
-def outcome(published: "Published") -> dict[str, Any]:
-    """As the fields of a record for the ranks."""
-    path, summary, failures, is_complete, _ = published
-    return {"path": path, "summary": summary, "failure": failures, "is_complete": is_complete}
-
-
 class Publisher:
+    """Writes the run's file from the bundles that the ranks gather."""
+
     def __init__(self) -> None:
         self._stream = bytearray()
         self._writer: BundleWriter | None = None
@@ -42,6 +39,7 @@ class Publisher:
         self._used: list[str] = []  # Files that stand in for lost nodes.
 
     def write(self, piece: bytearray) -> None:
+        """Takes the next piece, and writes each bundle that it completes."""
         import_writer()
         from moneq.store.bundle import take_whole
         from moneq.store.write.bundle_writer import BundleWriter
@@ -50,25 +48,25 @@ class Publisher:
         for bundle in take_whole(self._stream):
             run = bundle.run
             self._writer = self._writer or BundleWriter(run.output, run.staging_folder, run)
-            self._writer.add(self._stand_in(bundle) if bundle.node.is_lost else bundle)
+            self._writer.add(self._best_of_lost_node(bundle) if bundle.node.is_lost else bundle)
             self._nodes += 1
 
-    def publish(self) -> dict[str, Any]:
+    def publish(self) -> SaveOutcome:
         assert self._writer is not None, "the writer's own bundle always comes first"
         writer, self._writer = self._writer, None
         published = writer.publish()
         remove(*self._used)
-        return outcome(published)
+        return SaveOutcome(published)
 
-    def _stand_in(self, notice: "Bundle") -> "Bundle":
-        """What a lost node had saved, if anything."""
+    def _best_of_lost_node(self, lost: "Bundle") -> "Bundle":
+        """Returns what a lost node had saved, or else its lost-node record."""
         from moneq.store.write.merge import best_saved
 
-        parts, kinds = notice.run.staging_folder, (staging.BUNDLE, staging.CHECKPOINT)
-        paths = [staging.path_of(parts, self._nodes, kind) for kind in kinds]
-        saved = best_saved(paths, notice.run.id).bundle
+        folder, kinds = lost.run.staging_folder, (staging.BUNDLE, staging.CHECKPOINT)
+        paths = [staging.path_of(folder, self._nodes, kind) for kind in kinds]
+        saved = best_saved(paths, lost.run.id).bundle
         if not saved or saved.node.is_lost:
-            return notice
+            return lost
         self._used += paths
         loss = Diagnostic(Code.AGENT_LOST, "the node's agent and its spool were lost.")
         saved.node.diagnostics.append(loss)

@@ -2,7 +2,7 @@
 
 import struct
 
-from moneq.agent.sampling.recorder import Recording
+from moneq.agent.sampling.recorder import Recorder
 from moneq.common.hardware import DOMAINS
 
 _SUPPLIES = (0, 1)
@@ -10,14 +10,14 @@ _SUPPLIES = (0, 1)
 _KINDS = ("cpu", "memory")
 
 
-def reading(recording: Recording) -> bytes:
-    """As domain_reading, in native/api/legacy.c."""
-    total = recording.total()
-    levels = [stream.sums(column)["level"] for _, stream, column in recording.columns]
+def reading(recorder: Recorder) -> bytes:
+    """Returns the bytes of a `domain_reading`, which native/api/legacy.c defines."""
+    total = recorder.total()
+    levels = [column.stream.sums(column.number)["level"] for column in recorder.columns]
     emon = {
-        meter.sensor.name: level
-        for meter, level in zip(total.stats, levels, strict=True)
-        if meter.sensor.backend == "emon"
+        stats.sensor.name: level
+        for stats, level in zip(total.stats, levels, strict=True)
+        if stats.sensor.backend == "emon"
     }
     volts, amps = (
         [emon.get(f"{domain}-dca{n}-{quantity}", 0.0) for domain in DOMAINS for n in _SUPPLIES]

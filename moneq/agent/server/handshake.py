@@ -15,54 +15,57 @@ from moneq.backends import entry_points
 from moneq.common import gpu_visibility, typed_json
 from moneq.common.diagnostics import Diagnostic
 from moneq.common.gpu_visibility import View
-from moneq.common.protocol import Json, Record
+from moneq.common.protocol import Fields, Record
 from moneq.settings import Settings
 from moneq.store import staging
-from moneq.store.run_info import (
-    RunInfo,
-)
+from moneq.store.run_info import RunInfo
 
 # A rank that waits for the merge gives it this much longer to answer.
 _MERGE_MS_PER_RANK = 10
 
 
 class Member(NamedTuple):
-    """A rank of this node."""
+    """A rank of this node, and the GPUs that it can see."""
 
     rank: int
     pid: int
-    view: View
+    visibility: View
 
     @classmethod
     def of(cls, answers: Record) -> "Member":
-        """From its answers to `Introduction.questions`."""
+        """Parses a rank's answers to `Handshake.questions`."""
         devices = sorted(answers.all("device"))
         has_files = devices or answers.all("denied_device")
-        view = View(answers.variables("gpu_variable"), devices if has_files else None)
-        return cls(answers.number("rank"), answers.number("pid"), view)
+        visibility = View(answers.variables("gpu_variable"), devices if has_files else None)
+        return cls(answers.number("rank"), answers.number("pid"), visibility)
 
 
-class Introduction:
-    def __init__(self, facts: Record) -> None:
-        self.facts = facts
-        if not facts.text("program"):  # Only Python has a path to give.
+class Handshake:
+    """A rank's first message, and the settings that follow from it."""
+
+    def __init__(self, process_info: Record) -> None:
+        self.process_info = process_info
+        if not process_info.text("program"):  # Only Python has a path to give.
             add_installed_path()
-        keywords = json.loads(facts.text("keywords") or "{}")
-        resolved = settings.resolve(keywords, facts.variables("setting"))
-        self.settings, self.problems, self.notes = resolved
-        self.is_wrapper = bool(facts.text("is_wrapper"))
+        keywords = json.loads(process_info.text("keywords") or "{}")
+        resolved = settings.resolve(keywords, process_info.variables("setting"))
+        self.settings, self.problems = resolved.settings, resolved.problems
+        self.overrides = resolved.overrides
+        self.is_wrapper = bool(process_info.text("is_wrapper"))
 
-    def questions(self) -> Json:
-        """Only a rank itself knows its variables now, and what its cgroup lets it open."""
+    def questions(self) -> Fields:
+        """Asks for what only a rank knows: its variables, and what its cgroup lets it open."""
         stems = [os.path.join(self.settings.sysroot, stem) for stem in gpu_visibility.DEVICE_STEMS]
         return {"gpu_variable": gpu_visibility.VARIABLES, "device_stem": stems}
 
     def describe(self, ranks: int, is_strict: bool, problems: list[Diagnostic]) -> RunInfo | None:
-        """The run, for all its nodes. None if its file could be written nowhere."""
-        words = self.facts.all("word") or processes.command_of(self.facts.number("pid"))
+        """Describes the run for all its nodes. Returns None if its file can be written nowhere."""
+        words = self.process_info.all("word") or processes.command_of(
+            self.process_info.number("pid")
+        )
         run_id, output = os.urandom(6).hex(), None
-        if not self.facts.text("wants_no_file"):
-            program = self.facts.text("program") or next(iter(words), "")
+        if not self.process_info.text("wants_no_file"):
+            program = self.process_info.text("program") or next(iter(words), "")
             output = output_path.choose(self.settings.output, program, run_id, problems)
             if not output:
                 return None
@@ -71,19 +74,20 @@ class Introduction:
         return RunInfo(run_id, output or "", command, settings, VERSION, ranks, is_strict)
 
 
-def for_ranks(run: RunInfo) -> Json:
-    """What the core needs to know of a run, since it reads no JSON."""
-    parts = run.staging_folder if run.output else None
+def fields_for_ranks(run: RunInfo) -> Fields:
+    """Returns what the C core needs to know of a run, since it reads no JSON."""
+    folder = run.staging_folder if run.output else None
     return {
         "output": run.output or None,
-        "parts": parts,
-        "marker": parts and os.path.join(parts, staging.DEPARTURE_MARKER),
-        "names": parts and os.path.join(parts, staging.NAMES),
+        "parts": folder,
+        "marker": folder and os.path.join(folder, staging.DEPARTURE_MARKER),
+        "names": folder and os.path.join(folder, staging.NAMES),
         "quiet": Settings(**run.settings).quiet,
         "merge_ms": _MERGE_MS_PER_RANK * run.ranks,
     }
 
 
-def for_agents(run: RunInfo) -> Json:
+def fields_for_agents(run: RunInfo) -> Fields:
+    """Returns what the ranks pass on, unread, to the other nodes' agents."""
     # One agent looks for plug-ins, or thousands would each open every package's files.
     return {"run": typed_json.dumps(run), "plugins": json.dumps(entry_points.installed())}

@@ -1,4 +1,4 @@
-"""Where the processes of a node call when they have no MPI.
+"""Accepts the connections of a node's processes, when they have no MPI.
 
 native/session/standalone.c is their side.
 """
@@ -11,110 +11,113 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from moneq.agent import processes
-from moneq.agent.server.handshake import Introduction, Member
+from moneq.agent.server.handshake import Handshake, Member
 from moneq.common import protocol
-from moneq.common.errors import cause
-from moneq.common.protocol import Json, Record
+from moneq.common.protocol import Fields, Record
 
 _MESSAGE_TIMEOUT_S = 5.0
 
 
-class Caller:
+class RankConnection:
+    """One process that has connected, and what it has said so far."""
+
     def __init__(self, channel: socket.socket) -> None:
         channel.settimeout(_MESSAGE_TIMEOUT_S)
         processes.wake_on_traffic(channel)
         self.channel = channel
-        self.introduction: Introduction | None = None
-        self.member: Member | None = None
-        self.index: int | None = None  # Of its clocks, once it is in the run.
+        self.process_info = Record([])
+        self.handshake: Handshake | None = None
+        self.rank_info: Member | None = None
+        self.index: int | None = None  # Of its slot in the spool, once it is in the run.
 
     @property
     def is_connected(self) -> bool:
         return self.channel.fileno() >= 0
 
-    def reply(self, answer: Json | bytes) -> None:
-        self._send(protocol.REPLY, protocol.encode(answer) if isinstance(answer, dict) else answer)
+    def reply(self, answer: Fields | bytes) -> None:
+        body = protocol.encode(answer) if isinstance(answer, dict) else answer
+        with suppress(OSError):  # A process that has gone is noticed by its silence.
+            protocol.send(self.channel, protocol.REPLY, body)
 
     def refuse(self, error: Exception) -> None:
-        self._send(protocol.FAILURE, cause(error).encode(errors="replace"))
+        with suppress(OSError):
+            protocol.send_failure(self.channel, error)
         self.channel.close()
 
-    def _send(self, kind: bytes, body: bytes) -> None:
-        with suppress(OSError):  # A process that has gone is noticed by its silence.
-            protocol.send(self.channel, kind, body)
 
+class Listener:
+    """Answers each HELLO, and closes once all of the launcher's processes here have sent one."""
 
-class Door:
-    """It greets callers, and closes once all that the launcher put on this node have called."""
-
-    def __init__(self, listener: socket.socket) -> None:
-        self._listener = listener
+    def __init__(self, listening: socket.socket) -> None:
+        self._socket = listening
         self._folder = ""
         self._greeted: set[int] = set()
-        self.callers: list[Caller] = []
+        self.connections: list[RankConnection] = []
         self.local_size: int | None = None  # If the launcher says.
 
     @property
     def is_open(self) -> bool:
-        return self._listener.fileno() >= 0
+        return self._socket.fileno() >= 0
 
     def close(self) -> None:
         if self._folder and self.is_open:
-            with suppress(OSError):  # First, or this could remove the next run's door.
+            with suppress(OSError):  # First, or this could remove the next run's socket.
                 os.unlink(os.path.join(self._folder, "door"))
                 os.rmdir(self._folder)
-        self._listener.close()
-        for caller in self.callers:
-            if not caller.introduction:
-                caller.channel.close()
+        self._socket.close()
+        for connection in self.connections:
+            if not connection.handshake:
+                connection.channel.close()
 
-    def requests(self, timeout_s: float) -> Iterator[tuple[Caller, bytes, Record]]:
+    def requests(self, timeout_s: float) -> Iterator[tuple[RankConnection, bytes, Record]]:
         """Waits for something to happen, and yields the requests that are not greetings."""
-        self.callers = [caller for caller in self.callers if caller.is_connected or caller.member]
-        listening = {caller.channel.fileno(): caller for caller in self.callers}
+        self.connections = [c for c in self.connections if c.is_connected or c.rank_info]
+        by_descriptor = {connection.channel.fileno(): connection for connection in self.connections}
         poller = select.poll()
-        for descriptor in {*listening, self._listener.fileno()} - {-1}:
+        for descriptor in {*by_descriptor, self._socket.fileno()} - {-1}:
             poller.register(descriptor, select.POLLIN)
         for descriptor, _ in poller.poll(max(timeout_s, 0) * 1000):
-            caller = listening.get(descriptor)
-            if caller is None:
+            connection = by_descriptor.get(descriptor)
+            if connection is None:
                 with suppress(OSError):
-                    self.callers.append(Caller(self._listener.accept()[0]))
+                    self.connections.append(RankConnection(self._socket.accept()[0]))
                 continue
             try:
-                kind, body = protocol.receive(caller.channel)
+                kind, body = protocol.receive(connection.channel)
             except (EOFError, OSError):
-                caller.channel.close()
+                connection.channel.close()
                 continue
             if kind == protocol.HELLO:
-                self._greet(caller, Record.decode(body))
+                self._greet(connection, Record.decode(body))
             else:
-                yield caller, kind, Record.decode(body)
+                yield connection, kind, Record.decode(body)
 
-    def _greet(self, caller: Caller, facts: Record) -> None:
-        self._folder = facts.text("door")
-        if facts.number("rank") in self._greeted:  # That rank has gone on to another run.
+    def _greet(self, connection: RankConnection, process_info: Record) -> None:
+        self._folder = process_info.text("door")
+        if process_info.number("rank") in self._greeted:  # That rank has gone on to another run.
             self.close()
             return
-        self._greeted.add(facts.number("rank"))
+        self._greeted.add(process_info.number("rank"))
         try:
-            caller.introduction = Introduction(facts)
+            connection.process_info, connection.handshake = process_info, Handshake(process_info)
         except Exception as error:
-            caller.refuse(error)
+            connection.refuse(error)
             return
-        self.local_size = local_size(facts.text("local_size"), facts.text("node"))
-        if len(self._greeted) >= (self.local_size or job_size(facts) or float("inf")):
+        self.local_size = local_size(process_info.text("local_size"), process_info.text("node"))
+        if len(self._greeted) >= (self.local_size or job_size(process_info) or float("inf")):
             self.close()
-        caller.reply(caller.introduction.questions())
+        connection.reply(connection.handshake.questions())
 
 
-def job_size(facts: Record) -> int:
-    """0 if the launcher does not say."""
-    return facts.number("size") if re.fullmatch("[0-9]{1,9}", facts.text("size")) else 0
+def job_size(process_info: Record) -> int:
+    """Returns the job's number of processes, or 0 if the launcher does not say."""
+    return (
+        process_info.number("size") if re.fullmatch("[0-9]{1,9}", process_info.text("size")) else 0
+    )
 
 
 def local_size(text: str, node: str) -> int | None:
-    """From a number, or from Slurm's list for all nodes: `4(x2),3` is 4, 4 and 3."""
+    """Returns a node's processes from a number, or from Slurm's list: `4(x2),3` is 4, 4 and 3."""
     runs = [re.fullmatch(r"([0-9]{1,6})(?:\(x([0-9]{1,9})\))?", item) for item in text.split(",")]
     position = int(node) if len(runs) > 1 and re.fullmatch("[0-9]{1,9}", node) else 0
     for run in runs:

@@ -9,27 +9,29 @@ from contextlib import suppress
 from moneq.agent import processes
 from moneq.agent.discovery import cgroup_helper
 from moneq.agent.saving import via_mpi
-from moneq.agent.saving.spool_owner import Keeper
-from moneq.agent.server import bgq_domains, handshake, output_path
-from moneq.agent.server.handshake import Introduction, Member
-from moneq.agent.server.node import Node, Opening
+from moneq.agent.saving.spool_owner import SpoolOwner
+from moneq.agent.server import bgq_domains, output_path
+from moneq.agent.server.handshake import Handshake, Member, fields_for_agents, fields_for_ranks
+from moneq.agent.server.node import Opening, RecordingNode
 from moneq.common import protocol
 from moneq.common.diagnostics import Diagnostic, messages, setup_problem
-from moneq.common.errors import Error, cause
-from moneq.common.protocol import Json, Record
+from moneq.common.errors import Error
+from moneq.common.protocol import Fields, Record
 from moneq.store import staging
 from moneq.store.run_info import NodeClock, RunInfo, node_from_record
 
 
-class Service:
+class MpiServer:
+    """Serves one rank, which acts for all the ranks of its node."""
+
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
-        self._introduction: Introduction | None = None
-        self._starter: processes.Rank | None = None
-        self._starters_end: list[int] = []
-        self._opening: Opening | None = None
-        self._node: Keeper | None = None
-        self._first_agent: socket.socket | None = None  # If this is a further agent.
+        self._handshake: Handshake | None = None
+        self._rank: processes.RankProcess | None = None
+        self._rank_end: list[int] = []
+        self._setup: Opening | None = None
+        self._node: SpoolOwner | None = None
+        self._node_agent: socket.socket | None = None  # If this is a cgroup helper.
         self._publisher = via_mpi.Publisher()
         self._bundle_file: int | None = None  # To go with the next reply.
 
@@ -39,52 +41,51 @@ class Service:
                 pass
         self._channel.close()
         self._publisher.abandon()
-        if self._first_agent:
-            cgroup_helper.serve(self._first_agent)
+        if self._node_agent:
+            cgroup_helper.serve(self._node_agent)
         if self._node:
             self._node.await_ranks(float("inf"))
-            self._node.rescue()
+            self._node.save_via_files()
 
     def _await_request(self) -> bool:
+        """Waits for a request, and returns False if the rank has ended."""
         # A child of the rank may keep the socket open, so its closing is not enough to go by.
-        watched = [self._channel.fileno(), *self._starters_end]
-        is_idle = self._starters_end and self._node and not self._node.needs_review
-        while watched[0] not in (
-            ready := select.select(watched, [], [], None if is_idle else 1)[0]
-        ):
-            if ready or (self._starter and not self._starter.is_alive()):
+        watched = [self._channel.fileno(), *self._rank_end]
+        is_idle = self._rank_end and self._node and not self._node.needs_review
+        timeout_s = None if is_idle else 1
+        while watched[0] not in (ready := select.select(watched, [], [], timeout_s)[0]):
+            if ready or (self._rank and not self._rank.is_alive()):
                 return False
             if self._node:
                 self._node.review()
         return True
 
     def _serve(self) -> bool:
-        """Returns whether more requests can follow."""
+        """Answers one request, and returns whether more can follow."""
         kind, body = protocol.receive(self._channel)
         try:
             reply = self._answer(kind, body)
             reply = protocol.encode(reply) if isinstance(reply, dict) else reply
         except Exception as error:
-            protocol.send(self._channel, protocol.FAILURE, cause(error).encode(errors="replace"))
+            protocol.send_failure(self._channel, error)
         else:
             protocol.send(self._channel, protocol.REPLY, reply, self._bundle_file)
         if self._bundle_file is not None:
             os.close(self._bundle_file)
             self._bundle_file = None
-        if kind == protocol.START and isinstance(self._node, Node):
-            self._node.start_chores()
+        if kind == protocol.START and isinstance(self._node, RecordingNode):
+            self._node.start_background_work()
         return kind not in (protocol.DISCARD, protocol.LEAVE, protocol.ASSIST)
 
-    def _answer(self, kind: bytes, body: bytearray) -> Json | bytes:
+    def _answer(self, kind: bytes, body: bytearray) -> Fields | bytes:
         if kind == protocol.WRITE:
             self._publisher.write(body)
             return {}
         request = Record.decode(body)
         if kind == protocol.ASSIST:
-            processes.take_cpu_set(
-                [request.number("pid")], list(map(int, request.text("cpus").split()))
-            )
-            self._first_agent = cgroup_helper.join(request.text("meeting"), request.number("rank"))
+            cpus = list(map(int, request.text("cpus").split()))
+            processes.take_cpu_set([request.number("pid")], cpus)
+            self._node_agent = cgroup_helper.join(request.text("meeting"), request.number("rank"))
             return {}
         if kind == protocol.HELLO:
             return self._greet(request)
@@ -93,71 +94,68 @@ class Service:
 
             self._greet(request)
             is_shown = bool(request.number("is_shown"))
-            self._node = orphans.inherit(request.text("spool"), request.text("why"), is_shown)
+            self._node = orphans.adopt(request.text("spool"), request.text("why"), is_shown)
             return {}
-        if self._introduction and kind in (protocol.DESCRIBE, protocol.PREPARE, protocol.CONCLUDE):
-            return self._open(kind, request, self._introduction)
+        if self._handshake and kind in (protocol.DESCRIBE, protocol.PREPARE, protocol.CONCLUDE):
+            return self._open(kind, request, self._handshake)
         if self._node:
             return self._answer_for(self._node, kind, request)
         if kind != protocol.DISCARD:
             raise Error("no run is open")
         return {}
 
-    def _greet(self, facts: Record) -> Json:
-        self._starter = processes.Rank(facts.number("pid"))
-        self._starters_end = self._starter.watch_end()
-        self._introduction = own = Introduction(facts)
-        return own.questions() | {
-            "may_be_on_card": "emon" in (own.settings.backends or ["emon"]),
-            "problem": messages(own.problems, bool(facts.number("job_is_strict"))),
-            "note": own.notes,
+    def _greet(self, process_info: Record) -> Fields:
+        self._rank = processes.RankProcess.of(process_info.number("pid"))
+        self._rank_end = self._rank.watch_end()
+        self._handshake = handshake = Handshake(process_info)
+        return handshake.questions() | {
+            "may_be_on_card": "emon" in (handshake.settings.backends or ["emon"]),
+            "problem": messages(handshake.problems, bool(process_info.number("job_is_strict"))),
+            "note": handshake.overrides,
         }
 
-    def _open(self, kind: bytes, request: Record, own: Introduction) -> Json:
+    def _open(self, kind: bytes, request: Record, handshake: Handshake) -> Fields:
         if kind == protocol.DESCRIBE:
             problems: list[Diagnostic] = []
             is_strict = bool(request.number("strict"))
-            run = own.describe(request.number("ranks"), is_strict, problems)
-            described = handshake.for_ranks(run) | handshake.for_agents(run) if run else {}
+            run = handshake.describe(request.number("ranks"), is_strict, problems)
+            described = fields_for_ranks(run) | fields_for_agents(run) if run else {}
             return described | {"problem": messages(problems, is_strict)}
         if kind == protocol.PREPARE:
             node, answers = request.split("members")
-            _, *members = answers.split("rank")
+            ranks = [Member.of(fields) for fields in list(answers.split("rank"))[1:]]
             plugins = json.loads(node.text("plugins"))
-            self._opening = Opening(
-                node_from_record(node), own, list(map(Member.of, members)), plugins
-            )
-            if invitation := self._opening.invitation():
-                return invitation
-        if not self._opening:
+            self._setup = Opening(node_from_record(node), handshake, ranks, plugins)
+            if self._setup.helper_ranks:
+                return self._setup.helper_request()
+        if not self._setup:
             raise Error("no run is open")
-        self._node = opened = Node(self._opening)
-        is_strict = opened.identity.run.is_strict
-        return opened.places() | {"problem": messages(opened.problems, is_strict)}
+        self._node = opened = RecordingNode(self._setup)
+        is_strict = opened.node_info.run.is_strict
+        return opened.spool_fields() | {"problem": messages(opened.problems, is_strict)}
 
-    def _answer_for(self, node: Keeper, kind: bytes, request: Record) -> Json | bytes:
+    def _answer_for(self, node: SpoolOwner, kind: bytes, request: Record) -> Fields | bytes:
         match kind:
-            case protocol.START if isinstance(node, Node):
-                _prepare_output(node.identity.run, request)
-                node.identity = node.identity._replace(number=request.number("node"))
-                node.start(
-                    _aligned_clock(request), map(setup_problem, request.all("shown")), is_shown=True
-                )
-            case protocol.DOMAINS if isinstance(node, Node):
-                return bgq_domains.reading(node.recording)
+            case protocol.START if isinstance(node, RecordingNode):
+                _prepare_output(node.node_info.run, request)
+                node.node_info = node.node_info._replace(number=request.number("node"))
+                problems = map(setup_problem, request.all("shown"))
+                node.start(_aligned_clock(request), problems, is_shown=True)
+            case protocol.DOMAINS if isinstance(node, RecordingNode):
+                return bgq_domains.reading(node.recorder)
             case protocol.STOP:
                 bundle = node.stop()
                 self._bundle_file = _nameless_file(bundle, node.spool.folder)
                 return {"size": len(bundle)}
             case protocol.PUBLISH:
-                return self._publisher.publish()
+                return self._publisher.publish().fields()
             case protocol.DISCARD:
                 self._node = None
                 node.discard()
             case protocol.LEAVE if node.await_ranks(request.number("patience_ms") / 1000):
                 self._node = None
                 self._publisher.abandon()
-                return node.rescue()
+                return node.save_via_files().fields()
         return {}
 
 
@@ -169,7 +167,7 @@ def _prepare_output(run: RunInfo, request: Record) -> None:
 
 
 def _aligned_clock(times: Record) -> NodeClock:
-    """The run's origin on this node's clock, and how this node's wall clock differs."""
+    """Returns the run's origin on this node's clock, and how this node's wall clock differs."""
     origin_ns = times.number("origin_ns") + times.number("offset_ns")
     since_ns = times.number("monotonic_ns") - origin_ns
     return NodeClock(

@@ -7,20 +7,21 @@ from contextlib import closing
 from moneq.agent import processes
 from moneq.agent.discovery import cgroup_helper
 from moneq.agent.discovery.inventory import Survey
-from moneq.agent.discovery.scan import Surveyor
-from moneq.agent.sampling import recorder, spool
+from moneq.agent.discovery.scan import Discovery
+from moneq.agent.sampling import spool
+from moneq.agent.sampling.recorder import make_recorder
 from moneq.agent.saving import via_mpi
 from moneq.agent.saving.checkpoints import Checkpoints
-from moneq.agent.saving.spool_owner import Keeper
-from moneq.agent.server.handshake import Introduction, Member
+from moneq.agent.saving.spool_owner import SpoolOwner
+from moneq.agent.server.handshake import Handshake, Member
 from moneq.common.diagnostics import Code, Diagnostic, setup_problem
 from moneq.common.errors import Error, cause
-from moneq.common.protocol import Json
+from moneq.common.protocol import Fields
 from moneq.store import staging
 from moneq.store.run_info import NodeClock, NodeInfo
 
-MOST_RANKS = 4096
-# Clocks for latecomers, and for the programs under `moneq run`. They cost nothing until claimed.
+MAX_RANKS = 4096
+# Slots for late ranks, and for the programs under `moneq run`. They cost nothing until claimed.
 _SPARE_RANKS = min(max(2 * (os.cpu_count() or 1), 64), 1024)
 _UNJOINED = (
     "the launcher started several processes, but MPI has not joined them into one job. Each "
@@ -30,131 +31,126 @@ _UNJOINED = (
 
 
 class Opening:
-    """From PREPARE until the sensors are known, which further agents may have a part in."""
+    """Finds a node's sensors, from PREPARE until the cgroup helpers have had their part."""
 
     def __init__(
         self,
-        identity: NodeInfo,
-        own: Introduction,
-        members: Sequence[Member],
+        node_info: NodeInfo,
+        handshake: Handshake,
+        rank_infos: Sequence[Member],
         plugins: Mapping[str, str],
     ) -> None:
-        if len(members) > MOST_RANKS:
+        if len(rank_infos) > MAX_RANKS:
             raise Error(
-                f"a node can have {MOST_RANKS} ranks, and this one has {len(members)}. Initialize "
-                "on a communicator with fewer"
+                f"a node can have {MAX_RANKS} ranks, and this one has {len(rank_infos)}. "
+                "Initialize on a communicator with fewer"
             )
-        if own.facts.text("is_unjoined"):
-            identity = identity.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _UNJOINED))
-        self.identity, self.introduction, self.members = identity, own, members
-        pids = [member.pid for member in members]
-        self.ranks = {index: processes.Rank(pid) for index, pid in enumerate(pids)}
-        self.has_chosen_cpus = processes.take_cpu_set(pids, own.settings.agent_cpus)
-        self._surveyor = Surveyor(
-            own.settings,
+        if handshake.process_info.text("is_unjoined"):
+            node_info = node_info.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _UNJOINED))
+        self.node_info, self.handshake, self.rank_infos = node_info, handshake, rank_infos
+        pids = [rank_info.pid for rank_info in rank_infos]
+        self.ranks = {index: processes.RankProcess.of(pid) for index, pid in enumerate(pids)}
+        self.has_chosen_cpus = processes.take_cpu_set(pids, handshake.settings.agent_cpus)
+        self._discovery = Discovery(
+            handshake.settings,
             processes.with_descendants(pids),
             plugins,
-            [member.view for member in members],
+            [rank_info.visibility for rank_info in rank_infos],
         )
-        self._meeting = cgroup_helper.Meeting() if self._surveyor.further_ranks else None
+        self.helper_ranks = self._discovery.helper_ranks
+        self._helper_socket = cgroup_helper.HelperSocket() if self.helper_ranks else None
 
-    def invitation(self) -> Json:
-        if not self._meeting:
-            return {}
+    def helper_request(self) -> Fields:
+        """Returns what asks the `helper_ranks` to start their helpers."""
         return {
-            "meeting": self._meeting.name,
-            "assistant": self._surveyor.further_ranks,
-            "cpus": " ".join(map(str, self.introduction.settings.agent_cpus or ())),
+            "meeting": self._helper_socket and self._helper_socket.name,
+            "assistant": self.helper_ranks,
+            "cpus": " ".join(map(str, self.handshake.settings.agent_cpus or ())),
         }
 
     def conclude(self) -> Survey:
-        if not self._meeting:
-            return self._surveyor.conclude({})
-        with closing(self._meeting):
-            return self._surveyor.conclude(self._meeting.arrivals())
+        if not self._helper_socket:
+            return self._discovery.conclude({})
+        with closing(self._helper_socket):
+            return self._discovery.conclude(self._helper_socket.accept_all())
 
 
-class Node(Keeper):
+class RecordingNode(SpoolOwner):
     """This node's part in the run, once its sensors are known."""
 
-    def __init__(self, opening: Opening, expects_more: bool = False) -> None:
-        own = opening.introduction
-        identity, ranks = opening.identity, opening.ranks
-        identity = identity._replace(is_wrapped=own.is_wrapper)
-        self._views = [member.view for member in opening.members]
+    def __init__(self, setup: Opening, expects_more: bool = False) -> None:
+        handshake = setup.handshake
+        node_info = setup.node_info._replace(is_wrapped=handshake.is_wrapper)
+        ranks = setup.ranks
+        self._visibilities = [rank_info.visibility for rank_info in setup.rank_infos]
         self._checkpoints: Checkpoints | None = None
-        self._shown = [
-            setup_problem(text)._replace(is_shown=True) for text in own.facts.all("shown")
-        ]
-        self.survey = opening.conclude()
-        self.problems = list(_problems(opening, self.survey))
-        name = f"moneq-{identity.run.id}-{min(identity.ranks)}"
-        spares = _SPARE_RANKS + len(ranks) if expects_more or own.is_wrapper else 0
-        self.recording = recorder.prepare(
-            self.survey.sources, own.settings, len(ranks), name, self.problems, spares
+        shown = handshake.process_info.all("shown")
+        self._shown = [setup_problem(text)._replace(is_shown=True) for text in shown]
+        inventory = setup.conclude()
+        self._sources = inventory.sources
+        self.problems = list(_problems(setup, inventory))
+        name = f"moneq-{node_info.run.id}-{min(node_info.ranks)}"
+        spares = _SPARE_RANKS + len(ranks) if expects_more or handshake.is_wrapper else 0
+        self.recorder = make_recorder(
+            self._sources, handshake.settings, len(ranks), name, self.problems, spares
         )
-        self.recording.clocks.announce_total(bool(self.survey.in_total), self.survey.is_estimated)
-        super().__init__(identity, self.survey.caveats(), self.recording, ranks)
-        sources = self.survey.sources
-        has_choice = sum(s.sensor.is_countable for s in sources) > len(self.survey.in_total)
+        self.recorder.clocks.announce_total(bool(inventory.in_total), inventory.is_estimated)
+        super().__init__(node_info, inventory.caveats(), self.recorder, ranks)
+        has_choice = sum(s.sensor.is_countable for s in self._sources) > len(inventory.in_total)
         # Ranks have been told that the live total is an estimate, so it stays one.
-        self._may_recount = has_choice and not self.survey.is_estimated
-        self.needs_review = self._may_recount or any(source.deputy for source in sources)
+        self._may_recount = has_choice and not inventory.is_estimated
+        self.needs_review = self._may_recount or any(source.worker for source in self._sources)
 
-    def places(self) -> Json:
-        return {"clocks": self.recording.clocks_path, "spool": self.recording.folder}
+    def spool_fields(self) -> Fields:
+        return {"clocks": self.recorder.clocks_path, "spool": self.recorder.folder}
 
     def start(self, clock: NodeClock, problems: Iterable[Diagnostic], is_shown: bool) -> None:
-        """Takes the first sample. `is_shown` if a rank prints the `problems` of Initialize."""
+        """Takes the first sample. `is_shown` is set if a rank prints the `problems`."""
         found = (setup_problem(one.message())._replace(is_shown=is_shown) for one in problems)
-        self.identity = self.identity._replace(clock=clock).with_diagnostics(*self._shown, *found)
-        run, place = self.identity.run, os.path.dirname(self.recording.folder)
-        if run.output and self.identity.number == 0 and place not in spool.USUAL_PLACES:
+        self.node_info = self.node_info._replace(clock=clock).with_diagnostics(*self._shown, *found)
+        run, place = self.node_info.run, os.path.dirname(self.recorder.folder)
+        if run.output and self.node_info.number == 0 and place not in spool.USUAL_PLACES:
             staging.save_note(run.staging_folder, staging.SPOOL_PLACE, place)
-        self.recording.start()
+        self.recorder.start()
         self.write_manifest()
 
-    def start_chores(self) -> None:
-        """What the ranks need not wait for."""
+    def start_background_work(self) -> None:
+        """Starts what the ranks need not wait for."""
         # Now, since the installation may be out of reach by the time that the run must be saved.
-        from moneq.agent.saving import (
-            bundle_builder,  # noqa: F401
-            orphans,
-        )
+        from moneq.agent.saving import bundle_builder, orphans  # noqa: F401
 
-        if self.identity.run.output:
-            self._checkpoints = Checkpoints(self.identity, self._checkpoint)
-            if self.identity.number == 0:
+        if self.node_info.run.output:
+            self._checkpoints = Checkpoints(self.node_info, self._checkpoint)
+            if self.node_info.number == 0:
                 via_mpi.preload()
-        orphans.sweep(self.recording.folder)
+        orphans.sweep(self.recorder.folder)
 
     def end_checkpoints(self) -> bool:
         return self._checkpoints is not None and self._checkpoints.close()
 
     def _checkpoint(self, has_timelines: bool) -> bytes:
-        has_ended, bundler = bool(self.recording.end_ns), self.bundler()
-        shortcoming = (
-            f"the node's data ends at its last checkpoint, after {bundler.duration_s:.4g} s. Its "
+        has_ended, builder = bool(self.recorder.end_ns), self.bundle_builder()
+        if has_ended:
+            return builder.build(self.ending())
+        text = (
+            f"the node's data ends at its last checkpoint, after {builder.duration_s:.4g} s. Its "
             "spool may have more: run `moneq recover` on that node."
         )
-        notes = (
-            self.ending() if has_ended else [Diagnostic(Code.UNFINISHED, shortcoming, "checkpoint")]
-        )
-        return bundler.build(notes, has_timelines or has_ended)
+        return builder.build([Diagnostic(Code.UNFINISHED, text, "checkpoint")], has_timelines)
 
-    def admit(self, member: Member) -> int:
-        """Adds a rank that has come after the start. Returns the index of its clocks."""
-        index = self.recording.clocks.claim(self.recording.clocks_path, member.pid, member.rank)
-        self.ranks[index] = processes.Rank(member.pid)
-        for source in self.survey.sources:
+    def admit(self, rank_info: Member) -> int:
+        """Adds a rank that has come after the start. Returns the index of its slot."""
+        index = self.recorder.clocks.claim(self.recorder.clocks_path, rank_info.pid, rank_info.rank)
+        self.ranks[index] = processes.RankProcess.of(rank_info.pid)
+        for source in self._sources:
             try:
-                source.reader.follow(member.pid)
+                source.reader.follow(rank_info.pid)
             except OSError as error:
                 self._warn_of_late_rank(
                     f"{source.sensor.name} lacks a rank that came late ({cause(error)})."
                 )
-        has_gpus = any(source.sensor.kind == "gpu" for source in self.survey.sources)
-        if has_gpus and member.view not in self._views:
+        has_gpus = any(source.sensor.kind == "gpu" for source in self._sources)
+        if has_gpus and rank_info.visibility not in self._visibilities:
             self._warn_of_late_rank(
                 "a rank called Initialize too late for its own GPUs to be counted. Call it "
                 "before any long work."
@@ -163,37 +159,37 @@ class Node(Keeper):
         return index
 
     def _warn_of_late_rank(self, text: str) -> None:
-        self.identity = self.identity.with_diagnostics(Diagnostic(Code.LATE_RANK, text))
+        self.node_info = self.node_info.with_diagnostics(Diagnostic(Code.LATE_RANK, text))
 
     def stop(self) -> bytes:
-        self.recording.stop()
+        self.recorder.stop()
         self.write_manifest()
         return super().stop()
 
     def review(self) -> None:
-        self.recording.silence_the_dead()
-        if self.recording.start_ns and self._may_recount:
-            self.recording.recount()
+        self.recorder.silence_dead_workers()
+        if self.recorder.start_ns and self._may_recount:
+            self.recorder.recount()
 
 
-def _problems(opening: Opening, survey: Survey) -> Iterator[Diagnostic]:
+def _problems(setup: Opening, inventory: Survey) -> Iterator[Diagnostic]:
     """Reports what the node cannot measure, or cannot do as the settings ask."""
-    for loss in survey.losses:
+    for loss in inventory.losses:
         yield setup_problem(str(loss), loss.fallback)
-    if not opening.has_chosen_cpus:
+    if not setup.has_chosen_cpus:
         yield setup_problem(
             "the job may use none of the CPUs in MONEQ_AGENT_CPUS. Name one that is in its "
             "allocation.",
             "the agent shares the job's CPUs",
         )
-    is_strict = opening.identity.run.is_strict
-    if not survey.in_total:
+    is_strict = setup.node_info.run.is_strict
+    if not inventory.in_total:
         yield setup_problem(
             "no power sensor can be read, so no energy is recorded. Add estimate to "
-            f"MONEQ_BACKENDS for an estimate. {survey.remedy()}"
+            f"MONEQ_BACKENDS for an estimate. {inventory.remedy()}"
         )
-    elif survey.is_estimated and is_strict and not opening.introduction.settings.backends:
+    elif inventory.is_estimated and is_strict and not setup.handshake.settings.backends:
         yield setup_problem(
-            f"no power sensor can be read. {survey.remedy()} To accept an estimate, "
+            f"no power sensor can be read. {inventory.remedy()} To accept an estimate, "
             "set MONEQ_BACKENDS=estimate,proc."
         )

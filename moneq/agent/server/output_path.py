@@ -11,11 +11,11 @@ from moneq.common.errors import cause
 
 
 def choose(wanted: str | None, program: str, run_id: str, problems: list[Diagnostic]) -> str | None:
-    """The wanted path or the nearest that can be written, or None if there is none."""
+    """Returns the wanted path or the nearest that can be written, or None if there is none."""
     failure = ""
     for place in dict.fromkeys(filter(None, (wanted, ".", os.environ.get("TMPDIR"), "/tmp"))):
         try:
-            private_files.refuse_planted(place, is_link_only=True)
+            private_files.refuse_foreign(place, is_link_only=True)
             is_folder = place != wanted or place.endswith("/") or os.path.isdir(place)
             path = _default_name_in(place, program) if is_folder else _file(place)
             # Only a real attempt tells of a read-only mount or a spent quota.
@@ -35,6 +35,7 @@ def choose(wanted: str | None, program: str, run_id: str, problems: list[Diagnos
 
 
 def move_earlier_file(path: str | None) -> None:
+    """Moves a file that is in the way of the output to a numbered name."""
     with suppress(OSError):  # If it stays, this run takes the numbered name instead.
         if path and os.path.lexists(path):
             files.move_to_free_name(path, path)
@@ -48,7 +49,7 @@ def _file(path: str) -> str:
 
 
 def _job_and_step() -> str:
-    """Such as `1234.0`, or "" outside a batch job."""
+    """Returns an id such as `1234.0`, or "" outside a batch job."""
     for job, step in (("SLURM_JOB_ID", "SLURM_STEP_ID"), ("LSB_JOBID", ""), ("PBS_JOBID", "")):
         if number := os.environ.get(job, "").partition(".")[0]:
             return ".".join(filter(None, (number, os.environ.get(step))))

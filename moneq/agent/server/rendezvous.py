@@ -1,7 +1,7 @@
 """How the agents of a job without MPI agree on one run.
 
-The first posts its description in a hidden folder beside the output, and the others take that.
-Each signs the run's roll. The notice comes down once the roll holds every rank.
+The first posts a run descriptor in a hidden folder beside the output, and the others take that.
+Each adds itself to the run's node registry. The descriptor goes once the registry has every rank.
 """
 
 import os
@@ -18,58 +18,63 @@ from moneq.store import node_registry, staging
 from moneq.store.node_registry import NodeEntry
 from moneq.store.run_info import RunInfo
 
-# A run whose roll is short stays open at least this long, and takes newcomers at most this long.
+# A run that lacks ranks stays open at least this long, and takes new nodes at most this long.
 _SHORTEST_OPEN_S = 5.0
-_LONGEST_OPEN_S = 600.0
-_TRIES = 8
+_MAX_OPEN_S = 600.0
+_MAX_TRIES = 8
 
 
-def signature(ranks: int, sysroot: str) -> NodeEntry:
-    return NodeEntry(ranks, _digest([*processes.machine(), os.path.realpath(sysroot)]))
+def own_entry(ranks: int, sysroot: str) -> NodeEntry:
+    """Returns this node's entry for the registry."""
+    return NodeEntry(
+        ranks, _digest([os.uname().nodename, processes.boot_id(), os.path.realpath(sysroot)])
+    )
 
 
-def enrol(own: RunInfo, facts: Record, node: int, signed: NodeEntry) -> RunInfo:
+def enrol(own: RunInfo, process_info: Record, node: int, entry: NodeEntry) -> RunInfo:
     """Returns the run that this node has joined, which is `own` if it was the first."""
-    board = os.path.join(os.path.dirname(own.output), f".moneq-{_job_key(facts)}")
+    folder = os.path.join(os.path.dirname(own.output), f".moneq-{_job_key(process_info)}")
     try:
-        private_files.refuse_planted(board)
-        for _ in range(_TRIES):
-            numbers = sorted(int(name) for name in list_folder(board) if name.isdigit())
+        private_files.refuse_foreign(folder)
+        for _ in range(_MAX_TRIES):
+            numbers = sorted(int(name) for name in list_folder(folder) if name.isdigit())
             for number in numbers:
-                if run := _join(os.path.join(board, str(number)), node, signed):
+                if run := _join(os.path.join(folder, str(number)), node, entry):
                     return run
-            notice = os.path.join(board, str(max(numbers, default=0) + 1))
-            if run := _post(own._replace(descriptor_path=notice), node, signed):
+            descriptor = os.path.join(folder, str(max(numbers, default=0) + 1))
+            if run := _post(own._replace(descriptor_path=descriptor), node, entry):
                 return run
         raise OSError(0, "other agents keep changing it")
     except OSError as error:
         raise Error(
-            f"cannot meet the job's other nodes in {board} ({cause(error)}). Set MONEQ_OUTPUT to "
+            f"cannot meet the job's other nodes in {folder} ({cause(error)}). Set MONEQ_OUTPUT to "
             "a file in a folder that all nodes can write to"
         ) from None
 
 
-def has_twin(run: RunInfo, node: int, signed: NodeEntry) -> bool:
+def has_twin(run: RunInfo, node: int, entry: NodeEntry) -> bool:
+    """Returns whether another node of the run is the same machine."""
     with suppress(OSError):
         others = node_registry.entries(run.staging_folder).items()
-        return any(number != node and other.machine == signed.machine for number, other in others)
+        return any(number != node and other.machine == entry.machine for number, other in others)
     return False
 
 
-def withdraw(run: RunInfo, node: int, signed: NodeEntry) -> None:
-    """For a node that will save nothing, so that the others do not wait for it."""
+def withdraw(run: RunInfo, node: int, entry: NodeEntry) -> None:
+    """Unregisters a node that will save nothing, so that the others do not wait for it."""
     with suppress(OSError):
-        node_registry.unregister(run.staging_folder, node, signed)
+        node_registry.unregister(run.staging_folder, node, entry)
         os.rmdir(run.staging_folder)
         close(run)
 
 
 def may_grow(run: RunInfo) -> bool:
-    """A short run can end on one node before it has begun on another."""
+    """Returns whether a node may yet join. A short run can end here before it begins there."""
     return _age_s(run) < _SHORTEST_OPEN_S and not _is_full(run)
 
 
 def close(run: RunInfo) -> None:
+    """Removes the run's descriptor, so that no more nodes join."""
     with suppress(OSError, ValueError):
         if _read(run.descriptor_path).id == run.id:  # A later run may have the number by now.
             os.unlink(run.descriptor_path)
@@ -77,16 +82,16 @@ def close(run: RunInfo) -> None:
         os.rmdir(os.path.dirname(run.descriptor_path))
 
 
-def _join(notice: str, node: int, signed: NodeEntry) -> RunInfo | None:
+def _join(descriptor: str, node: int, entry: NodeEntry) -> RunInfo | None:
     try:
-        run = _read(notice)
+        run = _read(descriptor)
     except (FileNotFoundError, ValueError):
         return None
     with suppress(FileNotFoundError):
         if node in staging.saved_nodes(run.staging_folder):  # It is this node's previous run.
             return None
-        if _age_s(run) < _LONGEST_OPEN_S and node not in node_registry.entries(run.staging_folder):
-            node_registry.register(run.staging_folder, node, signed, os.uname().nodename)
+        if _age_s(run) < _MAX_OPEN_S and node not in node_registry.entries(run.staging_folder):
+            node_registry.register(run.staging_folder, node, entry, os.uname().nodename)
             if _is_full(run):
                 close(run)
             return run
@@ -94,17 +99,17 @@ def _join(notice: str, node: int, signed: NodeEntry) -> RunInfo | None:
     return None
 
 
-def _post(run: RunInfo, node: int, signed: NodeEntry) -> RunInfo | None:
+def _post(run: RunInfo, node: int, entry: NodeEntry) -> RunInfo | None:
     run = run._replace(origin_unix_s=time.time())
-    draft = os.path.join(run.staging_folder, "notice")
+    temporary = os.path.join(run.staging_folder, "notice")
     private_files.make_folder(run.staging_folder)
     try:
-        node_registry.register(run.staging_folder, node, signed, os.uname().nodename)
-        with open(draft, "x") as file:
+        node_registry.register(run.staging_folder, node, entry, os.uname().nodename)
+        with open(temporary, "x") as file:
             file.write(typed_json.dumps(run))
-        with suppress(FileNotFoundError):  # Another agent has just removed the empty board.
+        with suppress(FileNotFoundError):  # Another agent has just removed the empty folder.
             os.makedirs(os.path.dirname(run.descriptor_path), 0o700, exist_ok=True)
-            if files.move_if_free(draft, run.descriptor_path):
+            if files.move_if_free(temporary, run.descriptor_path):
                 return run
     except OSError:
         files.remove_folder(run.staging_folder)
@@ -113,8 +118,8 @@ def _post(run: RunInfo, node: int, signed: NodeEntry) -> RunInfo | None:
     return None
 
 
-def _read(notice: str) -> RunInfo:
-    with open(notice, "rb") as file:
+def _read(descriptor: str) -> RunInfo:
+    with open(descriptor, "rb") as file:
         if os.fstat(file.fileno()).st_uid != os.geteuid():  # It says where this agent will write.
             raise OSError(0, "it belongs to another user")
         return typed_json.loads(RunInfo, file.read())
@@ -128,12 +133,18 @@ def _is_full(run: RunInfo) -> bool:
     return 0 < run.ranks <= node_registry.registered_ranks(run.staging_folder)
 
 
-def _job_key(facts: Record) -> str:
+def _job_key(process_info: Record) -> str:
     # Hydra puts no id in the environment, but each of its proxies is told where mpiexec listens.
-    words = processes.command_of(facts.number("launcher")) if facts.text("launcher") else []
+    words = (
+        processes.command_of(process_info.number("launcher"))
+        if process_info.text("launcher")
+        else []
+    )
     address = words[words.index("--control-port") + 1 :][:1] if "--control-port" in words else []
     batch = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")]
-    return _digest([str(os.geteuid()), facts.text("size"), *facts.all("job"), *address, *batch])
+    return _digest(
+        [str(os.geteuid()), process_info.text("size"), *process_info.all("job"), *address, *batch]
+    )
 
 
 def _digest(texts: list[str]) -> str:

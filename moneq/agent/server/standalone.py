@@ -1,191 +1,255 @@
-"""Opens a run without MPI, in which every process of the node talks to the agent."""
+"""Serves a run without MPI, in which every process of the node talks to the agent."""
 
 import math
 import socket
 import time
 from contextlib import closing
 
-from moneq.agent.server import handshake, output_path, rendezvous
-from moneq.agent.server.handshake import Introduction, Member
-from moneq.agent.server.listener import Caller, Door, job_size
-from moneq.agent.server.node import Node, Opening
+from moneq.agent.server import bgq_domains, output_path, rendezvous
+from moneq.agent.server.handshake import Member, fields_for_ranks
+from moneq.agent.server.listener import Listener, RankConnection, job_size
+from moneq.agent.server.node import Opening, RecordingNode
 from moneq.backends import entry_points
+from moneq.common import protocol
 from moneq.common.diagnostics import Code, Diagnostic, messages, setup_problem
-from moneq.common.protocol import Json, Record
+from moneq.common.errors import Error
+from moneq.common.protocol import Fields
 from moneq.store.run_info import NodeClock, RunInfo, node_to_record, this_node
 
 # Which GPUs are the job's depends on all its ranks. But a program may call Initialize on only
 # some, so the run starts without the rest once none has come for this long.
-_LULL_S = 5.0
-_LONGEST_MUSTER_S = 20.0
-_ASSISTANTS_TIMEOUT_S = 30.0
+_NEXT_RANK_TIMEOUT_S = 5.0
+_ALL_RANKS_TIMEOUT_S = 20.0
+_HELPERS_TIMEOUT_S = 30.0
+_REVIEW_S = 1.0
+_DYING_POLL_S = 0.02
 _TWINS = (
     "the launcher took one machine for several nodes, so its energy is counted more than once. "
     "Start one launcher on each machine."
 )
 
 
-class Host:
-    def __init__(self, listener: socket.socket) -> None:
-        self._door = Door(listener)
-        self._welcome: Json = {}  # What every rank is told of the run.
+class StandaloneServer:
+    """Waits for the node's ranks, opens the run, serves them until they end, and saves it."""
+
+    def __init__(self, listening: socket.socket) -> None:
+        self._listener = Listener(listening)
+        self._present: dict[RankConnection, Member] = {}  # The ranks that the run starts with.
+        self._is_strict = False
+        self._problems: list[Diagnostic] = []  # Those of Initialize.
+        self._run_fields: Fields = {}  # What every rank is told of the run.
+        self._leaving: dict[RankConnection, float] = {}  # With when each wants its answer.
+        self._has_left: set[RankConnection] = set()
 
     def run(self) -> None:
-        with closing(self._door):
-            present = self._muster()
+        with closing(self._listener):
+            self._await_ranks()
             try:
-                node = self._open(present) if present else None
+                node = self._open() if self._present else None
             except Exception as error:
-                for caller in present:
-                    caller.refuse(error)
+                for connection in self._present:
+                    connection.refuse(error)
                 return
             if not node:
                 return
-            from moneq.agent.server.standalone_run import (
-                Attendant,  # The first sample need not wait for it.
-            )
+            self._serve(node)
+        self._save(node)
 
-            attendant = Attendant(self._door, node, self._welcome)
-            attendant.attend()
-        attendant.save()
-
-    def _muster(self) -> list[Caller]:
-        door, begun = self._door, time.monotonic()
-        deadline = begun + _LULL_S
+    def _await_ranks(self) -> None:
+        listener, begun = self._listener, time.monotonic()
+        deadline, last_deadline = begun + _NEXT_RANK_TIMEOUT_S, begun + _ALL_RANKS_TIMEOUT_S
         while time.monotonic() < deadline and (
-            door.is_open or any(c.is_connected and not c.member for c in door.callers)
+            listener.is_open
+            or any(c.is_connected and not c.rank_info for c in listener.connections)
         ):
-            for caller, _, answers in door.requests(deadline - time.monotonic()):
-                caller.member = Member.of(answers)
-                deadline = min(time.monotonic() + _LULL_S, begun + _LONGEST_MUSTER_S)
-        present = [caller for caller in door.callers if caller.member and caller.is_connected]
-        # The survey takes the first rank's GPUs for those that this agent may open.
-        return sorted(
-            present,
-            key=lambda c: (not _facts_of(c).number("has_started_agent"), _member_of(c).rank),
+            for connection, _, answers in listener.requests(deadline - time.monotonic()):
+                connection.rank_info = Member.of(answers)
+                deadline = min(time.monotonic() + _NEXT_RANK_TIMEOUT_S, last_deadline)
+        ranks = {c: c.rank_info for c in listener.connections if c.rank_info and c.is_connected}
+        # Discovery takes the first rank's GPUs for those that this agent may open.
+        order = sorted(
+            ranks, key=lambda c: (not c.process_info.number("has_started_agent"), ranks[c].rank)
         )
+        self._present = {connection: ranks[connection] for connection in order}
 
-    def _open(self, present: list[Caller]) -> Node | None:
-        own, members = _introduction_of(_lowest(present)), list(map(_member_of, present))
-        is_strict = any(_facts_of(caller).number("strict") for caller in present)
-        problems = list(own.problems)
-        self._welcome = {"strict": is_strict}
-        described = own.describe(job_size(own.facts), is_strict, problems)
+    def _lowest(self) -> RankConnection:
+        return min(self._present, key=lambda connection: self._present[connection].rank)
+
+    def _open(self) -> RecordingNode | None:
+        handshake, rank_infos = self._lowest().handshake, list(self._present.values())
+        assert handshake, "every rank says HELLO first"
+        self._is_strict = any(c.process_info.number("strict") for c in self._present)
+        self._problems += handshake.problems
+        size = job_size(handshake.process_info)
+        described = handshake.describe(size, self._is_strict, self._problems)
         if not described:
-            self._turn_away(
-                present, {"has_no_file": True, "problem": messages(problems, is_strict)}
-            )
+            self._turn_away(has_no_file=True)
             return None
 
-        signed = rendezvous.signature(self._door.local_size or len(members), own.settings.sysroot)
-        is_whole_job = signed.ranks == described.ranks or not described.output
-        number = 0 if is_whole_job else min(member.rank for member in members)
-        run = described._replace(nodes=1)
-        if not is_whole_job:
-            run = rendezvous.enrol(described, own.facts, number, signed)
-        identity = this_node(run, number, [member.rank for member in members])
-        if not is_whole_job:
-            identity = identity._replace(entry=signed)
-            if rendezvous.has_twin(run, number, signed):
-                identity = identity.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _TWINS))
+        ranks = [rank_info.rank for rank_info in rank_infos]
+        local_size = self._listener.local_size or len(ranks)
+        entry = rendezvous.own_entry(local_size, handshake.settings.sysroot)
+        is_whole_job = entry.ranks == described.ranks or not described.output
+        if is_whole_job:
+            run = described._replace(nodes=1)
+            node_info = this_node(run, 0, ranks)
+        else:
+            run = rendezvous.enrol(described, handshake.process_info, min(ranks), entry)
+            node_info = this_node(run, min(ranks), ranks)._replace(entry=entry)
+            if rendezvous.has_twin(run, node_info.number, entry):
+                node_info = node_info.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _TWINS))
         node = None
         try:
             node = self._prepare(
-                Opening(identity, own, members, entry_points.installed()), present, problems
+                Opening(node_info, handshake, rank_infos, entry_points.installed())
             )
         finally:
             if not node and not is_whole_job:
-                rendezvous.withdraw(run, number, signed)
+                rendezvous.withdraw(run, node_info.number, entry)
         if node:
             if run.id == described.id:
                 output_path.move_earlier_file(run.output)
-            self._start(node, present, problems)
+            self._start(node, list(handshake.overrides))
         return node
 
-    def _prepare(
-        self, opening: Opening, present: list[Caller], problems: list[Diagnostic]
-    ) -> Node | None:
-        if invitation := opening.invitation():
-            assistants = {present[index] for index in invitation["assistant"]}
-            for index in invitation["assistant"]:
-                present[index].reply(invitation | {"index": index})
-            problems += self._await_assistants(assistants)
-        node = Node(
-            opening, expects_more=self._door.is_open or len(present) < len(self._door.callers)
-        )
-        problems += node.problems
-        if problems and self._welcome["strict"]:
+    def _prepare(self, setup: Opening) -> RecordingNode | None:
+        present = list(self._present)
+        if setup.helper_ranks:
+            for index in setup.helper_ranks:
+                present[index].reply(setup.helper_request() | {"index": index})
+            self._problems += self._await_helpers({present[i] for i in setup.helper_ranks})
+        expects_more = self._listener.is_open or len(present) < len(self._listener.connections)
+        node = RecordingNode(setup, expects_more)
+        self._problems += node.problems
+        if self._problems and self._is_strict:
             node.discard()
-            self._turn_away(present, {"problem": messages(problems, is_strict=True)})
+            self._turn_away(has_no_file=False)
             return None
         return node
 
-    def _await_assistants(self, assistants: set[Caller]) -> list[Diagnostic]:
-        problems, deadline = [], time.monotonic() + _ASSISTANTS_TIMEOUT_S
-        while any(caller.is_connected for caller in assistants) and time.monotonic() < deadline:
-            for caller, _, request in self._door.requests(deadline - time.monotonic()):
-                if caller in assistants:
-                    assistants.remove(caller)
+    def _await_helpers(self, awaited: set[RankConnection]) -> list[Diagnostic]:
+        problems, deadline = [], time.monotonic() + _HELPERS_TIMEOUT_S
+        while any(c.is_connected for c in awaited) and time.monotonic() < deadline:
+            for connection, _, request in self._listener.requests(deadline - time.monotonic()):
+                if connection in awaited:
+                    awaited.remove(connection)
                     problems += request.all("problem")
-                else:  # A latecomer, who is let in after the start.
-                    caller.member = Member.of(request)
+                else:  # A late rank, which is admitted after the start.
+                    connection.rank_info = Member.of(request)
         return list(map(setup_problem, dict.fromkeys(problems)))
 
-    def _turn_away(self, present: list[Caller], answer: Json) -> None:
-        for caller in present:
-            caller.reply(self._welcome | answer | {"speaks": caller is _lowest(present)})
+    def _turn_away(self, has_no_file: bool) -> None:
+        problems, lowest = messages(self._problems, self._is_strict), self._lowest()
+        answer: Fields = {
+            "strict": self._is_strict,
+            "has_no_file": has_no_file,
+            "problem": problems,
+        }
+        for connection in self._present:
+            connection.reply(answer | {"speaks": connection is lowest})
 
-    def _start(self, node: Node, present: list[Caller], problems: list[Diagnostic]) -> None:
-        run = node.identity.run
+    def _start(self, node: RecordingNode, notes: list[str]) -> None:
+        run = node.node_info.run
         # Only the node of rank 0 prints, or each of thousands would. The summary has the rest.
-        speaks = node.identity.number == 0
-        node.start(_clock(run), problems, is_shown=speaks)
-        notes = list(_introduction_of(_lowest(present)).notes)
-        if self._door.is_open:
-            notes.append(_late_start(len(present), self._door.local_size))
-        self._welcome |= handshake.for_ranks(run) | node.places()
-        if run.nodes != 1:  # For the notice that ranks leave if this agent dies.
-            self._welcome |= node_to_record(node.identity)
-        first = {"is_monitor": True, "speaks": speaks, "problem": messages(problems), "note": notes}
-        lowest = _lowest(present)
-        for index, caller in enumerate(present):
-            caller.index = index
-            caller.reply(self._welcome | {"index": index} | (first if caller is lowest else {}))
-        node.start_chores()
+        prints = node.node_info.number == 0
+        node.start(_clock(run), self._problems, is_shown=prints)
+        if self._listener.is_open:
+            notes.append(_late_start(len(self._present), self._listener.local_size))
+        self._run_fields = {"strict": self._is_strict, **fields_for_ranks(run)}
+        self._run_fields |= node.spool_fields()
+        if run.nodes != 1:  # For the lost-node record that ranks leave if this agent dies.
+            self._run_fields |= node_to_record(node.node_info)
+        problems, lowest = messages(self._problems), self._lowest()
+        for_lowest = {"is_monitor": True, "speaks": prints, "problem": problems, "note": notes}
+        for index, connection in enumerate(self._present):
+            connection.index = index
+            more = for_lowest if connection is lowest else {}
+            connection.reply(self._run_fields | {"index": index} | more)
+        node.start_background_work()
 
+    def _serve(self, node: RecordingNode) -> None:
+        """Answers the ranks, and returns when none is running any more."""
+        reviewed = time.monotonic()
+        while True:
+            for connection in self._listener.connections:
+                if connection.rank_info and connection.index is None and connection.is_connected:
+                    self._admit(node, connection, connection.rank_info)
+            staying = [c for c in self._listener.connections if c not in self._has_left]
+            if not any(c.index is not None and node.is_running(c.index) for c in staying):
+                return
+            now = time.monotonic()
+            for connection in [c for c, due in self._leaving.items() if due <= now]:
+                del self._leaving[connection]
+                connection.reply({})
+            if now - reviewed >= _REVIEW_S:
+                reviewed = now
+                node.review()
+            # A dying process closes its socket a moment before it is seen to be dead.
+            is_dying = any(
+                c.index is not None and not c.is_connected and node.is_running(c.index)
+                for c in staying
+            )
+            pause_s = _DYING_POLL_S if is_dying else _REVIEW_S
+            timeout_s = min([pause_s, *(due - now for due in self._leaving.values())])
+            self._answer_requests(node, timeout_s)
 
-def _introduction_of(caller: Caller) -> Introduction:
-    assert caller.introduction, "every caller says HELLO first"
-    return caller.introduction
+    def _admit(self, node: RecordingNode, connection: RankConnection, rank_info: Member) -> None:
+        try:
+            connection.index = node.admit(rank_info)
+        except OSError:
+            connection.refuse(Error("a rank has come too late, and the spool has no room for it"))
+        else:
+            connection.reply(self._run_fields | {"index": connection.index})
 
+    def _answer_requests(self, node: RecordingNode, timeout_s: float) -> None:
+        for connection, kind, request in self._listener.requests(timeout_s):
+            if kind == protocol.PREPARE:
+                connection.rank_info = Member.of(request)
+            elif kind == protocol.DOMAINS:
+                connection.reply(bgq_domains.reading(node.recorder))
+            elif kind == protocol.LEAVE:
+                self._has_left.add(connection)
+                self._leaving[connection] = time.monotonic() + request.number("patience_ms") / 1000
 
-def _facts_of(caller: Caller) -> Record:
-    return _introduction_of(caller).facts
-
-
-def _lowest(callers: list[Caller]) -> Caller:
-    return min(callers, key=lambda caller: _member_of(caller).rank)
-
-
-def _member_of(caller: Caller) -> Member:
-    assert caller.member, "only those that have answered the questions get this far"
-    return caller.member
+    def _save(self, node: RecordingNode) -> None:
+        came, expected = len(node.ranks), self._listener.local_size or 0
+        if came < expected:
+            text = (
+                f"only {came} of the node's {expected} processes called Initialize. The others' "
+                "own GPUs and CPU time are left out. Call it in all of them."
+            )
+            node.node_info = node.node_info.with_diagnostics(Diagnostic(Code.RANKS_ABSENT, text))
+        # A rank detaches before it says so, and the last one must be there to hear the outcome.
+        deadline = time.monotonic() + _REVIEW_S
+        node.recorder.stop()
+        while time.monotonic() < deadline and any(
+            c.index is not None and c.is_connected and c not in self._has_left
+            for c in self._listener.connections
+        ):
+            self._answer_requests(node, deadline - time.monotonic())
+        # That other nodes are still running is not worth a message.
+        outcome = node.save_via_files()._replace(pending="").fields()
+        waiting = [connection for connection in self._leaving if connection.is_connected]
+        for connection in waiting[-1:]:
+            connection.reply(outcome | {"speaks": True})
+        for connection in waiting[:-1]:
+            connection.reply(outcome | {"summary": None})
 
 
 def _late_start(present: int, expected: int | None) -> str:
     if expected:
         return (
             f"the run starts with {present} of this node's {expected} processes, after waiting "
-            f"{_LULL_S:g} s for more. The others join when they call Initialize."
+            f"{_NEXT_RANK_TIMEOUT_S:g} s for more. The others join when they call Initialize."
         )
     return (
-        f"Initialize waited {_LULL_S:g} s for more processes, as the launcher does not say how "
-        "many this node has. Set LOCAL_WORLD_SIZE beside RANK and WORLD_SIZE."
+        f"Initialize waited {_NEXT_RANK_TIMEOUT_S:g} s for more processes, as the launcher "
+        "does not say how many this node has. Set LOCAL_WORLD_SIZE beside RANK and WORLD_SIZE."
     )
 
 
 def _clock(run: RunInfo) -> NodeClock:
-    """With no MPI to compare clocks through, nodes go by their wall clocks."""
+    """Returns the node's clock. With no MPI to compare clocks through, nodes go by wall clocks."""
     monotonic_ns, unix_s = time.monotonic_ns(), time.time()
     origin_unix_s = run.origin_unix_s or unix_s
     error_s = 0.0 if run.nodes == 1 else math.nan

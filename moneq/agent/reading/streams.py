@@ -13,10 +13,10 @@ EDGE_TIMEOUT_S = 2.0
 _BLOCKED_S = 0.1
 # The first has none before it, and all GPUs' first reads queue for one driver.
 _FIRST_BLOCKED_S = 1.0
-_LOOK_S = 0.01
+_POLL_S = 0.01
 
 
-class Shape(NamedTuple):
+class StreamConfig(NamedTuple):
     """A stream's file and pace. Two processes that share the stream must agree on it."""
 
     path: str
@@ -29,14 +29,14 @@ class Shape(NamedTuple):
     refresh_ns: int
     resolution_j: float
 
-    def stream(
+    def open(
         self, channels: Sequence[_sampler.Channel], clocks: _sampler.Clocks, exists: bool = False
     ) -> _sampler.Stream:
         return _sampler.Stream(channels=channels, clocks=clocks, exists=exists, **self._asdict())
 
 
-class Streams:
-    """`Deputy` has the same methods, for the streams of another process."""
+class LocalStreams:
+    """Starts and stops this process's streams. `BackendWorker` does the same for a worker's."""
 
     def __init__(self, streams: Sequence[_sampler.Stream]) -> None:
         self._streams = streams
@@ -53,10 +53,11 @@ class Streams:
             stream.stop(now_ns)
 
     def await_start(self) -> list[int]:
-        """Returns the positions of those that were given up."""
+        """Waits for the first samples, and returns the positions of the streams given up."""
         return self._await_edge(_sampler.Stream.await_start, _FIRST_BLOCKED_S)
 
     def await_stop(self) -> list[int]:
+        """Waits for the last samples, and returns the positions of the streams given up."""
         return self._await_edge(_sampler.Stream.await_stop, _BLOCKED_S)
 
     def _await_edge(
@@ -66,7 +67,7 @@ class Streams:
         for position, stream in enumerate(self._streams):
             wait_s = 0.0  # One that has long been blocked costs no wait at all.
             while not is_done(stream, wait_s):
-                wait_s = _LOOK_S
+                wait_s = _POLL_S
                 if _is_blocked(stream, blocked_s) or time.monotonic() > deadline:
                     late.append(position)
                     break
@@ -74,7 +75,7 @@ class Streams:
 
 
 def _is_blocked(stream: _sampler.Stream, blocked_s: float) -> bool:
-    """A thread that only waits for a core is not, however long that takes on a busy node."""
+    """Returns whether a read hangs. Waiting for a core is no hang, however busy the node is."""
     reading_s, usual_s = stream.reading_times()
     if reading_s > EDGE_TIMEOUT_S:
         return True

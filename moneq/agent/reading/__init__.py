@@ -1,0 +1,1 @@
+"""Opens one back end's sensors and reads them, in the agent or in a worker."""

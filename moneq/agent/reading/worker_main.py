@@ -1,0 +1,111 @@
+"""A worker: a fork of an agent that runs one back end, so that a crash or a hang stays there.
+
+It samples into the node's spool, so what it had read outlives it.
+"""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import warnings
+from contextlib import suppress
+
+from moneq import _sampler
+from moneq.accounting.sensor import Sensor
+from moneq.agent import processes
+from moneq.agent.discovery import trial
+from moneq.agent.discovery.trial import Source
+from moneq.agent.reading.streams import LocalStreams
+from moneq.agent.reading.worker import ATTACH, DISCOVER, READ, TRY, AttachRequest, EdgeReply
+from moneq.agent.reading.worker_trial import DiscoverReply, DiscoverRequest, TrialReply
+from moneq.agent.sampling import readers
+from moneq.backends.contract import Backend, Unavailable
+from moneq.backends.machine import Machine
+from moneq.common import protocol, typed_json
+from moneq.settings import Settings
+
+
+def fork(backend: Backend, channel: int, parent_pipe: int) -> int:
+    """Starts a worker. Whatever it is doing, it dies when the pipe's other end closes."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The only other threads are ones that hang in a read.
+        if pid := os.fork():
+            return pid
+    try:
+        gc.freeze()  # The agent's garbage must not close descriptors that have been reused.
+        for descriptor in (1, 2):  # Libraries print, even about hardware that is just absent.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        processes.close_all_but(channel, parent_pipe)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        processes.signal_on_traffic(parent_pipe, signal.SIGKILL)
+        with suppress(OSError), open("/proc/self/comm", "w") as title:  # For top and dmesg.
+            title.write(f"moneq-{backend.name}")
+        _WorkerServer(backend).serve(socket.socket(fileno=channel))
+    finally:
+        os._exit(0)
+
+
+class _WorkerServer:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._declared: list[Sensor] = []
+        self._sources: dict[str, Source] = {}  # By the sensor's name.
+        self._streams = LocalStreams([])
+
+    def serve(self, channel: socket.socket) -> None:
+        channel.setblocking(True)
+        while True:
+            kind, body = protocol.receive(channel)
+            try:
+                reply = typed_json.dumps(self._answer(kind, body))
+                protocol.send(channel, protocol.REPLY, reply.encode())
+            except Exception as error:
+                protocol.send_failure(channel, error)
+
+    def _answer(self, kind: bytes, body: bytearray) -> object:
+        if kind == DISCOVER:
+            return self._discover(typed_json.loads(DiscoverRequest, body))
+        if kind == TRY:
+            return self._try()
+        if kind == READ:
+            from moneq.agent.discovery import readout  # Only `moneq sensors` asks.
+
+            return readout.timed_read(self._sources[typed_json.loads(str, body)])
+        if kind == ATTACH:
+            self._attach(typed_json.loads(AttachRequest, body))
+            return None
+        if kind == protocol.START:
+            self._streams.start(int(body))
+            return EdgeReply(self._streams.await_start())
+        self._streams.stop(int(body))
+        return EdgeReply(self._streams.await_stop(), self._streams.cpu_s)
+
+    def _discover(self, request: DiscoverRequest) -> DiscoverReply:
+        backend, machine = self._backend, Machine(Settings(**request.settings))
+        machine.may_load_libraries = True
+        try:
+            self._declared, assignments = trial.declared(backend, machine, request.environments)
+        except Unavailable as error:
+            return DiscoverReply([], trial.failed(backend, error).unavailable)
+        return DiscoverReply(assignments, [])
+
+    def _try(self) -> TrialReply:
+        result = trial.tried(self._backend, self._declared, [])
+        self._sources = {source.sensor.name: source for source in result.sources}
+        return TrialReply(
+            [readers.without_probe(source.sensor) for source in result.sources],
+            [source.first_value for source in result.sources],
+            [reason.with_sensor(readers.without_probe) for reason in result.unavailable],
+        )
+
+    def _attach(self, request: AttachRequest) -> None:
+        clocks = _sampler.Clocks(
+            request.clocks_path, request.rank_slots, request.tag_limit, exists=True
+        )
+        streams = []
+        for config, names in zip(request.streams, request.sensor_names, strict=True):
+            sources = (self._sources[name] for name in names)
+            channels = [readers.channel(source.sensor, source.reader) for source in sources]
+            streams.append(config.open(channels, clocks, exists=True))
+        self._streams = LocalStreams(streams)
