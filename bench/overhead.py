@@ -26,7 +26,7 @@ from tagging import tag_rows
 
 import moneq
 from moneq.backends.machine import Machine
-from moneq.report.text.layout import page, table
+from moneq.report.text.layout import join_sections, table
 from moneq.settings import Settings
 
 PARTS: dict[str, Callable[[int], Iterable[Row | Sheet]]] = {
@@ -92,7 +92,10 @@ def main() -> int:
         sheets += [sheet_of(rows, rounds)] if rows else []
         sheets += [result for result in results if isinstance(result, Sheet)]
         for sheet in sheets:
-            print(page([sheet.title, table(sheet.headers, sheet.cells), sheet.note]), end="\n\n")
+            print(
+                join_sections([sheet.title, table(sheet.headers, sheet.cells), sheet.note]),
+                end="\n\n",
+            )
         document = machine() | {"rounds": rounds, "tables": [s._asdict() for s in sheets]}
         saved.write_text(json.dumps(document, indent=1) + "\n")
         print(f"Every round is in {saved}.")

@@ -14,7 +14,7 @@ from stub_libraries import build
 
 from moneq.backends import NAMES
 from moneq.backends.contract import load_backend
-from moneq.report.text.sensors import fine
+from moneq.report.wording import small_quantity
 
 HEAD = """# Sensor table
 
@@ -63,8 +63,8 @@ def sensor_rows(machine, folder, libraries):
             sensor["backend"],
             sensor["kind"],
             sensor["unit"],
-            fine(sensor["refresh_s"], "s"),
-            fine(sensor["resolution"], sensor["unit"]),
+            small_quantity(sensor["refresh_s"], "s"),
+            small_quantity(sensor["resolution"], sensor["unit"]),
             sensor["limits"],
         )
         # Power and energy get a row each. The rest share one where they are alike.

@@ -3,7 +3,8 @@
 Attribution gives a region the mean power of each sample that it shares with others. What that
 misplaces is linear in those differences, so the same fit gives the error and its spread. It is
 least squares with a wide prior, which stands in wherever the samples cannot tell regions apart.
-The agent has no numpy, and there are at most 128 terms. docs/reference/numbers.md has the formulas.
+The agent has no numpy, and there are at most 128 terms. The formulas are in
+docs/development/architecture.md.
 """
 
 import math

@@ -26,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from moneq.analysis.compare.comparison import compare
     from moneq.report.json.encoding import dataclass_json
-    from moneq.report.text.comparison import outcome, text
+    from moneq.report.text.comparison import comparison_text, outcome
 
     runs, split = read_runs(arguments.baseline + arguments.to), len(arguments.baseline)
     comparison = compare(runs[:split], runs[split:], arguments.fail_over)
-    print(dataclass_json(comparison) if arguments.json else text(comparison), flush=True)
+    print(dataclass_json(comparison) if arguments.json else comparison_text(comparison), flush=True)
     if comparison.failed:
         say(f"regression: {outcome(comparison)}")
     return int(comparison.failed)

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moneq.exchange.importers.build.import_log import Placing, write
+    from moneq.exchange.importers.build.import_log import Placement, write
     from moneq.exchange.importers.detection import open_log
     from moneq.exchange.importers.log import Options
     from moneq.store.read.run import Run
@@ -54,9 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
     into = None if arguments.into is None else Run(arguments.into)
     log = open_log(path, options)
     log.chunks = track(log.chunks, "reading", "blocks", 0)
-    placing = Placing(into, arguments.offset, arguments.node)
+    placement = Placement(into, arguments.offset, arguments.node)
     command = shlex.join(["moneq", *sys.argv[1:]])
-    say(write(log, output, placing, options, command, lambda own: track(own, "writing", "nodes")))
+    say(write(log, output, placement, options, command, lambda own: track(own, "writing", "nodes")))
 
 
 def _seconds(text: str) -> float:

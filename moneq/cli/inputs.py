@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from moneq.cli.progress import track
 
 if TYPE_CHECKING:
-    from moneq.analysis.compare.coverage import Named
+    from moneq.analysis.compare.coverage import NamedRun
 
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"  # A pattern without a sign and without groups.
 
@@ -18,7 +18,7 @@ def is_run(path: str) -> bool:
     return path.endswith(".h5") or (os.access(path, os.R_OK) and h5py.is_hdf5(path))
 
 
-def read_runs(paths: list[str]) -> list["Named"]:
+def read_runs(paths: list[str]) -> list["NamedRun"]:
     from moneq.store.read.run import Run
 
     return [(path, Run(path)) for path in track(paths, "reading", "files")]

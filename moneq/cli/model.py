@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _fit(arguments: argparse.Namespace) -> None:
     from moneq.analysis.model import from_runs
-    from moneq.analysis.model.dataset import Request
+    from moneq.analysis.model.dataset import FitRequest
     from moneq.analysis.model.fit import fit
     from moneq.report.json.model import fit_json
     from moneq.report.text.model import fit_text
@@ -65,7 +65,7 @@ def _fit(arguments: argparse.Namespace) -> None:
         arguments.refuse("--power has no meaning with --target time. Drop one of them.")
     if arguments.output is not None:
         _check_output(arguments.output)
-    request = Request(
+    request = FitRequest(
         target=arguments.target,
         power=arguments.power,
         counters=arguments.counters,
@@ -115,7 +115,7 @@ def _check_output(path: str) -> None:
 
 def _run_paths(given: list[str]) -> list[str]:
     """Returns the runs among the given files and in the given folders, or none for a table."""
-    from moneq.analysis.model.from_runs import MOST_RUNS
+    from moneq.analysis.model.from_runs import MAX_RUNS
 
     paths = []
     for path in given:
@@ -128,8 +128,8 @@ def _run_paths(given: list[str]) -> list[str]:
             paths.append(path)
         elif len(given) > 1:
             raise Error(f"{path} is not a run. Give runs only, or one table with all the rows.")
-    if len(paths) > MOST_RUNS:
-        raise Error(f"those are {len(paths)} runs, and the limit is {MOST_RUNS}. Give fewer.")
+    if len(paths) > MAX_RUNS:
+        raise Error(f"those are {len(paths)} runs, and the limit is {MAX_RUNS}. Give fewer.")
     return paths
 
 

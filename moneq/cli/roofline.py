@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moneq.analysis.roofline.peaks import GPUS, PEAKS, TENSOR_PRECISIONS, Choice, gpu_named
+from moneq.analysis.roofline.peaks import GPUS, PEAKS, TENSOR_PRECISIONS, GpuChoice, gpu_named
 from moneq.cli.inputs import NUMBER, is_run
 from moneq.cli.progress import track
 from moneq.client.messages import say
@@ -16,7 +16,7 @@ from moneq.common.extras import needed_for
 from moneq.common.text import printable
 
 if TYPE_CHECKING:
-    from moneq.analysis.roofline.samples import Source
+    from moneq.analysis.roofline.samples import ActivityLog
 
 _EXAMPLE = "fp64=9.7,dram=1.555"
 _MIN_PEAK, _MAX_TB_S, _MAX_TFLOP_S = 1e-4, 100, 1e5  # Beyond these, the unit was mistaken.
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     # A file that is named twice would count twice in the total.
     paths, html = {os.path.realpath(path): path for path in arguments.files}, arguments.html
-    choice = Choice(arguments.gpu, arguments.peaks, arguments.tensor)
+    choice = GpuChoice(arguments.gpu, arguments.peaks, arguments.tensor)
     if html is None:
         analysis = roofline(_sources(paths.values()), choice)
     elif not html or os.path.realpath(html) in paths:
@@ -60,11 +60,11 @@ def run(arguments: argparse.Namespace) -> None:
         print(roofline_text(analysis))
 
 
-def _sources(paths: Iterable[str]) -> Iterator["Source"]:
+def _sources(paths: Iterable[str]) -> Iterator["ActivityLog"]:
     from moneq.analysis.roofline import from_run
     from moneq.store.write.live import latest
 
-    def tracked(source: "Source") -> "Source":
+    def tracked(source: "ActivityLog") -> "ActivityLog":
         source.batches = track(source.batches, "reading", "blocks", 0)
         return source
 

@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from moneq.analysis.validate.validation import validate
     from moneq.report.json.encoding import dataclass_json
-    from moneq.report.text.validation import text
+    from moneq.report.text.validation import validation_text
     from moneq.store.read.run import Run
 
     recorded = Run(arguments.file)
     validation = validate(recorded, lambda nodes: track(nodes, "fitting", "nodes"))
-    print(dataclass_json(validation) if arguments.json else text(recorded, validation))
+    print(dataclass_json(validation) if arguments.json else validation_text(recorded, validation))

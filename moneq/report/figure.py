@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from moneq.analysis.overview.outliers import Spread, spread
+from moneq.analysis.overview.outliers import PowerSpread, spread
 from moneq.analysis.overview.overview import Overview, Tracker, overview
 from moneq.common.extras import needed_for
 from moneq.report import plots
@@ -118,7 +118,7 @@ def _plot(view: Overview, plot: Plot, lanes: list[RegionLane], axes: Axes) -> No
     _over_time(view, axes, plot.title)
 
 
-def _heat_map(run: Run, view: Overview, powers: Spread, axes: Axes) -> None:
+def _heat_map(run: Run, view: Overview, powers: PowerSpread, axes: Axes) -> None:
     rows = powers.representatives(_MAX_ROWS)
     extent = (view.edges_s[0], view.edges_s[-1], len(rows) - 0.5, -0.5)
     image = axes.imshow(view.node_w[rows], aspect="auto", extent=extent, interpolation="nearest")

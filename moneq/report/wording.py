@@ -47,7 +47,7 @@ def sensor_limits(texts_by_name: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{some_of(list(own), quote='')}: {limit}" for limit, own in names.items()]
 
 
-def fine(value: float, unit: str) -> str:
+def small_quantity(value: float, unit: str) -> str:
     """Writes a small quantity to three figures, such as `61 µJ`, and NaN as a dash."""
     if math.isnan(value):
         return "-"

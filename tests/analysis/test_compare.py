@@ -17,7 +17,7 @@ import moneq
 from moneq.accounting.sensor import Sensor
 from moneq.analysis.compare.comparison import compare
 from moneq.common import model_file
-from moneq.report.text.comparison import text
+from moneq.report.text.comparison import comparison_text
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_jobs_of_different_sizes_are_compared(record):
     large = record("large.h5", ("solve", 200, 6), nodes=[["cpu"]] * 2)
     comparison = compare([small], [large])
     assert (comparison.total.energy_j.change, comparison.warnings) == (pytest.approx(0.2), [])
-    assert "1 run on 2 nodes, 2 ranks" in text(comparison)
+    assert "1 run on 2 nodes, 2 ranks" in comparison_text(comparison)
     assert "the new runs differ in size" in compare([small], [small, large]).warnings[0]
 
 
@@ -184,7 +184,7 @@ def test_an_estimate_is_set_only_against_one_with_the_same_watts(record, monkeyp
         with measuring(output=path):
             sum(range(3 * 10**6))
     a, b, c = ([(path, moneq.load(path))] for path in ("a.h5", "b.h5", "c.h5"))
-    assert "Energy (estimated)" in text(compare(a, b))
+    assert "Energy (estimated)" in comparison_text(compare(a, b))
     assert "at 5 W per hardware thread. They assume different watts" in refusal(a, c)
 
     record("measured.h5", ("solve", 200, 10))
@@ -241,7 +241,7 @@ def test_names_stay_text_and_a_region_says_which_runs_have_it(record):
     name = "\x1b[2J\nevil"
     first = record("\x1b[1m.h5", (name, 200, 1), ("rare", 100, 1))
     second, new = (record(path, (name, 210, 1)) for path in ("b.h5", "c.h5"))
-    shown = text(compare([first, second], [new, first]))
+    shown = comparison_text(compare([first, second], [new, first]))
     assert ("\x1b" in shown, "\\x1b[2J\\nevil" in shown) == (False, True)
     assert "in 2 of 4 runs" in shown
     assert "\x1b" not in refusal([first], [record("d.h5", (name, 1, 1), missing="gpu")])

@@ -12,7 +12,7 @@ from in_process import command
 from seeds import seeds
 
 from moneq.analysis.model import fit as model_fit
-from moneq.analysis.model.dataset import Request
+from moneq.analysis.model.dataset import FitRequest
 from moneq.analysis.model.prediction import Trials, predict
 from moneq.common import model_file
 from moneq.exchange.importers import model_table
@@ -104,7 +104,7 @@ def test_default_model_is_within_13_percent_on_odroid_benchmarks_that_it_has_not
 @pytest.mark.slow
 def test_four_gpu_clocks_predict_the_energy_at_the_others(tables, application, most):
     path = str(tables / "dcgm-hpc-apps-dvfs.csv")
-    own = model_table.observations(path, Request(group="application")).groups == application
+    own = model_table.observations(path, FitRequest(group="application")).groups == application
     trials = model_table.trials(path)
     hertz, watts, time_s = (v[own] for v in (trials.frequency_hz, trials.power_w, trials.time_s))
     run = np.isin(hertz, [510e6, 802e6, 1087e6, 1380e6])
@@ -143,7 +143,7 @@ def test_each_groups_error_is_that_of_a_whole_fit_that_never_saw_it():
     columns["rare"] = np.where(columns["app"] == 7, columns["unrelated"], 0)
     columns["power"] += 100 * columns["rare"]
     save(columns)
-    request = Request(group="app")
+    request = FitRequest(group="app")
     data = model_table.observations("table.csv", request)
     errors = model_fit.fit(data, request).group_errors
     for name, error in errors.items():

@@ -13,7 +13,7 @@ from seeds import seeds
 
 import moneq
 from moneq.analysis.roofline import from_run
-from moneq.analysis.roofline.peaks import Choice
+from moneq.analysis.roofline.peaks import GpuChoice
 from moneq.analysis.roofline.region_shares import RowAttributor
 from moneq.analysis.roofline.roofline import roofline as analysed
 from moneq.backends.support import gpus
@@ -136,7 +136,7 @@ def test_each_recorded_model_has_its_own_roof(built):
 
     def under(*models):
         run.sensors["model"] = [models["08:00" in name] for name in run.sensors["name"]]
-        return analysed([from_run.read(run, "run.h5")], Choice())
+        return analysed([from_run.read(run, "run.h5")], GpuChoice())
 
     found = under("NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3")
     medians = {w.key.roof.name: w.median("fp64") for w in found.workloads}

@@ -13,7 +13,7 @@ from machines import MACHINES, W, amdgpu_dies, ex_a100, grace_socket
 
 import moneq
 from moneq.analysis.validate.validation import validate
-from moneq.report.text.validation import text
+from moneq.report.text.validation import validation_text
 
 
 def validated(rig, seconds=0.2):
@@ -103,7 +103,7 @@ def test_frontier_sets_cray_against_rapl_and_rocm_and_lists_every_total(rig, ins
         ("mixture", 110 + 64 + 1536),
         ("node meter", 1920),
     ]
-    shown = text(moneq.load("run.h5"), found)
+    shown = validation_text(moneq.load("run.h5"), found)
     assert "cray_pm/accel*_energy (4)" in shown
     assert "the load was too steady" in shown
 

@@ -16,7 +16,7 @@ import pytest
 from usage_markers import note_use
 
 import moneq
-from moneq.report.json.run import document
+from moneq.report.json.run import run_json
 
 SUPPORT = Path(__file__).parent
 TESTS = SUPPORT.parent
@@ -91,7 +91,7 @@ def command(*words, before=(), **options):
 
 def report(path="run.h5"):
     """Returns the JSON report of a run, after checking that its sums add up."""
-    summary = json.loads(json.dumps(document(moneq.load(path)), allow_nan=False))
+    summary = json.loads(json.dumps(run_json(moneq.load(path)), allow_nan=False))
     # Whatever else this machine runs would otherwise show up among any test's warnings.
     summary["was_shared"] = any(_SHARED_NODE in text for text in summary["warnings"])
     summary["warnings"] = [text for text in summary["warnings"] if _SHARED_NODE not in text]

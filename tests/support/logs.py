@@ -14,7 +14,7 @@ import moneq
 from moneq.accounting.sensor import Sensor
 from moneq.cli.main import main
 from moneq.exchange.importers.build import import_log
-from moneq.exchange.importers.log import Calls, Log, Options, Samples, Stream
+from moneq.exchange.importers.log import Calls, Log, LogSamples, LogStream, Options
 
 START_UNIX_S = 1774101720  # 2026-03-21 14:02:00 UTC
 METER = Sensor("meter", "node", "J", device="node")
@@ -66,10 +66,10 @@ def planted_log(streams, calls=(), hosts=("n0",), backend="planted", piece=2**16
     """
     log = Log(backend, [], START_UNIX_S, rank_nodes=dict(enumerate(hosts)))
     for number, (host, sensor, times_s, values) in enumerate(streams):
-        log.streams.append(Stream(host, (sensor,)))
+        log.streams.append(LogStream(host, (sensor,)))
         rows = np.column_stack([times_s, np.broadcast_to(values, len(times_s))]).astype(float)
         for part in np.split(rows, range(piece, len(rows), piece)):
-            log.chunks.append(Samples(np.full(len(part), number), part[:, 0], part[:, 1:]))
+            log.chunks.append(LogSamples(np.full(len(part), number), part[:, 0], part[:, 1:]))
     if len(calls):
         rank, names, start_s, end_s = map(np.array, zip(*calls, strict=True))
         regions, region = np.unique(names, return_inverse=True)
@@ -79,7 +79,9 @@ def planted_log(streams, calls=(), hosts=("n0",), backend="planted", piece=2**16
 
 
 def written(log, output="run.h5", into=None):
-    import_log.write(log, output, import_log.Placing(into and moneq.load(into)), Options(), "test")
+    import_log.write(
+        log, output, import_log.Placement(into and moneq.load(into)), Options(), "test"
+    )
     return report(output)
 
 

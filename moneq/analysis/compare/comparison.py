@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from moneq.analysis.compare.coverage import Named, coverage_warnings, shared_coverage
+from moneq.analysis.compare.coverage import NamedRun, coverage_warnings, shared_coverage
 from moneq.common.extras import needed_for
 from moneq.common.text import plural, some_of
 from moneq.store.read.run import Run
@@ -15,7 +15,7 @@ _ROUNDING = 1e-9  # A change this small comes from the arithmetic.
 
 
 @dataclass
-class Spread:
+class RunStats:
     runs: int
     mean: float
     stdev: float | None
@@ -23,8 +23,8 @@ class Spread:
 
 @dataclass
 class Change:
-    baseline: Spread | None
-    new: Spread | None
+    baseline: RunStats | None
+    new: RunStats | None
     change: float | None = None  # Like its margin, a fraction of the baseline's mean.
     margin: float | None = None
     stands_out: bool | None = None
@@ -71,7 +71,7 @@ class _Figure(NamedTuple):
 
 
 def compare(
-    baseline: Sequence[Named], new: Sequence[Named], fail_over: float | None = None
+    baseline: Sequence[NamedRun], new: Sequence[NamedRun], fail_over: float | None = None
 ) -> Comparison:
     """Returns how `new` differs. Raises `Error` if the totals are not of the same thing."""
     before, after = _distinct(baseline), _distinct(new)
@@ -98,15 +98,15 @@ def _identity(run: Run) -> tuple[str, float]:
     return run.run_id, run.energy_j
 
 
-def _distinct(side: Sequence[Named]) -> list[Named]:
+def _distinct(side: Sequence[NamedRun]) -> list[NamedRun]:
     """Returns each run once, since one that counted twice would narrow the spread."""
-    firsts: dict[object, Named] = {}
+    firsts: dict[object, NamedRun] = {}
     for name, run in side:
         firsts.setdefault(_identity(run), (name, run))
     return list(firsts.values())
 
 
-def _input_warnings(baseline: Sequence[Named], new: Sequence[Named]) -> Iterator[str]:
+def _input_warnings(baseline: Sequence[NamedRun], new: Sequence[NamedRun]) -> Iterator[str]:
     for title, side in (("baseline", baseline), ("new", new)):
         if repeats := len(side) - len(_distinct(side)):
             yield f"left out {plural(repeats, f'{title} file')}, as the same run was given before."
@@ -117,7 +117,7 @@ def _input_warnings(baseline: Sequence[Named], new: Sequence[Named]) -> Iterator
         yield f"on both sides, which hides a change: {some_of(both, quote='')}."
 
 
-def _side(side: Sequence[Named]) -> Side:
+def _side(side: Sequence[NamedRun]) -> Side:
     return Side(
         [name for name, _ in side],
         sorted({len(run.nodes) for _, run in side}),
@@ -178,15 +178,15 @@ def _change(baseline: list[_Figure], new: list[_Figure]) -> Change:
     return Change(before, after, change, margin, abs(change) > margin + _ROUNDING)
 
 
-def _spread(figures: list[_Figure]) -> Spread | None:
+def _spread(figures: list[_Figure]) -> RunStats | None:
     values = [figure.value for figure in figures if math.isfinite(figure.value)]
     if not values:
         return None
     stdev = statistics.stdev(values) if len(values) > 1 else None
-    return Spread(len(values), statistics.fmean(values), stdev)
+    return RunStats(len(values), statistics.fmean(values), stdev)
 
 
-def _margin(one: Spread, other: Spread) -> float | None:
+def _margin(one: RunStats, other: RunStats) -> float | None:
     """Returns half of Welch's 95% interval. A single run is taken to vary as the other side."""
     repeated = [(side.stdev, side.runs) for side in (one, other) if side.stdev is not None]
     if not repeated:

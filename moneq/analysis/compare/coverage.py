@@ -15,7 +15,7 @@ from moneq.common.text import plural, printable, some_of
 from moneq.store.read.run import Run
 from moneq.store.read.sensors import sensors_of
 
-Named = tuple[str, Run]  # With its path as the user gave it.
+NamedRun = tuple[str, Run]  # With its path as the user gave it.
 
 _LOSS_TOLERANCE = 0.05
 
@@ -61,7 +61,7 @@ class _RunCoverage(NamedTuple):
         return set(self.nodes), self.missing, *shares
 
 
-def shared_coverage(runs: Sequence[Named], opening: str = "cannot compare") -> str:
+def shared_coverage(runs: Sequence[NamedRun], opening: str = "cannot compare") -> str:
     """Returns what all these totals cover. If they differ, raises an `Error` after `opening`."""
     for name, run in runs:
         if problem := _why_unusable(run):
@@ -74,7 +74,7 @@ def shared_coverage(runs: Sequence[Named], opening: str = "cannot compare") -> s
     return str(expected)
 
 
-def coverage_warnings(runs: Sequence[Named]) -> Iterator[str]:
+def coverage_warnings(runs: Sequence[NamedRun]) -> Iterator[str]:
     """Yields what does not rule a comparison out, but may explain a change."""
     routes = {_backends(run): name for name, run in runs}
     if len(routes) > 1:

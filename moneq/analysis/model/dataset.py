@@ -12,7 +12,7 @@ from moneq.store.read.arrays import Flags, Floats, Integers
 
 Names = NDArray[np.object_]
 
-MAX_COUNTERS, MOST_ROWS = 64, 500_000
+MAX_COUNTERS, MAX_ROWS = 64, 500_000
 FREQUENCY_TOLERANCE = 0.02  # A measured frequency wanders, so two this close are one setting.
 
 _MAX_BLANK_SHARE = 0.2
@@ -20,7 +20,7 @@ _MIN_VALUE, _MAX_VALUE = 1e-30, 1e30  # Products of these still fit in a float.
 _DEPENDENT, _CORRELATED = 1e-6, 0.03  # How much of a column the others leave unexplained.
 
 
-class Request(NamedTuple):
+class FitRequest(NamedTuple):
     """The options of `moneq model fit`."""
 
     target: str = "power"
@@ -89,7 +89,9 @@ def limit_counters(count: int) -> None:
         )
 
 
-def whole_rows(data: Observations, request: Request, place: Callable[[int], str]) -> Observations:
+def whole_rows(
+    data: Observations, request: FitRequest, place: Callable[[int], str]
+) -> Observations:
     """Drops sparse counters and rows with a blank. `place` says where a row came from."""
     if request.counters is None:
         blanks = {name: np.isnan(data.inputs[name]).mean() for name in data.counters}
@@ -142,7 +144,7 @@ def levels(values: Floats) -> Floats:
     return np.array(middles, float)[np.searchsorted(firsts, values, "right") - 1]
 
 
-def screened(data: Observations, request: Request) -> Observations:
+def screened(data: Observations, request: FitRequest) -> Observations:
     """Drops constant inputs. A plain fit must use each column that was named, so it refuses."""
     if _is_constant(data.measured):
         raise refusal(

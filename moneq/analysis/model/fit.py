@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moneq.analysis.model import terms
-from moneq.analysis.model.dataset import Observations, Request, refusal, screened
+from moneq.analysis.model.dataset import FitRequest, Observations, refusal, screened
 from moneq.common.model_file import Model, Term
 from moneq.common.text import plural
 from moneq.store.read.arrays import Floats, Integers
@@ -20,7 +20,7 @@ _ERROR_TOLERANCE = 1e-6
 _POOR_ERROR = 0.25
 
 
-class Fit(NamedTuple):
+class ModelFit(NamedTuple):
     model: Model
     rows: int
     offered: list[str]  # The counters that it could choose from.
@@ -35,8 +35,8 @@ class Fit(NamedTuple):
 
 
 def fit(
-    data: Observations, request: Request, track: Callable[[range], Iterable[int]] = iter
-) -> Fit:
+    data: Observations, request: FitRequest, track: Callable[[range], Iterable[int]] = iter
+) -> ModelFit:
     """Returns the model and its errors. `track` wraps the folds that are held out."""
     _check_rows(data, request.is_linear)
     data = screened(data, request)
@@ -64,7 +64,7 @@ def fit(
         data.is_from_runs,
     )
     by_group = (np.bincount(groups, held_out) / np.bincount(groups)).tolist()
-    return Fit(
+    return ModelFit(
         model,
         len(data.measured),
         data.counters,

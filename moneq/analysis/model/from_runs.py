@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from moneq.analysis.compare.coverage import Named, coverage_warnings, shared_coverage
+from moneq.analysis.compare.coverage import NamedRun, coverage_warnings, shared_coverage
 from moneq.analysis.model import dataset
-from moneq.analysis.model.dataset import Observations, Request, refusal
+from moneq.analysis.model.dataset import FitRequest, Observations, refusal
 from moneq.analysis.model.names import CLOCKWORK, ELECTRICAL, says
 from moneq.analysis.model.prediction import Trials, clock
 from moneq.analysis.model.windows import COUNTERS, window_rows
@@ -16,7 +16,7 @@ from moneq.common.model_file import KINDS
 from moneq.common.text import plural, printable, some_of
 from moneq.store.read.run import Run
 
-MOST_RUNS = 2000
+MAX_RUNS = 2000
 
 _FREQUENCY, _RANKS = "frequency", "ranks"
 _MAX_WINDOWS, _MAX_WINDOWS_PER_RUN = 100_000, 2000
@@ -24,9 +24,9 @@ _HOW_TO_RECORD = "Record the runs with MONEQ_COUNTERS=1."
 
 
 def observations(
-    given: Sequence[Named],
-    request: Request,
-    track: Callable[[Sequence[Named]], Iterable[Named]] = iter,
+    given: Sequence[NamedRun],
+    request: FitRequest,
+    track: Callable[[Sequence[NamedRun]], Iterable[NamedRun]] = iter,
 ) -> Observations:
     """Returns the rows for `moneq model fit`. `track` wraps the runs as they are read."""
     is_power, kind = request.target == "power", request.power or "total"
@@ -61,7 +61,7 @@ def observations(
     return dataset.whole_rows(data, request, lambda row: runs[sources[row]][0])
 
 
-def trials(given: Sequence[Named]) -> Trials:
+def trials(given: Sequence[NamedRun]) -> Trials:
     """Returns the rows for `moneq model predict`."""
     runs, warnings = _checked(given, "cannot predict", needs_energy=True)
     if len({run.command for _, run in runs}) > 1:
@@ -85,9 +85,9 @@ def trials(given: Sequence[Named]) -> Trials:
 
 
 def _checked(
-    given: Sequence[Named], opening: str, needs_energy: bool
-) -> tuple[list[Named], list[str]]:
-    firsts: dict[str, Named] = {}
+    given: Sequence[NamedRun], opening: str, needs_energy: bool
+) -> tuple[list[NamedRun], list[str]]:
+    firsts: dict[str, NamedRun] = {}
     for name, run in given:
         firsts.setdefault(run.run_id, (name, run))
         if needs_energy and (run.estimated or run.nodes["estimated"].any()):
@@ -112,7 +112,7 @@ def _counter_names(run: Run) -> list[str]:
     return list(dict.fromkeys(run.sensors["name"][run.sensors["backend"] == COUNTERS].tolist()))
 
 
-def _inputs(runs: list[Named], request: Request, warnings: list[str]) -> list[str]:
+def _inputs(runs: list[NamedRun], request: FitRequest, warnings: list[str]) -> list[str]:
     """Returns the names of the sensors to read, and adds to `warnings`."""
     is_power = request.target == "power"
     recorded = {path: _counter_names(run) for path, run in runs}
@@ -157,7 +157,7 @@ def _totals(run: Run, names: Sequence[str]) -> list[float]:
     return totals
 
 
-def _groups(runs: list[Named], request: Request) -> tuple[str | None, list[str]]:
+def _groups(runs: list[NamedRun], request: FitRequest) -> tuple[str | None, list[str]]:
     """Returns what the runs are grouped by, and each run's group."""
     means = np.array([_totals(run, [_FREQUENCY])[0] for _, run in runs])
     means[means > 0] = dataset.levels(means[means > 0])

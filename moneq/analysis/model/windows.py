@@ -28,7 +28,7 @@ def window_rows(path: str, run: Run, kind: str, names: Sequence[str], max_rows: 
         return rows[np.sort(random.permutation(len(rows))[:count])]
 
     for node in by_node(run):
-        counters = {s.sensor["name"]: s for s in node.series if s.sensor["backend"] == COUNTERS}
+        counters = {s.sensor.name: s for s in node.series if s.sensor.backend == COUNTERS}
         meters = _meters(node.series, parts.get(node.number, {}), kind)
         if not meters:
             remedy = f"Give --power one of {', '.join(['total', *run.by_kind_j])}."
@@ -51,11 +51,11 @@ def window_rows(path: str, run: Run, kind: str, names: Sequence[str], max_rows: 
 def _meters(series: list[Series], parts: Parts, kind: str) -> list[tuple[Series, int]]:
     """Returns the sensors whose sum is that kind of power, each with its sign."""
     counted = [one for one in series if one.counted]
-    wholes = [one for one in counted if one.sensor["kind"] not in PART_KINDS]
+    wholes = [one for one in counted if one.sensor.kind not in PART_KINDS]
     if kind == "total" or not wholes:
-        return [(one, 1) for one in counted if kind in ("total", one.sensor["kind"])]
+        return [(one, 1) for one in counted if kind in ("total", one.sensor.kind)]
     # As in the run's own sums, the parts of the meter that is counted come first.
-    backend, by_name = wholes[0].sensor["backend"], {one.name: one for one in series}
+    backend, by_name = wholes[0].sensor.backend, {one.name: one for one in series}
     families = {
         part: min(parts[part], key=lambda family: parts[part][family][0].backend != backend)
         for part in PART_KINDS
@@ -70,7 +70,7 @@ def _meters(series: list[Series], parts: Parts, kind: str) -> list[tuple[Series,
 
 def _period_s(series: Series) -> float:
     steps = np.diff(series.timeline.time_s)
-    return max(float(series.sensor["refresh_s"]), float(np.median(steps)) if len(steps) else 0.0)
+    return max(float(series.sensor.refresh_s), float(np.median(steps)) if len(steps) else 0.0)
 
 
 def _edges(counter: Series, meters: list[Series]) -> Integers:

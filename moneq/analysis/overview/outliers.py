@@ -12,7 +12,7 @@ OUTLIER_DEVIATIONS, OUTLIER_SHARE = 3.5, 0.05
 _DEVIATIONS_PER_MAD = 1.4826  # For a normal distribution.
 
 
-class Spread(NamedTuple):
+class PowerSpread(NamedTuple):
     power_w: Floats  # For each node. Unlike energy, it is fair to one whose record ends early.
     median_w: float
     is_outlier: Flags
@@ -28,7 +28,7 @@ class Spread(NamedTuple):
         return [int(group[distance_w[group].argmax()]) for group in groups]
 
 
-def spread(run: Run) -> Spread | None:
+def spread(run: Run) -> PowerSpread | None:
     """Returns the spread of the nodes' powers, if there are several and some have a power."""
     duration_s = run.nodes["duration_s"]
     power_w = run.nodes["energy_j"] / np.where(duration_s > 0, duration_s, np.nan)
@@ -38,4 +38,4 @@ def spread(run: Run) -> Spread | None:
     distance_w = abs(power_w - median_w)
     deviation_w = _DEVIATIONS_PER_MAD * float(np.nanmedian(distance_w))
     bound_w = max(OUTLIER_DEVIATIONS * deviation_w, OUTLIER_SHARE * median_w)
-    return Spread(power_w, median_w, distance_w > bound_w)
+    return PowerSpread(power_w, median_w, distance_w > bound_w)

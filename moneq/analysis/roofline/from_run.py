@@ -8,7 +8,7 @@ import numpy as np
 
 from moneq.analysis.roofline.checks import check_fields
 from moneq.analysis.roofline.region_shares import RowAttributor
-from moneq.analysis.roofline.samples import FIELDS, Batch, Source
+from moneq.analysis.roofline.samples import FIELDS, ActivityLog, GpuBatch
 from moneq.common.text import plural
 from moneq.store.read.arrays import Flags, Floats, Table
 from moneq.store.read.run import Run
@@ -30,10 +30,10 @@ class _GpuSeries(NamedTuple):
         return next(iter(self.activities.values()))
 
 
-def read(run: Run, path: str) -> Source:
+def read(run: Run, path: str) -> ActivityLog:
     """Returns the run's samples. Raises `Error` if it lacks the fields that a roofline needs."""
     check_fields(path, _fields_of(run.sensors))
-    source = Source(path)
+    source = ActivityLog(path)
     source.batches = _batches(run, source.warnings)
     return source
 
@@ -43,7 +43,7 @@ def _fields_of(sensors: Table) -> Flags:
     return np.array([name in names for name in FIELDS])
 
 
-def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
+def _batches(run: Run, warnings: list[str]) -> Iterator[GpuBatch]:
     regions, sums = RowAttributor(run), run.node_sensors
     working = run.sensors[np.unique(sums["sensor"][~np.isnan(sums["mean"])])]
     logged = {m: _fields_of(working[working["model"] == m]) for m in set(run.sensors["model"])}
@@ -60,9 +60,9 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
             regions.select(node.number)
         for gpu in gpus:
             sensor, time_s = gpu.first.sensor, gpu.first.timeline.time_s
-            interval_s, merged = steps[node.number, sensor["timeline"]]
-            max_merged, model = max(max_merged, merged), sensor["model"]
-            is_recorded = sensor["backend"] in _RECORDERS
+            interval_s, merged = steps[node.number, sensor.timeline]
+            max_merged, model = max(max_merged, merged), sensor.model
+            is_recorded = sensor.backend in _RECORDERS
             edges_s, watts = np.append(time_s[:1], time_s), _watts(gpu, is_recorded)
             # A recording's first row is of the time before the run.
             for start in range(1 if is_recorded else 0, len(time_s), _BATCH_ROWS):
@@ -70,11 +70,11 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
                 activity = np.full((len(FIELDS), len(own_s) - 1), np.nan)
                 for name, series in gpu.activities.items():
                     activity[FIELDS.index(name)] = series.timeline.value[rows]
-                yield Batch(
+                yield GpuBatch(
                     activity,
                     logged[model],
                     watts[rows],
-                    np.full(len(own_s) - 1, sensor["name"].startswith(_MIG_SLICES)),
+                    np.full(len(own_s) - 1, sensor.name.startswith(_MIG_SLICES)),
                     model,
                     np.diff(own_s) / interval_s if is_recorded else None,
                     regions=regions.shares(own_s),
@@ -95,13 +95,13 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[Batch]:
 def _gpus(node: Node) -> list[_GpuSeries]:
     def names(series: Series) -> set[str]:
         # A superchip's counter has another device than its GPU, but the same address.
-        return {series.sensor["device"], series.sensor["name"].rpartition("/")[0]} - {""}
+        return {series.sensor.device, series.sensor.name.rpartition("/")[0]} - {""}
 
     streams: dict[tuple[int, str], dict[str, Series]] = defaultdict(dict)
     for series in node.series:
-        label, _, field = series.sensor["name"].rpartition("/")
+        label, _, field = series.sensor.name.rpartition("/")
         if field in FIELDS:
-            streams[series.sensor["timeline"], label][field] = series
+            streams[series.sensor.timeline, label][field] = series
     energies = [series for series in node.series if not np.isnan(series.energy_j).all()]
     gpus, seen = [], set[str]()
     for activities in streams.values():
@@ -115,16 +115,16 @@ def _gpus(node: Node) -> list[_GpuSeries]:
 
 
 def _is_of_whole_gpu(series: Series) -> bool:
-    device = series.sensor["device"]
-    is_gpu = series.sensor["kind"] == "gpu" and device and not device.endswith("-memory")
+    device = series.sensor.device
+    is_gpu = series.sensor.kind == "gpu" and device and not device.endswith("-memory")
     return bool(is_gpu and np.nansum(series.energy_j) > 0)
 
 
 def _watts(gpu: _GpuSeries, is_recorded: bool) -> Floats:
     """Returns the GPU's power in each row of its activity."""
-    time_s, number = gpu.first.timeline.time_s, gpu.first.sensor["timeline"]
+    time_s, number = gpu.first.timeline.time_s, gpu.first.sensor.timeline
     for series in gpu.draws:  # A log's row has the power of its own sample.
-        if not is_recorded and series.sensor["timeline"] == number and series.timeline.unit == "W":
+        if not is_recorded and series.sensor.timeline == number and series.timeline.unit == "W":
             return series.timeline.value
     if not gpu.draws:
         return np.full(len(time_s), np.nan)

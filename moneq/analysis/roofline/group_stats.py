@@ -11,8 +11,8 @@ from moneq.analysis.roofline.peaks import Roof
 from moneq.analysis.roofline.samples import (
     SUM_COLUMNS,
     Classified,
+    RowShares,
     SampleSums,
-    Shares,
     ValidSamples,
 )
 from moneq.store.read.arrays import Floats, Integers
@@ -72,7 +72,7 @@ class GroupStats:
         self._chunks.append(_Chunk(batch.valid, slice(None), groups, sizes, kept))
 
     def add_shares(
-        self, keys: Sequence[GroupKey], shares: Shares, batch: Classified, weight: Floats | None
+        self, keys: Sequence[GroupKey], shares: RowShares, batch: Classified, weight: Floats | None
     ) -> None:
         """Adds each sample to the groups that it falls to. `keys` stand for `shares.names`."""
         group = self._numbered(keys)[shares.owner]

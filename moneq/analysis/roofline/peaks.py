@@ -44,7 +44,7 @@ GPUS = {
 }
 
 
-class Choice(NamedTuple):
+class GpuChoice(NamedTuple):
     """What the user says of the GPU."""
 
     gpu: str | None = None  # A key of `GPUS`.
@@ -78,7 +78,7 @@ def gpu_named(text: str) -> str | None:
     return next(matches, None)
 
 
-def roof_for(model: str, choice: Choice) -> Roof:
+def roof_for(model: str, choice: GpuChoice) -> Roof:
     """Returns a GPU's roof. `model` is the product's name that was recorded, if any."""
     own, key = dict(choice.peaks or {}), choice.gpu or gpu_named(model)
     if len(own) == len(PEAKS):

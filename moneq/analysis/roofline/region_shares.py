@@ -7,7 +7,7 @@ import numpy as np
 from moneq.accounting.attribution import sharing_ranks
 from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis import spans
-from moneq.analysis.roofline.samples import Shares
+from moneq.analysis.roofline.samples import RowShares
 from moneq.common.text import some_of
 from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run
@@ -36,7 +36,7 @@ class RowAttributor:
         self._stacked = spans.stacked(inside) if inside else None
         self._sharing = sharing_ranks(max(self._run.nodes["tagging_ranks"][node], len(inside)))
 
-    def shares(self, edges_s: Floats) -> Shares | None:
+    def shares(self, edges_s: Floats) -> RowShares | None:
         """Returns the regions' shares of the rows between `edges_s`, if the node has calls."""
         if not self._stacked:
             return None
@@ -56,7 +56,7 @@ class RowAttributor:
         seconds = np.bincount(indices, time_s * share[span], len(cells))
         is_kept = seconds > _MIN_SHARE * lengths_s[row]
         owner, row, names = owner[is_kept], row[is_kept], self._names[present].tolist()
-        return Shares(names, owner, row, seconds[is_kept] / lengths_s[row])
+        return RowShares(names, owner, row, seconds[is_kept] / lengths_s[row])
 
     def warnings(self) -> Iterator[str]:
         calls, count = self._run.calls, len(self._names)

@@ -8,8 +8,8 @@ import numpy as np
 
 from moneq.analysis.roofline import checks
 from moneq.analysis.roofline.group_stats import Distribution, GroupKey, GroupStats
-from moneq.analysis.roofline.peaks import PIPES, Choice, Roof, roof_for
-from moneq.analysis.roofline.samples import FIELDS, MEASURES, SampleSums, Source, classify
+from moneq.analysis.roofline.peaks import PIPES, GpuChoice, Roof, roof_for
+from moneq.analysis.roofline.samples import FIELDS, MEASURES, ActivityLog, SampleSums, classify
 from moneq.common.errors import Error
 from moneq.common.text import printable
 from moneq.store.read.arrays import Floats
@@ -17,13 +17,13 @@ from moneq.store.read.arrays import Floats
 _MAX_DRAWN = 8
 
 
-class Summary(NamedTuple):
+class GroupSummary(NamedTuple):
     """The figures of a group of samples. What they cannot tell is NaN."""
 
     key: GroupKey
     totals: SampleSums
     quartiles: dict[str, Floats]  # Of intensity, by measure.
-    pictures: dict[str, Distribution]  # Empty unless it is drawn.
+    distributions: dict[str, Distribution]  # Empty unless it is drawn.
 
     def count(self, name: str) -> int:
         return int(getattr(self.totals, name))
@@ -61,10 +61,10 @@ class Summary(NamedTuple):
 class Roofline(NamedTuple):
     """A workload is a file's GPUs of one model. Jobs and regions come with the longest first."""
 
-    total: Summary
-    workloads: list[Summary]
-    jobs: list[Summary]
-    regions: list[Summary]
+    total: GroupSummary
+    workloads: list[GroupSummary]
+    jobs: list[GroupSummary]
+    regions: list[GroupSummary]
     warnings: list[str]
 
     @property
@@ -72,7 +72,7 @@ class Roofline(NamedTuple):
         return list(dict.fromkeys(w.key.roof for w in self.workloads if w.key.roof))
 
 
-def roofline(sources: Iterable[Source], choice: Choice, is_drawn: bool = False) -> Roofline:
+def roofline(sources: Iterable[ActivityLog], choice: GpuChoice, is_drawn: bool = False) -> Roofline:
     """Reads the sources once. With `is_drawn`, the longest groups get what a plot needs."""
     whole, workloads, jobs, regions = (GroupStats() for _ in range(4))
     warnings: dict[str, list[str]] = {}
@@ -109,17 +109,17 @@ def roofline(sources: Iterable[Source], choice: Choice, is_drawn: bool = False) 
     return Roofline(total, files, by_job, by_region, _with_paths(warnings))
 
 
-def _roof(path: str, model: str, choice: Choice) -> Roof:
+def _roof(path: str, model: str, choice: GpuChoice) -> Roof:
     try:
         return roof_for(model, choice)
     except Error as error:
         raise Error(printable(f"{path}: {error}")) from None
 
 
-def _summaries(stats: GroupStats, is_drawn: bool, by_length: bool = True) -> list[Summary]:
+def _summaries(stats: GroupStats, is_drawn: bool, by_length: bool = True) -> list[GroupSummary]:
     quartiles = {measure: stats.quartiles(measure) for measure in MEASURES}
     summaries = [
-        Summary(key, stats.sums(n, n + 1), {m: quartiles[m][n] for m in MEASURES}, {})
+        GroupSummary(key, stats.sums(n, n + 1), {m: quartiles[m][n] for m in MEASURES}, {})
         for key, n in stats.numbers.items()
     ]
     if by_length:
@@ -129,7 +129,7 @@ def _summaries(stats: GroupStats, is_drawn: bool, by_length: bool = True) -> lis
         for measure in MEASURES:
             plotted = stats.distributions(measure, [stats.numbers[one.key] for one in drawn])
             for summary, distribution in zip(drawn, plotted, strict=True):
-                summary.pictures[measure] = distribution
+                summary.distributions[measure] = distribution
     return summaries
 
 

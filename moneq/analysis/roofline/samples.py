@@ -16,7 +16,7 @@ SUM_COLUMNS = _PLAIN_FIELDS + 3 * len(MEASURES)
 _MAX_ACTIVITY = 1 + 1e-9  # 100 % may be a little over 1 after rounding.
 
 
-class Shares(NamedTuple):
+class RowShares(NamedTuple):
     """Which samples are whose. One may be in several regions, and in each for a part."""
 
     names: Sequence[str]
@@ -25,7 +25,7 @@ class Shares(NamedTuple):
     share: Floats | None = None
 
 
-class Batch(NamedTuple):
+class GpuBatch(NamedTuple):
     """Samples of GPUs of one model."""
 
     activity: Floats  # A row for each of `FIELDS`, with NaN for a blank.
@@ -34,16 +34,16 @@ class Batch(NamedTuple):
     is_mig: Flags
     model: str = ""
     weight: Floats | None = None  # In sampling intervals. None if all weigh the same.
-    jobs: Shares | None = None
-    regions: Shares | None = None
+    jobs: RowShares | None = None
+    regions: RowShares | None = None
 
 
 @dataclass
-class Source:
+class ActivityLog:
     """A file. `batches` can be gone through once, and may add warnings on the way."""
 
     path: str
-    batches: Iterable[Batch] = ()
+    batches: Iterable[GpuBatch] = ()
     warnings: list[str] = field(default_factory=list)
 
 
@@ -100,7 +100,7 @@ class Classified(NamedTuple):
     valid: ValidSamples
 
 
-def classify(batch: Batch, roof: Roof) -> Classified:
+def classify(batch: GpuBatch, roof: Roof) -> Classified:
     """Sorts a batch's samples into valid, idle and blank, and places them under a roof."""
     activity = np.where(batch.is_logged[:, None], batch.activity, 0.0)
     is_out_of_range = ((activity < 0) | (activity > _MAX_ACTIVITY)).any(0) & ~batch.is_mig

@@ -81,8 +81,8 @@ def _columns(node: Node) -> Iterator[list[Series]]:
     counted = [series for series in node.series if series.counted]
     yield counted
     for domain in DOMAINS:
-        own = [s for s in node.series if s.sensor["name"] == s.sensor["device"] == domain]
-        yield own or [s for s in counted if _DOMAIN_OF_KIND.get(s.sensor["kind"]) == domain]
+        own = [s for s in node.series if s.sensor.name == s.sensor.device == domain]
+        yield own or [s for s in counted if _DOMAIN_OF_KIND.get(s.sensor.kind) == domain]
 
 
 def _watts(series: Series, times_us: Floats, trace: Trace, is_alone: bool) -> Floats:

@@ -27,14 +27,14 @@ class Options(NamedTuple):
     decimal: str | None = None  # The mark itself.
 
 
-class Stream(NamedTuple):
+class LogStream(NamedTuple):
     """Sensors of one node that are read together."""
 
     node: str  # The host's name, or empty if the log does not say.
     sensors: tuple[Sensor, ...]
 
 
-class Samples(NamedTuple):
+class LogSamples(NamedTuple):
     """Rows of one or more streams that have as many sensors. Each stream's come in time order."""
 
     stream: Integers  # For each row, its position in `Log.streams`.
@@ -63,10 +63,10 @@ class Log:
     """
 
     backend: str  # The format, such as `otf2`. The sensors are shown as this back end's.
-    chunks: Iterable[Samples | Calls] = ()
+    chunks: Iterable[LogSamples | Calls] = ()
     origin_unix_s: float = math.nan  # What all times count from. NaN if there is no wall clock.
     is_in_local_time: bool = False  # Its times have no zone, and were taken as this machine's.
-    streams: list[Stream] = field(default_factory=list)
+    streams: list[LogStream] = field(default_factory=list)
     regions: list[str] = field(default_factory=list)  # Two with one name are one region.
     rank_nodes: dict[int, str] = field(default_factory=dict)  # Names as in `Stream.node`.
     left_open: set[int] = field(default_factory=set)  # Regions that the reader had to close.

@@ -7,7 +7,7 @@ import unicodedata
 import numpy as np
 
 from moneq.analysis.model import dataset, names
-from moneq.analysis.model.dataset import MOST_ROWS, Names, Observations, Request, refusal
+from moneq.analysis.model.dataset import MAX_ROWS, FitRequest, Names, Observations, refusal
 from moneq.analysis.model.prediction import Trials
 from moneq.common.errors import Error
 from moneq.common.extras import needed_for
@@ -35,7 +35,7 @@ _ELECTRICAL = ("W", "J", "V", "A")
 _MEANINGS = {"W": (names.POWER, names.NOT_DRAW), "Hz": (names.FREQUENCY, names.OTHER_CLOCK)}
 
 
-def observations(path: str, request: Request, decimal: str | None = None) -> Observations:
+def observations(path: str, request: FitRequest, decimal: str | None = None) -> Observations:
     """Returns the target and the inputs of a fit, from the columns that the request chooses."""
     table = _ModelTable(path, decimal)
     is_power = request.target == "power"
@@ -199,8 +199,8 @@ class _ModelTable:
         for rows in self._table.rows(places[0], pattern, max(places + labels), self.warnings):
             rows = self._without_sums(rows)
             lines.append(rows.numbers)
-            if sum(map(len, lines)) > MOST_ROWS:
-                raise self.error(f"has over {MOST_ROWS} rows. Give a sample of them.")
+            if sum(map(len, lines)) > MAX_ROWS:
+                raise self.error(f"has over {MAX_ROWS} rows. Give a sample of them.")
             # Any column may show which mark is the decimal one.
             self._parser.find_decimal(rows, [*places, *map(self._columns.index, self.numeric)])
             pairs = zip(places, map(self.unit, columns), strict=True)

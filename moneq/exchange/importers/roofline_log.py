@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from moneq.analysis.roofline.checks import HOW_TO_LOG, check_fields
-from moneq.analysis.roofline.samples import FIELDS, Batch, Shares, Source
+from moneq.analysis.roofline.samples import FIELDS, ActivityLog, GpuBatch, RowShares
 from moneq.exchange.importers.formats import dcgmi, nvidia_csv, nvidia_fields, registry
 from moneq.exchange.importers.text.csv_table import CsvTable
 from moneq.exchange.importers.text.lines import Rows, distinct, matching, to_flags
@@ -22,10 +22,10 @@ _NO_JOB = ("", "0", "0.0")
 _MAX_WATTS = 1e5  # More is a mark for no value, which a spreadsheet may have rounded.
 
 
-def read(path: str) -> Source:
+def read(path: str) -> ActivityLog:
     """Opens a log of `dcgmi dmon` or LDMS, whose rows are read as its batches are taken."""
     reader, file = registry.detect(path, HOW_TO_LOG)
-    source = Source(path)
+    source = ActivityLog(path)
     if reader is dcgmi.read:
         columns = _columns(path, dcgmi.column_names(file))
         rows = _ahead(path, dcgmi.data_rows(file))
@@ -73,7 +73,7 @@ def _batches(
     jobs: Sequence[int],
     slices: Sequence[int],
     has_entities: bool,
-) -> Iterator[Batch]:
+) -> Iterator[GpuBatch]:
     parser, is_logged = NumberParser(None, "", options=()), np.zeros(len(FIELDS), bool)
     for rows in pieces:
         parser.find_decimal(rows, [column.position for column in columns.values()])
@@ -91,10 +91,12 @@ def _batches(
         activity, watts = values[:-1], values[-1]
         is_logged = is_logged | (~np.isnan(activity) & ~is_mig).any(1)
         watts[watts > _MAX_WATTS] = np.nan
-        yield Batch(activity, is_logged, watts, is_mig, jobs=_jobs(rows, jobs[0]) if jobs else None)
+        yield GpuBatch(
+            activity, is_logged, watts, is_mig, jobs=_jobs(rows, jobs[0]) if jobs else None
+        )
 
 
-def _jobs(rows: Rows, position: int) -> Shares:
+def _jobs(rows: Rows, position: int) -> RowShares:
     names, owner = distinct(rows.column(position))
     names = ["" if name in _NO_JOB else name for name in names]
-    return Shares(names, owner, np.arange(len(owner)))
+    return RowShares(names, owner, np.arange(len(owner)))

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from moneq.analysis.overview.outliers import OUTLIER_DEVIATIONS, OUTLIER_SHARE, Spread, spread
+from moneq.analysis.overview.outliers import OUTLIER_DEVIATIONS, OUTLIER_SHARE, PowerSpread, spread
 from moneq.analysis.overview.overview import Overview
 from moneq.common.text import quantity, share
 from moneq.report.html import shell
@@ -56,7 +56,7 @@ def _legend(nodes: int, rows: int) -> Iterator[str]:
     yield "standard deviations from the median. Its dot is red."
 
 
-def _heat_map(run: Run, view: Overview, powers: Spread, rows: list[int]) -> JsonObject:
+def _heat_map(run: Run, view: Overview, powers: PowerSpread, rows: list[int]) -> JsonObject:
     # With its number, plotly can take no name for a position or for another node's.
     labels = [quoted(f"{clipped(run.nodes['name'][node], 40)} #{node}") for node in rows]
     start_s, end_s = view.edges_s[[0, -1]].tolist()
@@ -106,7 +106,7 @@ def _heat_map(run: Run, view: Overview, powers: Spread, rows: list[int]) -> Json
     return {"data": [heat, dots], "layout": layout}
 
 
-def _histogram(powers: Spread) -> JsonObject:
+def _histogram(powers: PowerSpread) -> JsonObject:
     is_known = ~np.isnan(powers.power_w)
     edges_w = np.linspace(*_range_w(powers), _HISTOGRAM_BINS + 1)
     bars = [
@@ -136,7 +136,7 @@ def _histogram(powers: Spread) -> JsonObject:
     return {"data": bars, "layout": layout}
 
 
-def _range_w(powers: Spread) -> tuple[float, float]:
+def _range_w(powers: PowerSpread) -> tuple[float, float]:
     """Returns the axis's range, wide enough that nodes which are all but equal look so."""
     reach_w = max(abs(powers.median_w) * OUTLIER_SHARE, 1e-3)
     ends_w = [*powers.power_w, powers.median_w - reach_w, powers.median_w + reach_w]
@@ -145,12 +145,12 @@ def _range_w(powers: Spread) -> tuple[float, float]:
     return low_w - margin_w, high_w + margin_w
 
 
-def _median(powers: Spread, axis: str) -> JsonObject:
+def _median(powers: PowerSpread, axis: str) -> JsonObject:
     place = {"xref": axis, "x0": powers.median_w, "x1": powers.median_w, "yref": "paper"}
     return place | {"type": "line", "y0": 0, "y1": 1, "line": {"width": 1, "dash": "dot"}}
 
 
-def _listing(run: Run, powers: Spread) -> list[Content]:
+def _listing(run: Run, powers: PowerSpread) -> list[Content]:
     is_flagged = ~run.nodes["complete"] | run.nodes["estimated"]
     # Flagged ones come after outliers, and before the cut.
     order = powers.oddest_first()
@@ -163,7 +163,7 @@ def _listing(run: Run, powers: Spread) -> list[Content]:
     ]
 
 
-def _row(run: Run, powers: Spread, number: int) -> list[Content]:
+def _row(run: Run, powers: PowerSpread, number: int) -> list[Content]:
     node, sums = run.nodes[number], run.node_sensors
     kinds = run.sensors["kind"][sums["sensor"][(sums["node"] == number) & sums["counted"]]]
     excess_w = powers.power_w[number] - powers.median_w

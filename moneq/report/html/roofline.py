@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from moneq.analysis.roofline.checks import limits
 from moneq.analysis.roofline.peaks import PIPES
-from moneq.analysis.roofline.roofline import Roofline, Summary
+from moneq.analysis.roofline.roofline import GroupSummary, Roofline
 from moneq.common.text import some_of
 from moneq.report.html import shell
 from moneq.report.html.roofline_plots import DrawnGroup, roofline_figure
@@ -47,7 +47,7 @@ def roofline_page(analysis: Roofline, page: shell.PageShell) -> str:
     return page.to_html(f"moneq roofline: {clipped(files, 60)}", parts)
 
 
-def _mix(total: Summary) -> list[Element]:
+def _mix(total: GroupSummary) -> list[Element]:
     bars, keys = [], [tag("h3", "Mix of operations")]
     for pipe, colour in _PIPE_COLOURS.items():
         share = total.flop_share(pipe)
@@ -56,7 +56,7 @@ def _mix(total: Summary) -> list[Element]:
     return [tag("div.stack", *bars), tag("div.legend", *keys, id="mix")]
 
 
-def _group(analysis: Roofline, noun: str, summaries: Sequence[Summary]) -> Element:
+def _group(analysis: Roofline, noun: str, summaries: Sequence[GroupSummary]) -> Element:
     cells = words.group_table(analysis, noun, summaries[:_MAX_ROWS])
     rows: list[list[Content]] = [[tag("span.name", name), *rest] for name, *rest in cells.rows]
     rest = len(summaries) - len(rows)
@@ -65,8 +65,8 @@ def _group(analysis: Roofline, noun: str, summaries: Sequence[Summary]) -> Eleme
     return section(f"{noun.lower()}s", f"By {noun.lower()}", *parts)
 
 
-def _charts(analysis: Roofline, noun: str, summaries: Sequence[Summary]) -> list[Content]:
-    pictured = [summary for summary in summaries if summary.pictures]
+def _charts(analysis: Roofline, noun: str, summaries: Sequence[GroupSummary]) -> list[Content]:
+    pictured = [summary for summary in summaries if summary.distributions]
     drawn = [
         DrawnGroup(words.group_label(analysis, summary, noun), colour, summary)
         for summary, colour in zip(pictured, PALETTE, strict=False)

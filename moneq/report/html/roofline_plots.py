@@ -8,7 +8,7 @@ import numpy as np
 
 from moneq.analysis.roofline.group_stats import EDGES
 from moneq.analysis.roofline.peaks import TERA, Roof
-from moneq.analysis.roofline.roofline import Summary
+from moneq.analysis.roofline.roofline import GroupSummary
 from moneq.report.html.shell import packed, quoted
 from moneq.report.json.encoding import JsonObject
 from moneq.report.plots import FAINT, INK
@@ -19,20 +19,23 @@ _MARGIN = 0.3  # In decades.
 class DrawnGroup(NamedTuple):
     label: str
     colour: str
-    summary: Summary
+    summary: GroupSummary
 
 
 def roofline_figure(measure: str, drawn: Sequence[DrawnGroup]) -> JsonObject:
     """Returns plotly's `data` and `layout` for one precision."""
     roofs = list(dict.fromkeys(group.summary.key.roof for group in drawn if group.summary.key.roof))
-    pictures = [group.summary.pictures[measure] for group in drawn]
+    distributions = [group.summary.distributions[measure] for group in drawn]
     balances = [roof.balance(measure) for roof in roofs]
-    used = np.flatnonzero(sum(picture.shares for picture in pictures))
+    used = np.flatnonzero(sum(picture.shares for picture in distributions))
     reach = np.log10([min(balances) / 10, max(balances) * 10, *EDGES[used], *EDGES[used + 1]])
     left, right = reach.min() - _MARGIN, reach.max() + _MARGIN
-    tops = [*(roof.peak(measure) for roof in roofs), *(p.flops.max(initial=0) for p in pictures)]
+    tops = [
+        *(roof.peak(measure) for roof in roofs),
+        *(p.flops.max(initial=0) for p in distributions),
+    ]
     top = math.log10(max(tops) / TERA)
-    lowest = min(picture.flops.min(initial=math.inf) for picture in pictures) / TERA
+    lowest = min(picture.flops.min(initial=math.inf) for picture in distributions) / TERA
     bottom = max(min(math.log10(lowest), top - 2), top - 7)
     data = [trace for group in drawn for trace in _samples(measure, group)]
     data += [_roof(roof, measure, 10**left, 10**right, len(roofs) > 1) for roof in roofs]
@@ -75,7 +78,7 @@ def _roof(roof: Roof, measure: str, left: float, right: float, is_named: bool) -
 
 
 def _samples(measure: str, group: DrawnGroup) -> Iterator[JsonObject]:
-    picture, name = group.summary.pictures[measure], quoted(group.label)
+    picture, name = group.summary.distributions[measure], quoted(group.label)
     if not len(used := np.flatnonzero(picture.shares)):
         return
     yield {

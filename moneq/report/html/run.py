@@ -13,8 +13,9 @@ from moneq.report.html.regions import regions_section
 from moneq.report.html.shell import Content, bullets, note, section, swatch, table, tag
 from moneq.report.html.timelines import timelines_section
 from moneq.report.plots import kind_colour, region_lanes
-from moneq.report.wording import clipped, fine, sensor_limits, start_time
-from moneq.store.read.run import Run, Table
+from moneq.report.wording import clipped, sensor_limits, small_quantity, start_time
+from moneq.store.read.arrays import Table
+from moneq.store.read.run import Run
 from moneq.store.summary import headline
 
 _MAX_SENSORS = 250
@@ -92,7 +93,7 @@ def _sensor_row(sensor: np.void, sums: Table) -> list[Content]:
         quantity(energies_j.sum() if len(energies_j) else math.nan, "J"),
         quantity(means.mean() if len(means) else math.nan, unit),
         quantity(np.fmax.reduce(sums["peak"]), unit),
-        fine(sensor["refresh_s"], "s") if sensor["refresh_s"] > 0 else "-",
-        fine(sensor["resolution"], sensor["unit"]) if sensor["resolution"] > 0 else "-",
+        small_quantity(sensor["refresh_s"], "s") if sensor["refresh_s"] > 0 else "-",
+        small_quantity(sensor["resolution"], sensor["unit"]) if sensor["resolution"] > 0 else "-",
         *(f"{sums[count].sum():,}" for count in ("missed_ticks", "gaps")),
     ]

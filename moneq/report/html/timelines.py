@@ -9,7 +9,7 @@ from moneq.analysis.overview.overview import Overview
 from moneq.report.html.shell import chart, note, packed, quoted, section, swatch, tag
 from moneq.report.json.encoding import JsonObject
 from moneq.report.plots import Plot, RegionLane, time_plots
-from moneq.report.wording import clipped, fine
+from moneq.report.wording import clipped, small_quantity
 from moneq.store.read.run import Run
 
 _MARGIN = {"l": 84, "r": 12, "t": 4, "b": 22}
@@ -35,7 +35,7 @@ def _line_legend(run: Run, view: Overview) -> Iterator[str]:
     yield "A line is the mean of each pixel, and its band goes from the lowest to the highest."
     if len(run.nodes) > 1:
         yield "Both are over all nodes that have the sensor."
-    yield f"Drag to zoom, down to {fine(view.edges_s[1] - view.edges_s[0], 's')}."
+    yield f"Drag to zoom, down to {small_quantity(view.edges_s[1] - view.edges_s[0], 's')}."
     yield "Double-click to go back, and click a name to hide it."
 
 

@@ -2,10 +2,10 @@
 
 import json
 
-from moneq.analysis.model.fit import Fit
+from moneq.analysis.model.fit import ModelFit
 
 
-def fit_json(fit: Fit) -> str:
+def fit_json(fit: ModelFit) -> str:
     document = {
         "target": fit.model.target,
         "kind": fit.model.kind,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from moneq.analysis.roofline.checks import limits
 from moneq.analysis.roofline.peaks import PEAKS, PIPES, TERA
-from moneq.analysis.roofline.roofline import Roofline, Summary
+from moneq.analysis.roofline.roofline import GroupSummary, Roofline
 from moneq.analysis.roofline.samples import MEASURES
 from moneq.report.json.encoding import JsonObject, finite_or_none, streamed_lines
 
@@ -24,12 +24,12 @@ def roofline_json_lines(analysis: Roofline) -> Iterator[str]:
     return streamed_lines(head, {"workloads": workloads, "jobs": jobs, "regions": regions})
 
 
-def _group(summary: Summary) -> JsonObject:
+def _group(summary: GroupSummary) -> JsonObject:
     roof = summary.key.roof
     return {"file": summary.key.file, "gpu": roof.name if roof else ""} | _figures(summary)
 
 
-def _figures(summary: Summary) -> JsonObject:
+def _figures(summary: GroupSummary) -> JsonObject:
     return {name: summary.count(name) for name in _COUNTS} | {
         "memory_bound": finite_or_none(summary.memory_bound()),
         "compute_bound": finite_or_none(summary.compute_bound()),

@@ -7,7 +7,8 @@ import numpy as np
 
 from moneq.report.json.encoding import JsonObject, finite_or_none, streamed_lines
 from moneq.store.read import counts
-from moneq.store.read.run import Run, Table
+from moneq.store.read.arrays import Table
+from moneq.store.read.run import Run
 from moneq.store.summary import by_energy
 
 _BATCH_NODES = 256
@@ -18,7 +19,7 @@ _REGION_KEYS = ("name", "calls", "time_s", "energy_j", "self_j", "too_short", "l
 _BOUND_KEYS = ("uncertainty_j", "fitted_power_w", "fitted_low_w", "fitted_high_w")
 
 
-def document(run: Run) -> JsonObject:
+def run_json(run: Run) -> JsonObject:
     """Returns the whole report as one JSON object."""
     return _summary(run) | {"nodes": list(_nodes(run))}
 
@@ -28,7 +29,7 @@ def run_json_lines(
 ) -> Iterable[str]:
     """Gives a large job one line for each node, which is quicker and needs little memory."""
     if len(run.nodes) <= _BATCH_NODES:
-        return [json.dumps(document(run), indent=2)]
+        return [json.dumps(run_json(run), indent=2)]
     return streamed_lines(_summary(run), {"nodes": track(_nodes(run))})
 
 

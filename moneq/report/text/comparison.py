@@ -1,8 +1,8 @@
 """The text of `moneq compare`."""
 
-from moneq.analysis.compare.comparison import Change, Comparison, Side, Spread
+from moneq.analysis.compare.comparison import Change, Comparison, RunStats, Side
 from moneq.common.text import plural, printable, quantity, share, some_of
-from moneq.report.text.layout import bullets, page, table
+from moneq.report.text.layout import bullets, join_sections, table
 from moneq.report.wording import energy_title, flags
 
 _MAX_REGIONS = 12
@@ -19,14 +19,16 @@ _SPREAD = (
 _NO_SPREAD = "One run a side shows no spread. Give three or more to tell a change from noise."
 
 
-def text(comparison: Comparison) -> str:
+def comparison_text(comparison: Comparison) -> str:
     """Returns the outcome, and a table for each quantity."""
     legend = _SPREAD if _has_spread(comparison) else _NO_SPREAD
     if (hidden := len(comparison.regions) - _MAX_REGIONS) > 0:
         rest = plural(hidden, "other region")
         legend = f"The largest changes in joules. --json has {rest}.\n{legend}"
     tables = [_table(comparison, key) for key in _QUANTITIES]
-    return page([_heading(comparison), *tables, legend, bullets("Warnings", comparison.warnings)])
+    return join_sections(
+        [_heading(comparison), *tables, legend, bullets("Warnings", comparison.warnings)]
+    )
 
 
 def outcome(comparison: Comparison) -> str:
@@ -93,7 +95,7 @@ def _table(comparison: Comparison, key: str) -> str:
     return table([headers[i] for i in shown], ([cells[i] for i in shown] for cells in rows))
 
 
-def _cells(spread: Spread | None, unit: str) -> tuple[str, str]:
+def _cells(spread: RunStats | None, unit: str) -> tuple[str, str]:
     if not spread:
         return "-", "-"
     stdev = "-" if spread.stdev is None else share(spread.stdev, spread.mean)

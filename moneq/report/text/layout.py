@@ -27,6 +27,6 @@ def bullets(title: str, texts: Iterable[str]) -> str:
     return "\n".join([title, *items]) if items else ""
 
 
-def page(sections: Iterable[str]) -> str:
+def join_sections(sections: Iterable[str]) -> str:
     """Joins the sections that are not empty, with blank lines between them."""
     return "\n\n".join(filter(None, sections))

@@ -1,15 +1,15 @@
 """The text of `moneq model fit` and `moneq model predict`."""
 
-from moneq.analysis.model.fit import Fit
+from moneq.analysis.model.fit import ModelFit
 from moneq.analysis.model.prediction import Prediction, clock
 from moneq.common.text import plural, printable, quantity, some_of
-from moneq.report.text.layout import bullets, page, table
+from moneq.report.text.layout import bullets, join_sections, table
 from moneq.report.wording import flags
 
 _MAX_GROUPS = 12
 
 
-def fit_text(fit: Fit) -> str:
+def fit_text(fit: ModelFit) -> str:
     model = fit.model
     what = "Run time in seconds" if model.target == "time" else "Power in watts"
     if model.target == "power" and model.is_from_runs:
@@ -28,7 +28,9 @@ def fit_text(fit: Fit) -> str:
     rows = [(name, quantity(error, "1")) for name, error in worst[:_MAX_GROUPS]]
     title = "Held out" if len(rows) == len(worst) else f"Held out (worst {len(rows)})"
     tables = table(["Term", ">Coefficient"], terms), table([title, ">Error"], rows)
-    return page(["\n".join(map(printable, lines)), *tables, bullets("Warnings", fit.warnings)])
+    return join_sections(
+        ["\n".join(map(printable, lines)), *tables, bullets("Warnings", fit.warnings)]
+    )
 
 
 def prediction_text(prediction: Prediction) -> str:
@@ -51,4 +53,6 @@ def prediction_text(prediction: Prediction) -> str:
         for one in prediction.settings
     ]
     headers = [">Frequency", ">Ranks", ">Nodes", ">Power", ">Time", ">Energy", ">Runs", "Note"]
-    return page(["\n".join(lines), table(headers, rows), bullets("Warnings", prediction.warnings)])
+    return join_sections(
+        ["\n".join(lines), table(headers, rows), bullets("Warnings", prediction.warnings)]
+    )

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from moneq.analysis.roofline.checks import is_nearly_idle, limits
 from moneq.analysis.roofline.peaks import PIPES, TERA, Roof
-from moneq.analysis.roofline.roofline import Roofline, Summary
+from moneq.analysis.roofline.roofline import GroupSummary, Roofline
 from moneq.analysis.roofline.samples import MEASURES
 from moneq.common.text import printable, quantity
-from moneq.report.text.layout import bullets, page, table
+from moneq.report.text.layout import bullets, join_sections, table
 from moneq.report.wording import clipped
 
 TITLES = dict(zip(MEASURES, ("FP16", "FP32", "FP64", "Tensor", "Pseudo-64"), strict=True))
@@ -48,7 +48,7 @@ def roofline_text(analysis: Roofline) -> str:
             sections[-1] += f"\n--json has the other {rest:,}."
     if any(groups(analysis)):
         sections.append(GROUP_LEGEND)
-    return page([*sections, bullets("Limits of the method", limits(analysis.roofs))])
+    return join_sections([*sections, bullets("Limits of the method", limits(analysis.roofs))])
 
 
 def roofline_headline(analysis: Roofline) -> str:
@@ -60,7 +60,7 @@ def roofline_headline(analysis: Roofline) -> str:
     return f"Nearly idle: {line}" if is_nearly_idle(total.totals) else line
 
 
-def sample_counts(summary: Summary) -> str:
+def sample_counts(summary: GroupSummary) -> str:
     others = [f"{summary.count(k):,} {words}" for k, words in _LEFT_OUT.items() if summary.count(k)]
     return ", ".join([f"Samples: {summary.count('samples'):,} valid", *others])
 
@@ -73,7 +73,7 @@ def peaks_line(roof: Roof) -> str:
     )
 
 
-def groups(analysis: Roofline) -> Iterator[tuple[str, list[Summary]]]:
+def groups(analysis: Roofline) -> Iterator[tuple[str, list[GroupSummary]]]:
     """Yields each kind of group that says more than the total does, with its summaries."""
     if len(analysis.workloads) > 1:
         yield "Workload", analysis.workloads
@@ -86,7 +86,7 @@ def groups(analysis: Roofline) -> Iterator[tuple[str, list[Summary]]]:
         yield "Region", analysis.regions
 
 
-def group_label(analysis: Roofline, summary: Summary, noun: str = "Workload") -> str:
+def group_label(analysis: Roofline, summary: GroupSummary, noun: str = "Workload") -> str:
     key = summary.key
     place = clipped(key.file, _NAME_WIDTH)
     if key.roof and len(analysis.roofs) > 1:
@@ -97,7 +97,7 @@ def group_label(analysis: Roofline, summary: Summary, noun: str = "Workload") ->
     return f"{name} ({place})" if len(analysis.workloads) > 1 else name
 
 
-def precision_table(summary: Summary) -> TableCells:
+def precision_table(summary: GroupSummary) -> TableCells:
     roof = summary.key.roof
     headers = ["Pipe", ">Operations", ">Active in", ">25%", ">Median", ">75%", ">Balance"]
     rows = [
@@ -114,7 +114,7 @@ def precision_table(summary: Summary) -> TableCells:
     return TableCells([*headers, ">Memory-bound"], rows)
 
 
-def group_table(analysis: Roofline, noun: str, summaries: Sequence[Summary]) -> TableCells:
+def group_table(analysis: Roofline, noun: str, summaries: Sequence[GroupSummary]) -> TableCells:
     headers = [noun, ">Samples", ">Memory-bound", ">Intensity", *(f">{TITLES[p]}" for p in PIPES)]
     rows = [
         [

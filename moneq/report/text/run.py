@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from moneq.common.text import plural, printable, quantity, share
-from moneq.report.text.layout import bullets, page, table
+from moneq.report.text.layout import bullets, join_sections, table
 from moneq.report.wording import NO_REGIONS, energy_title, flags, sensor_limits, start_time
 from moneq.store.read import counts
 from moneq.store.read.run import Run
@@ -22,7 +22,9 @@ _DEVICE = re.compile(r"^\w{4}:\w\w:\w\w\.\w(?=/)|(?<=-)\d+(?=/)")
 def run_text(run: Run) -> str:
     limits = sensor_limits(run.sensors[["name", "limits"]].tolist())
     lists = bullets("Sensor limits", limits), bullets("Warnings", run.warnings)
-    return page([_heading(run), _regions(run), _counts(run), _nodes(run), _sensors(run), *lists])
+    return join_sections(
+        [_heading(run), _regions(run), _counts(run), _nodes(run), _sensors(run), *lists]
+    )
 
 
 def _heading(run: Run) -> str:

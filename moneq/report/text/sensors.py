@@ -2,8 +2,8 @@
 
 from moneq.common.text import printable, quantity
 from moneq.report.listings import ListedLimit, ListedSensor, SensorCheck, UnavailableBackend
-from moneq.report.text.layout import bullets, page, table
-from moneq.report.wording import fine, sensor_limits
+from moneq.report.text.layout import bullets, join_sections, table
+from moneq.report.wording import sensor_limits, small_quantity
 
 
 def sensors_text(
@@ -18,7 +18,7 @@ def sensors_text(
     sections.append(bullets("Unavailable", map(str, unavailable)))
     if check:
         sections += _check_sections(check)
-    return page(sections)
+    return join_sections(sections)
 
 
 def _sensor_row(listed: ListedSensor) -> list[str]:
@@ -28,9 +28,9 @@ def _sensor_row(listed: ListedSensor) -> list[str]:
         sensor.kind,
         "yes" if listed.is_counted else "no",
         quantity(listed.value, sensor.unit),
-        fine(sensor.refresh_s, "s"),
-        fine(sensor.resolution, sensor.unit),
-        fine(listed.read_cost_s, "s"),
+        small_quantity(sensor.refresh_s, "s"),
+        small_quantity(sensor.resolution, sensor.unit),
+        small_quantity(listed.read_cost_s, "s"),
         sensor.scope,
     ]
 
@@ -60,4 +60,4 @@ def limits_text(limits: list[ListedLimit], unavailable: list[UnavailableBackend]
         rows.append((f"{limit.backend}/{limit.name}", limit.kind, *watts, note))
     headers = ("Device", "Kind", ">Limit", ">Lowest", ">Highest", "Note")
     listing = table(headers, rows) or "No power limit can be read here."
-    return page([listing, bullets("Unavailable", map(str, unavailable))])
+    return join_sections([listing, bullets("Unavailable", map(str, unavailable))])

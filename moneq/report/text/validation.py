@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from moneq.analysis.validate.pairing import NODE_TO_PARTS
 from moneq.analysis.validate.validation import Agreement, Extreme, PossibleTotal, Validation
 from moneq.common.text import plural, quantity
-from moneq.report.text.layout import bullets, page, table
+from moneq.report.text.layout import bullets, join_sections, table
 from moneq.store.read.run import Run
 from moneq.store.summary import headline
 
@@ -19,11 +19,11 @@ _UNKNOWN = "cannot tell"
 _DEVICE_NUMBER = re.compile(r"\w{4}:\w\w:\w\w\.\w|\d+")  # Or a PCI address.
 
 
-def text(run: Run, validation: Validation) -> str:
+def validation_text(run: Run, validation: Validation) -> str:
     """Returns how the pairs of sensors agree, and the totals that they can make."""
     # Two back ends can disagree more than one does with itself.
     pairs = sorted(validation.pairs, key=lambda p: len(_by_backend(p.sensor + p.reference)) == 1)
-    return page(
+    return join_sections(
         [
             headline(run),
             _pairs(pairs) if pairs else _NOTHING,

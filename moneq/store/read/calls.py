@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from moneq.store.read.arrays import Table
 from moneq.store.read.hdf5 import read_table
-from moneq.store.read.run import Run, Table, reopened
+from moneq.store.read.run import Run, reopened
 
 
 def read_calls(run: Run, start: int, end: int) -> Table:

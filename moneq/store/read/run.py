@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from moneq.common.errors import Error
 from moneq.common.extras import needed_for
 from moneq.store import summary
-from moneq.store.read.arrays import Table as Table
+from moneq.store.read.arrays import Table
 from moneq.store.read.hdf5 import opened, read_attributes, read_table
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run, Timeline
 from moneq.store.read.samples import samples
+from moneq.store.schema import SensorRow
 
 _BATCH_CELLS = 2**18
 
@@ -18,7 +19,7 @@ class Series(NamedTuple):
     """One sensor on one node."""
 
     number: int  # In `Run.sensors`.
-    sensor: dict[str, Any]  # That row.
+    sensor: SensorRow
     counted: bool
     estimated: bool
     is_merged: bool  # Its rows are means of several samples.
@@ -28,7 +29,7 @@ class Series(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.sensor['backend']}/{self.sensor['name']}"
+        return f"{self.sensor.backend}/{self.sensor.name}"
 
     def joules_so_far(self) -> tuple[NDArray[np.intp], Floats]:
         """Returns the rows at which the joules since the start are known, and those joules."""
@@ -55,9 +56,7 @@ def node_names(run: Run) -> list[str]:
 def by_node(run: Run) -> Iterator[Node]:
     """Yields the nodes in order. It reads a batch of them at a time."""
     names, is_estimated = node_names(run), run.nodes["estimated"].tolist()
-    sensors = [
-        dict(zip(run.sensors.dtype.names or (), row, strict=True)) for row in run.sensors.tolist()
-    ]
+    sensors = list(map(SensorRow._make, run.sensors.tolist()))
     widths = np.bincount(run.sensors["timeline"])[run.streams["timeline"]]
     cells = np.bincount(run.streams["node"], run.streams["rows"] * widths, len(names))
     edges = np.flatnonzero(np.diff(np.cumsum(cells) // _BATCH_CELLS)) + 1
@@ -69,8 +68,8 @@ def by_node(run: Run) -> Iterator[Node]:
             for column, number in enumerate(stream.sensors.tolist()):
                 node, sensor, timeline = stream.node, sensors[number], stream.timeline(column)
                 counted, total_j = sums[node, number]
-                estimated = sensor["backend"] == "estimate" or (counted and is_estimated[node])
-                per_row, interval_s = rates[node, sensor["timeline"]]
+                estimated = sensor.backend == "estimate" or (counted and is_estimated[node])
+                per_row, interval_s = rates[node, sensor.timeline]
                 is_merged, row_s = per_row > 1, per_row * interval_s
                 energy_j = _row_energies(timeline, is_merged, total_j)
                 found[node].append(

@@ -48,7 +48,8 @@ def sample_batches(nodes: Iterable[Node]) -> Iterator[Columns]:
                 if rows >= _BATCH_ROWS:
                     yield _batch(labels, figures)
                     labels, figures, rows = [], [], 0
-                described = map(series.sensor.get, ("backend", "name", "kind", "unit"))
+                sensor = series.sensor
+                described = sensor.backend, sensor.name, sensor.kind, sensor.unit
                 labels.append((node.name, *described, series.counted, series.estimated))
                 figures.append([array[start : start + _BATCH_ROWS] for array in _figures(series)])
                 rows += len(figures[-1][0])

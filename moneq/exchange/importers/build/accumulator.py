@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moneq.accounting.sensor import Sensor
-from moneq.store.read.arrays import Floats, table
-from moneq.store.read.run import Table
+from moneq.store.read.arrays import Floats, Table, table
 from moneq.store.schema import TIMELINE_ARRAYS
 
 _MAX_WATTS = 1e6  # A counter that leaps ahead faster is not believed.

@@ -14,8 +14,8 @@ from moneq.common.errors import Error
 from moneq.common.text import plural, printable, some_of
 from moneq.exchange.importers.build.sorted_log import SortedLog
 from moneq.exchange.importers.log import Options
-from moneq.store.read.arrays import Floats, table
-from moneq.store.read.run import Run, Table
+from moneq.store.read.arrays import Floats, Table, table
+from moneq.store.read.run import Run
 from moneq.store.schema import NodeRow
 
 _UNNAMED = "unknown"

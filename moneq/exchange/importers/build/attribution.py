@@ -10,8 +10,7 @@ from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis import spans
 from moneq.analysis.spans import Spans
 from moneq.exchange.importers.build.energy_curve import EnergyCurve, edges_of
-from moneq.store.read.arrays import Flags, Floats, table
-from moneq.store.read.run import Table
+from moneq.store.read.arrays import Flags, Floats, Table, table
 
 
 class Attribution(NamedTuple):

@@ -17,7 +17,7 @@ from moneq.store.summary import brief
 from moneq.store.write.run_file import RunFileWriter
 
 
-class Placing(NamedTuple):
+class Placement(NamedTuple):
     """Where the log goes."""
 
     run: Run | None = None
@@ -28,13 +28,13 @@ class Placing(NamedTuple):
 def write(
     log: Log,
     output: str,
-    placing: Placing,
+    placement: Placement,
     options: Options,
     command: str,
     track: Callable[[range], Iterable[int]] = iter,
 ) -> str:
     """Writes and publishes the file, and returns what to tell the user."""
-    run, offset_s, node = placing
+    run, offset_s, node = placement
     with drafting(output) as draft, tempfile.TemporaryFile(dir=os.path.dirname(draft)) as scratch:
         sorted_log = SortedLog(log, scratch)
         if not sorted_log.spans and not sorted_log.rank_spans:

@@ -83,7 +83,7 @@ class NodeSensors:
         """Attributes a run's own timelines to the calls that the node has now."""
         for series in recorded:
             rows, joules = series.joules_so_far()
-            interval_s = max(series.row_s, series.sensor["refresh_s"])
+            interval_s = max(series.row_s, series.sensor.refresh_s)
             curve = self._attributor.curve(interval_s, is_gauge=series.timeline.unit == "W")
             readings = Readings(series.timeline.time_s[rows], joules[:, None])
             for piece in clipped([readings], -math.inf, math.inf):

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from moneq.accounting.sensor import Sensor
 from moneq.exchange.importers.build.accumulator import Readings
-from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, Samples
-from moneq.store.read.arrays import Floats, Integers, table
-from moneq.store.read.run import Table
+from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, LogSamples
+from moneq.store.read.arrays import Floats, Integers, Table, table
 
 _BATCH_BYTES = 2**23
 
@@ -75,7 +74,7 @@ class SortedLog:
         self._is_read: dict[int, NDArray[np.bool_]] = {}
         self._calls = Spill(scratch)
         for chunk in log.chunks:
-            if len(chunk[0]) and isinstance(chunk, Samples):
+            if len(chunk[0]) and isinstance(chunk, LogSamples):
                 self._add_samples(chunk)
             elif len(chunk[0]) and isinstance(chunk, Calls):
                 self._calls.add(chunk.rank, table("calls", len(chunk.rank), **chunk._asdict()))
@@ -83,7 +82,7 @@ class SortedLog:
         for spill in (self._calls, *self._samples.values()):
             spill.flush()
 
-    def _add_samples(self, chunk: Samples) -> None:
+    def _add_samples(self, chunk: LogSamples) -> None:
         width = chunk.values.shape[1]
         spill = self._samples.setdefault(width, Spill(self._scratch))
         spill.add(chunk.stream, np.column_stack([chunk.time_s, chunk.values]))

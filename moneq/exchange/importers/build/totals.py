@@ -140,7 +140,8 @@ class CombinedTotal:
             yield Diagnostic(Code.LOG, text, subject=name)
         elif is_counted and stats.gaps > stats.resets:
             yield Diagnostic(Code.LOG, f"{name} has blank or failed readings, which are bridged.")
-        if not stats.integral and (one.sensor.unit == "J" or not self.counted):
+        is_idle = one.sensor.is_countable and not stats.integral
+        if is_idle and (one.sensor.unit == "J" or not self.counted):
             yield Diagnostic(Code.NOT_COUNTED, f"{name} gives 0 J, so it is not counted.")
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moneq.exchange.importers.formats import nvidia_fields
-from moneq.exchange.importers.log import Log, Options, Samples, Stream
+from moneq.exchange.importers.log import Log, LogSamples, LogStream, Options
 from moneq.exchange.importers.text.lines import WHITE_SPACE, Lines, Rows, TextFile, matching, quoted
 from moneq.exchange.importers.text.numbers import NumberParser
 from moneq.exchange.importers.text.rows import StreamIndex, needs_interval
@@ -28,15 +28,15 @@ def read(file: TextFile, options: Options) -> Log:
     by_place = nvidia_fields.chosen_fields(file.first.path, column_names(file), options)
     fields, parser = list(by_place.values()), NumberParser(options.decimal or ".", "")
 
-    def describe(entity: str, number: str) -> Stream:
-        return Stream("", nvidia_fields.sensors(fields, f"{entity}-{number}".lower()))
+    def describe(entity: str, number: str) -> LogStream:
+        return LogStream("", nvidia_fields.sensors(fields, f"{entity}-{number}".lower()))
 
-    def samples(streams: StreamIndex, interval_s: float) -> Iterator[Samples]:
+    def samples(streams: StreamIndex, interval_s: float) -> Iterator[LogSamples]:
         for rows in data_rows(file):
             stream = streams.of([rows.column(0), rows.column(1)], len(rows.numbers))
             values = np.column_stack([parser.read(rows, p, f.unit) for p, f in by_place.items()])
             time_s = streams.times(stream, interval_s)
-            yield Samples(stream, time_s, nvidia_fields.without_blanks(values, fields))
+            yield LogSamples(stream, time_s, nvidia_fields.without_blanks(values, fields))
 
     log = Log("dcgmi", warnings=[_SPACING])
     log.chunks = samples(StreamIndex(log, describe), options.interval_s)

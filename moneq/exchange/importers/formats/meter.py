@@ -8,7 +8,7 @@ import numpy as np
 from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import NODE
 from moneq.common.text import printable, some_of
-from moneq.exchange.importers.log import Log, Options, Samples, Stream
+from moneq.exchange.importers.log import Log, LogSamples, LogStream, Options
 from moneq.exchange.importers.text.csv_table import CsvTable, is_value
 from moneq.exchange.importers.text.lines import quoted
 from moneq.exchange.importers.text.numbers import unit_in
@@ -46,7 +46,7 @@ def read_ptdaemon(table: CsvTable, options: Options) -> Log:
     log.chunks = (
         chunk._replace(values=np.where(chunk.values < 0, np.nan, chunk.values))  # An error's code.
         for chunk in log.chunks
-        if isinstance(chunk, Samples)
+        if isinstance(chunk, LogSamples)
     )
     return log
 
@@ -76,7 +76,7 @@ def _read(backend: str, table: CsvTable, names: list[str], options: Options) -> 
             columns += alike
     sensors = tuple(_sensor(column.unit.base) for column in columns)
     log = Log(backend)
-    chunks = samples(log, table, options, times, hosts, columns, lambda h="": Stream(h, sensors))
+    chunks = samples(log, table, options, times, hosts, columns, lambda h="": LogStream(h, sensors))
     is_counter = sensors[0].unit == "J"
     log.chunks = _rising(chunks, table, names[columns[0].position]) if is_counter else chunks
     return log
@@ -88,7 +88,7 @@ def _sensor(unit: str) -> Sensor:
     return Sensor(_OTHERS[unit], NODE, unit, device=NODE)
 
 
-def _rising(chunks: Iterator[Samples], table: CsvTable, name: str) -> Iterator[Samples]:
+def _rising(chunks: Iterator[LogSamples], table: CsvTable, name: str) -> Iterator[LogSamples]:
     """Passes samples on, unless their first column falls too often to be a counter."""
     for chunk in chunks:
         steps = np.diff(chunk.values[chunk.stream == chunk.stream[0], 0])

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import DOMAINS, NODE
 from moneq.common.text import some_of
-from moneq.exchange.importers.log import Calls, Log, Options, Samples, Stream
+from moneq.exchange.importers.log import Calls, Log, LogSamples, LogStream, Options
 from moneq.exchange.importers.text.lines import Lines, Rows, TextFile, first_true, matching, quoted
 from moneq.exchange.importers.text.numbers import NumberParser
 from moneq.exchange.importers.text.rows import StreamIndex
@@ -38,10 +38,10 @@ def read(file: TextFile, _options: Options) -> Log:
     return log
 
 
-def _chunks(log: Log, blocks: Iterable[Lines]) -> Iterator[Samples | Calls]:
-    def describe(*place: str) -> Stream:
+def _chunks(log: Log, blocks: Iterable[Lines]) -> Iterator[LogSamples | Calls]:
+    def describe(*place: str) -> LogStream:
         name = log.rank_nodes[len(log.streams)] = "R{}-C{}-M{}-N{}".format(*place)
-        return Stream(name, _SENSORS)
+        return LogStream(name, _SENSORS)
 
     tags, streams = _Tags(log), StreamIndex(log, describe)
     for lines in blocks:
@@ -62,7 +62,7 @@ def _chunks(log: Log, blocks: Iterable[Lines]) -> Iterator[Samples | Calls]:
     yield from tags.take_calls()
 
 
-def _samples(log: Log, rows: Rows, streams: StreamIndex) -> Samples:
+def _samples(log: Log, rows: Rows, streams: StreamIndex) -> LogSamples:
     # A comma is missing in the original, so the card's row follows the sixth decimal.
     elapsed = pc.extract_regex(rows.column(_ELAPSED), r"^(?P<time>\d+\.\d{6})(?P<row>\d+)$")
     is_wrong = np.asarray(elapsed.is_null()) | (rows.widths != _WATTS + len(_SENSORS))
@@ -78,7 +78,7 @@ def _samples(log: Log, rows: Rows, streams: StreamIndex) -> Samples:
         # The wall clock is in whole seconds, so the sample that is just past one tells the most.
         log.origin_unix_s = float(np.max(_PARSER.read(rows, _UNIX, UNITS["s"]) - time_s))
     watts = [_PARSER.read(rows, _WATTS + n, UNITS["W"]) for n in range(len(_SENSORS))]
-    return Samples(card, time_s, np.column_stack(watts))
+    return LogSamples(card, time_s, np.column_stack(watts))
 
 
 class _Tags:

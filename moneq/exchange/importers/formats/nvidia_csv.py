@@ -6,7 +6,7 @@ from functools import cache
 from moneq.accounting.sensor import Sensor
 from moneq.exchange.importers.formats import nvidia_fields
 from moneq.exchange.importers.formats.nvidia_fields import NvidiaField, key_of
-from moneq.exchange.importers.log import Log, Options, Stream
+from moneq.exchange.importers.log import Log, LogStream, Options
 from moneq.exchange.importers.text.csv_table import CsvTable
 from moneq.exchange.importers.text.rows import ValueColumn, samples
 from moneq.exchange.importers.text.units import split_unit
@@ -50,10 +50,10 @@ def read(table: CsvTable, options: Options) -> Log:
         label = (number or bus_id or "0").lower().removeprefix("gpu-")
         return nvidia_fields.sensors(fields, f"gpu-{label}", bus_id)
 
-    def describe(*cells: str) -> Stream:
+    def describe(*cells: str) -> LogStream:
         given = iter(cells)
         host, number, bus_id = (next(given) if role else "" for role in roles)
-        return Stream("" if host.startswith("[") else host, sensors(number, bus_id))
+        return LogStream("" if host.startswith("[") else host, sensors(number, bus_id))
 
     log, identity = Log(backend_of(table)), [place for role in roles for place in role]
     log.chunks = (

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from moneq.common.errors import Error
 from moneq.common.text import printable
-from moneq.exchange.importers.log import Log, Options, Samples, Stream
+from moneq.exchange.importers.log import Log, LogSamples, LogStream, Options
 from moneq.exchange.importers.text.csv_table import CsvTable
 from moneq.exchange.importers.text.lines import Rows, Texts, distinct, first_true, quoted
 from moneq.exchange.importers.text.numbers import NumberParser
@@ -36,7 +36,7 @@ def needs_interval(path: str) -> Error:
 class StreamIndex:
     """Numbers the streams that rows belong to, and keeps track of each one's time."""
 
-    def __init__(self, log: Log, describe: Callable[..., Stream]) -> None:
+    def __init__(self, log: Log, describe: Callable[..., LogStream]) -> None:
         self._log, self._describe = log, describe
         self._numbers: dict[str, int] = {}
         self._hosts: dict[str, str] = {}  # As each was first spelt.
@@ -185,8 +185,8 @@ def samples(
     times: list[int],
     keys: list[int],
     columns: Sequence[ValueColumn],
-    describe: Callable[..., Stream],
-) -> Iterator[Samples]:
+    describe: Callable[..., LogStream],
+) -> Iterator[LogSamples]:
     """Yields a table's samples. The columns `times` and `keys` tell a row's time and stream."""
     row_times, streams = _RowTimes(table, times, options, log), StreamIndex(log, describe)
     parser = NumberParser(options.decimal, ",." if table.separator == ";" else ",")
@@ -196,4 +196,4 @@ def samples(
         parser.find_decimal(rows, values + row_times.numeric)
         stream = streams.of([rows.column(key) for key in keys], len(rows.numbers))
         time_s = row_times.read(rows, parser, streams, stream)
-        yield Samples(stream, time_s, np.column_stack([parser.read(rows, *c) for c in columns]))
+        yield LogSamples(stream, time_s, np.column_stack([parser.read(rows, *c) for c in columns]))

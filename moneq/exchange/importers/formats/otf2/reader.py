@@ -18,7 +18,7 @@ from moneq.exchange.importers.formats.otf2 import metrics
 from moneq.exchange.importers.formats.otf2.events import EventReader
 from moneq.exchange.importers.formats.otf2.series import MetricSeries
 from moneq.exchange.importers.formats.otf2.system_tree import SystemTree, is_stream
-from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, Options, Samples
+from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, LogSamples, Options
 from moneq.exchange.otf2_library import FLAGS_PROPERTY, WARNING_PROPERTY, api, failing_as, otf2
 from moneq.store.read.arrays import Floats
 
@@ -64,7 +64,7 @@ class _TraceReader:
         log.is_complete, log.missing = "incomplete" not in flags, flags & set(KINDS)
         log.run_warnings = [said[name] for name in said if name.startswith(WARNING_PROPERTY)]
 
-    def chunks(self) -> Iterator[Samples | Calls]:
+    def chunks(self) -> Iterator[LogSamples | Calls]:
         definitions, handle = self._definitions, self._reader.handle
         wanted = {m._ref for m in definitions.metrics if any(map(self._chosen.get, m.members))}
         with closing(self._reader), tempfile.TemporaryFile() as scratch:
@@ -152,10 +152,10 @@ class _TraceReader:
         return failing_as(f"cannot read {printable(self._path)} as OTF2", _COPY_AGAIN)
 
 
-def _joined(chunks: Iterator[Samples | Calls]) -> Iterator[Samples | Calls]:
+def _joined(chunks: Iterator[LogSamples | Calls]) -> Iterator[LogSamples | Calls]:
     """Joins short chunks. A large job has very many, and each costs as much as a long one."""
     for kind, alike in groupby(chunks, type):
-        held, rows = list[Samples | Calls](), 0
+        held, rows = list[LogSamples | Calls](), 0
         for chunk in alike:
             if rows >= CHUNK_ROWS:
                 yield kind(*map(np.concatenate, zip(*held, strict=True)))

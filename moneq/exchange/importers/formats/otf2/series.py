@@ -14,7 +14,7 @@ import numpy as np
 from moneq.common.text import some_of
 from moneq.exchange.importers.build.sorted_log import Spill
 from moneq.exchange.importers.formats.otf2.metrics import Metric, sensors_of
-from moneq.exchange.importers.log import Log, Samples, Stream
+from moneq.exchange.importers.log import Log, LogSamples, LogStream
 from moneq.store.read.arrays import Floats
 
 _MAX_FALLS_PER_CHANGE = 0.25  # No counter is reset more often.
@@ -63,7 +63,7 @@ class MetricSeries:
         copy.falls += int(np.count_nonzero(np.diff(values) < 0))
         self._spill.add(np.full(len(time_s), copy.key), np.column_stack([time_s, values]))
 
-    def chunks(self, log: Log) -> Iterator[Samples]:
+    def chunks(self, log: Log) -> Iterator[LogSamples]:
         """Adds the streams and warnings to the log, and yields their samples."""
         self._spill.flush()
         warnings: dict[str, None] = {}
@@ -85,9 +85,9 @@ class MetricSeries:
                 if sensor.is_draw and (copy.is_increment or is_mean):
                     sensor, pieces = sensor._replace(unit="J"), _summed(copy.metric, pieces)
                 stream = len(log.streams)
-                log.streams.append(Stream(node, (sensor,)))
+                log.streams.append(LogStream(node, (sensor,)))
                 for time_s, values in _advancing(pieces):
-                    yield Samples(np.full(len(time_s), stream), time_s, values[:, None])
+                    yield LogSamples(np.full(len(time_s), stream), time_s, values[:, None])
         log.warnings += warnings
         if repeated:
             log.warnings.append(
