@@ -10,13 +10,12 @@ import socket
 from contextlib import suppress
 
 from moneq.agent import processes
-from moneq.agent.saving.checkpoints import JOB_SIGNALS
 from moneq.agent.server.mpi import MpiServer
 from moneq.common.protocol import AGENT_FD
 
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, (*JOB_SIGNALS, signal.SIGALRM))
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*processes.JOB_SIGNALS, signal.SIGALRM))
     processes.close_all_but(AGENT_FD)
     with suppress(OSError, ValueError):  # It keeps a file open for each of the job's processes.
         _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -10,6 +10,18 @@ from typing import NamedTuple
 
 from moneq.backends.machine import list_folder, read_text
 
+# Batch systems send these to every process of a job. The program may catch them and still
+# finalize, so the agent goes by its ranks alone, and takes them as a warning.
+JOB_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
+
 
 def _stat(pid: int) -> list[str]:
     """Returns the fields of /proc/PID/stat from the state on, or none if the process is gone."""

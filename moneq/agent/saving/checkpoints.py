@@ -7,21 +7,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from moneq.agent.processes import JOB_SIGNALS
 from moneq.settings import Settings
 from moneq.store import staging
 from moneq.store.run_info import NodeInfo
-
-# Batch systems send these to every process of a job. The program may catch them and still
-# finalize, so the agent goes by its ranks alone, and takes them as a warning.
-JOB_SIGNALS = (
-    signal.SIGTERM,
-    signal.SIGINT,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGXCPU,
-)
 
 _USUAL_PERIOD_S = 60.0
 _MAX_PER_SECOND = 100  # In the whole job, to spare the file system's metadata server.

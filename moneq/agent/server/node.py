@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from moneq.agent import processes
 from moneq.agent.discovery import cgroup_helper
@@ -10,8 +11,6 @@ from moneq.agent.discovery.inventory import Survey
 from moneq.agent.discovery.scan import Discovery
 from moneq.agent.sampling import spool
 from moneq.agent.sampling.recorder import make_recorder
-from moneq.agent.saving import via_mpi
-from moneq.agent.saving.checkpoints import Checkpoints
 from moneq.agent.saving.spool_owner import SpoolOwner
 from moneq.agent.server.handshake import Handshake, Member
 from moneq.common.diagnostics import Code, Diagnostic, setup_problem
@@ -19,6 +18,9 @@ from moneq.common.errors import Error, cause
 from moneq.common.protocol import Fields
 from moneq.store import staging
 from moneq.store.run_info import NodeClock, NodeInfo
+
+if TYPE_CHECKING:
+    from moneq.agent.saving.checkpoints import Checkpoints
 
 MAX_RANKS = 4096
 # Slots for late ranks, and for the programs under `moneq run`. They cost nothing until claimed.
@@ -117,10 +119,10 @@ class RecordingNode(SpoolOwner):
     def start_background_work(self) -> None:
         """Starts what the ranks need not wait for."""
         # Now, since the installation may be out of reach by the time that the run must be saved.
-        from moneq.agent.saving import bundle_builder, orphans  # noqa: F401
+        from moneq.agent.saving import bundle_builder, checkpoints, orphans, via_mpi  # noqa: F401
 
         if self.node_info.run.output:
-            self._checkpoints = Checkpoints(self.node_info, self._checkpoint)
+            self._checkpoints = checkpoints.Checkpoints(self.node_info, self._checkpoint)
             if self.node_info.number == 0:
                 via_mpi.preload()
         orphans.sweep(self.recorder.folder)
