@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moneq.backends import ALL_BACKENDS, NAMES
-from moneq.common.diagnostics import Diagnostic, setup_problem
 from moneq.common.errors import Error
+
+if TYPE_CHECKING:
+    from moneq.common.diagnostics import Diagnostic
 
 MIN_INTERVAL_S = 0.001
 
@@ -52,7 +54,7 @@ class Setting(NamedTuple):
 
 class Resolved(NamedTuple):
     settings: Settings
-    problems: list[Diagnostic]  # Bad variables, which were ignored.
+    problems: list["Diagnostic"]  # Bad variables, which were ignored.
     overrides: list[str]  # Keywords that lost to a variable.
 
 
@@ -316,7 +318,7 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
             value = parse(name, text, variable)
         except ValueError as error:
             fallback = "keyword" if name in keywords else "default"
-            problems.append(setup_problem(str(error), f"the {fallback} is used"))
+            problems.append(_problem(str(error), f"the {fallback} is used"))
             continue
         if name in keywords and keywords[name] != value:
             overrides.append(f"{variable}={text!r} overrides the keyword {name}.")
@@ -325,11 +327,17 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
         try:  # The original MonEQ's name for the output's folder.
             values["output"] = parse("output", f"{prefix}/", "MonEQ_PREFIX")
         except ValueError as error:
-            problems.append(setup_problem(str(error), "the default is used"))
+            problems.append(_problem(str(error), "the default is used"))
     return Resolved(Settings(**values), problems, overrides)
 
 
-def _misspellings(environment: Mapping[str, str], known: list[str]) -> list[Diagnostic]:
+def _problem(text: str, fallback: str = "") -> "Diagnostic":
+    from moneq.common.diagnostics import setup_problem  # Ranks import this module as they start.
+
+    return setup_problem(text, fallback)
+
+
+def _misspellings(environment: Mapping[str, str], known: list[str]) -> list["Diagnostic"]:
     problems = []
     for variable in environment:
         if variable.upper().startswith("MONEQ_") and variable not in known:
@@ -337,5 +345,5 @@ def _misspellings(environment: Mapping[str, str], known: list[str]) -> list[Diag
 
             for meant in get_close_matches(variable.upper(), known, 1, 0.9):
                 text = f"{variable} is not a setting, and is ignored. Use {meant}."
-                problems.append(setup_problem(text))
+                problems.append(_problem(text))
     return problems

@@ -17,14 +17,14 @@ _RATE_WINDOW_S, _MAX_WINDOW_S = 0.1, 1.0
 _TIMED_READS, _TIMING_BUDGET_S = 9, 0.005
 
 
-class Reading(NamedTuple):
+class SensorReadout(NamedTuple):
     """A sensor's value, and the time that a read takes. Either is NaN if it is not to be had."""
 
     value: float
     cost_s: float
 
 
-def readings(sources: Sequence[Source]) -> list[Reading]:
+def readings(sources: Sequence[Source]) -> list[SensorReadout]:
     """Reads each sensor. It waits for those whose value is a rate or a mean over time."""
     # Each has its own times, since the reads of the others lie between.
     starts = {
@@ -39,17 +39,19 @@ def readings(sources: Sequence[Source]) -> list[Reading]:
         if position in starts:
             first, begun = starts[position]
             value = (value - first) / (time.monotonic() - begun)
-        found.append(Reading(value if _window_s(source.sensor) else source.first_value, cost_s))
+        found.append(
+            SensorReadout(value if _window_s(source.sensor) else source.first_value, cost_s)
+        )
     return found
 
 
-def timed_read(source: Source) -> Reading:
+def timed_read(source: Source) -> SensorReadout:
     """Returns a sensor's value and the median cost of a read.
 
     A read that serves several sensors counts in full for each of them.
     """
 
-    def read_often() -> Reading:
+    def read_often() -> SensorReadout:
         times_s: list[float] = []
         while len(times_s) < _TIMED_READS and sum(times_s) < _TIMING_BUDGET_S:
             begun = time.perf_counter()
@@ -57,13 +59,13 @@ def timed_read(source: Source) -> Reading:
             times_s.append(time.perf_counter() - begun)
         is_valid = readers.channel(source.sensor, source.reader).accepts(raw)
         median_s = sorted(times_s)[len(times_s) // 2]
-        return Reading(raw * source.sensor.scale if is_valid else math.nan, median_s)
+        return SensorReadout(raw * source.sensor.scale if is_valid else math.nan, median_s)
 
     with suppress(OSError, Error):
         if source.worker:
-            return source.worker.ask(READ, source.sensor.name, Reading)
+            return source.worker.ask(READ, source.sensor.name, SensorReadout)
         return within(READ_TIMEOUT_S, read_often)
-    return Reading(math.nan, math.nan)
+    return SensorReadout(math.nan, math.nan)
 
 
 def _is_rate(sensor: Sensor) -> bool:

@@ -30,14 +30,14 @@ _PLAUSIBLE_W = {
 _MAX_RATIO_BETWEEN_ROUTES = 2.0
 
 
-class Verdict(NamedTuple):
+class SelfTestResult(NamedTuple):
     stats: SensorStats
     rest_w: float
     load_w: float
     failures: list[str]
 
 
-def examine(sources: list[Source], settings: Settings) -> list[Verdict]:
+def examine(sources: list[Source], settings: Settings) -> list[SelfTestResult]:
     """Runs the self-test, and returns a verdict for each power or energy sensor."""
     spool = make_recorder(
         sources, settings._replace(interval=None), 1, f"moneq-check-{os.urandom(6).hex()}", []
@@ -57,7 +57,7 @@ def examine(sources: list[Source], settings: Settings) -> list[Verdict]:
             load_s = stats.covered_s - rest.covered_s
             load_w = (stats.integral - rest.integral) / load_s if load_s > 0 else math.nan
             failures = list(_failures(position, total, load_w))
-            verdicts.append(Verdict(stats, rest.mean, load_w, failures))
+            verdicts.append(SelfTestResult(stats, rest.mean, load_w, failures))
     return verdicts
 
 

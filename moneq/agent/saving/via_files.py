@@ -4,10 +4,10 @@ import os
 import time
 from contextlib import suppress
 
+from moneq.agent import rendezvous
 from moneq.agent.sampling.spool import remove as remove_spool
 from moneq.agent.saving.outcome import SaveOutcome
 from moneq.agent.saving.via_mpi import import_writer
-from moneq.agent.server import rendezvous
 from moneq.common import private_files
 from moneq.common.errors import Error, cause
 from moneq.common.files import remove

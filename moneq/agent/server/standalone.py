@@ -5,7 +5,8 @@ import socket
 import time
 from contextlib import closing
 
-from moneq.agent.server import bgq_domains, output_path, rendezvous
+from moneq.agent import rendezvous
+from moneq.agent.server import bgq_domains, output_path
 from moneq.agent.server.handshake import Member, fields_for_ranks
 from moneq.agent.server.listener import Listener, RankConnection, job_size
 from moneq.agent.server.node import Opening, RecordingNode
@@ -94,7 +95,7 @@ class StandaloneServer:
             run = described._replace(nodes=1)
             node_info = this_node(run, 0, ranks)
         else:
-            run = rendezvous.enrol(described, handshake.process_info, min(ranks), entry)
+            run = rendezvous.join_or_post(described, handshake.process_info, min(ranks), entry)
             node_info = this_node(run, min(ranks), ranks)._replace(entry=entry)
             if rendezvous.has_twin(run, node_info.number, entry):
                 node_info = node_info.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _TWINS))

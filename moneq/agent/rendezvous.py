@@ -19,7 +19,7 @@ from moneq.store.node_registry import NodeEntry
 from moneq.store.run_info import RunInfo
 
 # A run that lacks ranks stays open at least this long, and takes new nodes at most this long.
-_SHORTEST_OPEN_S = 5.0
+_MIN_OPEN_S = 5.0
 _MAX_OPEN_S = 600.0
 _MAX_TRIES = 8
 
@@ -31,7 +31,7 @@ def own_entry(ranks: int, sysroot: str) -> NodeEntry:
     )
 
 
-def enrol(own: RunInfo, process_info: Record, node: int, entry: NodeEntry) -> RunInfo:
+def join_or_post(own: RunInfo, process_info: Record, node: int, entry: NodeEntry) -> RunInfo:
     """Returns the run that this node has joined, which is `own` if it was the first."""
     folder = os.path.join(os.path.dirname(own.output), f".moneq-{_job_key(process_info)}")
     try:
@@ -70,7 +70,7 @@ def withdraw(run: RunInfo, node: int, entry: NodeEntry) -> None:
 
 def may_grow(run: RunInfo) -> bool:
     """Returns whether a node may yet join. A short run can end here before it begins there."""
-    return _age_s(run) < _SHORTEST_OPEN_S and not _is_full(run)
+    return _age_s(run) < _MIN_OPEN_S and not _is_full(run)
 
 
 def close(run: RunInfo) -> None:
