@@ -98,7 +98,7 @@ class RecoveryAgent(SpoolOwner):
     def save_via_files(self) -> SaveOutcome:
         outcome = super().save_via_files()
         # A program that goes on need not hear that other nodes are still running.
-        return outcome._replace(pending="") if self._is_shown else outcome
+        return outcome._replace(pending=None) if self._is_shown else outcome
 
 
 def adopt(folder: str, why: str, is_shown: bool) -> RecoveryAgent:

@@ -1,29 +1,26 @@
 """What came of saving a node's data, as its ranks are told."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from moneq.common.protocol import Fields
 
-if TYPE_CHECKING:
-    from moneq.store.write.bundle_writer import Published
-
 
 class SaveOutcome(NamedTuple):
-    """At most one field is set. None is, if another node has made the file or none is wanted."""
+    """It is empty if another node has made the run's file, or if none is wanted."""
 
-    published: "Published | None" = None
-    failure: str = ""  # What went wrong, and how to recover the data.
-    pending: str = ""  # Where the data waits for the nodes that are still running.
+    path: str | None = None  # These four are set if this node has published the file.
+    summary: str | None = None
+    strict_failures: tuple[str, ...] = ()
+    is_complete: bool = False
+    error: str | None = None  # What went wrong, and how to recover the data.
+    pending: str | None = None  # Where the data waits for the nodes that are still running.
 
     def fields(self) -> Fields:
-        if not self.published:
-            return {
-                "problem": self.failure or self.pending or None,
-                "has_failed": bool(self.failure),
-            }
         return {
-            "path": self.published.path,
-            "summary": self.published.summary,
-            "failure": self.published.failures,
-            "is_complete": self.published.is_complete,
+            "path": self.path,
+            "summary": self.summary,
+            "failure": self.strict_failures,
+            "is_complete": self.is_complete,
+            "problem": self.error or self.pending,
+            "has_failed": bool(self.error),
         }

@@ -7,7 +7,7 @@ from contextlib import suppress
 from moneq.agent import rendezvous
 from moneq.agent.sampling.spool import remove as remove_spool
 from moneq.agent.saving.outcome import SaveOutcome
-from moneq.agent.saving.via_mpi import import_writer
+from moneq.agent.saving.via_mpi import import_writer, outcome_of
 from moneq.common import private_files
 from moneq.common.errors import Error, cause
 from moneq.common.files import remove
@@ -31,7 +31,7 @@ def save(bundle: bytes, node_info: NodeInfo, spool: str, is_adopted: bool) -> Sa
             f"{os.path.dirname(spool)} on the job's nodes. Mend that, and run `moneq recover` on "
             f"the file's path there, before they are wiped. {_OTHER_PLACE}"
         )
-        return SaveOutcome(failure=problem)
+        return SaveOutcome(error=problem)
     result = _merge_if_last(run, node_info.number, is_adopted)
     remove_spool(spool)  # Only now, as a recovery agent needs it if this one dies merging.
     return result
@@ -84,8 +84,8 @@ def _merge_if_last(run: RunInfo, node: int, is_adopted: bool) -> SaveOutcome:
             return SaveOutcome()
         problem = f"cannot write {output} ({cause(error)})."
         remedy = f"The data is in {folder}. Mend that, and {recover} {_OTHER_PLACE}"
-        return SaveOutcome(failure=f"{problem} {remedy}")
-    return SaveOutcome(published)
+        return SaveOutcome(error=f"{problem} {remedy}")
+    return outcome_of(published) if published else SaveOutcome()
 
 
 def _touch(path: str) -> bool:

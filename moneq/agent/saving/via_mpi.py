@@ -12,7 +12,7 @@ from moneq.store import staging
 
 if TYPE_CHECKING:
     from moneq.store.bundle import Bundle
-    from moneq.store.write.bundle_writer import BundleWriter
+    from moneq.store.write.bundle_writer import BundleWriter, Published
 
 
 def import_writer() -> None:
@@ -27,6 +27,11 @@ def preload() -> None:
             import_writer()
 
     threading.Thread(target=load, daemon=True).start()
+
+
+def outcome_of(published: "Published") -> SaveOutcome:
+    failures = tuple(published.failures)
+    return SaveOutcome(published.path, published.summary, failures, published.is_complete)
 
 
 class Publisher:
@@ -56,7 +61,7 @@ class Publisher:
         writer, self._writer = self._writer, None
         published = writer.publish()
         remove(*self._used)
-        return SaveOutcome(published)
+        return outcome_of(published)
 
     def _best_of_lost_node(self, lost: "Bundle") -> "Bundle":
         """Returns what a lost node had saved, or else its lost-node record."""

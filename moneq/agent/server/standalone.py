@@ -229,7 +229,7 @@ class StandaloneServer:
         ):
             self._answer_requests(node, deadline - time.monotonic())
         # That other nodes are still running is not worth a message.
-        outcome = node.save_via_files()._replace(pending="").fields()
+        outcome = node.save_via_files()._replace(pending=None).fields()
         waiting = [connection for connection in self._leaving if connection.is_connected]
         for connection in waiting[-1:]:
             connection.reply(outcome | {"speaks": True})
