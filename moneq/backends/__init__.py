@@ -4,64 +4,71 @@
 this package and a row there.
 """
 
-from typing import NamedTuple
+from types import SimpleNamespace
 
 ALL_BACKENDS = "*"  # As a key of the intervals that a user has set.
 
 
-class GpuVendor(NamedTuple):
-    """How the kernel shows a vendor's GPUs."""
-
-    pci_id: str
-    pci_line: bytes  # A pattern for a GPU's line in /proc/bus/pci/devices.
-
-
-class Registration(NamedTuple):
+# Every rank imports this, and a NamedTuple takes longer to define than all the rest here.
+class Registration(SimpleNamespace):
     """A back end's class, and the signs of its hardware that detection.py looks for."""
 
     class_name: str
     sonames: tuple[str, ...] = ()  # Of its vendor's library, in order of preference.
     library_folder: str = ""  # Where that library lies if it is not on the loader's path.
     hardware_file: str = ""  # It exists only where the hardware does.
-    gpu_vendor: GpuVendor | None = None
+    pci_vendor: str = ""  # The id of its GPUs' vendor.
+    pci_line: bytes = b""  # A pattern for such a GPU's line in /proc/bus/pci/devices.
     reads_drm: bool = False  # It can read its vendor's cards in /sys/class/drm with no library.
     opt_in_setting: str = ""  # It is off unless this setting or MONEQ_BACKENDS asks for it.
     has_power_limits: bool = False
 
 
 def _amd(class_name: str, library: str, versions: tuple[str, ...]) -> Registration:
-    sonames = (*(f"{library}.{version}" for version in versions), library)
-    vendor = GpuVendor("0x1002", rb"^\w+\t1002")
     return Registration(
-        class_name, sonames, "{rocm}/lib", gpu_vendor=vendor, reads_drm=True, has_power_limits=True
+        class_name=class_name,
+        sonames=(*(f"{library}.{version}" for version in versions), library),
+        library_folder="{rocm}/lib",
+        pci_vendor="0x1002",
+        pci_line=rb"^\w+\t1002",
+        reads_drm=True,
+        has_power_limits=True,
     )
 
 
 # By the module's name, in order of preference.
 BACKENDS = {
-    "powercap": Registration("Powercap", has_power_limits=True),
-    "msr": Registration("Msr"),
-    "perf": Registration("Perf"),
-    "cray_pm": Registration("CrayPm"),
-    "emon": Registration("Emon", ("libmoneq_emon.so",)),
-    "mic": Registration("Mic", ("libmicmgmt.so.0",), hardware_file="/sys/class/micras"),
+    "powercap": Registration(class_name="Powercap", has_power_limits=True),
+    "msr": Registration(class_name="Msr"),
+    "perf": Registration(class_name="Perf"),
+    "cray_pm": Registration(class_name="CrayPm"),
+    "emon": Registration(class_name="Emon", sonames=("libmoneq_emon.so",)),
+    "mic": Registration(
+        class_name="Mic", sonames=("libmicmgmt.so.0",), hardware_file="/sys/class/micras"
+    ),
     "nvml": Registration(
-        "Nvml",
-        ("libnvidia-ml.so.1",),
+        class_name="Nvml",
+        sonames=("libnvidia-ml.so.1",),
         library_folder="/usr/lib/wsl/lib",
         hardware_file="/dev/nvidiactl",
-        gpu_vendor=GpuVendor("0x10de", rb"^\w+\t10de"),
+        pci_vendor="0x10de",
+        pci_line=rb"^\w+\t10de",
         has_power_limits=True,
     ),
     "rocm_smi": _amd("RocmSmi", "librocm_smi64.so", ("7", "6", "5", "1")),
     "amd_smi": _amd("AmdSmi", "libamd_smi.so", ("26", "25", "24", "23")),
     "level_zero": Registration(
-        "LevelZero", ("libze_loader.so.1",), gpu_vendor=GpuVendor("0x8086", rb"\t(i915|xe)$")
+        class_name="LevelZero",
+        sonames=("libze_loader.so.1",),
+        pci_vendor="0x8086",
+        pci_line=rb"\t(i915|xe)$",
     ),
-    "dcgm": Registration("Dcgm", ("libdcgm.so.4", "libdcgm.so.3"), opt_in_setting="gpu_activity"),
-    "hwmon": Registration("Hwmon"),
-    "proc": Registration("Proc"),
-    "counters": Registration("Counters", opt_in_setting="counters"),
-    "estimate": Registration("Estimate"),
+    "dcgm": Registration(
+        class_name="Dcgm", sonames=("libdcgm.so.4", "libdcgm.so.3"), opt_in_setting="gpu_activity"
+    ),
+    "hwmon": Registration(class_name="Hwmon"),
+    "proc": Registration(class_name="Proc"),
+    "counters": Registration(class_name="Counters", opt_in_setting="counters"),
+    "estimate": Registration(class_name="Estimate"),
 }
 NAMES = tuple(BACKENDS)

@@ -8,13 +8,12 @@ from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import PowerLimit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
-from moneq.backends.support import amd_gpus, gpus
+from moneq.backends.support import amd_gpus, amd_sysfs, gpus
 from moneq.backends.support.amd_gpus import AmdDie, AmdRoute
 from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 10: "no permission", 34: "no driver"}
 _AMD_GPUS = 2
-_TEMPERATURES = ("edge", "junction", "memory")
 _MAX_VALUE = 0xFFFE  # All ones, in 16 bits or in 32, means that there is no value.
 _STRUCT_BYTES = 512  # Its structs grow from one release to the next.
 
@@ -67,7 +66,7 @@ def _statuses(library: Library, handle: int, address: str) -> Iterator[Sensor]:
         call = library.call(f"amdsmi_get_{what}", handle, *words, Out(), memory=memory)
         return Field(call, code, at)
 
-    for number, place in enumerate(_TEMPERATURES):
+    for number, place in enumerate(amd_sysfs.TEMPERATURES):
         probe = _valid(field("temp_metric", "q", number, 0))
         yield gpus.status(address, f"{place}-temperature", "degC", probe)
     for name, at in (("utilisation", 0), ("memory-utilisation", 4)):

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable
 
-from moneq.backends import BACKENDS, GpuVendor
+from moneq.backends import BACKENDS, Registration
 from moneq.backends.machine import BackendSettings, Machine, list_folder, read_text
 
 _GPUS_OFF_THE_BUS = ("/dev/dxg", "/dev/nvmap")  # WSL and Tegra
@@ -39,18 +39,17 @@ def is_promising(backend: str, machine: Machine, is_loadable: Callable[[str], bo
         return True
     if row.hardware_file and os.path.exists(machine.path(row.hardware_file)):
         return True
-    vendor = row.gpu_vendor
-    if vendor and row.reads_drm and _has_card(machine.path("/sys/class/drm"), vendor):
+    if row.reads_drm and _has_card(machine.path("/sys/class/drm"), row.pci_vendor):
         return True
     library = next(filter(is_loadable, library_names(backend)), None)
     if not library:
         return False
     # A cluster installs its libraries on every node. One that the user chose is tried anyway.
-    return not vendor or _is_users_own(library) or _may_have_gpu(vendor)
+    return not row.pci_vendor or _is_users_own(library) or _may_have_gpu(row)
 
 
-def _has_card(drm: str, vendor: GpuVendor) -> bool:
-    return vendor.pci_id in (read_text(f"{drm}/{card}/device/vendor") for card in list_folder(drm))
+def _has_card(drm: str, vendor: str) -> bool:
+    return any(read_text(f"{drm}/{card}/device/vendor") == vendor for card in list_folder(drm))
 
 
 def _is_users_own(name: str) -> bool:
@@ -59,12 +58,12 @@ def _is_users_own(name: str) -> bool:
     return is_in_rocm_path or any(os.path.exists(f"{folder}/{name}") for folder in folders)
 
 
-def _may_have_gpu(vendor: GpuVendor) -> bool:
+def _may_have_gpu(row: Registration) -> bool:
     """Returns False only if the kernel shows none. Libraries know nothing of MONEQ_SYSROOT."""
-    if any(map(os.path.exists, _GPUS_OFF_THE_BUS)) or _has_card("/sys/class/drm", vendor):
+    if any(map(os.path.exists, _GPUS_OFF_THE_BUS)) or _has_card("/sys/class/drm", row.pci_vendor):
         return True
     try:
         with open("/proc/bus/pci/devices", "rb") as file:
-            return bool(re.search(vendor.pci_line, file.read(), re.M))
+            return bool(re.search(row.pci_line, file.read(), re.M))
     except OSError:
         return True

@@ -13,7 +13,6 @@ from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 4: "no permission", 8: "no driver"}
 _THREAD_ONLY_MUTEX = 0x400000000000000
-_TEMPERATURES = ("edge", "junction", "memory")
 
 
 class RocmSmi(AmdRoute):
@@ -58,7 +57,7 @@ def _statuses(library: Library, index: int, address: str, is_rocm_6: bool) -> It
         call = library.call(f"rsmi_dev_{what}_get", index, *words, Out())
         return gpus.status(address, name, unit, Field(call, code), scale)
 
-    for number, place in enumerate(_TEMPERATURES):
+    for number, place in enumerate(amd_sysfs.TEMPERATURES):
         yield sensor(f"{place}-temperature", "degC", 1e-3, "q", "temp_metric", number, 0)
     yield sensor("utilisation", "1", 0.01, "I", "busy_percent")
     yield sensor("memory-utilisation", "1", 0.01, "I", "memory_busy_percent")

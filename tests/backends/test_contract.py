@@ -10,7 +10,7 @@ from harness import ROOT, available, measuring, sensors, slow_cases
 from machines import MACHINES
 from planted import set_text, write
 
-from moneq.backends import BACKENDS, NAMES, entry_points
+from moneq.backends import BACKENDS, NAMES, Registration, entry_points
 from moneq.backends.contract import Backend, load_backend
 from moneq.settings import Settings
 
@@ -144,6 +144,7 @@ def test_garbage_or_missing_files_cost_sensors_and_break_nothing(home, rig, tmp_
 @pytest.mark.parametrize("name", NAMES)
 def test_the_row_of_each_of_ours_agrees_with_its_class(name):
     has_power_limits = type(load_backend(name)).power_limits is not Backend.power_limits
+    assert vars(BACKENDS[name]).keys() <= Registration.__annotations__.keys()
     assert BACKENDS[name].has_power_limits == has_power_limits
     assert BACKENDS[name].opt_in_setting in ("", *Settings._fields)
 

@@ -34,6 +34,7 @@ USERS_VARIABLES = {
     for name, value in os.environ.items()
     if name.startswith("CUDA_") or name == "LD_LIBRARY_PATH"
 }
+RESULTS = ROOT / (os.environ.get("GPU_RESULTS") or "out/gpu")
 NEW_PID_NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 
 RATE_TOLERANCE = 0.05
@@ -107,7 +108,7 @@ class GpuCheck:
         (self.folder / "summary.md").write_text("\n\n".join(self.summary) + "\n")
 
     def tabulate(self, headers, rows):
-        self.say(tabulate(rows, headers, "github", floatfmt=".4g").replace(" nan ", "   - "))
+        self.say(tabulate(rows, headers, "github", floatfmt=".5g").replace(" nan ", "   - "))
 
 
 def identify(folder, before=()):
@@ -146,13 +147,12 @@ def real_gpu(real_summary, monkeypatch, tmp_path, request):
             f"driver. Start a container with --nv or --gpus.\nThe cause: {card}",
             pytrace=False,
         )
-    folder = ROOT / os.environ.get("GPU_RESULTS", "out/gpu")
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(tmp_path / "card.json", folder)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    shutil.copy(tmp_path / "card.json", RESULTS)
     if not real_summary:
         real_summary += heading(card)
-        print(f"\n{card.model}: the results go to {folder}/summary.md")
-    return GpuCheck(folder, FULL, card, real_summary)
+        print(f"\n{card.model}: the results go to {RESULTS}/summary.md")
+    return GpuCheck(RESULTS, FULL, card, real_summary)
 
 
 @pytest.fixture
@@ -310,12 +310,18 @@ def test_tagged_phases_agree_with_the_counter_at_their_edges(gpu):
         # A read at an edge is up to one period old, and by chance from one call to the next.
         edge_error_j = math.sqrt(calls) * period_s * busy_w
         is_within = abs(ours_j - theirs_j) <= bound_j
-        rows.append((name, calls, ours_j, theirs_j, bound_j, is_within, edge_error_j))
+        steady_j = busy_w * regions[name]["time_s"]
+        rows.append((name, calls, ours_j, theirs_j, bound_j, is_within, edge_error_j, steady_j))
         if abs(ours_j - theirs_j) > bound_j + edge_error_j:
             outside.append(name)
     gpu.tabulate(
-        ("Phase", "Calls", "moneq, J", "Edges, J", "uncertainty_j", "Within", "Edges' error, J"),
+        ("Phase", "Calls", "moneq", "Edges", "uncertainty_j", "Within", "Edges' error", "Steady"),
         rows,
+    )
+    gpu.say(
+        "Energies are in joules. The counter's lag hides the same energy from moneq and from the "
+        "edges. So the last column has each phase's time at the highest mean power of any phase, "
+        "which is nearer the truth for a short one if the GPU's power rises at once."
     )
     assert outside == []
     if gpu.is_stub:

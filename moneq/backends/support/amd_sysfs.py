@@ -16,6 +16,7 @@ from moneq.backends.support.limit_files import file_limit
 from moneq.common.hardware import MI300A, device_name, pci_address
 
 JOULES_PER_COUNT = 2**-16
+TEMPERATURES = ("edge", "junction", "memory")  # In the order of the libraries' numbers.
 
 
 class _MetricsLayout(NamedTuple):
@@ -152,7 +153,7 @@ def sensors(die: SysfsDie) -> Iterator[Sensor]:
 
     for channel in ("temp1", "temp2", "temp3"):
         label = read_text(f"{die.hwmon}/{channel}_label").replace("mem", "memory")
-        if label in ("edge", "junction", "memory"):
+        if label in TEMPERATURES:
             probe = TextNumber(f"{die.hwmon}/{channel}_input")
             yield gpus.status(address, f"{label}-temperature", "degC", probe, 1e-3)
     for name, unit, path, scale in (

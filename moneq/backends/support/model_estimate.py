@@ -21,7 +21,11 @@ def load(path: str) -> model_file.Model:
     if model.target != "power":
         raise Error(f"{path} models {model.target}. Give a model of power.")
     for name in _inputs(model):
-        if not _is_readable(name, model):
+        if name == model.frequency:
+            is_readable = name.lower() == perf_events.FREQUENCY
+        else:
+            is_readable = perf_events.canonical(name) is not None
+        if not is_readable:
             raise Error(
                 f"{path} needs {name!r}, which moneq cannot read. Fit a model to runs, or to a "
                 "table whose columns are perf events per second and frequency in Hz, so named."
@@ -57,12 +61,6 @@ def _power_model(machine: Machine, model: model_file.Model) -> PowerModel:
         exponent = term.powers.get(model.frequency or "", 0)
         terms.append(ModelTerm(term.coefficient, counter, exponent))
     return PowerModel(tuple(counters.values()), frequency, tuple(terms))
-
-
-def _is_readable(name: str, model: model_file.Model) -> bool:
-    if name == model.frequency:
-        return name.lower() == perf_events.FREQUENCY
-    return perf_events.canonical(name) is not None
 
 
 def _inputs(model: model_file.Model) -> list[str]:
