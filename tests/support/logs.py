@@ -73,7 +73,7 @@ def planted_log(streams, calls=(), hosts=("n0",), backend="planted", piece=2**16
     if len(calls):
         rank, names, start_s, end_s = map(np.array, zip(*calls, strict=True))
         regions, region = np.unique(names, return_inverse=True)
-        log.regions = regions.tolist()
+        log.regions = {name: number for number, name in enumerate(regions.tolist())}
         log.chunks.append(Calls(rank, region, rank * 0, start_s * 1.0, end_s * 1.0))
     return log
 

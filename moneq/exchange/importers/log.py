@@ -49,7 +49,7 @@ class Calls(NamedTuple):
     """
 
     rank: Integers  # A key of `Log.rank_nodes`. It is the MPI rank, if there is one.
-    region: Integers  # A position in `Log.regions`.
+    region: Integers  # A number from `Log.regions`.
     thread: Integers
     start_s: Floats
     end_s: Floats
@@ -67,9 +67,9 @@ class Log:
     origin_unix_s: float = math.nan  # What all times count from. NaN if there is no wall clock.
     is_in_local_time: bool = False  # Its times have no zone, and were taken as this machine's.
     streams: list[LogStream] = field(default_factory=list)
-    regions: list[str] = field(default_factory=list)  # Two with one name are one region.
-    rank_nodes: dict[int, str] = field(default_factory=dict)  # Names as in `Stream.node`.
-    left_open: set[int] = field(default_factory=set)  # Regions that the reader had to close.
+    regions: dict[str, int] = field(default_factory=dict)  # Their numbers, from 0 and in order.
+    rank_nodes: dict[int, str] = field(default_factory=dict)  # Names as in `LogStream.node`.
+    left_open: set[str] = field(default_factory=set)  # Regions that the reader had to close.
     # As in what moneq has exported of a run that said so.
     is_complete: bool = True
     missing: set[str] = field(default_factory=set)

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moneq.accounting.sensor import Sensor
-from moneq.store.read.arrays import Floats, Table, table
+from moneq.store.read.arrays import Flags, Floats, Integers, Table, table
 from moneq.store.schema import TIMELINE_ARRAYS
 
 _MAX_WATTS = 1e6  # A counter that leaps ahead faster is not believed.
@@ -103,12 +102,9 @@ class Accumulator:
         self._peak = np.fmax(self._peak, np.fmax.reduce(level))
         joules[~is_good] = np.nan
         shown = np.where(self._is_counter, joules, values)
-        arrays = zip(
-            (time_s, shown, level, ~is_good | is_reset), TIMELINE_ARRAYS.values(), strict=True
-        )
-        return AddedRows(
-            [array.astype(dtype, copy=False).tobytes() for array, dtype in arrays], joules
-        )
+        arrays = time_s, shown, level, ~is_good | is_reset
+        typed = zip(arrays, TIMELINE_ARRAYS.values(), strict=True)
+        return AddedRows([np.asarray(array, dtype).tobytes() for array, dtype in typed], joules)
 
     def sums(self, duration_s: float) -> Table:
         """Returns rows of `node_sensors`. Readings other than power all weigh the same."""
@@ -130,7 +126,7 @@ class Accumulator:
         )
 
 
-def _latest_good(is_good: NDArray[np.bool_]) -> NDArray[np.intp]:
+def _latest_good(is_good: Flags) -> Integers:
     """Returns each row's latest good row, after a row 0 that stands for all earlier ones."""
     places = np.vstack([np.zeros_like(is_good[0]), is_good]) * np.arange(len(is_good) + 1)[:, None]
     return np.asarray(np.maximum.accumulate(places))

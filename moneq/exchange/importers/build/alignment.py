@@ -47,26 +47,17 @@ def alone(sorted_log: SortedLog, offset_s: float, name: str | None) -> Alignment
     if log.is_in_local_time and time.localtime(log.origin_unix_s).tm_gmtoff:
         log.warnings.append(_LOCAL)
     numbers = {host: number for number, host in enumerate(sorted(spans))}
-    start_s, end_s = (
-        np.array([edge(spans[host]) for host in numbers]) for edge in (np.min, np.max)
-    )
-    nodes = [
-        NodeRow(
-            name=name or host or _UNNAMED,
-            complete=True,
-            start_s=float(start_s[number] - start_s.min()),
-            duration_s=float(end_s[number] - start_s[number]),
-        )
-        for host, number in numbers.items()
-    ]
-    ranks = {
-        rank: numbers[host] for rank, host in sorted(log.rank_nodes.items()) if host in numbers
-    }
+    first_s, nodes = min(np.min(own) for own in spans.values()), []
+    for host in numbers:
+        start_s, duration_s = float(np.min(spans[host]) - first_s), float(np.ptp(spans[host]))
+        title = name or host or _UNNAMED
+        nodes.append(NodeRow(title, complete=True, start_s=start_s, duration_s=duration_s))
+    placed = {r: numbers[host] for r, host in sorted(log.rank_nodes.items()) if host in numbers}
     return Alignment(
-        log.origin_unix_s + start_s.min() + offset_s,
+        log.origin_unix_s + first_s + offset_s,
         nodes,
-        table("rank_nodes", len(ranks), rank=list(ranks), node=list(ranks.values())),
-        np.full(len(nodes), -start_s.min()),
+        table("rank_nodes", len(placed), rank=list(placed), node=list(placed.values())),
+        np.full(len(nodes), -first_s),
         _streams(sorted_log, numbers),
         {rank: [rank] for rank in sorted_log.rank_spans},
     )
@@ -108,10 +99,8 @@ def into(
     if log.backend in _ON_NODE_CLOCKS:
         shifts_s -= np.nan_to_num(run.nodes["clock_offset_s"])
     if streams and (absent := [n for i, n in enumerate(run.nodes["name"]) if i not in streams]):
-        log.warnings.append(
-            f"the log has no samples of {len(absent)} of the run's {plural(len(run.nodes), 'node')}"
-            f": {some_of(absent)}."
-        )
+        share = f"{len(absent)} of the run's {plural(len(run.nodes), 'node')}"
+        log.warnings.append(f"the log has no samples of {share}: {some_of(absent)}.")
     nodes = list(map(NodeRow._make, run.nodes.tolist()))
     return Alignment(run.start_unix_s, nodes, run.rank_nodes, shifts_s, streams, ranks)
 
@@ -157,20 +146,18 @@ def _nodes(
     if log.rank_nodes.keys() == node_of_rank.keys():
         by_rank = sorted(log.rank_nodes.items(), reverse=True)
         numbers = {host: node_of_rank[rank] for rank, host in by_rank} | numbers
-    if not numbers and len(hosts) == len(names) == 1:
-        if hosts[0]:
-            log.warnings.append(f'the log is of "{hosts[0]}", and is taken for "{names[0]}".')
-        return {hosts[0]: 0}
-    if not numbers and len(hosts) == 1:
-        raise Error(
-            f"the log does not tell which of the run's nodes it is of. Give --node {choices}."
-        )
-    if not numbers:
-        raise Error(
-            f"the log is of {printable(some_of(hosts))}, and the run of "
-            f"{printable(some_of(names))}. Give the log of the run's nodes."
-        )
-    return numbers
+    if numbers:
+        return numbers
+    if len(hosts) > 1:
+        logged, recorded = printable(some_of(hosts)), printable(some_of(names))
+        problem = f"the log is of {logged}, and the run of {recorded}."
+        raise Error(f"{problem} Give the log of the run's nodes.")
+    if len(names) > 1:
+        problem = "the log does not tell which of the run's nodes it is of."
+        raise Error(f"{problem} Give --node {choices}.")
+    if hosts[0]:
+        log.warnings.append(f'the log is of "{hosts[0]}", and is taken for "{names[0]}".')
+    return {hosts[0]: 0}
 
 
 def _apart(run: Run, first_s: float, last_s: float, offset_s: float, options: Options) -> str:
@@ -189,10 +176,8 @@ def _apart(run: Run, first_s: float, last_s: float, offset_s: float, options: Op
             if hours > 14:  # There is no such zone.
                 zone = ""
             return f"{problem} It would with {zone}--offset {offset_s + more_s:.12g}."
-    return (
-        f"{problem} Check --timezone, or give --offset {offset_s - first_s:.3f} if both started "
-        "together."
-    )
+    offset = f"--offset {offset_s - first_s:.3f}"
+    return f"{problem} Check --timezone, or give {offset} if both started together."
 
 
 def with_recorded_gpu_names(

@@ -9,7 +9,7 @@ from moneq.accounting.attribution import sharing_ranks
 from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis import spans
 from moneq.analysis.spans import Spans
-from moneq.exchange.importers.build.energy_curve import EnergyCurve, edges_of
+from moneq.exchange.importers.build.energy_curve import EnergyCurve, SpanEdges
 from moneq.store.read.arrays import Flags, Floats, Table, table
 
 
@@ -25,9 +25,7 @@ class Attribution(NamedTuple):
 class RankCalls(NamedTuple):
     rank: int
     calls: Table
-    times: (
-        Table  # Its rows of a run's `rank_regions`, which also count the calls that are not kept.
-    )
+    times: Table  # Its rows of a run's `rank_regions`, which also count calls that are not kept.
 
 
 class Attributor:
@@ -64,18 +62,14 @@ class Attributor:
                 np.maximum.at(stated[row], places, times[column])
 
         joined = Spans(*map(np.concatenate, zip(*owned, strict=True)))
-        self._edges = edges_of(joined, self._shape[0] * self._shape[1])
+        self._edges = SpanEdges(joined, self._shape[0] * self._shape[1])
         inside_s, own_s, self._free_s = self._parts(joined.seconds(self._edges.owners))
         lacking_s = np.maximum(stated_s - [inside_s, own_s], 0) * (self._unlogged > 0)
         fit = _ratio(self._free_s.sum(1), lacking_s[1].sum(1)).clip(max=1)[:, None]
         self._lacking_own_s = lacking_s[1] * fit
         self._lacking_inner_s = np.maximum(lacking_s[0] - self._lacking_own_s, 0)
         self._inside_s, self._own_s = inside_s + lacking_s[0], own_s + self._lacking_own_s
-
-    @property
-    def cut_regions(self) -> list[int]:
-        """The regions of which the run did not keep every call."""
-        return list(self.regions[self._unlogged.any(0)].tolist())
+        self.cut_regions = self.regions[self._unlogged.any(0)]  # The run lacks some of their calls.
 
     def rank_regions(self) -> Table:
         row, column = np.nonzero(self._calls)

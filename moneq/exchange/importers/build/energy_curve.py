@@ -11,22 +11,16 @@ from moneq.store.read.arrays import Floats, Integers
 _SLAB_EDGES = 2**18
 
 
-class SpanEdges(NamedTuple):
-    """The starts and ends of spans, in order of time."""
+class SpanEdges:
+    """The starts and ends of spans, in order of time, each with its span's owner and length."""
 
-    time_s: Floats
-    sign: Integers  # 1 at a span's end, and -1 at its start.
-    owner: Integers
-    length_s: Floats  # Of the span.
-    owners: int
-
-
-def edges_of(spans: Spans, owners: int) -> SpanEdges:
-    time_s = np.concatenate([spans.start_s, spans.end_s])
-    order = np.argsort(time_s, kind="stable")
-    span, sign = order % max(len(spans.owner), 1), np.where(order < len(spans.owner), -1, 1)
-    length_s = (spans.end_s - spans.start_s)[span]
-    return SpanEdges(time_s[order], sign.astype(np.int8), spans.owner[span], length_s, owners)
+    def __init__(self, spans: Spans, owners: int) -> None:
+        time_s, count = np.concatenate([spans.start_s, spans.end_s]), len(spans.owner)
+        order = np.argsort(time_s, kind="stable")
+        span = order % max(count, 1)
+        self.time_s, self.owner, self.owners = time_s[order], spans.owner[span], owners
+        self.sign = np.where(order < count, -1, 1).astype(np.int8)  # -1 at a start, 1 at an end.
+        self.length_s = (spans.end_s - spans.start_s)[span]
 
 
 class SpanEnergies(NamedTuple):

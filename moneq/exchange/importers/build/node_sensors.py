@@ -10,19 +10,18 @@ from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.exchange.importers.build.accumulator import Accumulator, Readings, clipped
 from moneq.exchange.importers.build.attribution import Attribution, Attributor
 from moneq.exchange.importers.build.totals import FileSensor
-from moneq.store import schema
 from moneq.store.node_summary import sensor_row
 from moneq.store.read.arrays import Table
 from moneq.store.read.series import Series
-from moneq.store.write import run_file
-from moneq.store.write.run_file import RunFileWriter
+from moneq.store.schema import NodeRow, NodeSensorRow, StreamRow
+from moneq.store.write.run_file import BATCH_BYTES, RunFileWriter
 
 
 class NodeSensors:
     """What a node's sensors gave. `attributions` goes by their numbers in the file."""
 
-    def __init__(self, number: int, node: schema.NodeRow, attributor: Attributor) -> None:
-        self._number, self._node, self._attributor = number, node, attributor
+    def __init__(self, number: int, node: NodeRow, attributor: Attributor) -> None:
+        self.node_number, self._node, self.attributor = number, node, attributor
         self.sums: list[Table] = []  # Rows of `node_sensors`, for each of the log's streams.
         self.imported: list[FileSensor] = []
         self.attributions: dict[int, Attribution] = {}
@@ -42,26 +41,25 @@ class NodeSensors:
         timeline = file.timeline([sensor_row(s._replace(refresh_s=interval_s)) for s in sensors])
         first_row, accumulator = timeline.rows, Accumulator(sensors)
         curves = {
-            column: self._attributor.curve(interval_s, is_gauge=sensor.unit == "W")
+            column: self.attributor.curve(interval_s, is_gauge=sensor.unit == "W")
             for column, sensor in enumerate(sensors)
-            if sensor.is_energy and len(self._attributor.regions)
+            if sensor.is_energy and len(self.attributor.regions)
         }
         for piece in itertools.chain([first_inside], inside):
             added = accumulator.add(piece)
             file.add_samples(timeline, added.timeline)
-            if file.pending_bytes >= run_file.BATCH_BYTES:
+            if file.pending_bytes >= BATCH_BYTES:
                 file.flush()
             for column, curve in curves.items():
                 curve.add(piece.time_s, added.joules[:, column])
         rows = timeline.rows - first_row
-        file.add_stream(
-            schema.StreamRow(self._number, timeline.number, first_row, rows, 1, interval_s)
-        )
+        stream = StreamRow(self.node_number, timeline.number, first_row, rows, 1, interval_s)
+        file.add_stream(stream)
 
         sums = accumulator.sums(node.duration_s)
-        sums["node"], sums["sensor"] = self._number, timeline.sensor_numbers
+        sums["node"], sums["sensor"] = self.node_number, timeline.sensor_numbers
         self.sums.append(sums)
-        for column, row in enumerate(map(schema.NodeSensorRow._make, sums.tolist())):
+        for column, row in enumerate(map(NodeSensorRow._make, sums.tolist())):
             if math.isnan(row.energy_j):
                 continue
             stats = SensorStats(
@@ -77,25 +75,23 @@ class NodeSensors:
             longest_gap_s = float(accumulator.longest_gap_s[column])
             self.imported.append(FileSensor(row.sensor, stats, longest_gap_s=longest_gap_s))
             if column in curves:
-                self.attributions[row.sensor] = self._attributor.attribute(curves[column])
+                self.attributions[row.sensor] = self.attributor.attribute(curves[column])
 
     def attribute_again(self, recorded: Iterable[Series]) -> None:
         """Attributes a run's own timelines to the calls that the node has now."""
         for series in recorded:
             rows, joules = series.joules_so_far()
             interval_s = max(series.row_s, series.sensor.refresh_s)
-            curve = self._attributor.curve(interval_s, is_gauge=series.timeline.unit == "W")
+            curve = self.attributor.curve(interval_s, is_gauge=series.timeline.unit == "W")
             readings = Readings(series.timeline.time_s[rows], joules[:, None])
             for piece in clipped([readings], -math.inf, math.inf):
                 curve.add(piece.time_s, piece.values[:, 0])
-            self.attributions[series.number] = self._attributor.attribute(curve)
+            self.attributions[series.number] = self.attributor.attribute(curve)
 
 
-def recorded_sensors(
-    sensors: Sequence[Sensor], sums: Table, node: schema.NodeRow
-) -> Iterator[FileSensor]:
+def recorded_sensors(sensors: Sequence[Sensor], sums: Table, node: NodeRow) -> Iterator[FileSensor]:
     """Yields a node's sensors of power or energy, from its rows of a run's `node_sensors`."""
-    for row in map(schema.NodeSensorRow._make, sums.tolist()):
+    for row in map(NodeSensorRow._make, sums.tolist()):
         if not math.isnan(row.energy_j):
             sensor = sensors[row.sensor]
             if row.counted and node.estimated:

@@ -1,6 +1,7 @@
 """The regions of an imported file: first those of the run that the log goes into, then its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,52 +11,54 @@ from moneq.exchange.importers.log import Log
 from moneq.store.read.arrays import Integers
 from moneq.store.read.run import Run
 from moneq.store.schema import RegionRow
+from moneq.store.write.job_totals import JobTotals
 
 
 class Regions:
     """`numbers` has the file's number for each of the log's regions, or -1 if the run has it."""
 
-    def __init__(self, log: Log, run: Run | None) -> None:
+    def __init__(self, log: Log, run: Run | None, totals: JobTotals) -> None:
+        self._totals = totals
         self._recorded = list(map(RegionRow._make, run.regions.tolist())) if run else []
         taken = {region.name for region in self._recorded}
-        self._doubled = [name for name in dict.fromkeys(log.regions) if name in taken]
-        new = [name for name in dict.fromkeys(log.regions) if name not in taken]
-        numbers = {name: len(taken) + place for place, name in enumerate(new)}
-        self.numbers = np.array([numbers.get(name, -1) for name in log.regions], int)
-
-        left_open = {log.regions[position] for position in log.left_open}
-        # Each with what no node adds to it.
-        self.rows = [
-            RegionRow(region.name, region.calls, region.time_s, left_open=region.left_open)
-            for region in self._recorded
-        ]
-        self.rows += (RegionRow(name, left_open=name in left_open) for name in new)
+        self._doubled = [name for name in log.regions if name in taken]
+        # Each starts with what no node adds to it.
+        rows = [RegionRow(r.name, r.calls, r.time_s, left_open=r.left_open) for r in self._recorded]
+        rows += (RegionRow(n, left_open=n in log.left_open) for n in log.regions if n not in taken)
+        self._names = [row.name for row in rows]
+        numbers = {row.name: totals.add_region(row) for row in rows}
+        self.numbers = np.array([-1 if n in taken else numbers[n] for n in log.regions], int)
         # Which still have joules that the run gave them, which have some from single calls, and
         # which lack some of those calls.
-        self.is_kept, self.is_attributed, self.is_cut = np.zeros((3, len(self.rows)), bool)
+        self.is_kept, self.is_attributed, self.is_cut = np.zeros((3, len(rows)), bool)
 
-    def keep(self, regions: Integers) -> list[RegionRow]:
-        """Notes that these keep a node's joules from the run. Returns the flags that stay too."""
+    def add(self, number: int, **columns: Any) -> None:
+        """Adds a node's part in some columns of a region to the job's sums."""
+        self._totals.add_region(RegionRow(self._names[number], **columns))
+
+    def keep(self, regions: Integers) -> None:
+        """Notes that these keep a node's joules from the run, and stay too short if they were."""
         self.is_kept[regions] = True
-        kept = (self._recorded[number] for number in np.unique(regions).tolist())
-        return [RegionRow(region.name, too_short=True) for region in kept if region.too_short]
+        for number in np.unique(regions).tolist():
+            if self._recorded[number].too_short:
+                self.add(number, too_short=True)
 
-    def with_recorded_errors(self, rows: Sequence[RegionRow]) -> list[RegionRow]:
-        """Adds the run's own uncertainty and fit to the final rows, as far as those still hold."""
-        final = list(rows)
+    def rows(self) -> list[RegionRow]:
+        """Returns the job's sums, with the run's own uncertainty and fit where those still hold."""
+        rows = self._totals.regions()
         for number, recorded in enumerate(self._recorded):
             row = rows[number]
             if not self.is_attributed[number]:
-                final[number] = recorded._replace(
+                rows[number] = recorded._replace(
                     energy_j=row.energy_j, self_j=row.self_j, too_short=row.too_short
                 )
             elif self.is_kept[number]:
                 bound_j = row.uncertainty_j + recorded.uncertainty_j
-                final[number] = row._replace(uncertainty_j=bound_j)
-        return final
+                rows[number] = row._replace(uncertainty_j=bound_j)
+        return rows
 
     def diagnostics(self) -> Iterator[Diagnostic]:
-        if cut := [self.rows[number].name for number in np.flatnonzero(self.is_cut)]:
+        if cut := [self._names[number] for number in np.flatnonzero(self.is_cut)]:
             text = (
                 f"the run kept only its first calls of {some_of(cut)}, because of MONEQ_TAG_LIMIT "
                 "or MONEQ_TIMELINE_LIMIT. The time of the others is charged at the mean power "

@@ -12,7 +12,7 @@ from moneq.accounting.attribution import untagged_j
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.exchange.importers.build.accumulator import Readings
 from moneq.exchange.importers.build.alignment import Alignment, with_recorded_gpu_names
-from moneq.exchange.importers.build.attribution import Attribution, Attributor, RankCalls
+from moneq.exchange.importers.build.attribution import Attributor, RankCalls
 from moneq.exchange.importers.build.node_sensors import NodeSensors, recorded_sensors
 from moneq.exchange.importers.build.regions import Regions
 from moneq.exchange.importers.build.sorted_log import SortedLog
@@ -24,10 +24,9 @@ from moneq.store.read.arrays import Table, table
 from moneq.store.read.run import Run
 from moneq.store.read.sensors import sensors_of
 from moneq.store.read.series import by_node
-from moneq.store.schema import NodeRow, RegionRow
-from moneq.store.write import run_file
+from moneq.store.schema import NodeRow
 from moneq.store.write.job_totals import JobTotals
-from moneq.store.write.run_file import RunFileWriter
+from moneq.store.write.run_file import BATCH_BYTES, RunFileWriter
 
 _SKEW_INTERVALS = 1.5  # Within a log, streams start and end about an interval apart.
 
@@ -61,21 +60,18 @@ class RunBuilder:
         names = itertools.chain([backend], (f"{backend}-{n}" for n in itertools.count(2)))
         self._backend = next(name for name in names if name not in taken)
         self._longest_s = max(node.duration_s for node in alignment.nodes)
-        self._regions, self._totals = Regions(log.log, run), JobTotals("Sample more often")
-        for region in self._regions.rows:
-            self._totals.add_region(region)
+        self._totals = JobTotals("Sample more often")
+        self._regions = Regions(log.log, run, self._totals)
         if run:
             file.copy_samples(run)
             self._totals.by_kind_j.update(run.by_kind_j)
-        # These are of the node that is being added.
-        self._node_regions: list[RegionRow] = []
-        self._node_diagnostics: list[Diagnostic] = []
+        self._node_diagnostics: list[Diagnostic] = []  # Of the node that is being added.
 
     def write(self, command: str, track: Callable[[range], Iterable[int]]) -> None:
         run, log, totals = self._run, self._log.log, self._totals
         for number in track(range(len(self._alignment.nodes))):
             self._add_node(number)
-            if self._file.pending_bytes >= run_file.BATCH_BYTES:
+            if self._file.pending_bytes >= BATCH_BYTES:
                 self._file.flush()
         self._file.add_rows("rank_nodes", self._alignment.rank_nodes)
         sums = totals.attributes()
@@ -87,22 +83,19 @@ class RunBuilder:
             ranks=run.ranks if run else len(self._alignment.rank_nodes),
             complete=run.complete if run else log.is_complete,
         )
-        self._file.finish(
-            attributes,
-            self._regions.with_recorded_errors(totals.regions()),
-            scaled_kinds(totals.by_kind_j, sums.energy_j),
-            self._diagnostics(sums.estimated),
-        )
+        by_kind_j = scaled_kinds(totals.by_kind_j, sums.energy_j)
+        diagnostics = self._diagnostics(sums.estimated)
+        self._file.finish(attributes, self._regions.rows(), by_kind_j, diagnostics)
 
     def _add_node(self, number: int) -> None:
         node, sums, run = self._alignment.nodes[number], self._sums(number), self._run
-        self._node_regions, self._node_diagnostics = [], []
+        self._node_diagnostics = []
         ranks = self._ranks(number)["rank"].tolist()
         # The log's calls change who shares the node, and which region is a rank's latest.
         has_new_calls = any(rank in self._alignment.ranks for rank in ranks)
         attributor = self._add_calls(number, ranks, has_new_calls)
         sensors = NodeSensors(number, node, attributor)
-        self._import_streams(number, sensors, sums)
+        self._import_streams(sensors, sums)
         recorded = list(recorded_sensors(self._sensors, sums, node))
         kept = self._sensor_regions(number)
         if has_new_calls:
@@ -118,7 +111,7 @@ class RunBuilder:
         sums["counted"] = np.isin(sums["sensor"], counted)
         self._file.add_rows("node_sensors", sums)
         self._file.add_rows("counter_regions", self._counter_regions(number))
-        tagged_j = self._add_energies(number, attributor, sensors.attributions, counted, kept)
+        tagged_j = self._add_energies(sensors, counted, kept)
         node = node._replace(
             estimated=total.is_estimated,
             energy_j=total.energy_j,
@@ -133,7 +126,7 @@ class RunBuilder:
             missing += self._log.log.missing
         summary = NodeSummary(
             node,
-            self._node_regions,
+            [],  # Its regions are in the sums already.
             total.added_by_kind_j,
             missing,
             self._node_diagnostics,
@@ -173,7 +166,7 @@ class RunBuilder:
             self._file.add_rows("rank_regions", times := attributor.rank_regions())
             of_log = times[np.isin(times["region"], self._regions.numbers)]
             for region, count, time_s in of_log[["region", "calls", "time_s"]].tolist():
-                self._node_regions.append(RegionRow(self._regions.rows[region].name, count, time_s))
+                self._regions.add(region, calls=count, time_s=time_s)
             return attributor
         for rank in ranks:
             self._file.add_rows("rank_regions", self._rank_regions(rank))
@@ -197,13 +190,11 @@ class RunBuilder:
             self._node_diagnostics.append(Diagnostic(Code.LOG, text))
         return np.compress((late_s >= start_s) & (early_s <= end_s), calls)
 
-    def _import_streams(self, number: int, sensors: NodeSensors, recorded: Table) -> None:
-        log, streams = self._log, self._alignment.streams.get(number, [])
-        declared = with_recorded_gpu_names(
-            [[s._replace(backend=self._backend) for s in log.sensors(own)] for own in streams],
-            [self._sensors[row] for row in recorded["sensor"]],
-        )
-        shift_s = self._alignment.shifts_s[number]
+    def _import_streams(self, sensors: NodeSensors, recorded: Table) -> None:
+        log, streams = self._log, self._alignment.streams.get(sensors.node_number, [])
+        logged = [[s._replace(backend=self._backend) for s in log.sensors(own)] for own in streams]
+        declared = with_recorded_gpu_names(logged, [self._sensors[n] for n in recorded["sensor"]])
+        shift_s = self._alignment.shifts_s[sensors.node_number]
         for stream, own in zip(streams, declared, strict=True):
             pieces = (Readings(p.time_s + shift_s, p.values) for p in log.samples(stream))
             sensors.import_stream(self._file, own, pieces)
@@ -211,30 +202,23 @@ class RunBuilder:
             text = "the log has sensors with no sample during the run, which are left out."
             self._node_diagnostics.append(Diagnostic(Code.LOG, text))
 
-    def _add_energies(
-        self,
-        node: int,
-        attributor: Attributor,
-        attributions: dict[int, Attribution],
-        counted: list[int],
-        kept: Table,
-    ) -> float:
+    def _add_energies(self, sensors: NodeSensors, counted: list[int], kept: Table) -> float:
         """Writes the regions' joules, with the run's rows in `kept`. Returns those of all."""
-        if not len(kept) and not attributions:
+        if not len(kept) and not sensors.attributions:
             return 0.0
-        regions, own = self._regions, attributor.regions
-        self._node_regions += regions.keep(kept["region"][np.isin(kept["sensor"], counted)])
+        node, regions, own = sensors.node_number, self._regions, sensors.attributor.regions
+        regions.keep(kept["region"][np.isin(kept["sensor"], counted)])
         parts = [kept]
-        for sensor, attribution in attributions.items():
+        for sensor, attribution in sensors.attributions.items():
             rows = table("sensor_regions", len(own), node=node, sensor=sensor, region=own)
             rows["energy_j"], rows["self_j"] = attribution.energy_j, attribution.self_j
             parts.append(rows)
-            regions.is_cut[attributor.cut_regions] = True
+            regions.is_cut[sensors.attributor.cut_regions] = True
             if sensor in counted:
                 regions.is_attributed[own] = True
                 self._totals.add_errors(own, attribution.errors)
                 for region in own[attribution.is_too_short].tolist():
-                    self._node_regions.append(RegionRow(regions.rows[region].name, too_short=True))
+                    regions.add(region, too_short=True)
         self._file.add_rows("sensor_regions", rows := np.concatenate(parts))
 
         rows = rows[np.isin(rows["sensor"], counted)]
@@ -244,8 +228,7 @@ class RunBuilder:
             sums[column] = np.bincount(places, rows[column])
         self._file.add_rows("node_regions", sums)
         for region, energy_j, self_j in sums[["region", "energy_j", "self_j"]].tolist():
-            name = regions.rows[region].name
-            self._node_regions.append(RegionRow(name, energy_j=energy_j, self_j=self_j))
+            regions.add(region, energy_j=energy_j, self_j=self_j)
         return float(sums["self_j"].sum())
 
     def _diagnostics(self, is_estimated: bool) -> Iterable[Diagnostic]:

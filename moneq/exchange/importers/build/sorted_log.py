@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, LogSamples
 from moneq.store.read.arrays import Floats, Integers, Table, table
 
 _BATCH_BYTES = 2**23
+_Spans = dict[int, tuple[float, float]]
 
 
 class Spill:
@@ -67,11 +69,11 @@ class SortedLog:
 
     def __init__(self, log: Log, scratch: BinaryIO) -> None:
         self.log = log
-        self.spans: dict[int, tuple[float, float]] = {}
-        self.rank_spans: dict[int, tuple[float, float]] = {}
+        self.spans: _Spans = {}
+        self.rank_spans: _Spans = {}
         self._scratch = scratch
         self._samples: dict[int, Spill] = {}  # By their number of sensors.
-        self._is_read: dict[int, NDArray[np.bool_]] = {}
+        self._read_in: dict[int, set[int]] = defaultdict(set)  # By column: streams with a value.
         self._calls = Spill(scratch)
         for chunk in log.chunks:
             if len(chunk[0]) and isinstance(chunk, LogSamples):
@@ -83,20 +85,16 @@ class SortedLog:
             spill.flush()
 
     def _add_samples(self, chunk: LogSamples) -> None:
-        width = chunk.values.shape[1]
-        spill = self._samples.setdefault(width, Spill(self._scratch))
+        spill = self._samples.setdefault(chunk.values.shape[1], Spill(self._scratch))
         spill.add(chunk.stream, np.column_stack([chunk.time_s, chunk.values]))
         _widen(self.spans, chunk.stream, chunk.time_s, chunk.time_s)
-        is_read = self._is_read.get(width, np.zeros((0, width), bool))
-        is_read = np.pad(is_read, ((0, len(self.log.streams) - len(is_read)), (0, 0)))
         for column, values in enumerate(chunk.values.T):
-            is_read[chunk.stream[~np.isnan(values)], column] = True
-        self._is_read[width] = is_read
+            counts = np.bincount(chunk.stream[~np.isnan(values)])
+            self._read_in[column].update(np.flatnonzero(counts).tolist())
 
     def _columns(self, stream: int) -> list[int]:
         """Returns the positions of the stream's sensors that ever had a value."""
-        is_read = self._is_read[len(self.log.streams[stream].sensors)][stream]
-        return list(np.flatnonzero(is_read).tolist())
+        return [column for column, streams in self._read_in.items() if stream in streams]
 
     def sensors(self, stream: int) -> list[Sensor]:
         return [self.log.streams[stream].sensors[column] for column in self._columns(stream)]
@@ -111,9 +109,7 @@ class SortedLog:
         return np.concatenate([table("calls", 0), *self._calls.pieces(rank)])
 
 
-def _widen(
-    spans: dict[int, tuple[float, float]], keys: Integers, start_s: Floats, end_s: Floats
-) -> None:
+def _widen(spans: _Spans, keys: Integers, start_s: Floats, end_s: Floats) -> None:
     """Widens the span of each key to hold these times."""
     order = np.argsort(keys, kind="stable")
     present, starts = np.unique(keys[order], return_index=True)

@@ -49,16 +49,13 @@ class CombinedTotal:
         self.counted = self._counted_before
         if self._added:
             self.counted = [self._candidates[i] for i in self._total.counted]
+        self.energy_j = sum(c.stats.integral for c in self.counted) if self.counted else math.nan
         self.is_estimated = any(one.sensor.is_estimate for one in self.counted)
         self.is_metered = not self.is_estimated and any(c.sensor.kind == NODE for c in self.counted)
         # A file has the split by kind only for the whole job, so this is the change to that.
         self.added_by_kind_j = self._total.by_kind_j()
         for kind, energy_j in before.by_kind_j().items():
             self.added_by_kind_j[kind] = self.added_by_kind_j.get(kind, 0.0) - energy_j
-
-    @property
-    def energy_j(self) -> float:
-        return sum(one.stats.integral for one in self.counted) if self.counted else math.nan
 
     def missing(self, before: Sequence[str]) -> list[str]:
         """Returns the kinds that are lacking. The run lacked `before`, though maybe not here."""

@@ -86,7 +86,6 @@ class _Tags:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._regions: dict[str, int] = {}
         self._waiting: list[str] = []  # Markers whose sample is in the next block.
         self._latest = -1, math.nan  # The card and time of the last sample so far.
         self._starts: dict[tuple[int, str], list[float]] = {}  # By card and name.
@@ -112,8 +111,8 @@ class _Tags:
             self._mark(text.strip(), self._latest, self._latest)
         for (card, name), starts in self._starts.items():
             for start_s in starts:
-                self._log.left_open.add(self._regions[name])
-                self._calls.append((card, self._regions[name], start_s, self._ends_s[card]))
+                self._log.left_open.add(name)
+                self._calls.append((card, self._log.regions[name], start_s, self._ends_s[card]))
         if self._unstarted:
             names = some_of(list(self._unstarted))
             self._log.warnings.append(f"the log ends tags that it never started: {names}.")
@@ -124,17 +123,15 @@ class _Tags:
         # An end between two cards' samples may be the last of one's, or the first of the other's.
         is_late = is_first and edge == "END" and not self._starts.get((after[0], name))
         card, time_s = before if is_late else after
-        streams = self._log.streams
+        streams, regions = self._log.streams, self._log.regions
         if is_first and text == _ESTIMATED:
             sensors = tuple(sensor._replace(is_estimate=True) for sensor in _SENSORS)
             streams[card] = streams[card]._replace(sensors=sensors)
         elif edge == "START":
-            if name not in self._regions:
-                self._regions[name] = len(self._regions)
-                self._log.regions.append(name)
+            regions.setdefault(name, len(regions))
             self._starts.setdefault((card, name), []).append(time_s)
         elif starts := self._starts.get((card, name)):
-            self._calls.append((card, self._regions[name], starts.pop(0), time_s))
+            self._calls.append((card, regions[name], starts.pop(0), time_s))
         elif name != "estimated":
             self._unstarted[name] = None
 

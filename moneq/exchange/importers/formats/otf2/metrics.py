@@ -8,7 +8,7 @@ from moneq.accounting.sensor import Sensor
 from moneq.common.errors import Error
 from moneq.common.hardware import NODE
 from moneq.common.text import printable, some_of
-from moneq.exchange.importers.log import Options
+from moneq.exchange.importers.log import Log, Options
 from moneq.exchange.importers.text.units import ENERGY_UNITS, Unit, unit_named
 from moneq.exchange.otf2_library import SensorDescription, api
 
@@ -47,7 +47,7 @@ class Metric(NamedTuple):
     exported: Sensor | None = None  # As moneq's own export describes it.
 
 
-def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, Metric]:
+def choose(members: Any, options: Options, is_export: bool, log: Log) -> dict[Any, Metric]:
     """Returns those members of the trace's metrics that become sensors."""
     if options.column is not None:
         wanted = [member for member in members if member.name == options.column]
@@ -55,12 +55,17 @@ def choose(members: list[Any], options: Options, is_export: bool) -> dict[Any, M
             names = _listed([member.name for member in members]) or "none"
             raise Error(f'the trace has no metric "{options.column}" for --column. It has {names}.')
         members = wanted
-    chosen = {}
+    chosen, unitless = {}, []
     for member in members:
         if unit := _unit_of(member, options):
             _, value, timing = str(member.metric_mode).replace(".", "_").split("_")
             exported = _exported(member, unit, options) if is_export else None
             chosen[member] = Metric(member.name, unit, timing, value == "RELATIVE", exported)
+        elif not is_export and _has(member.name, "power|energy"):
+            unitless.append(member.name)
+    if unitless:
+        remedy = "Give --unit for power or energy."
+        log.warnings.append(f"left out {_listed(unitless)}, of no known unit. {remedy}")
     if is_export and options.column is None:  # Its watts only repeat its joules.
         return {member: metric for member, metric in chosen.items() if metric.unit.base == "J"}
     return chosen
@@ -105,17 +110,10 @@ def _unit_of(member: Any, options: Options) -> Unit | None:
     return None
 
 
-def unexplained(members: list[Any], chosen: dict[Any, Metric]) -> list[str]:
-    """Returns a warning if some metrics look like power, and lack a unit."""
-    names = [m.name for m in members if m not in chosen and _has(m.name, "power|energy")]
-    left_out = f"left out {_listed(names)}, of no known unit. Give --unit for power or energy."
-    return [left_out] if names else []
-
-
-def sensors_of(metrics: list[Metric]) -> tuple[list[Sensor], list[str]]:
-    """Returns a sensor for each of one node's metrics, and warnings of what was assumed."""
+def sensors_of(metrics: list[Metric], log: Log) -> list[Sensor]:
+    """Returns a sensor for each of one node's metrics, and warns of what was assumed."""
     if exported := [metric.exported for metric in metrics if metric.exported]:
-        return exported, []
+        return exported
     sensors = [_sensor(metric) for metric in metrics]
     # A reading with no number may be the sum of those that have one.
     numbered = {s.kind for s in sensors if re.fullmatch(r"\w+-\d+", s.device)}
@@ -124,15 +122,16 @@ def sensors_of(metrics: list[Metric]) -> tuple[list[Sensor], list[str]]:
     ]
     draws = [s for s in sensors if s.is_draw]
     if not draws or any(s.device for s in draws):
-        return sensors, []
+        return sensors
     if len(draws) > 1:
         names = _listed([s.name for s in draws])
         raise Error(f"the trace does not say which of {names} overlap. Pick one with --column.")
     (only,) = draws
     kind = NODE if only.kind == "other" else only.kind
-    counted = only._replace(kind=kind, device=kind)
-    guess = f"the trace does not say what {_listed([only.name])} measures. It is taken as a node's."
-    return [counted if s is only else s for s in sensors], [guess] if kind == NODE else []
+    if kind == NODE:
+        doubt = f"the trace does not say what {_listed([only.name])} measures."
+        log.warnings.append(f"{doubt} It is taken as a node's.")
+    return [only._replace(kind=kind, device=kind) if s is only else s for s in sensors]
 
 
 def _sensor(metric: Metric) -> Sensor:

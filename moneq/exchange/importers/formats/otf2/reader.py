@@ -52,14 +52,10 @@ class _TraceReader:
         if not self._clock.timer_resolution:
             raise Error(f"{path} has a clock with no rate. Record the trace again.")
         self._tree = SystemTree(definitions)
-        members = list(definitions.metric_members)
-        self._chosen = metrics.choose(members, options, is_export)
         self._defined_regions = {region._ref: region for region in definitions.regions}
-        self._regions: dict[int, int] = {}  # Their positions in the log.
         self._wide: dict[str, None] = {}  # Metrics of several nodes.
         self.log = log = Log("otf2", origin_unix_s=_origin_unix_s(self._clock))
-        if not is_export and options.column is None:
-            log.warnings += metrics.unexplained(members, self._chosen)
+        self._chosen = metrics.choose(definitions.metric_members, options, is_export, log)
         flags = set(said.get(FLAGS_PROPERTY, "").split(","))
         log.is_complete, log.missing = "incomplete" not in flags, flags & set(KINDS)
         log.run_warnings = [said[name] for name in said if name.startswith(WARNING_PROPERTY)]
@@ -78,7 +74,7 @@ class _TraceReader:
                 for location in locations:
                     yield from self._location(location, host, events, series)
             yield from series.chunks(self.log)
-        self.log.left_open |= {self._regions[r] for r in events.left_open if r in self._regions}
+        self.log.left_open.update(self._region(region).name or "" for region in events.left_open)
         if unstarted := [self._region(region).name for region in sorted(events.unstarted)]:
             names = some_of(unstarted)
             self.log.warnings.append(f"the trace leaves regions that it never entered: {names}.")
@@ -110,7 +106,8 @@ class _TraceReader:
                 if any(end < start for _, start, end in calls):
                     raise Error(f"{stem}.evt goes back in time. {_COPY_AGAIN}")
                 ids, starts, ends = zip(*calls, strict=True)
-                regions = np.array(list(map(self._position, ids)))
+                numbers = {region: self._number(region) for region in dict.fromkeys(ids)}
+                regions = np.array(list(map(numbers.get, ids)))
                 ranks, threads = np.full(len(ids), rank), np.full(len(ids), number)
                 yield Calls(ranks, regions, threads, self._seconds(starts), self._seconds(ends))
         if events.count < location.number_of_events:
@@ -131,12 +128,9 @@ class _TraceReader:
             recorder, node = (location._ref, metric._ref), self._tree.names[host]
             series.add(node, named, recorder, self._seconds(ticks), np.array(values, float))
 
-    def _position(self, region: int) -> int:
+    def _number(self, region: int) -> int:
         """Lists a region at its first call, since Score-P defines every function of MPI."""
-        if region not in self._regions:
-            self._regions[region] = len(self.log.regions)
-            self.log.regions.append(self._region(region).name or "")
-        return self._regions[region]
+        return self.log.regions.setdefault(self._region(region).name or "", len(self.log.regions))
 
     def _region(self, region: int) -> Any:
         if region not in self._defined_regions:

@@ -66,7 +66,6 @@ class MetricSeries:
     def chunks(self, log: Log) -> Iterator[LogSamples]:
         """Adds the streams and warnings to the log, and yields their samples."""
         self._spill.flush()
-        warnings: dict[str, None] = {}
         repeated: dict[str, None] = {}
         for node, by_name in self._copies.items():
             kept = []
@@ -76,8 +75,7 @@ class MetricSeries:
                 if sum(copy.last_live_s > copy.first_live_s for copy in copies.values()) > 1:
                     repeated[name] = None
             kept.sort(key=lambda copy: copy.metric.unit.base != "J")
-            sensors, assumptions = sensors_of([copy.metric for copy in kept])
-            warnings |= dict.fromkeys(assumptions)
+            sensors = sensors_of([copy.metric for copy in kept], log)
             for copy, sensor in zip(kept, sensors, strict=True):
                 pieces: _Pieces = ((r[:, 0], r[:, 1]) for r in self._spill.pieces(copy.key))
                 # Watts that are an interval's mean give its joules exactly, and trapezoids do not.
@@ -88,7 +86,6 @@ class MetricSeries:
                 log.streams.append(LogStream(node, (sensor,)))
                 for time_s, values in _advancing(pieces):
                     yield LogSamples(np.full(len(time_s), stream), time_s, values[:, None])
-        log.warnings += warnings
         if repeated:
             log.warnings.append(
                 f"several threads of a node recorded {some_of(list(repeated))}. They are taken as "
