@@ -11,7 +11,7 @@ from moneq.analysis.roofline.checks import HOW_TO_LOG, check_fields
 from moneq.analysis.roofline.samples import FIELDS, ActivityLog, GpuBatch, RowShares
 from moneq.exchange.importers.formats import dcgmi, nvidia_csv, nvidia_fields, registry
 from moneq.exchange.importers.text.csv_table import CsvTable
-from moneq.exchange.importers.text.lines import Rows, distinct, matching, to_flags
+from moneq.exchange.importers.text.lines import Rows, distinct, matching
 from moneq.exchange.importers.text.numbers import NumberParser
 from moneq.exchange.importers.text.rows import ValueColumn, data_pattern
 
@@ -84,16 +84,15 @@ def _batches(
                 row[:] = nvidia_fields.without_blanks(parser.read(rows, *column), [field])
         is_mig = np.zeros(len(rows.numbers), bool)
         if has_entities:
-            is_mig = to_flags(pc.not_equal(rows.column(0), "GPU"))
+            is_mig = np.asarray(pc.not_equal(rows.column(0), "GPU"), bool)
         elif slices:
             is_mig = matching(rows.column(slices[0]), r"^\d")
         # A GPU that lacks a pipe has a blank there in every row.
         activity, watts = values[:-1], values[-1]
         is_logged = is_logged | (~np.isnan(activity) & ~is_mig).any(1)
         watts[watts > _MAX_WATTS] = np.nan
-        yield GpuBatch(
-            activity, is_logged, watts, is_mig, jobs=_jobs(rows, jobs[0]) if jobs else None
-        )
+        shares = _jobs(rows, jobs[0]) if jobs else None
+        yield GpuBatch(activity, is_logged, watts, is_mig, jobs=shares)
 
 
 def _jobs(rows: Rows, position: int) -> RowShares:

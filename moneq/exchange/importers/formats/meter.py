@@ -19,6 +19,10 @@ from moneq.exchange.importers.text.units import UNITS, Unit, split_unit, unit_na
 _DRAWS = {"J": "energy", "W": "power"}
 _OTHERS = {"V": "voltage", "A": "current", "degC": "temperature", "Hz": "frequency"}
 _OUTSIDE = "An outside meter. It is taken to cover the whole node, and nothing else."
+_SENSORS = {
+    unit: Sensor(name, NODE, unit, device=NODE, limits=_OUTSIDE if unit in _DRAWS else "")
+    for unit, name in (_DRAWS | _OTHERS).items()
+}
 _TIME = re.compile(r"time|zeit|stamp|date|datum|epoch|unix|elapsed|^(t|ts|utc)$", re.I)
 _HOST = re.compile(r"host(.?name)?|node(.?name)?|producer.?name", re.I)
 _POWER = re.compile(r"power|watt|leistung|puissance|energ|pwr|^p$", re.I)
@@ -31,13 +35,16 @@ _MAX_NAMED = 8
 _FALL_TOLERANCE = 0.1
 
 
-def is_ptdaemon(table: CsvTable) -> bool:
-    return not table.names and "watts" in map(str.lower, table.head.row(0))
-
-
-def read_ptdaemon(table: CsvTable, options: Options) -> Log:
-    """Reads rows in which each value follows its key. Of several channels, the sum comes first."""
+def read(table: CsvTable, options: Options) -> Log:
+    """Returns a log with a whole-node meter for each host that the table names."""
     row = [cell.lower() for cell in table.head.row(0)]
+    if not table.names and "watts" in row:
+        return _read_ptdaemon(table, row, options)
+    return _read("meter", table, table.names or [""] * len(row), options)
+
+
+def _read_ptdaemon(table: CsvTable, row: list[str], options: Options) -> Log:
+    """Reads rows in which each value follows its key. Of several channels, the sum comes first."""
     names = [""] * (len(row) + 1)
     for key in ("watts", "volts", "amps"):
         if key in row:
@@ -49,11 +56,6 @@ def read_ptdaemon(table: CsvTable, options: Options) -> Log:
         if isinstance(chunk, LogSamples)
     )
     return log
-
-
-def read(table: CsvTable, options: Options) -> Log:
-    """Returns a log with a whole-node meter for each host that the table names."""
-    return _read("meter", table, table.names or [""] * len(table.head.row(0)), options)
 
 
 def _read(backend: str, table: CsvTable, names: list[str], options: Options) -> Log:
@@ -74,18 +76,12 @@ def _read(backend: str, table: CsvTable, names: list[str], options: Options) -> 
         alike = [column for column in alike if not _NOT_DRAW.search(names[column.position])]
         if len(alike) == 1:
             columns += alike
-    sensors = tuple(_sensor(column.unit.base) for column in columns)
+    sensors = tuple(_SENSORS[column.unit.base] for column in columns)
     log = Log(backend)
     chunks = samples(log, table, options, times, hosts, columns, lambda h="": LogStream(h, sensors))
     is_counter = sensors[0].unit == "J"
     log.chunks = _rising(chunks, table, names[columns[0].position]) if is_counter else chunks
     return log
-
-
-def _sensor(unit: str) -> Sensor:
-    if unit in _DRAWS:
-        return Sensor(_DRAWS[unit], NODE, unit, device=NODE, limits=_OUTSIDE)
-    return Sensor(_OTHERS[unit], NODE, unit, device=NODE)
 
 
 def _rising(chunks: Iterator[LogSamples], table: CsvTable, name: str) -> Iterator[LogSamples]:

@@ -26,16 +26,6 @@ def key_of(name: str) -> str:
     return re.sub(r"[\[(].*|[\s_]", "", name).lower()
 
 
-_ACTIVITIES = {
-    "gr_engine_active": "GRACT 1001 DCGM_FI_PROF_GR_ENGINE_ACTIVE",
-    "sm_active": "SMACT 1002 DCGM_FI_PROF_SM_ACTIVE",
-    "sm_occupancy": "SMOCC 1003 DCGM_FI_PROF_SM_OCCUPANCY",
-    "tensor_active": "TENSO 1004 DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
-    "dram_active": "DRAMA 1005 DCGM_FI_PROF_DRAM_ACTIVE",
-    "fp64_active": "FP64A 1006 DCGM_FI_PROF_PIPE_FP64_ACTIVE",
-    "fp32_active": "FP32A 1007 DCGM_FI_PROF_PIPE_FP32_ACTIVE",
-    "fp16_active": "FP16A 1008 DCGM_FI_PROF_PIPE_FP16_ACTIVE",
-}
 # Each field's name, unit and spellings, in order of preference. A spelling is LDMS's tag,
 # dcgmi's column name, DCGM's id or macro, or nvidia-smi's query.
 _SPELLINGS = (
@@ -57,7 +47,14 @@ _SPELLINGS = (
     ("memory-used", "MiB", "fb_used FBUSD 252 memory.used"),
     ("memory-free", "MiB", "fb_free FBFRE 251 memory.free"),
     ("fan", "%", "fan.speed"),
-    *((tag, "1", f"{tag} {spellings}") for tag, spellings in _ACTIVITIES.items()),
+    ("gr_engine_active", "1", "gr_engine_active GRACT 1001 DCGM_FI_PROF_GR_ENGINE_ACTIVE"),
+    ("sm_active", "1", "sm_active SMACT 1002 DCGM_FI_PROF_SM_ACTIVE"),
+    ("sm_occupancy", "1", "sm_occupancy SMOCC 1003 DCGM_FI_PROF_SM_OCCUPANCY"),
+    ("tensor_active", "1", "tensor_active TENSO 1004 DCGM_FI_PROF_PIPE_TENSOR_ACTIVE"),
+    ("dram_active", "1", "dram_active DRAMA 1005 DCGM_FI_PROF_DRAM_ACTIVE"),
+    ("fp64_active", "1", "fp64_active FP64A 1006 DCGM_FI_PROF_PIPE_FP64_ACTIVE"),
+    ("fp32_active", "1", "fp32_active FP32A 1007 DCGM_FI_PROF_PIPE_FP32_ACTIVE"),
+    ("fp16_active", "1", "fp16_active FP16A 1008 DCGM_FI_PROF_PIPE_FP16_ACTIVE"),
 )
 _FIELDS = {
     key_of(spelling): NvidiaField(name, UNITS[unit])

@@ -41,8 +41,6 @@ def _read_csv(file: TextFile, options: Options) -> Log:
     if not len(table.head.numbers):
         path = printable(table.path)
         raise Error(f"{path} has no samples in its first {HEAD_LINES} lines. {_REMEDY}")
-    if meter.is_ptdaemon(table):
-        return meter.read_ptdaemon(table, options)
     if nvidia_csv.backend_of(table):
         return nvidia_csv.read(table, options)
     return meter.read(table, options)

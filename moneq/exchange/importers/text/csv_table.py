@@ -121,9 +121,8 @@ class CsvTable:
             if is_data.any():
                 yield self._checked(rows.where(is_data), last)
         if skipped:
-            warnings.append(
-                f"skipped {plural(skipped, 'line')} with no whole sample, from {example}."
-            )
+            count = plural(skipped, "line")
+            warnings.append(f"skipped {count} with no whole sample, from {example}.")
 
     def _repeats_header(self, rows: Rows, place: int) -> bool:
         names = _column_names(rows.row(place))

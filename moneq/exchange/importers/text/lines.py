@@ -38,12 +38,8 @@ def first_true(flags: Flags) -> int | None:
     return int(flags.argmax()) if flags.any() else None
 
 
-def to_flags(array: Any) -> Flags:
-    return np.asarray(array.to_numpy(zero_copy_only=False), bool)
-
-
 def matching(texts: Texts, pattern: str) -> Flags:
-    return to_flags(pc.match_substring_regex(texts, pattern))
+    return np.asarray(pc.match_substring_regex(texts, pattern), bool)
 
 
 def distinct(texts: Texts) -> tuple[list[str], Integers]:

@@ -85,7 +85,7 @@ class _RowTimes:
     def __init__(self, table: CsvTable, positions: list[int], options: Options, log: Log) -> None:
         self.positions, self._log, self._interval_s = positions, log, options.interval_s
         self._timestamps: TimestampParser | None = None
-        self._origin_s: float | None = None
+        self._origin_s = math.nan
         self._is_counted = not positions
         if not positions and not options.interval_s:
             raise needs_interval(table.path)
@@ -99,8 +99,7 @@ class _RowTimes:
         """Returns seconds since the log's first row. `own` has each row's stream."""
         if not self._is_counted:
             time_s = self._stated(rows, parser)
-            is_first = self._origin_s is None
-            if self._origin_s is None:
+            if is_first := math.isnan(self._origin_s):
                 self._origin_s = float(time_s[0])
                 self._log.origin_unix_s = self._origin_s if self._has_dates else math.nan
             if self._are_usable(rows, index.steps(own, time_s), is_first):
