@@ -33,12 +33,10 @@ def export_trace(run: Run, nodes: Iterable[Node], path: str, suffix: str) -> lis
         from moneq.exchange.exporters import otf2_archive
 
         otf2_archive.write(path, run, nodes, trace)
-    elif suffix == ".json":
-        with _replacing_export(path, perfetto.is_export) as draft:
-            perfetto.write(draft, run, nodes, trace)
     else:
-        with _replacing_export(path, moneq_text.is_export) as draft:
-            return trace.warnings + moneq_text.write(draft, run, nodes, trace)
+        exporter = perfetto if suffix == ".json" else moneq_text
+        with _replacing_export(path, exporter.is_export) as draft:
+            exporter.write(draft, run, nodes, trace)
     return trace.warnings
 
 

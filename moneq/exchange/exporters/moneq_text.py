@@ -31,8 +31,8 @@ _SUMMED = "MonEQ's text has the sum of all nodes. Use another format to tell the
 _ONE_RANK = "MonEQ's text has the tags of one rank. Use .otf2 or .json for them all."
 
 
-def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> list[str]:
-    """Writes the text, and returns warnings of what it lacks."""
+def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> None:
+    """Writes the text, and adds what it lacks to the trace's warnings."""
     times_us = _times_us(run, trace)
     watts = np.zeros((1 + len(DOMAINS), len(times_us)))
     tracks: list[Track] = []
@@ -54,7 +54,7 @@ def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> list[str]
     kinds = run.sensors["kind"][run.node_sensors["sensor"][run.node_sensors["counted"]]]
     is_whole = run.complete and not run.missing and (run.estimated or all(kinds == NODE))
     lacks = {_SUMMED: len(run.nodes) > 1, _ONE_RANK: tagging_ranks > 1, _PARTIAL: not is_whole}
-    return [warning for warning, holds in lacks.items() if holds]
+    trace.warnings += [warning for warning, holds in lacks.items() if holds]
 
 
 def is_export(file: BinaryIO) -> bool:

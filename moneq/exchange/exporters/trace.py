@@ -91,7 +91,7 @@ class Trace:
             start_ns = self.ns(own["start_s"])
             end_ns = np.maximum(self.ns(own["end_s"]), start_ns)
             ordered = map(TrackCall, own["region"].tolist(), start_ns.tolist(), end_ns.tolist())
-            for layer, nested in enumerate(_layers(ordered)):
+            for layer, nested in enumerate(_layers(list(ordered))):
                 yield Track(int(own["rank"][0]), int(own["thread"][0]), layer, nested)
 
     def _nodes_of(self, calls: Table) -> Integers:
@@ -99,20 +99,19 @@ class Trace:
         return self._rank_nodes[np.minimum(places, len(self._ranks) - 1)]
 
 
-def _layers(calls: Iterator[TrackCall]) -> list[list[TrackCall]]:
-    """Puts each call in the first layer where it nests."""
-    layers: list[tuple[list[TrackCall], list[TrackCall]]] = []  # All its calls, and the open ones.
-    for call in calls:
-        for members, inside in layers:  # noqa: B007
+def _layers(calls: list[TrackCall]) -> Iterator[list[TrackCall]]:
+    """Yields the calls that nest, then those of the others that nest, and so on."""
+    while calls:
+        nested, others, inside = [], [], list[TrackCall]()
+        for call in calls:
             _leave(inside, call)
-            if not inside or call.end_ns <= inside[-1].end_ns:
-                break
-        else:
-            members, inside = [], []
-            layers.append((members, inside))
-        members.append(call)
-        inside.append(call)
-    return [members for members, _ in layers]
+            if inside and call.end_ns > inside[-1].end_ns:
+                others.append(call)
+            else:
+                nested.append(call)
+                inside.append(call)
+        yield nested
+        calls = others
 
 
 def _leave(inside: list[TrackCall], following: TrackCall) -> list[TrackCall]:
