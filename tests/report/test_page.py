@@ -13,6 +13,7 @@ from planted import burn, wait_until
 
 import moneq
 from moneq.report.html.run import run_page
+from moneq.report.text.run import run_text
 
 in_browser = pytest.mark.browser
 
@@ -254,6 +255,15 @@ def test_a_running_job_shows_its_latest_checkpoint(browser, show, package):
     assert known(line["y"])[0] * (known(line["x"])[-1] - line["x"][0]) == pytest.approx(
         12, rel=0.02
     )
+
+
+def test_the_text_and_the_page_sum_a_sensor_over_the_nodes_that_have_its_energy(built):
+    job(built, [[steady(100)], [steady(100)], [steady(50)]])
+    run = amend(node_sensors={"energy_j": [200, math.nan, 100], "mean": [100, math.nan, 50]})
+    (line,) = (line for line in run_text(run).splitlines() if "/package " in line)
+    assert line.split()[3:8] == ["3", "300.0", "J", "75.00", "W"]
+    cells = (f'<td class="number">{cell}</td>' for cell in ("3", "300.0 J", "75.00 W"))
+    assert "".join(cells) in run_page(run)
 
 
 @pytest.mark.parametrize(

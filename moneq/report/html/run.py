@@ -1,6 +1,5 @@
 """The page of `moneq report --html`."""
 
-import math
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -13,6 +12,7 @@ from moneq.report.html.regions import regions_section
 from moneq.report.html.shell import Content, bullets, note, section, swatch, table, tag
 from moneq.report.html.timelines import timelines_section
 from moneq.report.plots import kind_colour, region_lanes
+from moneq.report.text.run import sensor_figures
 from moneq.report.wording import clipped, sensor_limits, small_quantity, start_time
 from moneq.store.read.arrays import Table
 from moneq.store.read.run import Run
@@ -83,16 +83,12 @@ def _sensors(run: Run) -> Element | None:
 
 
 def _sensor_row(sensor: np.void, sums: Table) -> list[Content]:
-    unit = "W" if sensor["unit"] == "J" else sensor["unit"]
-    energies_j, means = (sums[name][~np.isnan(sums[name])] for name in ("energy_j", "mean"))
     return [
         tag("span.name", clipped(f"{sensor['backend']}/{sensor['name']}", 120)),
         sensor["kind"],
         "yes" if sums["counted"].any() else "no",
         f"{len(sums):,}",
-        quantity(energies_j.sum() if len(energies_j) else math.nan, "J"),
-        quantity(means.mean() if len(means) else math.nan, unit),
-        quantity(np.fmax.reduce(sums["peak"]), unit),
+        *sensor_figures(sensor, sums),
         small_quantity(sensor["refresh_s"], "s") if sensor["refresh_s"] > 0 else "-",
         small_quantity(sensor["resolution"], sensor["unit"]) if sensor["resolution"] > 0 else "-",
         *(f"{sums[count].sum():,}" for count in ("missed_ticks", "gaps")),

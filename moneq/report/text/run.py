@@ -9,6 +9,7 @@ from moneq.common.text import plural, printable, quantity, share
 from moneq.report.text.layout import bullets, join_sections, table
 from moneq.report.wording import NO_REGIONS, energy_title, flags, sensor_limits, start_time
 from moneq.store.read import counts
+from moneq.store.read.arrays import Table
 from moneq.store.read.run import Run
 from moneq.store.summary import by_energy, headline
 
@@ -140,15 +141,23 @@ def _sensor_row(run: Run, numbers: list[int]) -> tuple[object, ...]:
     sensor, names = run.sensors[numbers[0]], set(run.sensors["name"][numbers])
     name = _DEVICE.sub("*", sensor["name"]) if len(names) > 1 else sensor["name"]
     sums = run.node_sensors[np.isin(run.node_sensors["sensor"], numbers)]
-    means = sums["mean"][~np.isnan(sums["mean"])]
-    unit = "W" if sensor["unit"] == "J" else sensor["unit"]
+    energy, mean, _ = sensor_figures(sensor, sums)
     counted = "yes, integrated" if sensor["unit"] == "W" else "yes"
     return (
         f"{sensor['backend']}/{name}",
         sensor["kind"],
         counted if sums["counted"].any() else "no",
         len(np.unique(sums["node"])),
-        quantity(sums["energy_j"].sum(), "J"),
-        quantity(means.mean() if len(means) else math.nan, unit),
+        energy,
+        mean,
         *(sums[count].sum() for count in ("samples", "missed_ticks", "gaps")),
     )
+
+
+def sensor_figures(sensor: np.void, sums: Table) -> tuple[str, str, str]:
+    """Returns a sensor's energy, mean and peak, each over the nodes on which it is known."""
+    unit = "W" if sensor["unit"] == "J" else sensor["unit"]
+    energies_j, means = (sums[name][~np.isnan(sums[name])] for name in ("energy_j", "mean"))
+    energy = quantity(energies_j.sum() if len(energies_j) else math.nan, "J")
+    mean = quantity(means.mean() if len(means) else math.nan, unit)
+    return energy, mean, quantity(np.fmax.reduce(sums["peak"]), unit)
