@@ -40,16 +40,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _draw(recorded: "Run", html: str | None, figure: str | None) -> None:
-    from moneq.report.figure import save_figure
-    from moneq.report.html.run import run_page
     from moneq.store.publish import replacing
 
     reading = partial(track, doing="reading", unit="timelines", total=len(recorded.streams))
     if html:
+        from moneq.report.html.run import run_page
+
         with replacing(html) as draft:
             Path(draft).write_text(run_page(recorded, reading), "utf-8")
         say(f"wrote {printable(html)}")
     if figure:
+        from moneq.report.figure import save_figure
+
         with replacing(figure) as draft:
             save_figure(recorded, draft, reading)
         say(f"wrote {printable(figure)}")

@@ -34,8 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from moneq.analysis.roofline.roofline import roofline
-    from moneq.report.html.roofline import roofline_page
-    from moneq.report.html.shell import PageShell
     from moneq.report.json.roofline import roofline_json_lines
     from moneq.report.text.roofline import roofline_text
     from moneq.store.publish import replacing
@@ -48,10 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
     elif not html or os.path.realpath(html) in paths:
         raise Error("--html needs the name of a file to write, and not that of one to read.")
     else:
-        shell = PageShell()
+        from moneq.report.html.roofline import roofline_page
+
         with replacing(html) as draft:
             analysis = roofline(_sources(paths.values()), choice, is_drawn=True)
-            Path(draft).write_text(roofline_page(analysis, shell), "utf-8")
+            Path(draft).write_text(roofline_page(analysis), "utf-8")
         say(f"wrote {printable(html)}")
     if arguments.json:
         for line in roofline_json_lines(analysis):

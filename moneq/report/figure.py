@@ -1,12 +1,10 @@
 """The picture of `moneq report --figure`, as wide as the text of a paper."""
 
-from __future__ import annotations
-
 import textwrap
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +18,10 @@ from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run
 from moneq.store.summary import by_energy, headline
 
-if TYPE_CHECKING:
+with needed_for("a figure"):
+    from matplotlib import style
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _WIDTH_IN, _DPI, _BINS = 7.0, 300, 1000
 _MAX_BARS, _MAX_ROWS, _MAX_LABELS = 10, 200, 12
@@ -47,9 +47,6 @@ class _Panel(NamedTuple):
 
 def save_figure(run: Run, path: str, track: Tracker = iter) -> None:
     """Draws the run into a file, whose suffix gives the format."""
-    with needed_for("a figure"):
-        from matplotlib import style
-        from matplotlib.figure import Figure
     panels = _panels(run, overview(run, track, _BINS))
     heights = [panel.height_in for panel in panels]
     with style.context(["default", _STYLE]), warnings.catch_warnings():

@@ -8,12 +8,12 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from harness import command
+from matplotlib.figure import Figure
 from page_runs import HOSTILE, Planted, amend, hostile_job, job, spike, steady
 
 from moneq.cli.main import main
 from moneq.report.figure import save_figure
 
-Figure = pytest.importorskip("matplotlib.figure").Figure
 pytestmark = pytest.mark.filterwarnings("error")
 
 

@@ -125,12 +125,7 @@ def _histogram(powers: PowerSpread) -> JsonObject:
         "barmode": "stack",
         "xaxis": {"title": {"text": "Mean power"}, "ticksuffix": " W", "hoverformat": ".4~r"},
         # Logarithmic, or one outlier would vanish beside thousands.
-        "yaxis": {
-            "title": {"text": "Nodes"},
-            "type": "log",
-            "dtick": 1,
-            "range": [-0.4, math.log10(len(is_known))],
-        },
+        "yaxis": shell.log_axis("Nodes", -0.4, math.log10(len(is_known))),
         "shapes": [_median(powers, "x")],
     }
     return {"data": bars, "layout": layout}

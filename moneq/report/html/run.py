@@ -1,5 +1,6 @@
 """The page of `moneq report --html`."""
 
+from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -22,7 +23,6 @@ _MAX_SENSORS = 250
 
 
 def run_page(run: Run, track: Tracker = iter) -> str:
-    page = shell.PageShell("timelines.js")
     view = overview(run, track)
     lanes = region_lanes(run, view)
     parts: list[Content] = [_heading(run)]
@@ -30,26 +30,24 @@ def run_page(run: Run, track: Tracker = iter) -> str:
         parts.append(section("warnings", "Warnings", bullets(run.warnings, "moneq report")))
     parts += [regions_section(run, lanes), timelines_section(run, view, lanes)]
     parts += [nodes_section(run, view), _sensors(run)]
-    return page.to_html(f"moneq: {clipped(run.command, 60)}", parts)
+    return shell.page(f"moneq: {clipped(run.command, 60)}", parts, "timelines.js")
 
 
 def _heading(run: Run) -> Element:
     command, start = tag("code", clipped(run.command, shell.MAX_TEXT_LENGTH)), start_time(run)
     origin = tag("p.note", command, f", started {start}" if start else None)
-    alerts = [tag("p.doubt", tag("span.flag", flag), text) for flag, text in _alerts(run).items()]
+    alerts = [tag("p.doubt", tag("span.flag", flag), text) for flag, text in _alerts(run)]
     return tag("header", tag("h1", headline(run)), origin, *alerts, *_kinds(run))
 
 
-def _alerts(run: Run) -> dict[str, str]:
-    alerts = {}
+def _alerts(run: Run) -> Iterator[tuple[str, str]]:
     if run.estimated:
         count = f"{run.nodes['estimated'].sum():,} of {len(run.nodes):,} nodes"
-        alerts["Estimated"] = f"Power was not measured on {count}. Do not publish it as measured."
+        yield "Estimated", f"Power was not measured on {count}. Do not publish it as measured."
     if run.missing:
-        alerts[f"Missing {', '.join(run.missing)}"] = "The total lacks that energy."
+        yield f"Missing {', '.join(run.missing)}", "The total lacks that energy."
     if not run.complete:
-        alerts["Incomplete"] = "The figures cover only part of the run. The warnings say why."
-    return alerts
+        yield "Incomplete", "The figures cover only part of the run. The warnings say why."
 
 
 def _kinds(run: Run) -> list[Content]:

@@ -18,31 +18,27 @@ from moneq.common.text import printable
 from moneq.report.json.encoding import JsonObject
 from moneq.report.wording import clipped
 
+with needed_for("an HTML page"):  # On import, so that its absence is found before long work.
+    from plotly.offline import get_plotlyjs
+
 Content = Element | str | None
 MAX_TEXT_LENGTH = 2000
 _MAX_BULLETS = 100
 
 
-class PageShell:
-    """Wraps a page's content. Make it first, so a missing library is found before long work."""
-
-    def __init__(self, *scripts: str) -> None:
-        """`scripts` names files of this package that the page needs beside `shell.js`."""
-        with needed_for("an HTML page"):
-            from plotly.offline import get_plotlyjs
-        self._scripts = [get_plotlyjs(), *map(_asset, ("shell.js", *scripts))]
-
-    def to_html(self, title: str, parts: Iterable[Content]) -> str:
-        # The page's policy lets a browser run only these, and fetch nothing.
-        digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()) for s in self._scripts)
-        return Template(_asset("shell.html")).substitute(
-            title=html.escape(printable(title)),
-            version=VERSION,
-            style=_asset("shell.css"),
-            body=tostring(tag("main", *parts), "unicode", "html"),
-            digests=" ".join(f"'sha256-{digest.decode()}'" for digest in digests),
-            scripts="\n".join(f"<script>{script}</script>" for script in self._scripts),
-        )
+def page(title: str, parts: Iterable[Content], *own_scripts: str) -> str:
+    """Returns the whole page. `own_scripts` names the assets that it needs beside `shell.js`."""
+    scripts = [get_plotlyjs(), *map(_asset, ("shell.js", *own_scripts))]
+    # The page's policy lets a browser run only these, and fetch nothing.
+    digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()) for s in scripts)
+    return Template(_asset("shell.html")).substitute(
+        title=html.escape(printable(title)),
+        version=VERSION,
+        style=_asset("shell.css"),
+        body=tostring(tag("main", *parts), "unicode", "html"),
+        digests=" ".join(f"'sha256-{digest.decode()}'" for digest in digests),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+    )
 
 
 def tag(name: str, *children: Content, **attributes: str) -> Element:
@@ -103,6 +99,11 @@ def chart(figure: JsonObject, style: str = "chart") -> Element:
     source = Element("script", type="application/json")
     source.text = json.dumps(figure, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return tag(f"div.{style}", source, style=f"height:{figure['layout']['height']}px")
+
+
+def log_axis(title: str, low: float, high: float) -> JsonObject:
+    """Returns an axis with a tick for each decade. `low` and `high` are powers of ten."""
+    return {"title": {"text": title}, "type": "log", "range": [low, high], "dtick": 1}
 
 
 def quoted(text: str) -> str:
