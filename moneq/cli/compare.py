@@ -10,17 +10,12 @@ from moneq.client.messages import say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # argparse would list --to first, where it swallows the baseline's files.
     parser.usage = "%(prog)s BASELINE... --to NEW... [--fail-over PERCENT] [--json]"
-    parser.add_argument("baseline", metavar="BASELINE", nargs="+", help="runs before the change")
-    parser.add_argument(
-        "--to", metavar="NEW", nargs="+", action="extend", required=True, help="runs after it"
-    )
-    parser.add_argument(
-        "--fail-over",
-        metavar="PERCENT",
-        type=_fraction,
-        help="exit with 1 if the mean total energy rose by more than this, such as 5%%",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    add = parser.add_argument
+    add("baseline", metavar="BASELINE", nargs="+", help="runs before the change")
+    add("--to", metavar="NEW", nargs="+", action="extend", required=True, help="runs after it")
+    about = "exit with 1 if the mean total energy rose by more than this, such as 5%%"
+    add("--fail-over", metavar="PERCENT", type=_fraction, help=about)
+    add("--json", action="store_true", help="print JSON instead of tables")
 
 
 def run(arguments: argparse.Namespace) -> int:

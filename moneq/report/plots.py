@@ -118,9 +118,8 @@ def region_lanes(run: Run, view: Overview) -> list[RegionLane]:
     lanes = []
     for (region, share), colour in zip(view.regions.items(), PALETTE, strict=False):
         own = [(start_s, end_s) for owner, start_s, end_s in spans if owner == region]
-        lanes.append(
-            RegionLane(region, clipped(run.regions["name"][region], 48), colour, share, own)
-        )
+        label = clipped(run.regions["name"][region], 48)
+        lanes.append(RegionLane(region, label, colour, share, own))
     return lanes
 
 

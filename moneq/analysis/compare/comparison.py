@@ -118,11 +118,8 @@ def _input_warnings(baseline: Sequence[NamedRun], new: Sequence[NamedRun]) -> It
 
 
 def _side(side: Sequence[NamedRun]) -> Side:
-    return Side(
-        [name for name, _ in side],
-        sorted({len(run.nodes) for _, run in side}),
-        sorted({run.ranks for _, run in side}),
-    )
+    nodes, ranks = {len(run.nodes) for _, run in side}, {run.ranks for _, run in side}
+    return Side([name for name, _ in side], sorted(nodes), sorted(ranks))
 
 
 def _regions(sides: list[list[Run]]) -> list[RegionChanges]:

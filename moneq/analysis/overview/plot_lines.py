@@ -64,9 +64,8 @@ def _pooled(lines: list[PlotLine]) -> list[PlotLine]:
     lines = _joined(lines)
     for family, size in Counter(map(_family, lines)).most_common(MAX_LINES):
         if len(lines) > MAX_LINES and size > 1:
-            lines = _joined(
-                [line._replace(title=family) if _family(line) == family else line for line in lines]
-            )
+            named = [one._replace(title=family) if _family(one) == family else one for one in lines]
+            lines = _joined(named)
     if len(lines) <= MAX_LINES:
         return lines
     kept, rest = lines[: MAX_LINES - 1], lines[MAX_LINES - 1 :]

@@ -85,15 +85,11 @@ def validate(run: Run, track: Callable[[list[int]], Iterable[int]] = iter) -> Va
         for text in group_warnings:
             warned_nodes[text] += group.nodes.tolist()
 
-    fits = _fit_nodes(run, list(pairs.values()), track)
-    return Validation(
-        [
-            _agreement(run, pair, by_node)
-            for pair, by_node in zip(pairs.values(), fits, strict=True)
-        ],
-        [_possible_total(run, sums) for sums in totals.values()],
-        list(_warnings(run, warned_nodes, pairs.values())),
-    )
+    paired = list(pairs.values())
+    fits = _fit_nodes(run, paired, track)
+    agreements = [_agreement(run, pair, own) for pair, own in zip(paired, fits, strict=True)]
+    possible = [_possible_total(run, sums) for sums in totals.values()]
+    return Validation(agreements, possible, list(_warnings(run, warned_nodes, paired)))
 
 
 def _names(sensors: Sensors) -> tuple[str, ...]:
@@ -126,10 +122,8 @@ def _chosen_nodes(run: Run, groups: Iterable[NodeGroup]) -> dict[int, NodeGroup]
     return {nodes[index]: group_of[nodes[index]] for index in indices}
 
 
-def _warnings(
-    run: Run, warned_nodes: dict[str, list[int]], pairs: Iterable[PairByGroup]
-) -> Iterator[str]:
-    for text, nodes in warned_nodes.items():
+def _warnings(run: Run, warned: dict[str, list[int]], pairs: list[PairByGroup]) -> Iterator[str]:
+    for text, nodes in warned.items():
         yield from_nodes(text, run.nodes["name"][nodes[0]], len(nodes), len(run.nodes))
     paired = [s for by_group in pairs for p in by_group.values() for s in p.sensor + p.reference]
     step_s = np.nanmax([0.0, *(sensor.refresh_s for sensor in paired)])

@@ -23,11 +23,9 @@ def regions_section(run: Run, lanes: list[RegionLane]) -> Element | None:
     order, colours = by_energy(run), {lane.region: lane.colour for lane in lanes}
     reach_j = run.regions["energy_j"] + np.nan_to_num(run.regions["uncertainty_j"], posinf=0)
     top_j = float(np.fmax.reduce(reach_j, initial=run.untagged_j))
-    rows = [
-        _row(run, run.regions[number], colours.get(number, FAINT), top_j)
-        for number in order[:_MAX_REGIONS]
-    ]
-    if rest := order[_MAX_REGIONS:]:
+    shown, rest = order[:_MAX_REGIONS], order[_MAX_REGIONS:]
+    rows = [_row(run, run.regions[number], colours.get(number, FAINT), top_j) for number in shown]
+    if rest:
         self_j = run.regions["self_j"][rest].sum()
         rows.append(_remainder(run, f"({len(rest):,} more)", self_j, top_j))
     rows.append(_remainder(run, "(untagged)", run.untagged_j, top_j))

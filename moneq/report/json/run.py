@@ -12,6 +12,8 @@ from moneq.store.read.run import Run
 from moneq.store.summary import by_energy
 
 _BATCH_NODES = 256
+_RUN_KEYS = ("complete", "estimated", "missing", "command", "ranks", "duration_s")
+_TOTAL_KEYS = ("energy_j", "untagged_j", "by_kind_j", "warnings")
 _SENSOR_KEYS = ("backend", "name", "kind", "unit")
 _SUM_KEYS = ("counted", "energy_j", "mean", "peak", "samples", "gaps", "resets", "missed_ticks")
 _NODE_KEYS = ("name", "energy_j", "estimated", "duration_s", "cpu_time_s", "clock_offset_s")
@@ -51,19 +53,8 @@ def _nodes(run: Run) -> Iterator[JsonObject]:
 def _summary(run: Run) -> JsonObject:
     order, counted = by_energy(run), counts.by_region(run)
     regions = zip(order, _records(run.regions[order], _REGION_KEYS + _BOUND_KEYS), strict=True)
-    return {
-        "complete": run.complete,
-        "estimated": run.estimated,
-        "missing": run.missing,
-        "command": run.command,
-        "ranks": run.ranks,
-        "duration_s": run.duration_s,
-        "energy_j": finite_or_none(run.energy_j),
-        "untagged_j": finite_or_none(run.untagged_j),
-        "by_kind_j": run.by_kind_j,
-        "warnings": run.warnings,
-        "regions": [region | {"counts": counted[number]} for number, region in regions],
-    }
+    summary = {key: finite_or_none(getattr(run, key)) for key in _RUN_KEYS + _TOTAL_KEYS}
+    return summary | {"regions": [row | {"counts": counted[number]} for number, row in regions]}
 
 
 def _records(table: Table, keys: tuple[str, ...]) -> list[JsonObject]:

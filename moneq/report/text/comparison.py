@@ -26,9 +26,8 @@ def comparison_text(comparison: Comparison) -> str:
         rest = plural(hidden, "other region")
         legend = f"The largest changes in joules. --json has {rest}.\n{legend}"
     tables = [_table(comparison, key) for key in _QUANTITIES]
-    return join_sections(
-        [_heading(comparison), *tables, legend, bullets("Warnings", comparison.warnings)]
-    )
+    warnings = bullets("Warnings", comparison.warnings)
+    return join_sections([_heading(comparison), *tables, legend, warnings])
 
 
 def outcome(comparison: Comparison) -> str:

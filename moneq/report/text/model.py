@@ -28,9 +28,8 @@ def fit_text(fit: ModelFit) -> str:
     rows = [(name, quantity(error, "1")) for name, error in worst[:_MAX_GROUPS]]
     title = "Held out" if len(rows) == len(worst) else f"Held out (worst {len(rows)})"
     tables = table(["Term", ">Coefficient"], terms), table([title, ">Error"], rows)
-    return join_sections(
-        ["\n".join(map(printable, lines)), *tables, bullets("Warnings", fit.warnings)]
-    )
+    heading = "\n".join(map(printable, lines))
+    return join_sections([heading, *tables, bullets("Warnings", fit.warnings)])
 
 
 def prediction_text(prediction: Prediction) -> str:
@@ -53,6 +52,5 @@ def prediction_text(prediction: Prediction) -> str:
         for one in prediction.settings
     ]
     headers = [">Frequency", ">Ranks", ">Nodes", ">Power", ">Time", ">Energy", ">Runs", "Note"]
-    return join_sections(
-        ["\n".join(lines), table(headers, rows), bullets("Warnings", prediction.warnings)]
-    )
+    warnings = bullets("Warnings", prediction.warnings)
+    return join_sections(["\n".join(lines), table(headers, rows), warnings])

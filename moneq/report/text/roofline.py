@@ -31,11 +31,8 @@ class TableCells(NamedTuple):
 
 
 def roofline_text(analysis: Roofline) -> str:
-    heading = [
-        roofline_headline(analysis),
-        sample_counts(analysis.total),
-        *map(peaks_line, analysis.roofs),
-    ]
+    peaks = map(peaks_line, analysis.roofs)
+    heading = [roofline_headline(analysis), sample_counts(analysis.total), *peaks]
     sections = ["\n".join(map(printable, heading)), bullets("Warnings", analysis.warnings)]
     shown = analysis.workloads if len(analysis.workloads) <= _MAX_IN_FULL else [analysis.total]
     for summary in shown:
@@ -77,10 +74,8 @@ def groups(analysis: Roofline) -> Iterator[tuple[str, list[GroupSummary]]]:
     """Yields each kind of group that says more than the total does, with its summaries."""
     if len(analysis.workloads) > 1:
         yield "Workload", analysis.workloads
-    if (
-        len(analysis.jobs) > len(analysis.workloads)
-        or len({job.key.name for job in analysis.jobs}) > 1
-    ):
+    job_names = {job.key.name for job in analysis.jobs}
+    if len(analysis.jobs) > len(analysis.workloads) or len(job_names) > 1:
         yield "Job", analysis.jobs
     if analysis.regions:
         yield "Region", analysis.regions

@@ -22,10 +22,9 @@ _DEVICE = re.compile(r"^\w{4}:\w\w:\w\w\.\w(?=/)|(?<=-)\d+(?=/)")
 
 def run_text(run: Run) -> str:
     limits = sensor_limits(run.sensors[["name", "limits"]].tolist())
+    tables = _regions(run), _counts(run), _nodes(run), _sensors(run)
     lists = bullets("Sensor limits", limits), bullets("Warnings", run.warnings)
-    return join_sections(
-        [_heading(run), _regions(run), _counts(run), _nodes(run), _sensors(run), *lists]
-    )
+    return join_sections([_heading(run), *tables, *lists])
 
 
 def _heading(run: Run) -> str:
@@ -106,9 +105,7 @@ def _nodes(run: Run) -> str:
             number,
             node["name"],
             quantity(node["energy_j"], "J"),
-            quantity(
-                node["energy_j"] / node["duration_s"] if node["duration_s"] else math.nan, "W"
-            ),
+            quantity(node["energy_j"] / (node["duration_s"] or math.nan), "W"),
             quantity(node["cpu_time_s"], "s"),
             ", ".join(flags(estimated=node["estimated"], incomplete=not node["complete"])),
         )

@@ -53,11 +53,10 @@ def _check_sections(check: SensorCheck) -> list[str]:
 def limits_text(limits: list[ListedLimit], unavailable: list[UnavailableBackend]) -> str:
     rows = []
     for limit in limits:
-        watts = [
-            "-" if w is None else f"{w:g} W" for w in (limit.limit_w, limit.min_w, limit.max_w)
-        ]
+        watts = limit.limit_w, limit.min_w, limit.max_w
+        cells = ["-" if value is None else f"{value:g} W" for value in watts]
         note = "not this job's" if not limit.usable else "" if limit.enabled else "switched off"
-        rows.append((f"{limit.backend}/{limit.name}", limit.kind, *watts, note))
+        rows.append((f"{limit.backend}/{limit.name}", limit.kind, *cells, note))
     headers = ("Device", "Kind", ">Limit", ">Lowest", ">Highest", "Note")
     listing = table(headers, rows) or "No power limit can be read here."
     return join_sections([listing, bullets("Unavailable", map(str, unavailable))])

@@ -22,33 +22,29 @@ _DEVICE_NUMBER = re.compile(r"\w{4}:\w\w:\w\w\.\w|\d+")  # Or a PCI address.
 def validation_text(run: Run, validation: Validation) -> str:
     """Returns how the pairs of sensors agree, and the totals that they can make."""
     # Two back ends can disagree more than one does with itself.
-    pairs = sorted(validation.pairs, key=lambda p: len(_by_backend(p.sensor + p.reference)) == 1)
-    return join_sections(
-        [
-            headline(run),
-            _pairs(pairs) if pairs else _NOTHING,
-            _extremes([pair for pair in pairs if pair.nodes > 1]),
-            bullets("Notes", _notes(pairs)) if pairs else "",
-            _totals(validation.totals) if len(validation.totals) > 1 else "",
-            bullets("Warnings", validation.warnings + run.warnings),
-        ]
-    )
+    pairs = sorted(validation.pairs, key=lambda p: len(_backends(p.sensor + p.reference)) == 1)
+    sections = [
+        headline(run),
+        _pairs(pairs) if pairs else _NOTHING,
+        _extremes([pair for pair in pairs if pair.nodes > 1]),
+        bullets("Notes", _notes(pairs)) if pairs else "",
+        _totals(validation.totals) if len(validation.totals) > 1 else "",
+        bullets("Warnings", validation.warnings + run.warnings),
+    ]
+    return join_sections(sections)
 
 
-def _by_backend(titles: list[str]) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    for backend, _, name in (title.partition("/") for title in titles):
-        names.setdefault(backend, []).append(name)
-    return names
+def _backends(titles: list[str]) -> list[str]:
+    return list(dict.fromkeys(title.partition("/")[0] for title in titles))
 
 
 def _label(titles: list[str]) -> str:
     """Names a sum of sensors, such as `powercap/package-* (2)`. The JSON names each."""
-    backends = _by_backend(titles)
     if len(titles) == 1:
         return titles[0]
     patterns = {_DEVICE_NUMBER.sub("*", title) for title in titles}
-    return f"{patterns.pop() if len(patterns) == 1 else ' + '.join(backends)} ({len(titles)})"
+    name = patterns.pop() if len(patterns) == 1 else " + ".join(_backends(titles))
+    return f"{name} ({len(titles)})"
 
 
 def _plain(value: float | None, unit: str = "") -> str:
