@@ -22,16 +22,13 @@ _POOR_ERROR = 0.25
 
 class ModelFit(NamedTuple):
     model: Model
-    rows: int
-    offered: list[str]  # The counters that it could choose from.
-    passed_over: list[str]
-    group: str | None
+    data: Observations  # What it was fitted to, with the counters that it could choose from.
     group_errors: dict[str, float]  # Of each group, while it was held out.
     warnings: list[str]
 
     @property
     def counters(self) -> list[str]:
-        return [name for name in self.offered if name in self.model.ranges]
+        return [name for name in self.data.counters if name in self.model.ranges]
 
 
 def fit(
@@ -64,15 +61,8 @@ def fit(
         data.is_from_runs,
     )
     by_group = (np.bincount(groups, held_out) / np.bincount(groups)).tolist()
-    return ModelFit(
-        model,
-        len(data.measured),
-        data.counters,
-        list(data.passed_over),
-        data.group,
-        dict(zip(names, by_group, strict=True)) if is_tested else {},
-        [*data.warnings, *_warnings(model, data)],
-    )
+    group_errors = dict(zip(names, by_group, strict=True)) if is_tested else {}
+    return ModelFit(model, data, group_errors, [*data.warnings, *_warnings(model, data)])
 
 
 def _check_rows(data: Observations, is_linear: bool) -> None:

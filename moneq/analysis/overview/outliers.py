@@ -17,10 +17,6 @@ class PowerSpread(NamedTuple):
     median_w: float
     is_outlier: Flags
 
-    def oddest_first(self) -> list[int]:
-        """Returns the nodes, the furthest from the median first and those with no power last."""
-        return list(np.argsort(-abs(self.power_w - self.median_w), kind="stable").tolist())
-
     def representatives(self, most: int) -> list[int]:
         """Returns the oddest of each of `most` groups of neighbours. Their mean would hide it."""
         distance_w = np.nan_to_num(abs(self.power_w - self.median_w), nan=-1)

@@ -147,9 +147,9 @@ def _median(powers: PowerSpread, axis: str) -> JsonObject:
 
 def _listing(run: Run, powers: PowerSpread) -> list[Content]:
     is_flagged = ~run.nodes["complete"] | run.nodes["estimated"]
-    # Flagged ones come after outliers, and before the cut.
-    order = powers.oddest_first()
-    order.sort(key=lambda node: (~powers.is_outlier[node], ~is_flagged[node]))
+    distance_w = abs(powers.power_w - powers.median_w)
+    # The furthest from the median are first. Flagged ones come after outliers, and before the cut.
+    order = np.lexsort((-distance_w, ~is_flagged, ~powers.is_outlier)).tolist()
     headers = (">Node", "Host", ">Energy", ">Mean", ">From the median", "Counts", "Note")
     rest = len(order) - _MAX_LISTED
     return [

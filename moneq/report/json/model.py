@@ -9,12 +9,12 @@ def fit_json(fit: ModelFit) -> str:
     document = {
         "target": fit.model.target,
         "kind": fit.model.kind,
-        "rows": fit.rows,
+        "rows": len(fit.data.measured),
         "counters": fit.counters,
         "coefficients": {term.name: term.coefficient for term in fit.model.terms},
         "error": fit.model.error,
         "held_out_error": fit.model.held_out_error,
-        "group": fit.group,
+        "group": fit.data.group,
         "groups": fit.group_errors,
         "warnings": fit.warnings,
     }

@@ -10,19 +10,20 @@ _MAX_GROUPS = 12
 
 
 def fit_text(fit: ModelFit) -> str:
-    model = fit.model
+    model, data = fit.model, fit.data
     what = "Run time in seconds" if model.target == "time" else "Power in watts"
     if model.target == "power" and model.is_from_runs:
         what = f"{'Total' if model.kind == 'total' else model.kind} power in watts per node"
-    lines = [f"{what}, from {plural(fit.rows, 'row')}", f"Error:          {model.error:.2%}"]
+    what += f", from {plural(len(data.measured), 'row')}"
+    lines = [what, f"Error:          {model.error:.2%}"]
     if model.held_out_error is not None:
         groups = len(fit.group_errors)
-        how = f"{groups} groups by {fit.group}" if fit.group else f"{groups} stretches of rows"
+        how = f"{groups} groups by {data.group}" if data.group else f"{groups} stretches of rows"
         lines.append(f"Held-out error: {model.held_out_error:.2%}, over {how}")
-    if unused := [name for name in fit.offered if name not in fit.counters]:
+    if unused := [name for name in data.counters if name not in fit.counters]:
         lines.append(f"Not chosen:     {some_of(unused, quote='', most=6)}")
-    if fit.passed_over:
-        lines.append(f"Not counters:   {some_of(fit.passed_over, quote='', most=6)}")
+    if data.passed_over:
+        lines.append(f"Not counters:   {some_of(data.passed_over, quote='', most=6)}")
     terms = [(term.name, f"{term.coefficient:.6g}") for term in model.terms]
     worst = sorted(fit.group_errors.items(), key=lambda item: -item[1])
     rows = [(name, quantity(error, "1")) for name, error in worst[:_MAX_GROUPS]]
