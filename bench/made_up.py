@@ -8,12 +8,12 @@ import numpy as np
 from moneq import _sampler
 from moneq._version import VERSION
 from moneq.accounting.sensor import Sensor
-from moneq.agent.discovery.inventory import Caveats
-from moneq.agent.discovery.trial import Source
+from moneq.agent.discovery.inventory import InventoryNotes
+from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.sampling.schedule import plans
-from moneq.agent.sampling.spool import Sizes, Spool
+from moneq.agent.sampling.spool import Spool, SpoolSizes
 from moneq.agent.saving.bundle_builder import BundleBuilder
-from moneq.backends.contract import Backend, completed
+from moneq.backends.contract import Backend, with_defaults
 from moneq.client import _core
 from moneq.settings import Settings
 from moneq.store import bundle
@@ -37,18 +37,20 @@ def _record(folder: str, samples: int) -> Spool:
         return chance.randrange(10_000, 200_000)
 
     sources = [
-        Source(
+        OpenSensor(
             backend,
-            completed(Sensor(f"domain-{n}", "cpu", "W", milliwatts, 1e-3, device=f"d{n}"), backend),
+            with_defaults(
+                Sensor(f"domain-{n}", "cpu", "W", milliwatts, 1e-3, device=f"d{n}"), backend
+            ),
             _sampler.CallableReader(milliwatts, 1),
             1.0,
         )
         for n in range(SENSORS)
     ]
-    sizes = Sizes(RANKS_PER_NODE, 0, Settings().tag_limit, Settings().memory)
+    sizes = SpoolSizes(RANKS_PER_NODE, 0, Settings().tag_limit, Settings().memory)
     spool = Spool(folder, plans(sources, Settings()), sizes)
     (stream,) = spool.streams
-    _core.attach(spool.clocks_path, 0)
+    _core.attach(spool.timers_path, 0)
     for name in REGIONS:
         _core.start_tag(name)
         _core.end_tag(name)
@@ -67,7 +69,7 @@ def bundles(folder: str, run_id: str, output: str, nodes: int, samples: int) -> 
     run = RunInfo(run_id, output, "./made_up", Settings()._asdict(), VERSION, ranks, nodes=nodes)
     first = this_node(run, 0, list(range(RANKS_PER_NODE)))
     first = first._replace(clock=NodeClock(spool.start_ns, origin_unix_s=0.0, offset_s=0.0))
-    model = bundle.decode(BundleBuilder(first, Caveats("", [], {}), spool).build())
+    model = bundle.decode(BundleBuilder(first, InventoryNotes("", [], {}), spool).build())
     for node in range(nodes):
         arrays = list(model.arrays)
         for place, table in enumerate(bundle.TABLES.values()):

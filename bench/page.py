@@ -33,7 +33,7 @@ for _ in samples(moneq.load(sys.argv[1])):
 
 def make_run(folder: str, nodes: int) -> str:
     output, run_id = f"{folder}/run.h5", os.urandom(6).hex()
-    os.mkdir(parts := files.parts_folder(output, run_id))
+    os.mkdir(parts := files.staging_folder_of(output, run_id))
     bundles = made_up.bundles(folder, run_id, output, nodes, SAMPLES)
     for node, bundle in enumerate(track(bundles, "making up", "bundles", nodes)):
         Path(staging.path_of(parts, node, staging.BUNDLE)).write_bytes(bundle)

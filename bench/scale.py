@@ -79,7 +79,7 @@ def real_rows(rounds: int) -> Iterator[tuple[object, ...]]:
 def merge_once(nodes: int, samples: int) -> Merged:
     folder = tempfile.mkdtemp(dir=".")
     output, run_id = os.path.abspath(f"{folder}/run.h5"), os.urandom(6).hex()
-    os.mkdir(parts := files.parts_folder(output, run_id))
+    os.mkdir(parts := files.staging_folder_of(output, run_id))
     bundles = made_up.bundles(folder, run_id, output, nodes, samples)
     for node, bundle in enumerate(track(bundles, "making up", "bundles", nodes)):
         Path(staging.path_of(parts, node, staging.BUNDLE)).write_bytes(bundle)

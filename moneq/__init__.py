@@ -16,7 +16,7 @@ from moneq.client.api import finalize, initialize, read
 from moneq.common.errors import Error
 
 if TYPE_CHECKING:
-    from moneq.store.read.run import Run
+    from moneq.store.loaded_run import LoadedRun
 
 __version__ = VERSION
 __all__ = [
@@ -36,8 +36,8 @@ Initialize = initialize
 Finalize = finalize
 
 
-def load(path: str | os.PathLike[str]) -> "Run":
+def load(path: str | os.PathLike[str]) -> "LoadedRun":
     """Open a run's file. Raises `Error` if it is missing, damaged or not moneq's."""
-    from moneq.store.read.run import Run  # Ranks must not pay for numpy and h5py.
+    from moneq.store.loaded_run import LoadedRun  # Ranks must not load numpy and h5py.
 
-    return Run(path)
+    return LoadedRun(path)

@@ -85,51 +85,53 @@ class PerfReader(Reader):
     def __init__(self, pmu: int, config: int, cpu: int) -> None: ...
 
 @final
-class Table:
+class TableSnapshot:
     def __init__(self, path: str) -> None: ...
 
 @final
 class CellReader(Reader):
-    def __init__(self, table: Table, line: int, field: int) -> None: ...
+    def __init__(self, table: TableSnapshot, line: int, field: int) -> None: ...
 
 @final
 class MarkedLineReader(Reader):
-    def __init__(self, table: Table) -> None: ...
+    def __init__(self, table: TableSnapshot) -> None: ...
 
 @final
 class WordReader(Reader):
-    def __init__(self, table: Table, head: bytes, offset: int, size: int) -> None: ...
+    def __init__(self, table: TableSnapshot, head: bytes, offset: int, size: int) -> None: ...
 
 @final
-class Scan:
+class ScanSnapshot:
     def __init__(self, counter_path: str, startup_path: str) -> None: ...
 
 @final
 class ScanReader(Reader):
-    def __init__(self, scan: Scan, path: str) -> None: ...
+    def __init__(self, scan: ScanSnapshot, path: str) -> None: ...
 
 @disjoint_base
-class Call:
+class CallSnapshot:
     def __init__(
         self,
         function: int,
         arguments: Sequence[int],
         pointers: Container[int],
         memory: bytes,
-        parent: Call | None = ...,
+        parent: CallSnapshot | None = ...,
         free: int = ...,
         final_codes: Sequence[int] = ...,
     ) -> None: ...
 
 @final
-class WindowCall(Call):
+class WindowCallSnapshot(CallSnapshot):
     def set_window(
         self, take: int, device: int, samples: tuple[int, int], offset: int, shortest_ns: int
     ) -> None: ...
 
 @final
 class FieldReader(Reader):
-    def __init__(self, call: Call, offset: int, code: str, multiplier: float = ...) -> None: ...
+    def __init__(
+        self, call: CallSnapshot, offset: int, code: str, multiplier: float = ...
+    ) -> None: ...
 
 @final
 class CallableReader(Reader):
@@ -153,7 +155,9 @@ class MeanReader(Reader):
 
 @final
 class ElementReader(Reader):
-    def __init__(self, call: Call, offset: int, index: FieldReader, count: FieldReader) -> None: ...
+    def __init__(
+        self, call: CallSnapshot, offset: int, index: FieldReader, count: FieldReader
+    ) -> None: ...
 
 @final
 class RateReader(Reader):
@@ -174,7 +178,7 @@ class JobEventReader(Reader):
     def __init__(self, pids: Iterable[int], pmu: int, config: int, in_kernel: bool) -> None: ...
 
 @final
-class PowerModel:
+class ModelSnapshot:
     def __init__(
         self,
         inputs: Sequence[tuple[Reader, float, float]],
@@ -184,10 +188,10 @@ class PowerModel:
 
 @final
 class ModelReader(Reader):
-    def __init__(self, model: PowerModel, is_energy: bool) -> None: ...
+    def __init__(self, model: ModelSnapshot, is_energy: bool) -> None: ...
 
 @final
-class Clocks:
+class RegionTimers:
     def __init__(
         self, path: str, rank_count: int, call_limit: int, exists: bool = ..., spares: int = ...
     ) -> None: ...
@@ -237,7 +241,7 @@ class Stream:
         self,
         path: str,
         channels: Sequence[Channel],
-        clocks: Clocks,
+        timers: RegionTimers,
         *,
         interval_ns: int,
         timeline_bytes: int,
@@ -262,9 +266,9 @@ class Stream:
     def silence(self) -> None: ...
     def progress(self) -> StreamProgress: ...
     def sums(self, column: int) -> SensorSums: ...
-    def charge(self, region: int, column: int) -> tuple[float, float]: ...
-    def blur(self, region: int) -> RegionErrorFields: ...
-    def fitted(self) -> RegressionFields: ...
+    def region_energy(self, region: int, column: int) -> tuple[float, float]: ...
+    def region_error_sums(self, region: int) -> RegionErrorFields: ...
+    def regression_sums(self) -> RegressionFields: ...
     @property
     def row_count(self) -> int: ...
     def export(self, origin_ns: int = ..., stride: int = ...) -> TimelineColumns: ...

@@ -94,7 +94,7 @@ cdef class Stream(StreamFile):
     cdef int timer_error
 
     def __init__(
-        self, path, channels, Clocks clocks not None, *,
+        self, path, channels, RegionTimers timers not None, *,
         int64_t interval_ns, size_t timeline_bytes, uint64_t samples_per_row=1,
         uint64_t longest_rest=0, int64_t reusable_ns=0, uint32_t slot=0, bint exists=False,
         int64_t refresh_ns=0, double resolution_j=0,
@@ -104,7 +104,7 @@ cdef class Stream(StreamFile):
         self.channels = tuple(channels)
         refresh_ns = refresh_ns or interval_ns
         StreamFile.__init__(
-            self, path, self.channels, clocks, interval_ns, timeline_bytes, samples_per_row,
+            self, path, self.channels, timers, interval_ns, timeline_bytes, samples_per_row,
             slot, exists, refresh_ns, resolution_j,
         )
         self.scratch = Memory(self.columns * sizeof(input_t))
@@ -112,7 +112,7 @@ cdef class Stream(StreamFile):
         for column, channel in enumerate(self.channels):
             self.inputs[column].reader = <void *>channel.reader
             if is_energy_counter(&channel.accumulator) and 2 * refresh_ns <= interval_ns:
-                self.listener = EdgeListener(clocks, slot, interval_ns, refresh_ns)
+                self.listener = EdgeListener(timers, slot, interval_ns, refresh_ns)
         if self.listener is not None and not exists:
             self.listener.announce()
         sem_init(&self.has_begun, 0, 0)

@@ -12,13 +12,13 @@ from moneq.agent.saving import orphans
 from moneq.backends.machine import list_folder
 from moneq.common import private_files
 from moneq.common.errors import Error, cause
-from moneq.common.files import PARTS_SUFFIX, parts_folder, remove_folder
+from moneq.common.files import STAGING_SUFFIX, remove_folder, staging_folder_of
 from moneq.store import staging
 from moneq.store.read.run import Run
 from moneq.store.write.bundle_writer import Published
 from moneq.store.write.merge import Tracker, merge
 
-_STAGING_FOLDER = re.compile(rf"(.+)\.([0-9a-f]{{12}}){re.escape(PARTS_SUFFIX)}", re.DOTALL)
+_STAGING_FOLDER = re.compile(rf"(.+)\.([0-9a-f]{{12}}){re.escape(STAGING_SUFFIX)}", re.DOTALL)
 # A launcher can end a moment before its ranks have.
 _RANKS_TIMEOUT_S = 3.0
 _AGENT_TIMEOUT_S = 300.0
@@ -28,7 +28,7 @@ Warner = Callable[[str], object]
 
 
 @dataclass
-class Remains:
+class InterruptedRun:
     """What one run has left: its staging folder, and its spools on this node."""
 
     output: str
@@ -36,8 +36,8 @@ class Remains:
     spools: list[orphans.OrphanSpool] = field(default_factory=list)
 
     @property
-    def parts(self) -> str:
-        return parts_folder(self.output, self.run_id)
+    def staging_folder(self) -> str:
+        return staging_folder_of(self.output, self.run_id)
 
     def recover(
         self, to: str | None, track: Tracker, on_wait: Callable[[], object], warn: Warner
@@ -54,12 +54,12 @@ class Remains:
             with orphans.claim(orphan.folder) as is_free:
                 try:
                     if is_free and orphan.exists():
-                        orphan.move_to(self.parts)
+                        orphan.move_to(self.staging_folder)
                 except Error as error:
                     warn(f"cannot use the spool {orphan.folder}, as {error}.")
-        if not os.path.lexists(self.parts) and not os.path.exists(self.output):
+        if not os.path.lexists(self.staging_folder) and not os.path.exists(self.output):
             raise Error(f"nothing of {self.output} can be recovered on this node.")
-        return merge(self.parts, self.output, track, on_wait)
+        return merge(self.staging_folder, self.output, track, on_wait)
 
     def _await_agent(self, orphan: orphans.OrphanSpool, on_wait: Callable[[], object]) -> None:
         begun = time.monotonic()
@@ -82,28 +82,28 @@ class Remains:
     def _has_staged_data(self) -> bool:
         """Returns whether a merge is due. It is not if the job was killed while it tidied up."""
         try:
-            private_files.check_folder(self.parts)
-            if staging.node_files(self.parts):
+            private_files.check_folder(self.staging_folder)
+            if staging.node_files(self.staging_folder):
                 return True
         except FileNotFoundError:
             return False
         with suppress(Error):
             if Run(self.output).run_id == self.run_id:
-                remove_folder(self.parts)
+                remove_folder(self.staging_folder)
                 return False
         return True
 
     def _move(self, output: str) -> None:
-        source, self.output = self.parts, os.path.realpath(output)
+        source, self.output = self.staging_folder, os.path.realpath(output)
         try:
             private_files.check_folder(source)
         except OSError:  # It is absent, or not ours.
             return
-        if source != self.parts:
-            staging.move(source, self.parts)
+        if source != self.staging_folder:
+            staging.move(source, self.staging_folder)
 
 
-def find(given: str, warn: Warner) -> list[Remains]:
+def find(given: str, warn: Warner) -> list[InterruptedRun]:
     """Returns the runs of an output, a folder of outputs or a staging folder, newest first."""
     path = os.path.realpath(given)
     if match := _STAGING_FOLDER.fullmatch(path):
@@ -112,21 +112,21 @@ def find(given: str, warn: Warner) -> list[Remains]:
         folder, output = (path, "") if os.path.isdir(path) else (os.path.dirname(path), path)
         run_id = ""
 
-    found: dict[str, Remains] = {}
+    found: dict[str, InterruptedRun] = {}
     changed: dict[str, float] = {}
 
-    def note(run: Remains, evidence: str) -> Remains | None:
+    def note(run: InterruptedRun, evidence: str) -> InterruptedRun | None:
         is_wanted = output in ("", run.output) and run_id in ("", run.run_id)
         if not is_wanted or os.path.dirname(run.output) != folder:
             return None
         with suppress(OSError):
-            changed[run.parts] = os.lstat(evidence).st_mtime
-        return found.setdefault(run.parts, run)
+            changed[run.staging_folder] = os.lstat(evidence).st_mtime
+        return found.setdefault(run.staging_folder, run)
 
     def note_staging_folders() -> None:
         for name in list_folder(folder):
             if match := _STAGING_FOLDER.fullmatch(os.path.join(folder, name)):
-                note(Remains(match[1], match[2]), match[0])
+                note(InterruptedRun(match[1], match[2]), match[0])
 
     note_staging_folders()
     places = spool.places(os.environ.get("MONEQ_SPOOL"))
@@ -140,7 +140,7 @@ def find(given: str, warn: Warner) -> list[Remains]:
                 unusable[spooled] = cause(error)
             continue
         if orphan.is_local and orphan.run.output:
-            own = Remains(os.path.realpath(orphan.run.output), orphan.run.id)
+            own = InterruptedRun(os.path.realpath(orphan.run.output), orphan.run.id)
             if run := note(own, spooled):
                 run.spools.append(orphan)
     note_staging_folders()  # Again, since an agent may just have moved its data there.
@@ -148,4 +148,4 @@ def find(given: str, warn: Warner) -> list[Remains]:
         is_ours = any(run.run_id in spooled for run in found.values())
         if is_ours or not (found or os.path.isfile(path)):
             warn(f"cannot use the spool {spooled}, as {why}.")
-    return sorted(found.values(), key=lambda run: -changed.get(run.parts, 0.0))
+    return sorted(found.values(), key=lambda run: -changed.get(run.staging_folder, 0.0))

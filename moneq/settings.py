@@ -178,7 +178,7 @@ def _counters(value: object) -> list[str] | bool:
     for item, name in names.items():
         if not name:
             raise Error(f"{item[:40]!r} is no event that moneq knows. Use {_COUNTER_FORMS}.")
-    if len(names) > perf_events.MOST_EVENTS:
+    if len(names) > perf_events.MAX_EVENTS:
         raise ValueError
     return list(dict.fromkeys(filter(None, names.values())))
 

@@ -55,7 +55,7 @@ def library_masks(built, tmp_path_factory):
     """Returns a folder of empty libraries that hide this machine's, which ignore MONEQ_SYSROOT."""
     folder = tmp_path_factory.mktemp("library_masks")
     for backend in ("mic", "nvml", "rocm_smi", "amd_smi", "level_zero"):
-        if detection.is_promising(backend, Machine(Settings()), _sampler.is_loadable):
+        if detection.is_detected(backend, Machine(Settings()), _sampler.is_loadable):
             (folder / detection.library_names(backend)[0]).symlink_to(built("empty"))
     if any(map(_sampler.is_loadable, detection.library_names("dcgm"))):
         (folder / detection.library_names("dcgm")[0]).symlink_to(built("empty"))

@@ -62,7 +62,7 @@ cdef class StreamFile:
     cdef bint has_ticked  # Only then do its counters have a power to show.
 
     def __init__(
-        self, path, tuple channels, Clocks timers, int64_t interval_ns, size_t timeline_bytes,
+        self, path, tuple channels, RegionTimers timers, int64_t interval_ns, size_t timeline_bytes,
         uint64_t samples_per_row, uint32_t slot, bint exists, int64_t refresh_ns,
         double resolution_j,
     ):
@@ -197,7 +197,7 @@ cdef class StreamFile:
             "resumed": accumulator.resumed,
         }
 
-    def charge(self, size_t region, size_t column):
+    def region_energy(self, size_t region, size_t column):
         """Returns a region's joules or events, in all and as self. Each rank got all the power."""
         if region >= MONEQ_MAX_REGIONS:
             raise IndexError(region)
@@ -205,11 +205,11 @@ cdef class StreamFile:
         cdef region_energy_t *cell = &self.attributor.energies[place]
         return cell.energy_j, cell.self_j
 
-    def blur(self, size_t region):
+    def region_error_sums(self, size_t region):
         """Returns the sums that bound the error of a region's energy."""
         return self.checked_error_sums().of_region(region)
 
-    def fitted(self):
+    def regression_sums(self):
         """Returns the sums from which the power of short regions is fitted."""
         return self.checked_error_sums().of_regression()
 

@@ -19,13 +19,13 @@ WHOLE_GPU = "*"
 DRIVER_REMEDY = "Check the driver's messages with dmesg."
 
 
-class Allotment(NamedTuple):
+class GpuAssignment(NamedTuple):
     """How much of a GPU a process may use. Its sensors cover all of it."""
 
     usable: tuple[str, ...]  # The pieces, named alike in every process. WHOLE_GPU stands for all.
     pieces: int = 1
     noun: str = ""  # For the pieces, such as "dies".
-    doubt: str = ""  # A warning, if moneq may have taken the wrong GPU for the job's.
+    warning: str = ""  # A warning, if moneq may have taken the wrong GPU for the job's.
 
     @property
     def is_shared(self) -> bool:
@@ -43,7 +43,7 @@ class PowerLimit(NamedTuple):
     highest: int | None
     read: Callable[[], int]  # These two raise OSError.
     write: Callable[[int], None]
-    by_hand: Callable[[int], str]  # A shell command that writes this value.
+    shell_command: Callable[[int], str]  # A shell command that writes this value.
     switch: "PowerLimit | None" = None  # It must be 1 for the limit to hold.
 
 
@@ -86,7 +86,9 @@ class Backend:
         """Yields the sensors that exist, readable or not, or raises `Unavailable`."""
         raise NotImplementedError
 
-    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    def assign_gpus(
+        self, machine: Machine, variables: Mapping[str, str]
+    ) -> dict[str, GpuAssignment]:
         """Returns, by device, what this process could use of each GPU with these variables."""
         return {}
 
@@ -114,7 +116,7 @@ def chosen_interval_s(
     return intervals.get(backend, common_s if is_energy else max(common_s, default_s))
 
 
-def completed(sensor: Sensor, backend: Backend) -> Sensor:
+def with_defaults(sensor: Sensor, backend: Backend) -> Sensor:
     """Returns a sensor with its defaults filled in. Raises ValueError if it breaks a rule."""
     sensor = sensor._replace(
         refresh_s=sensor.refresh_s or getattr(backend, "refresh_s", 0),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_char, c_double, c_int, c_longlong, c_size_t, c_uint, c_ushort
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Allotment, Backend, Unavailable, chosen_interval_s
+from moneq.backends.contract import Backend, GpuAssignment, Unavailable, chosen_interval_s
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Fresh, Out
 from moneq.backends.support import gpus, nvidia_gpus
@@ -80,7 +80,9 @@ class Dcgm(Backend):
             error.is_fault = True
             raise
 
-    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    def assign_gpus(
+        self, machine: Machine, variables: Mapping[str, str]
+    ) -> dict[str, GpuAssignment]:
         return nvidia_gpus.assign(machine, variables)
 
 

@@ -24,13 +24,13 @@ def library_names(backend: str) -> list[str]:
     return [*row.sonames, *(f"{folder}/{soname}" for soname in row.sonames)]
 
 
-def switched_on(settings: BackendSettings) -> list[str]:
+def enabled_by_settings(settings: BackendSettings) -> list[str]:
     """Returns the back ends that their own settings add, whatever MONEQ_BACKENDS says."""
     switches = {name: row.opt_in_setting for name, row in BACKENDS.items()}
     return [name for name, switch in switches.items() if switch and getattr(settings, switch)]
 
 
-def is_promising(backend: str, machine: Machine, is_loadable: Callable[[str], bool]) -> bool:
+def is_detected(backend: str, machine: Machine, is_loadable: Callable[[str], bool]) -> bool:
     """Returns whether a back end is worth trying by default. A plug-in always is."""
     row = BACKENDS.get(backend)
     if row and row.opt_in_setting:

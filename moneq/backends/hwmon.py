@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Allotment, Backend, Unavailable
+from moneq.backends.contract import Backend, GpuAssignment, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_text
 from moneq.common.hardware import device_name
 
@@ -55,7 +55,9 @@ class Hwmon(Backend):
         # Of two meters of the whole node, the first chip's is counted.
         yield from sorted(sensors, key=lambda sensor: not sensor.is_energy)
 
-    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    def assign_gpus(
+        self, machine: Machine, variables: Mapping[str, str]
+    ) -> dict[str, GpuAssignment]:
         assignments = _assign_intel_gpus(machine, variables)
         if any(chip.driver == "amdgpu" for chip in _chips(machine)):
             # Most nodes have no such chip, and need not pay for the import.
@@ -77,7 +79,7 @@ def _chips(machine: Machine) -> list[_ChipFolder]:
     return sorted(chips, key=_natural_order)
 
 
-def _assign_intel_gpus(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+def _assign_intel_gpus(machine: Machine, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
     chips = [chip for chip in _chips(machine) if re.fullmatch(r"(i915|xe)(_gt\d+)?", chip.driver)]
     if not chips:
         return {}
@@ -90,7 +92,7 @@ def _assign_intel_gpus(machine: Machine, variables: Mapping[str, str]) -> dict[s
         if gpus.may_render(machine.path("/dev"), list_folder(f"{folder}/device/drm")):
             tiles[address] += 1 if "_gt" in driver else 0
         else:
-            closed[device_name(address)] = Allotment(())
+            closed[device_name(address)] = GpuAssignment(())
     return closed | intel_gpus.assign(tiles, variables)
 
 

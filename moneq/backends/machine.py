@@ -28,7 +28,7 @@ class BackendSettings(Protocol):
     def model(self) -> str | None: ...
 
 
-class NeedsOwnProcess(Exception):
+class NeedsWorker(Exception):
     """A library is there, but it could crash or hang, so this process does not load it."""
 
 

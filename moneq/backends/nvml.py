@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from ctypes import byref, c_uint, c_void_p
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Allotment, Backend, PowerLimit
+from moneq.backends.contract import Backend, GpuAssignment, PowerLimit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe, SampleWindow
 from moneq.backends.support import gpus, nvidia_gpus
@@ -48,7 +48,9 @@ class Nvml(Backend):
             if nvidia_gpus.uses_gpm(machine, library, gpu):
                 yield from _activities(library, gpu)
 
-    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    def assign_gpus(
+        self, machine: Machine, variables: Mapping[str, str]
+    ) -> dict[str, GpuAssignment]:
         return nvidia_gpus.assign(machine, variables)
 
     def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
@@ -150,10 +152,18 @@ def _limit(library: Library, gpu: NvidiaGpu) -> PowerLimit | None:
     def write(milliwatts: int) -> None:
         library.perform("nvmlDeviceSetPowerManagementLimit", handle, c_uint(milliwatts))
 
-    def by_hand(milliwatts: int) -> str:
+    def shell_command(milliwatts: int) -> str:
         return f"sudo nvidia-smi -i {gpu.uuid or gpu.address} -pl {milliwatts / 1000:.10g}"
 
     device = device_name(gpu.address)
     return PowerLimit(
-        gpu.address, "gpu", device, 1e-3, lowest.value, highest.value or None, read, write, by_hand
+        gpu.address,
+        "gpu",
+        device,
+        1e-3,
+        lowest.value,
+        highest.value or None,
+        read,
+        write,
+        shell_command,
     )

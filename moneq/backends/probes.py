@@ -188,7 +188,7 @@ class Fresh(NamedTuple):
 
     value: Checked
     stamp: Field
-    patience_s: float
+    max_age_s: float
 
 
 class Rate(NamedTuple):
@@ -197,12 +197,6 @@ class Rate(NamedTuple):
     counter: TableWord | Field
     clock: TableWord | Field
     tick_ns: float
-
-
-class Elsewhere(NamedTuple):
-    """What is left of a probe that another process reads."""
-
-    path: str
 
 
 Probe = (
@@ -224,7 +218,6 @@ Probe = (
     | Checked
     | Fresh
     | Rate
-    | Elsewhere
     | Callable[[], float]
 )
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from moneq.backends.contract import PowerLimit
-from moneq.capping.limits import Found
+from moneq.capping.limits import FoundLimit
 from moneq.common.errors import Error, cause
 
 # Hardware rounds a limit, to a whole watt at worst.
@@ -16,7 +16,7 @@ _ROUNDING_TOLERANCE_W = 1.0
 _NOTHING_CHANGED = "Nothing was changed."
 
 
-class Change(NamedTuple):
+class LimitChange(NamedTuple):
     """A new value for a limit, which the hardware may round by `tolerance`."""
 
     title: str
@@ -33,10 +33,10 @@ class Change(NamedTuple):
 
 
 def plan(
-    found: Sequence[Found], watts: Mapping[str, float], held: ExitStack, node: str
-) -> list[Change]:
+    found: Sequence[FoundLimit], watts: Mapping[str, float], held: ExitStack, node: str
+) -> list[LimitChange]:
     """Returns the changes to `watts` by kind, and keeps those limits from others while `held`."""
-    changes: list[Change] = []
+    changes: list[LimitChange] = []
     for kind, wanted_w in watts.items():
         own = [one for one in found if one.limit.kind == kind and one.is_ours]
         if not own:
@@ -51,9 +51,9 @@ def plan(
             held.enter_context(_claim(one, node))
             try:
                 tolerance = _ROUNDING_TOLERANCE_W / limit.watts_per_count
-                changes.append(Change(one.title, limit, limit.read(), new, tolerance))
+                changes.append(LimitChange(one.title, limit, limit.read(), new, tolerance))
                 if limit.switch and limit.switch.read() == 0:
-                    changes.append(Change(one.title, limit.switch, 0, 1))
+                    changes.append(LimitChange(one.title, limit.switch, 0, 1))
             except OSError as error:
                 raise Error(
                     f"cannot read the limit of {one.title} ({cause(error)}). {_NOTHING_CHANGED} "
@@ -62,7 +62,7 @@ def plan(
     return changes
 
 
-def apply(changes: Sequence[Change], begun: list[Change]) -> None:
+def apply(changes: Sequence[LimitChange], begun: list[LimitChange]) -> None:
     """Makes the changes. Adds to `begun` what `restore` must undo, even if this raises."""
     try:
         # Writing the present value finds a lock or a lack of rights before anything changes.
@@ -78,7 +78,7 @@ def apply(changes: Sequence[Change], begun: list[Change]) -> None:
         ) from None
 
 
-def restore(begun: Sequence[Change]) -> list[str]:
+def restore(begun: Sequence[LimitChange]) -> list[str]:
     """Tries to undo every change, and returns a message for each failure."""
     failures = []
     for change in reversed(begun):
@@ -90,12 +90,12 @@ def restore(begun: Sequence[Change]) -> list[str]:
                     continue
             failures.append(
                 f"cannot restore the limit of {change.title} ({cause(error)}). Do it by hand: "
-                f"{change.limit.by_hand(change.old)}"
+                f"{change.limit.shell_command(change.old)}"
             )
     return failures
 
 
-def _check_range(one: Found, new: int, wanted_w: float) -> None:
+def _check_range(one: FoundLimit, new: int, wanted_w: float) -> None:
     lowest, highest = one.limit.lowest, one.limit.highest
     if (lowest is not None and new < lowest) or (highest is not None and new > highest):
         least = f"{one.watts(lowest) or 1:g}"
@@ -103,7 +103,7 @@ def _check_range(one: Found, new: int, wanted_w: float) -> None:
         raise Error(f"{one.title} cannot take {wanted_w:g} W. {_NOTHING_CHANGED} Use {allowed}.")
 
 
-def _claim(one: Found, node: str) -> socket.socket:
+def _claim(one: FoundLimit, node: str) -> socket.socket:
     """Locks a limit, which a second `moneq cap` would take for the old one and leave behind.
 
     The name of a socket is a lock that all users share, and that ends with its process.

@@ -7,22 +7,22 @@ from typing import NamedTuple
 from moneq.backends import BACKENDS
 from moneq.backends.contract import (
     WHOLE_GPU,
-    Allotment,
     Backend,
+    GpuAssignment,
     PowerLimit,
     Unavailable,
     load_backend,
 )
 from moneq.backends.machine import Machine
 from moneq.common.errors import cause
-from moneq.common.gpu_visibility import own_view
-from moneq.common.timeout import within
+from moneq.common.gpu_visibility import own_gpu_visibility
+from moneq.common.timeout import call_with_timeout
 from moneq.settings import Settings
 
 _TIMEOUT_S = 15.0
 
 
-class Found(NamedTuple):
+class FoundLimit(NamedTuple):
     """A power limit, with its back end and with this job's claim to its device."""
 
     backend: str
@@ -38,16 +38,16 @@ class Found(NamedTuple):
         return None if counts is None else round(counts * self.limit.watts_per_count, 6)
 
 
-class Search(NamedTuple):
-    found: list[Found]
+class LimitSearch(NamedTuple):
+    found: list[FoundLimit]
     unavailable: dict[str, Unavailable]  # By back end.
 
 
-def search(settings: Settings) -> Search:
+def search(settings: Settings) -> LimitSearch:
     """Returns the node's power limits, by the first route that reaches each."""
-    machine, result = Machine(settings), Search([], {})
+    machine, result = Machine(settings), LimitSearch([], {})
     machine.may_load_libraries = True
-    variables = own_view(settings.sysroot).variables
+    variables = own_gpu_visibility(settings.sysroot).variables
     routes = set()
     for name, row in BACKENDS.items():
         if not row.has_power_limits or name not in (settings.backends or BACKENDS):
@@ -56,7 +56,9 @@ def search(settings: Settings) -> Search:
         if backend.route in routes:
             continue
         try:
-            result.found.extend(within(_TIMEOUT_S, partial(_limits, backend, machine, variables)))
+            result.found.extend(
+                call_with_timeout(_TIMEOUT_S, partial(_limits, backend, machine, variables))
+            )
             routes.add(backend.route)
         except Unavailable as error:
             result.unavailable[name] = error
@@ -66,12 +68,12 @@ def search(settings: Settings) -> Search:
     return result
 
 
-def _limits(backend: Backend, machine: Machine, variables: Mapping[str, str]) -> list[Found]:
+def _limits(backend: Backend, machine: Machine, variables: Mapping[str, str]) -> list[FoundLimit]:
     limits = list(backend.power_limits(machine))
     if not limits:
         raise Unavailable("its devices show no power limit", "Not every model has one.")
-    assignments, found = backend.allot(machine, variables), []
+    assignments, found = backend.assign_gpus(machine, variables), []
     for limit in limits:
-        own = assignments.get(limit.device, Allotment((WHOLE_GPU,)))
-        found.append(Found(backend.name, limit, bool(own.usable), own.is_shared))
+        own = assignments.get(limit.device, GpuAssignment((WHOLE_GPU,)))
+        found.append(FoundLimit(backend.name, limit, bool(own.usable), own.is_shared))
     return found

@@ -14,7 +14,7 @@ from moneq.report.listings import ListedLimit, UnavailableBackend
 from moneq.settings import Settings, resolve
 
 if TYPE_CHECKING:
-    from moneq.capping.limits import Found, Search
+    from moneq.capping.limits import FoundLimit, LimitSearch
 
 _KINDS = {"cpu": "processor package", "memory": "DRAM domain", "gpu": "GPU that the job may use"}
 _MAX_WATTS = 10_000
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _search(settings: Settings) -> "Search":
+def _search(settings: Settings) -> "LimitSearch":
     import ctypes
 
     from moneq.capping.limits import search
@@ -85,9 +85,9 @@ def _run_capped(command: list[str], watts: dict[str, float], settings: Settings)
         for found in search.found:
             if found.is_shared and found.limit.kind in watts:
                 say(f"{found.title} is shared, and its limit holds for the other jobs on it too.")
-        commands = "".join(f"\n  {change.limit.by_hand(change.old)}" for change in planned)
+        commands = "".join(f"\n  {change.limit.shell_command(change.old)}" for change in planned)
         say(f"if this process is killed, restore the limits with:{commands}")
-        begun: list[changes.Change] = []
+        begun: list[changes.LimitChange] = []
         try:
             if not child.interruption():
                 changes.apply(planned, begun)
@@ -102,7 +102,7 @@ def _run_capped(command: list[str], watts: dict[str, float], settings: Settings)
     return status or bool(failures)
 
 
-def _print_limits(search: "Search", is_json: bool) -> None:
+def _print_limits(search: "LimitSearch", is_json: bool) -> None:
     from moneq.report.json.sensors import limits_json
     from moneq.report.text.sensors import limits_text
 
@@ -113,7 +113,7 @@ def _print_limits(search: "Search", is_json: bool) -> None:
     print(limits_json(limits, unavailable) if is_json else limits_text(limits, unavailable))
 
 
-def _listed(found: "Found") -> ListedLimit:
+def _listed(found: "FoundLimit") -> ListedLimit:
     limit, present, is_enabled = found.limit, None, True
     with suppress(OSError):
         present = limit.read()

@@ -11,7 +11,7 @@ from moneq.common.errors import Error, cause
 from moneq.common.text import printable
 
 if TYPE_CHECKING:
-    from moneq.recovery import Remains
+    from moneq.recovery import InterruptedRun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     return max((_recover(interrupted, arguments.to) for interrupted in found), default=0)
 
 
-def _recover(interrupted: "Remains", to: str | None) -> int:
+def _recover(interrupted: "InterruptedRun", to: str | None) -> int:
     try:
         published = interrupted.recover(
             to,
@@ -58,9 +58,9 @@ def _recover(interrupted: "Remains", to: str | None) -> int:
         print(f"moneq: {published.summary}")
     else:
         _print(f"{published.path} is there, and has all that was saved.")
-    if os.path.isdir(interrupted.parts):
+    if os.path.isdir(interrupted.staging_folder):
         _print(
-            f"{interrupted.parts} is kept, since some nodes' spools may have more. "
+            f"{interrupted.staging_folder} is kept, since some nodes' spools may have more. "
             "Run this on those nodes too, or remove that folder."
         )
     return 0

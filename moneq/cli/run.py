@@ -81,7 +81,7 @@ def _open_run(command: list[str]) -> None:
             f"swap the two: {launcher} ... moneq run -- PROGRAM."
         )
         say(warning)
-        fields.append(("shown", warning))
+        fields.append(("reported", warning))
     _core.open_run(None, process_info.record(fields), None)
     api.raise_strict_error()
 

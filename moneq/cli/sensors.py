@@ -5,9 +5,9 @@ import os
 import sys
 
 from moneq._version import VERSION
-from moneq.agent.discovery import readout
-from moneq.agent.discovery.inventory import Survey
-from moneq.agent.discovery.scan import survey
+from moneq.agent.discovery.inventory import Inventory
+from moneq.agent.discovery.scan import take_inventory
+from moneq.agent.reading import readout
 from moneq.backends import entry_points
 from moneq.backends.machine import Machine, read_text
 from moneq.client.messages import say
@@ -36,14 +36,14 @@ def run(arguments: argparse.Namespace) -> None:
     # Plug-ins print, and that must not end up inside the JSON.
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as output:
         os.dup2(2, 1)
-        inventory = survey(resolved.settings, [os.getpid()], entry_points.installed())
+        inventory = take_inventory(resolved.settings, [os.getpid()], entry_points.installed())
         sources = inventory.sources
         sensors = [
             ListedSensor(source.sensor, source.counted, reading.value, reading.cost_s)
             for source, reading in zip(sources, readout.readings(sources), strict=True)
         ]
         unavailable = [
-            UnavailableBackend(o.backend, o.reason, o.remedy) for o in inventory.obstacles
+            UnavailableBackend(o.backend, o.reason, o.remedy) for o in inventory.unavailable
         ]
         check = _check(inventory, resolved.settings) if arguments.check else None
         if arguments.json:
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise Error(f"the check failed. {check.summary}")
 
 
-def _coverage(inventory: Survey) -> str:
+def _coverage(inventory: Inventory) -> str:
     kinds = dict.fromkeys(source.sensor.kind for source in inventory.in_total)
     if inventory.is_estimated:
         return "No power sensor is in use, so a run's energy is estimated."
@@ -64,7 +64,7 @@ def _coverage(inventory: Survey) -> str:
     return f"A run's energy is measured, and covers {covered}."
 
 
-def _check(inventory: Survey, settings: Settings) -> SensorCheck:
+def _check(inventory: Inventory, settings: Settings) -> SensorCheck:
     from moneq.agent.discovery.self_test import examine
 
     sensors = [
@@ -76,7 +76,7 @@ def _check(inventory: Survey, settings: Settings) -> SensorCheck:
     summary = "There is no power sensor to test."
     if tested:
         summary = f"{tested - failed} of {tested} power sensors passed."
-    lacking = {loss.backend for loss in inventory.losses} - {
+    lacking = {loss.backend for loss in inventory.failures} - {
         s.backend.name for s in inventory.sources
     }
     if silent := [name for name in settings.backends or () if name in lacking]:

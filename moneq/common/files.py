@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-PARTS_SUFFIX = ".parts"
+STAGING_SUFFIX = ".parts"
 
 _MIN_FILES_FOR_THREADS, _REMOVAL_THREADS = 256, 16
 
 
-def parts_folder(output: str, run_id: str) -> str:
+def staging_folder_of(output: str, run_id: str) -> str:
     """Returns the path of a run's staging folder. store/staging.py has its layout."""
-    return f"{output}.{run_id}{PARTS_SUFFIX}"
+    return f"{output}.{run_id}{STAGING_SUFFIX}"
 
 
 def temporary_name(output: str, run_id: str) -> str:

@@ -16,14 +16,14 @@ VARIABLES = (
 DEVICE_STEMS = ("dev/nvidia", "dev/dri/renderD")  # Each is followed by a number.
 
 
-class View(NamedTuple):
+class GpuVisibility(NamedTuple):
     variables: dict[str, str]
     devices: list[str] | None  # None if there are no files to go by.
 
 
-def own_view(sysroot: str) -> View:
+def own_gpu_visibility(sysroot: str) -> GpuVisibility:
     variables = {name: os.environ[name] for name in VARIABLES if name in os.environ}
-    return View(variables, open_devices(sysroot))
+    return GpuVisibility(variables, open_devices(sysroot))
 
 
 def open_devices(sysroot: str) -> list[str] | None:

@@ -15,15 +15,15 @@ AGENT_FD = 3
 # A rank's requests, in their usual order. Each gets one REPLY or FAILURE.
 HELLO = b"H"  # Read the settings, and say what ranks should find out about their GPUs.
 DESCRIBE = b"R"  # To one agent of the job: choose the run's id and output.
-PREPARE = b"P"  # Find sensors and make the spool, or name the ranks that must first ASSIST.
-ASSIST = b"A"  # From such a rank, to an agent of its own: be a cgroup helper of the first.
+PREPARE = b"P"  # Find sensors and make the spool, or name the ranks that must first START_HELPER.
+START_HELPER = b"A"  # From such a rank, to an agent of its own: be a cgroup helper of the first.
 CONCLUDE = b"C"  # The cgroup helpers are up. Finish what PREPARE began.
 START = b"S"  # Take the first sample.
 DOMAINS = b"M"  # The latest power in the original MonEQ's terms.
 STOP = b"T"  # Take the last sample, and reply with a file that holds the node's bundle.
 WRITE = b"W"  # On the writer: the next piece of the job's bundles.
 PUBLISH = b"U"  # On the writer: finish the file.
-INHERIT = b"I"  # To a new agent: adopt the spool of one that has died.
+ADOPT_SPOOL = b"I"  # To a new agent: adopt the spool of one that has died.
 DISCARD = b"D"  # The file is out, or no run began. Remove the spool and end.
 LEAVE = b"L"  # There will be no gather. Save the run through files and end.
 

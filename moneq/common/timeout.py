@@ -14,7 +14,7 @@ class CallTimeout(TimeoutError):
         super().__init__(0, f"no answer in {timeout_s:g} s")
 
 
-def within(timeout_s: float, work: Callable[[], _Result]) -> _Result:
+def call_with_timeout(timeout_s: float, work: Callable[[], _Result]) -> _Result:
     """Returns what `work` does, or raises CallTimeout and leaves the work to its thread."""
     results: list[_Result] = []
     errors: list[BaseException] = []

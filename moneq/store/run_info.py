@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from moneq.common import typed_json
 from moneq.common.diagnostics import Code, Diagnostic
-from moneq.common.files import parts_folder
+from moneq.common.files import staging_folder_of
 from moneq.common.protocol import Record
 from moneq.store.node_registry import NodeEntry, entries
 
@@ -31,7 +31,7 @@ class RunInfo(NamedTuple):
 
     @property
     def staging_folder(self) -> str:
-        return parts_folder(self.output, self.id)
+        return staging_folder_of(self.output, self.id)
 
 
 class NodeClock(NamedTuple):

@@ -1,15 +1,10 @@
 """A run in a few lines: what Finalize prints, and how every report begins."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from moneq.common.text import plural, printable, quantity, share
-
-if TYPE_CHECKING:
-    from moneq.store.read.run import Run
+from moneq.store.read.run import Run
 
 _BRIEF_REGIONS = 5
 _BRIEF_WARNINGS = 5

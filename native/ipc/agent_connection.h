@@ -8,14 +8,14 @@ enum {
     ASK_HELLO = 'H',
     ASK_DESCRIBE = 'R',
     ASK_PREPARE = 'P',
-    ASK_ASSIST = 'A',
+    ASK_START_HELPER = 'A',
     ASK_CONCLUDE = 'C',
     ASK_START = 'S',
     ASK_DOMAINS = 'M',
     ASK_STOP = 'T',
     ASK_WRITE = 'W',
     ASK_PUBLISH = 'U',
-    ASK_INHERIT = 'I',
+    ASK_ADOPT_SPOOL = 'I',
     ASK_DISCARD = 'D',
     ASK_LEAVE = 'L'
 };

@@ -47,7 +47,7 @@ void leave_run(session *run, int64_t timeout_ms)
     save_via_files(run, timeout_ms, &outcome);
     const char *summary = record_get(&outcome, "summary");
     if (run->mode == MODE_STANDALONE) /* The last rank to leave reports. */
-        run->is_reporter = record_get(&outcome, "speaks") != NULL;
+        run->is_reporter = record_get(&outcome, "is_reporter") != NULL;
     RECORD_EACH (problem, &outcome, "problem")
         if (run->is_reporter)
             moneq_say("%s", problem);

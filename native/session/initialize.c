@@ -44,13 +44,13 @@ void start_cgroup_helper(session *run, const record *helper_request, int rank, r
     RECORD(request);
     agent_connection helper = {0};
     record_add_number(&request, "rank", rank);
-    if (!record_has(helper_request, "assistant", record_text(&request, "rank")))
+    if (!record_has(helper_request, "helper_rank", record_text(&request, "rank")))
         return;
-    record_copy(&request, "meeting", helper_request, "meeting");
+    record_copy(&request, "helper_socket", helper_request, "helper_socket");
     record_copy(&request, "cpus", helper_request, "cpus");
     record_add_number(&request, "pid", getpid());
     if (!agent_start(&helper, &run->process_info) ||
-        !agent_request(&helper, ASK_ASSIST, &request, NULL))
+        !agent_request(&helper, ASK_START_HELPER, &request, NULL))
         record_format(problems, "problem",
                       "a rank's own GPUs are not measured, as its agent failed (%s). Let all "
                       "ranks open the job's GPUs, as with Slurm's --gpus-per-node.",
@@ -150,12 +150,12 @@ static void prepare_node(session *run, communicator *node, record *hello_reply, 
         record_add_number(&run->node_info, "nodes", run->nodes);
         record_join(&request, &run->node_info);
         record_copy(&request, "plugins", &run->run_info, "plugins");
-        record_add(&request, "members", "");
+        record_add(&request, "rank_infos", "");
         record_join(&request, &rank_infos);
         request_if_connected(run, ASK_PREPARE, &request, &prepared, problems);
     }
     comm_broadcast(node, &prepared, 0);
-    if (record_get(&prepared, "meeting")) {
+    if (record_get(&prepared, "helper_socket")) {
         start_cgroup_helper(run, &prepared, node->rank, problems);
         comm_barrier(node);
         record_clear(&prepared);
@@ -206,7 +206,7 @@ static int start_sampling(session *run, const record *reported, int has_describe
         record_add_number(&run->node_info, "node", run->leaders->rank);
         record_add_number(&request, "node", run->leaders->rank);
         record_add_number(&request, "owns_output", has_described);
-        record_copy(&request, "shown", reported, "problem");
+        record_copy(&request, "reported", reported, "problem");
         record_join(&request, &names);
         request_if_connected(run, ASK_START, &request, NULL, &problems);
     }

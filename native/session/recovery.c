@@ -19,9 +19,9 @@ int start_recovery_agent(session *run)
     record_join(&request, &run->process_info);
     record_add(&request, "spool", spool);
     record_add(&request, "why", run->agent.failure);
-    record_add_number(&request, "is_shown", run->mode == MODE_STANDALONE);
+    record_add_number(&request, "is_reported", run->mode == MODE_STANDALONE);
     run->has_recovery_agent = agent_start(&recovery_agent, &run->process_info) &&
-                              agent_request(&recovery_agent, ASK_INHERIT, &request, NULL);
+                              agent_request(&recovery_agent, ASK_ADOPT_SPOOL, &request, NULL);
     if (run->has_recovery_agent)
         run->agent = recovery_agent;
     else
@@ -32,7 +32,7 @@ int start_recovery_agent(session *run)
 static int ask_to_save(session *run, int64_t timeout_ms, record *outcome)
 {
     RECORD(request);
-    record_add_number(&request, "patience_ms", timeout_ms);
+    record_add_number(&request, "timeout_ms", timeout_ms);
     run->agent.extra_ms = timeout_ms + record_number(&run->run_info, "merge_ms");
     int has_answered = agent_request(&run->agent, ASK_LEAVE, &request, outcome);
     agent_close(&run->agent);
@@ -92,6 +92,6 @@ void save_via_files(session *run, int64_t timeout_ms, record *outcome)
     if (is_standalone)
         record_add(outcome, "is_lost", "1");
     if (is_responsible)
-        record_add(outcome, "speaks", "1");
+        record_add(outcome, "is_reporter", "1");
     record_join(outcome, &saved);
 }

@@ -18,7 +18,7 @@
 #define LOCK_TIMEOUT_NS (30000 * MONEQ_MS)
 #define WAIT_FOR_RANKS_MS 30000
 #define TRIES 4
-#define SOCKET_NAME "door"
+#define SOCKET_NAME "socket"
 
 /* Opens a folder that no other user can have made or can enter. Returns -1 if it cannot. */
 static int open_private(const char *path)
@@ -124,14 +124,14 @@ static int reach_agent(session *run, const record *job, record *request)
     record_add_number(&key, "user", geteuid());
     for (size_t place = 0; place < sizeof places / sizeof *places; place++) {
         for (int try = 0; try < TRIES && places[place] && places[place][0] == '/'; try++) {
-            FORMATTED(path, "%s/moneq-door-%016" PRIx64, places[place],
+            FORMATTED(path, "%s/moneq-socket-%016" PRIx64, places[place],
                       moneq_hash(key.bytes, key.size));
             if (is_other_users_symlink(places[place]))
                 break;
             if (place == 0)
                 mkdir(places[place], 0700);
             if (connect_or_start(run, path)) {
-                record_add(request, "door", path);
+                record_add(request, "socket_folder", path);
                 return run->agent.socket != 0;
             }
             if (errno != ENOENT) /* That is an agent which has just removed the folder. */
@@ -160,8 +160,8 @@ static int handshake(session *run, moneq_launcher_rank own, const record *job, r
             return 1;
         agent_close(&run->agent);
         if (!is_reached || run->agent.pid) {
-            if (record_get(&request, "door"))
-                remove_socket(record_get(&request, "door"));
+            if (record_get(&request, "socket_folder"))
+                remove_socket(record_get(&request, "socket_folder"));
             break;
         }
     }
@@ -179,7 +179,7 @@ void open_standalone(session *run)
     describe_rank(&rank_info, own.rank, &hello_reply);
     run->agent.extra_ms = WAIT_FOR_RANKS_MS;
     has_joined = has_joined && agent_request(&run->agent, ASK_PREPARE, &rank_info, &run->run_info);
-    if (has_joined && record_get(&run->run_info, "meeting")) {
+    if (has_joined && record_get(&run->run_info, "helper_socket")) {
         start_cgroup_helper(run, &run->run_info, (int)record_number(&run->run_info, "index"),
                             &problems);
         record_clear(&run->run_info);
@@ -187,7 +187,7 @@ void open_standalone(session *run)
         record_clear(&problems);
     }
     run->is_reporter =
-        has_joined ? record_get(&run->run_info, "speaks") != NULL : own.local_rank == 0;
+        has_joined ? record_get(&run->run_info, "is_reporter") != NULL : own.local_rank == 0;
     run->is_monitor = record_get(&run->run_info, "is_monitor") != NULL;
     if (record_get(&run->run_info, "strict"))
         run->is_strict = 1;

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 from harness import command, measuring, regions, sensors
-from planted import Draw, burn
+from planted import IntegratingCounter, burn
 from simulation import MS, START_NS, Node, counter, write
 from workloads import Device, Phase, measured, repeated, sampled
 
@@ -20,7 +20,10 @@ ALTERNATING = [("a", 3, 200), ("b", 4, 80)]
 
 def drawing(package, steps, repeats):
     """A real run. Returns its report, and the joules that each region truly drew."""
-    draw, truth_j = Draw(package, 80), dict.fromkeys((name for name, _, _ in steps), 0.0)
+    draw, truth_j = (
+        IntegratingCounter(package, 80),
+        dict.fromkeys((name for name, _, _ in steps), 0.0),
+    )
     with measuring(output="run.h5", backends="powercap") as summary:
         for name, ms, watts in steps * repeats:
             draw.set(watts)

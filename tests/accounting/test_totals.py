@@ -27,7 +27,7 @@ import moneq
 from moneq.accounting.health import Fault, fault
 from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.accounting.totals import NodeTotal
-from moneq.backends.contract import Backend, completed
+from moneq.backends.contract import Backend, with_defaults
 from moneq.common.hardware import NODE, PART_KINDS
 
 
@@ -161,7 +161,7 @@ def backend(name):
 
 
 def meter(source, name, kind, integral, unit="J", still=(0, 0), seconds=10, **declared):
-    sensor = completed(Sensor(name, kind, unit, time.time, resolution=1, **declared), source)
+    sensor = with_defaults(Sensor(name, kind, unit, time.time, resolution=1, **declared), source)
     return SensorStats(sensor, 1, integral, covered_s=seconds, still_s=still[0], resumed=still[1])
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from moneq.accounting.sensor import Sensor
-from moneq.agent.discovery import readout, trial
+from moneq.agent.reading import readout, trial
 from moneq.backends.contract import Backend
 
 

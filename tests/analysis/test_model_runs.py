@@ -15,10 +15,10 @@ from simulation import MS, START_NS, Node, described, write
 
 import moneq
 from moneq.accounting.sensor import Sensor
-from moneq.agent.discovery.trial import Source
+from moneq.agent.reading.trial import OpenSensor
 from moneq.analysis.model.prediction import Trials, predict
 from moneq.analysis.model.windows import window_rows
-from moneq.backends.contract import Backend, completed
+from moneq.backends.contract import Backend, with_defaults
 from moneq.common import model_file
 
 GHZ = (1.2, 1.6, 2.4, 2.8)
@@ -34,9 +34,9 @@ def record(built, monkeypatch):
 
     def source(backend, sensor, *rest):
         backend = Counters() if sensor.unit == "Hz" else backend
-        return Source(backend, completed(sensor._replace(refresh_s=0.0), backend), *rest)
+        return OpenSensor(backend, with_defaults(sensor._replace(refresh_s=0.0), backend), *rest)
 
-    monkeypatch.setattr(simulation, "Source", source)
+    monkeypatch.setattr(simulation, "OpenSensor", source)
 
     def bundle(phases, number, nodes, steps):
         sums, now = Counter(), dict(phases[0][1])

@@ -48,7 +48,7 @@ def test_a_flat_and_a_dotted_mask_name_the_same_tiles_and_junk_names_no_others()
 def test_a_word_is_read_from_any_place_and_a_rate_follows_the_devices_clock():
     chance, path = random.Random(0), Path("table")
     path.write_bytes(b"head" + bytes(4092))
-    table = _sampler.Table(str(path))
+    table = _sampler.TableSnapshot(str(path))
     for size in chance.choices((2, 4, 8), k=200):
         offset, value = chance.randrange(4, 4097 - size), chance.getrandbits(8 * size - 1)
         overwrite(path, value.to_bytes(size, "little"), offset)
@@ -73,7 +73,7 @@ def test_a_word_is_read_from_any_place_and_a_rate_follows_the_devices_clock():
 )
 def test_the_clock_is_on_the_line_with_the_star(text, expected):
     Path("levels").write_text(text)
-    reader = _sampler.MarkedLineReader(_sampler.Table("levels"))
+    reader = _sampler.MarkedLineReader(_sampler.TableSnapshot("levels"))
     if expected:
         assert reader.read() == expected
     else:

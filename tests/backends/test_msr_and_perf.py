@@ -19,8 +19,8 @@ from planted import AMD
 
 import moneq
 from moneq import _sampler
-from moneq.agent.discovery.scan import survey
-from moneq.agent.sampling.readers import channel
+from moneq.agent.discovery.scan import take_inventory
+from moneq.agent.reading.readers import channel
 from moneq.agent.sampling.schedule import plans
 from moneq.backends.contract import Unavailable, load_backend
 from moneq.backends.machine import Machine
@@ -124,14 +124,14 @@ def test_a_counter_that_wraps_in_218_s_is_read_often_enough_at_an_interval_of_30
     node.register(UNIT, 0xA1003)  # 2^-16 J, which wraps in 218 s at 300 W
     register = node.register(PACKAGE, 1)
     settings = Settings(sysroot=str(node.root), backends=["msr"], interval={"*": 300})
-    (source,) = survey(settings, [], {}).sources
+    (source,) = take_inventory(settings, [], {}).sources
     (chosen,) = plans([source], settings)
     assert chosen.interval_s * chosen.samples_per_row == pytest.approx(300)
 
     stream = _sampler.Stream(
         "stream",
         [channel(source.sensor, source.reader, True)],
-        _sampler.Clocks("clocks", 1, 0),
+        _sampler.RegionTimers("clocks", 1, 0),
         interval_ns=round(chosen.interval_s * 1e9),
         timeline_bytes=0,
     )

@@ -69,7 +69,7 @@ def test_a_number_in_a_file_can_be_named_by_a_path_object(plugins, tmp_path):
 
 
 def test_a_plug_ins_own_attributes_mean_nothing_to_moneq(plugins):
-    plugins("fpga", STEADY + "        is_estimate = allot = route = name = True")
+    plugins("fpga", STEADY + "        is_estimate = assign_gpus = route = name = True")
     with measuring() as run:
         time.sleep(0.05)
     assert (run["estimated"], sensors(run)["board"]["backend"]) == (False, "fpga")

@@ -14,7 +14,7 @@ from planted import burn
 from toolchains import WARNINGS, c_compiler, compile_with, config
 
 import moneq
-from moneq._sampler import Clocks
+from moneq._sampler import RegionTimers
 
 
 def test_overlapping_regions_each_get_their_time_and_the_latest_gets_self(package):
@@ -119,7 +119,7 @@ def test_the_core_is_safe_from_threads_that_run_at_once():
     flags = [*WARNINGS, "-O2", "-pthread", f"-I{ROOT}/native", *config("--cflags")]
     source = TESTS / "programs/threads.c"
     compile_with(c_compiler(), *flags, source, *config("--serial", "--libs"), "-o", "a")
-    timers = Clocks("timers", 1, 100)
+    timers = RegionTimers("timers", 1, 100)
     begun_ns = time.monotonic_ns()
     result = execute(["./a", "timers"])
     times = {timers.name(own.region): own for own in timers.times(0, time.monotonic_ns())}

@@ -24,6 +24,6 @@ def test_an_agents_child_is_no_agent_and_only_a_named_one_is_a_worker():
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
         worker = int(agent.stdout.readline())
         assert len(processes()) == 3
-        assert agents(deputies=False) == [agent.pid]
+        assert agents(with_workers=False) == [agent.pid]
         assert set(agents()) == {agent.pid, worker}
     wait_until(lambda: not processes())

@@ -30,7 +30,7 @@ class FileStream:
 
     def __init__(self, timeline_bytes=2**16, interval_ns=10 * MS, **channel):
         set_text("value", 0)
-        self.timers = _sampler.Clocks("timers", 1, 10_000)
+        self.timers = _sampler.RegionTimers("timers", 1, 10_000)
         channel = {"scale": 1e-6, "is_counter": True, "is_energy": True, **channel}
         self.stream = _sampler.Stream(
             "stream",
@@ -209,7 +209,7 @@ def test_energy_is_attributed_to_regions_as_their_single_calls_say(seed):
             expected[running[-1][2]][1] += high - low
     assert len(expected) == 5
     for region, energies_j in expected.items():
-        assert bench.stream.charge(region, 0) == pytest.approx(energies_j, rel=1e-9)
+        assert bench.stream.region_energy(region, 0) == pytest.approx(energies_j, rel=1e-9)
 
 
 def test_sampling_needs_no_gil():
@@ -232,7 +232,7 @@ readers = [s.TextReader("/proc/stat", [1]), s.JobCpuReader([os.getpid()]),
            s.JobMemoryReader([os.getpid()]), s.BitsReader("/dev/null", 0, 32)]
 stream = s.Stream("stream", [s.Channel(r, scale=1, is_counter=True, is_energy=True)
                              for r in readers],
-                  s.Clocks("timers", 1, 0), interval_ns={MS}, timeline_bytes=0)
+                  s.RegionTimers("timers", 1, 0), interval_ns={MS}, timeline_bytes=0)
 stream.start(time.monotonic_ns())
 os.system("sleep 0.1")
 assert stream.progress()["samples_per_row"] > 1
@@ -282,7 +282,7 @@ def test_the_longest_standstill_is_kept_with_the_step_that_ended_it(seed):
 def test_a_cell_of_a_table_is_read_as_python_would_or_is_refused(seed):
     chance = random.Random(seed)
     Path("table").touch()
-    reader = _sampler.CellReader(_sampler.Table("table"), 2, 1)
+    reader = _sampler.CellReader(_sampler.TableSnapshot("table"), 2, 1)
     for _ in range(400):
         text = "".join(chance.choices("01234567   -x\n\n\n", k=chance.randrange(30)))
         Path("table").write_text(text)
@@ -298,7 +298,7 @@ def test_power_is_not_integrated_past_the_end_when_the_stop_comes_late():
     Path("watts").write_text("100")
     reader = _sampler.TextReader("watts", [0])
     channel = _sampler.Channel(reader, scale=1, is_counter=False, is_energy=True)
-    timers = _sampler.Clocks("timers", 1, 0)
+    timers = _sampler.RegionTimers("timers", 1, 0)
     stream = _sampler.Stream(
         "stream", [channel], timers, interval_ns=MS, timeline_bytes=0, reusable_ns=MS
     )

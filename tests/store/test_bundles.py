@@ -14,8 +14,8 @@ from simulation import MS, START_NS, Node, counter, described, write
 
 import moneq
 from moneq.accounting.sensor import Sensor
-from moneq.agent.server.handshake import Member
-from moneq.agent.server.node import Opening
+from moneq.agent.server.handshake import RankInfo
+from moneq.agent.server.node import NodeSetup
 from moneq.common import protocol, typed_json
 from moneq.store import staging
 from moneq.store.bundle import TABLES, decode, encode, sensors_by_stream, take_whole
@@ -149,7 +149,7 @@ def test_the_limit_is_a_setting(package, mpi):
 
 def test_too_many_ranks_on_a_node_are_refused_with_the_limit():
     with pytest.raises(moneq.Error, match="a node can have 4096 ranks, and this one has 4097"):
-        Opening({}, None, [Member(rank, 1, None) for rank in range(4097)], {})
+        NodeSetup({}, None, [RankInfo(rank, 1, None) for rank in range(4097)], {})
 
 
 def test_a_large_jobs_json_has_every_node(built):

@@ -173,7 +173,7 @@ def processes():
     return [int(name) for name in os.listdir("/proc") if mark in _read_proc(name, "environ")]
 
 
-def agents(deputies=True):
+def agents(with_workers=True):
     """Returns the ids of this test's agents, and by default of their back ends' workers too."""
     alike = [pid for pid in processes() if b"moneq.agent" in _read_proc(pid, "cmdline")]
     found = []
@@ -181,7 +181,7 @@ def agents(deputies=True):
         if state := re.match(rb"\d+ \((.*)\) \S (\d+)", _read_proc(pid, "stat"), re.S):
             name, parent = state.groups()
             if name.startswith(b"moneq-"):
-                if deputies:
+                if with_workers:
                     found.append(pid)
             # Importing h5py runs `uname`, and until its exec that child has the same command line.
             elif int(parent) not in alike:

@@ -67,7 +67,7 @@ class Zone:
         self.set(min((int(self.path.read_text()) + round(joules * 1e6)) % modulus, highest))
 
 
-class Draw:
+class IntegratingCounter:
     """A counter that integrates the watts that it is told of. It needs the `driver` fixture."""
 
     def __init__(self, zone, watts, update_us=500):

@@ -8,12 +8,12 @@ import tempfile
 import moneq
 from moneq import _sampler
 from moneq.accounting.sensor import Sensor
-from moneq.agent.discovery.inventory import Caveats
-from moneq.agent.discovery.trial import Source
+from moneq.agent.discovery.inventory import InventoryNotes
+from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.sampling.schedule import plans
-from moneq.agent.sampling.spool import Sizes, Spool
+from moneq.agent.sampling.spool import Spool, SpoolSizes
 from moneq.agent.saving.bundle_builder import BundleBuilder
-from moneq.backends.contract import Backend, completed
+from moneq.backends.contract import Backend, with_defaults
 from moneq.common import files
 from moneq.settings import Settings
 from moneq.store import staging
@@ -44,16 +44,18 @@ class Node:
     def __init__(self, built, sensors, ranks=1, memory=2**24):
         folder, backend = tempfile.mkdtemp(dir="."), Meter()
         sources = [
-            Source(backend, completed(sensor, backend), _sampler.CallableReader(sensor.probe, 1), 1)
+            OpenSensor(
+                backend, with_defaults(sensor, backend), _sampler.CallableReader(sensor.probe, 1), 1
+            )
             for sensor in sensors
         ]
-        self.spool = Spool(folder, plans(sources, Settings()), Sizes(ranks, 0, 10_000, memory))
+        self.spool = Spool(folder, plans(sources, Settings()), SpoolSizes(ranks, 0, 10_000, memory))
         self.spool.start_ns = START_NS
         self._ranks = []
         for index in range(ranks):
             library = shutil.copy(built("kept time"), f"{folder}/rank{index}.so")
             self._ranks.append(rank := ctypes.CDLL(os.path.abspath(library), os.RTLD_LAZY))
-            assert rank.moneq_attach(self.spool.clocks_path.encode(), index) == 0
+            assert rank.moneq_attach(self.spool.timers_path.encode(), index) == 0
 
     def tag(self, index, name, is_start, now_ns):
         rank = self._ranks[index]
@@ -72,12 +74,12 @@ class Node:
         ranks = [node * len(self._ranks) + index for index in range(len(self._ranks))]
         clock = NodeClock(START_NS, origin_unix_s=0.0, offset_s=0.0, error_s=0.0)
         info = NodeInfo(run or described(), node, f"n{node}", ranks, clock=clock)
-        return BundleBuilder(info, Caveats("", [], {}), self.spool).build()
+        return BundleBuilder(info, InventoryNotes("", [], {}), self.spool).build()
 
 
 def write(bundles):
     """Through `moneq recover`'s merge."""
-    parts = files.parts_folder("run.h5", RUN_ID)
+    parts = files.staging_folder_of("run.h5", RUN_ID)
     files.remove("run.h5")
     files.remove_folder(parts)
     os.mkdir(parts)

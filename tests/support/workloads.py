@@ -76,8 +76,8 @@ def sampled(built, chance, phases, device, ranks=1):
         opened = phase.regions
         for name in opened:
             truth_j[name] += joules
-        if node.spool.clocks.asked_ns != asked_ns:
-            asked_ns = node.spool.clocks.asked_ns
+        if node.spool.timers.asked_ns != asked_ns:
+            asked_ns = node.spool.timers.asked_ns
             heapq.heappush(due, (asked_ns + delay_ns(), True))
     now_ns = ends[-1] + 1
     node.sample(now_ns)

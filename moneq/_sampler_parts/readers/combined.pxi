@@ -97,7 +97,7 @@ cdef class ElementReader(PairReader):
     cdef int64_t capacity
 
     def __init__(
-        self, Call call not None, size_t offset, FieldReader index not None,
+        self, CallSnapshot call not None, size_t offset, FieldReader index not None,
         FieldReader count not None,
     ):
         if offset % 8 or offset > call.memory.size or index.snapshot is not call:

@@ -44,7 +44,7 @@ def is_loadable(name):
     return error == NULL or not (<bytes>error).startswith(path + b": cannot open")
 
 
-cdef class Call(Snapshot):
+cdef class CallSnapshot(Snapshot):
     """Calls a C function that returns 0 on success, and writes its results to this call's memory.
 
     `pointers` are the places of the arguments that are offsets into that memory. With a
@@ -57,14 +57,14 @@ cdef class Call(Snapshot):
     cdef intptr_t arguments[MAX_ARGUMENTS]
     cdef int final_codes[MAX_FINAL_CODES]
     cdef int final_error
-    cdef Call parent
+    cdef CallSnapshot parent
     cdef bytes template_bytes
     cdef const char *template
     cdef Memory memory
 
     def __init__(
         self, size_t function, arguments, pointers, bytes memory not None,
-        Call parent=None, size_t free=0, final_codes=(),
+        CallSnapshot parent=None, size_t free=0, final_codes=(),
     ):
         if len(arguments) > MAX_ARGUMENTS or len(memory) < 8:
             raise ValueError(f"a call takes up to {MAX_ARGUMENTS} arguments, and 8 bytes or more")
@@ -115,7 +115,7 @@ cdef class Call(Snapshot):
 
 
 @cython.final
-cdef class WindowCall(Call):
+cdef class WindowCallSnapshot(CallSnapshot):
     """Gets the means between two samples, whose handles go at `offset` in the call's memory.
 
     `take(device, sample)` takes one. Over a window that is too short, the last means hold.
@@ -161,7 +161,7 @@ cdef class FieldReader(SnapshotReader):
     cdef char code
     cdef double multiplier
 
-    def __init__(self, Call call not None, size_t offset, str code, double multiplier=1):
+    def __init__(self, CallSnapshot call not None, size_t offset, str code, double multiplier=1):
         self.size = {"B": 1, "H": 2, "I": 4, "i": 4, "f": 4, "Q": 8, "q": 8, "d": 8}[code]
         if offset + self.size > call.memory.size:
             raise ValueError("the field lies outside the call's memory")

@@ -21,7 +21,7 @@ ctypedef struct model_term_t:
 
 
 @cython.final
-cdef class PowerModel(Snapshot):
+cdef class ModelSnapshot(Snapshot):
     """Evaluates `terms` on `inputs`: readers with ranges, of counters and then any kHz."""
 
     cdef list readers
@@ -93,16 +93,16 @@ cdef class ModelReader(SnapshotReader):
 
     cdef bint is_energy
 
-    def __init__(self, PowerModel model not None, bint is_energy):
+    def __init__(self, ModelSnapshot model not None, bint is_energy):
         self.snapshot, self.is_energy = model, is_energy
 
     def follow(self, int pid):
-        for reader in (<PowerModel>self.snapshot).readers:
+        for reader in (<ModelSnapshot>self.snapshot).readers:
             reader.follow(pid)
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef int error = self.snapshot.take()
-        raw[0] = (<PowerModel>self.snapshot).outside_ns
+        raw[0] = (<ModelSnapshot>self.snapshot).outside_ns
         if error or not self.is_energy:
             return error
-        return to_raw((<PowerModel>self.snapshot).energy_j * 1e6, raw)
+        return to_raw((<ModelSnapshot>self.snapshot).energy_j * 1e6, raw)

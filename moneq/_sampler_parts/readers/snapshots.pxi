@@ -56,7 +56,7 @@ cdef class PageReader(FileReader):
 
 
 @cython.final
-cdef class Table(Snapshot):
+cdef class TableSnapshot(Snapshot):
     """Reads a file that holds many numbers."""
 
     cdef PageReader page
@@ -78,7 +78,7 @@ cdef class CellReader(SnapshotReader):
     cdef unsigned line
     cdef uint64_t fields
 
-    def __init__(self, Table table not None, line, field):
+    def __init__(self, TableSnapshot table not None, line, field):
         self.snapshot, self.text = table, table.page.text
         self.line, self.fields = line, 1 << field
 
@@ -102,7 +102,7 @@ cdef class MarkedLineReader(SnapshotReader):
 
     cdef const char *text
 
-    def __init__(self, Table table not None):
+    def __init__(self, TableSnapshot table not None):
         self.snapshot, self.text = table, table.page.text
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
@@ -130,7 +130,9 @@ cdef class WordReader(SnapshotReader):
     cdef const char *head
     cdef size_t head_size, offset, size
 
-    def __init__(self, Table table not None, bytes head not None, size_t offset, size_t size):
+    def __init__(
+        self, TableSnapshot table not None, bytes head not None, size_t offset, size_t size
+    ):
         if size not in (2, 4, 8) or not <size_t>len(head) <= offset <= PAGE_BYTES - size:
             raise ValueError("the word lies outside the table")
         self.snapshot, self.page, self.offset, self.size = table, table.page, offset, size
@@ -210,7 +212,7 @@ cdef inline int64_t read_line_hash(LineHashReader reader) noexcept nogil:
 
 
 @cython.final
-cdef class Scan(Snapshot):
+cdef class ScanSnapshot(Snapshot):
     """Reads files that a controller rewrites together, so that no two scans are mixed."""
 
     cdef LineHashReader counter, startup
@@ -247,7 +249,7 @@ cdef class ScanReader(SnapshotReader):
 
     cdef StampedReader file
 
-    def __init__(self, Scan scan not None, path):
+    def __init__(self, ScanSnapshot scan not None, path):
         if scan.member_count == MAX_SCANNED_FILES:
             raise ValueError(f"a scan can have {MAX_SCANNED_FILES} files")
         self.snapshot, self.file = scan, StampedReader()
@@ -258,8 +260,8 @@ cdef class ScanReader(SnapshotReader):
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef int error = self.snapshot.take()
-        self.context.scan = (<Scan>self.snapshot).scan
-        self.context.epoch = (<Scan>self.snapshot).epoch
+        self.context.scan = (<ScanSnapshot>self.snapshot).scan
+        self.context.epoch = (<ScanSnapshot>self.snapshot).epoch
         self.context.stamp_ns = self.file.context.stamp_ns
         raw[0] = self.file.raw
         return error if error else self.file.error

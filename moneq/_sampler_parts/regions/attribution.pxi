@@ -57,7 +57,9 @@ cdef class SampleAttributor:
     cdef uint32_t moved[MONEQ_MAX_REGIONS]
     cdef uint32_t known[MONEQ_MAX_REGIONS]
 
-    def __init__(self, Clocks timers, size_t columns, int64_t interval_ns, int64_t refresh_ns):
+    def __init__(
+        self, RegionTimers timers, size_t columns, int64_t interval_ns, int64_t refresh_ns
+    ):
         self.scanner, self.columns = TimerScanner(timers), columns
         self.long_call_ns = MIN_SAMPLES_PER_CALL * max(interval_ns, refresh_ns)
         self.refresh_ns = refresh_ns

@@ -16,7 +16,7 @@ cdef class EdgeListener:
     cdef uint32_t slot
     cdef int64_t interval_ns, refresh_ns, due_ns
 
-    def __init__(self, Clocks timers, uint32_t slot, int64_t interval_ns, int64_t refresh_ns):
+    def __init__(self, RegionTimers timers, uint32_t slot, int64_t interval_ns, int64_t refresh_ns):
         self.node, self.live, self.slot = timers.node, timers.live(slot), slot
         self.interval_ns, self.refresh_ns = interval_ns, refresh_ns
 

@@ -67,7 +67,7 @@ cdef inline uint32_t timers_in_use(moneq_rank *rank) noexcept nogil:
 
 
 @cython.final
-cdef class Clocks:
+cdef class RegionTimers:
     """Maps the timer file at `path`, to which ranks attach. It is made unless it `exists`."""
 
     cdef Memory memory

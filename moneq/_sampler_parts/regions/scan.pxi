@@ -29,14 +29,14 @@ ctypedef struct found_timer_t:
 cdef class TimerScanner:
     """Fills `found` with a batch of timers at each `find` after `begin`, until none is left."""
 
-    cdef Clocks timers
+    cdef RegionTimers timers
     cdef Memory memory
     cdef uint64_t *seen_stops  # By rank.
     cdef found_timer_t *found
     cdef times_t *seen
     cdef uint32_t next_rank, ranks, count
 
-    def __init__(self, Clocks timers):
+    def __init__(self, RegionTimers timers):
         cdef size_t max_found = BATCH + MONEQ_MAX_REGIONS
         self.timers = timers
         self.memory = Memory(

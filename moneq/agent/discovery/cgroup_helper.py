@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from moneq.backends.contract import Backend, load_backend
 from moneq.common.errors import Error
-from moneq.common.gpu_visibility import View
+from moneq.common.gpu_visibility import GpuVisibility
 
 if TYPE_CHECKING:
     from moneq.agent.reading.worker import WorkerStarter
@@ -24,7 +24,9 @@ _MAX_HELPERS_WITHOUT_FILES = 16
 _TIMEOUT_S = 3.0
 
 
-def spokesmen(visibilities: Sequence[View], may_differ_unseen: bool) -> list[int | None]:
+def choose_helpers(
+    visibilities: Sequence[GpuVisibility], may_differ_unseen: bool
+) -> list[int | None]:
     """Returns for each rank the rank whose agent or helper sees its GPUs, or None if it has none.
 
     Where no device files show what a rank may open, only a helper of its own can find out.

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Mapping
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Allotment
+from moneq.backends.contract import GpuAssignment
 
 
 class JobGpus:
     """The union of all ranks' assignments, by device."""
 
     def __init__(self) -> None:
-        self._by_device: dict[str, Allotment] = {}
+        self._by_device: dict[str, GpuAssignment] = {}
         self._deciding_routes: dict[str, str] = {}
 
-    def add(self, route: str, assignments: Iterable[Mapping[str, Allotment]]) -> None:
+    def add(self, route: str, assignments: Iterable[Mapping[str, GpuAssignment]]) -> None:
         """Adds some ranks' assignments.
 
         Two routes name a GPU's pieces differently, so the first that knows the GPU decides.
@@ -25,7 +25,7 @@ class JobGpus:
                     self._by_device[device] = more._replace(
                         usable=tuple({*known.usable, *more.usable}),
                         pieces=max(known.pieces, more.pieces),
-                        doubt=known.doubt or more.doubt,
+                        warning=known.warning or more.warning,
                     )
 
     def marked(self, sensor: Sensor) -> Sensor:
@@ -39,7 +39,7 @@ class JobGpus:
         """Returns what a user should know of each device, if it is counted."""
         warnings: dict[str, list[str]] = {}
         for device, own in self._by_device.items():
-            warnings[device] = [own.doubt] if own.doubt else []
+            warnings[device] = [own.warning] if own.warning else []
             if own.is_shared:
                 warnings[device].append(
                     f"{device} is shared: the job may use only some of its {own.noun}, and "

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.accounting.totals import NodeTotal
-from moneq.agent.discovery.trial import BackendResult, Source, UnavailableReason
-from moneq.agent.sampling.readers import without_probe
+from moneq.agent.reading.readers import without_probe
+from moneq.agent.reading.trial import BackendResult, OpenSensor, UnavailableReason
 
 # For GPUs that are there, and of which nothing more is known.
 _UNSEEN_GPUS = Sensor("GPUs", "gpu", "J")
 
 
-class Caveats(NamedTuple):
+class InventoryNotes(NamedTuple):
     """What a bundle needs of the inventory."""
 
     remedy: str
@@ -20,17 +20,17 @@ class Caveats(NamedTuple):
     device_warnings: dict[str, list[str]]
 
 
-class Survey(NamedTuple):
+class Inventory(NamedTuple):
     """The sensors that a node will sample, and the reasons why it has no more."""
 
-    sources: list[Source]
-    obstacles: list[UnavailableReason]  # All of them, for `moneq sensors`.
-    losses: list[UnavailableReason]  # Those that cost this run something it should have had.
+    sources: list[OpenSensor]
+    unavailable: list[UnavailableReason]  # All of them, for `moneq sensors`.
+    failures: list[UnavailableReason]  # Those that cost this run something it should have had.
     unread: list[Sensor]  # Sensors that the total might need.
     device_warnings: dict[str, list[str]]  # By device. They matter if it is counted.
 
     @property
-    def in_total(self) -> list[Source]:
+    def in_total(self) -> list[OpenSensor]:
         """The sensors that are counted, as far as is known before the run."""
         return [source for source in self.sources if source.counted]
 
@@ -40,13 +40,15 @@ class Survey(NamedTuple):
 
     def remedy(self) -> str:
         """Returns how to get a measurement, for a node that has none."""
-        for reason in self.obstacles:
+        for reason in self.unavailable:
             if reason.sensor and reason.sensor.is_countable and not reason.sensor.is_estimate:
                 return str(reason)
         return "Run `moneq sensors` to see how to get a measurement."
 
-    def caveats(self) -> Caveats:
-        return Caveats(self.remedy(), list(map(without_probe, self.unread)), self.device_warnings)
+    def inventory_notes(self) -> InventoryNotes:
+        return InventoryNotes(
+            self.remedy(), list(map(without_probe, self.unread)), self.device_warnings
+        )
 
 
 def first_total(results: list[BackendResult]) -> NodeTotal:
@@ -62,38 +64,38 @@ def make_inventory(
     *,
     chosen: Container[str],
     lacks_helpers: bool,
-) -> Survey:
+) -> Inventory:
     """Returns the inventory. The user named the back ends in `chosen`, so they should work."""
     total = first_total(results)
     sources = [source for result in results for source in result.sources]
     has_gpus = any(s.sensor.kind == "gpu" and s.sensor.is_countable for s in sources)
-    losses = load_failures.copy()
+    failures = load_failures.copy()
     unread = [_UNSEEN_GPUS] if lacks_helpers else []
     for result in results:
         is_wanted = result.backend.name in chosen and not result.sources
         for reason in result.unavailable:
             sensor = reason.sensor
             if not reason.is_fault:
-                is_loss = False
+                is_failure = False
             elif not sensor:
-                is_loss = True
+                is_failure = True
                 # If it gave nothing at all, another back end may have its GPUs.
                 if result.backend.is_gpu_vendor and (result.sources or not has_gpus):
                     unread.append(_UNSEEN_GPUS)
             elif result.backend.is_estimate:  # It is no hardware that a total could lack.
-                is_loss = sensor.is_countable
+                is_failure = sensor.is_countable
             elif sensor.is_countable and not sensor.is_unassigned:
                 is_new_device = all(sensor.device != other.device for other in unread)
-                is_loss = is_new_device and total.is_measured and total.lacks(sensor)
+                is_failure = is_new_device and total.is_measured and total.lacks(sensor)
                 unread.append(sensor)
             else:
-                is_loss = result.backend.is_asked_for
-            if is_wanted or is_loss:
-                losses.append(reason)
-    return Survey(
+                is_failure = result.backend.is_asked_for
+            if is_wanted or is_failure:
+                failures.append(reason)
+    return Inventory(
         [source._replace(counted=i in total.counted) for i, source in enumerate(sources)],
         load_failures + unavailable,
-        list(dict.fromkeys(losses)),
+        list(dict.fromkeys(failures)),
         unread,
         device_warnings,
     )

@@ -7,16 +7,17 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from moneq import _sampler, backends
-from moneq.agent.discovery import cgroup_helper, trial
+from moneq.agent.discovery import cgroup_helper
 from moneq.agent.discovery.gpu_assignment import JobGpus
-from moneq.agent.discovery.inventory import Survey, first_total, make_inventory
-from moneq.agent.discovery.trial import FAULT_REMEDY, BackendResult, UnavailableReason
+from moneq.agent.discovery.inventory import Inventory, first_total, make_inventory
+from moneq.agent.reading import trial
+from moneq.agent.reading.trial import FAULT_REMEDY, BackendResult, UnavailableReason
 from moneq.backends import detection
 from moneq.backends.contract import Backend, load_backend
-from moneq.backends.machine import Machine, NeedsOwnProcess
+from moneq.backends.machine import Machine, NeedsWorker
 from moneq.common.errors import cause
-from moneq.common.gpu_visibility import View, own_view
-from moneq.common.timeout import within
+from moneq.common.gpu_visibility import GpuVisibility, own_gpu_visibility
+from moneq.common.timeout import call_with_timeout
 from moneq.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,9 +28,11 @@ _TOTAL_TIMEOUT_S = 16.0
 _MIN_TIMEOUT_S = 1.0
 
 
-def survey(settings: Settings, job_pids: Sequence[int], plugins: Mapping[str, str]) -> Survey:
+def take_inventory(
+    settings: Settings, job_pids: Sequence[int], plugins: Mapping[str, str]
+) -> Inventory:
     """Returns this process's inventory. Every back end is tried, so each gives its reasons."""
-    visibilities = [own_view(settings.sysroot)]
+    visibilities = [own_gpu_visibility(settings.sysroot)]
     return Discovery(settings, job_pids, plugins, visibilities, is_thorough=True).conclude({})
 
 
@@ -41,7 +44,7 @@ class Discovery:
         settings: Settings,
         job_pids: Sequence[int],
         plugins: Mapping[str, str],
-        visibilities: Sequence[View],
+        visibilities: Sequence[GpuVisibility],
         is_thorough: bool = False,
     ) -> None:
         self._settings, self._job_pids, self._visibilities = settings, job_pids, visibilities
@@ -57,9 +60,9 @@ class Discovery:
         names = settings.backends or [
             name
             for name in (*backends.NAMES, *plugins)
-            if is_thorough or detection.is_promising(name, self._machine, _sampler.is_loadable)
+            if is_thorough or detection.is_detected(name, self._machine, _sampler.is_loadable)
         ]
-        for name in dict.fromkeys([*names, *detection.switched_on(settings)]):
+        for name in dict.fromkeys([*names, *detection.enabled_by_settings(settings)]):
             if backend := self._load(name, plugins.get(name, "")):
                 self._routes.setdefault(backend.route, []).append(backend)
         self._own_results = {
@@ -73,14 +76,14 @@ class Discovery:
         self._helper_of_rank: list[int | None] = [0] * len(visibilities)
         if self._cgroup_routes or any(any(r.assignments) for r in self._own_results.values()):
             has_gpus = any(self._own_results[route].sources for route in self._cgroup_routes)
-            self._helper_of_rank = cgroup_helper.spokesmen(visibilities, has_gpus)
+            self._helper_of_rank = cgroup_helper.choose_helpers(visibilities, has_gpus)
 
     @property
     def helper_ranks(self) -> list[int]:
         """The ranks that should each start a cgroup helper."""
         return sorted({rank for rank in self._helper_of_rank if rank})
 
-    def conclude(self, starters: Mapping[int, "WorkerStarter"]) -> Survey:
+    def conclude(self, starters: Mapping[int, "WorkerStarter"]) -> Inventory:
         """Returns the inventory. `starters` are the helpers that came, by rank."""
         self._deadline = time.monotonic() + _TOTAL_TIMEOUT_S
         by_helper = {0: self._own_results, **self._try_through_helpers(starters)}
@@ -142,7 +145,7 @@ class Discovery:
         from moneq.agent.discovery import plugin_loader
 
         try:
-            return within(self._timeout_s(), partial(plugin_loader.load, name, target))
+            return call_with_timeout(self._timeout_s(), partial(plugin_loader.load, name, target))
         except (Exception, SystemExit) as error:
             reason = f"cannot load the plug-in {target.rstrip(':')} ({cause(error)})"
             self._load_failures.append(UnavailableReason(name, reason, FAULT_REMEDY, is_fault=True))
@@ -155,7 +158,7 @@ class Discovery:
             return trial.try_backend(
                 backend, self._machine, self._environments, self._job_pids, self._timeout_s()
             )
-        except NeedsOwnProcess:
+        except NeedsWorker:
             return self._try_in_worker(backend, None)
 
     def _try_in_worker(

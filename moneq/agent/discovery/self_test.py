@@ -12,7 +12,7 @@ from moneq.accounting import checks, health
 from moneq.accounting.health import Fault
 from moneq.accounting.sensor import SensorStats
 from moneq.accounting.totals import NodeTotal
-from moneq.agent.discovery.trial import Source
+from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.sampling.recorder import make_recorder
 from moneq.common.files import remove_folder
 from moneq.settings import Settings
@@ -37,7 +37,7 @@ class SelfTestResult(NamedTuple):
     failures: list[str]
 
 
-def examine(sources: list[Source], settings: Settings) -> list[SelfTestResult]:
+def examine(sources: list[OpenSensor], settings: Settings) -> list[SelfTestResult]:
     """Runs the self-test, and returns a verdict for each power or energy sensor."""
     spool = make_recorder(
         sources, settings._replace(interval=None), 1, f"moneq-check-{os.urandom(6).hex()}", []

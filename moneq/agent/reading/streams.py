@@ -30,9 +30,12 @@ class StreamConfig(NamedTuple):
     resolution_j: float
 
     def open(
-        self, channels: Sequence[_sampler.Channel], clocks: _sampler.Clocks, exists: bool = False
+        self,
+        channels: Sequence[_sampler.Channel],
+        timers: _sampler.RegionTimers,
+        exists: bool = False,
     ) -> _sampler.Stream:
-        return _sampler.Stream(channels=channels, clocks=clocks, exists=exists, **self._asdict())
+        return _sampler.Stream(channels=channels, timers=timers, exists=exists, **self._asdict())
 
 
 class LocalStreams:

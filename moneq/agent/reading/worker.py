@@ -28,7 +28,7 @@ _ANSWER_TIMEOUT_S = EDGE_TIMEOUT_S + 1
 class AttachRequest(NamedTuple):
     """The files of the spool that a worker is to sample into."""
 
-    clocks_path: str
+    timers_path: str
     rank_slots: int
     tag_limit: int
     streams: list[StreamConfig]

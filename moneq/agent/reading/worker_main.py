@@ -14,12 +14,11 @@ from contextlib import suppress
 from moneq import _sampler
 from moneq.accounting.sensor import Sensor
 from moneq.agent import processes
-from moneq.agent.discovery import trial
-from moneq.agent.discovery.trial import Source
+from moneq.agent.reading import readers, trial
 from moneq.agent.reading.streams import LocalStreams
+from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.reading.worker import ATTACH, DISCOVER, READ, TRY, AttachRequest, EdgeReply
 from moneq.agent.reading.worker_trial import DiscoverReply, DiscoverRequest, TrialReply
-from moneq.agent.sampling import readers
 from moneq.backends.contract import Backend, Unavailable
 from moneq.backends.machine import Machine
 from moneq.common import protocol, typed_json
@@ -50,7 +49,7 @@ class _WorkerServer:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._declared: list[Sensor] = []
-        self._sources: dict[str, Source] = {}  # By the sensor's name.
+        self._sources: dict[str, OpenSensor] = {}  # By the sensor's name.
         self._streams = LocalStreams([])
 
     def serve(self, channel: socket.socket) -> None:
@@ -69,7 +68,7 @@ class _WorkerServer:
         if kind == TRY:
             return self._try()
         if kind == READ:
-            from moneq.agent.discovery import readout  # Only `moneq sensors` asks.
+            from moneq.agent.reading import readout  # Only `moneq sensors` asks.
 
             return readout.timed_read(self._sources[typed_json.loads(str, body)])
         if kind == ATTACH:
@@ -100,12 +99,12 @@ class _WorkerServer:
         )
 
     def _attach(self, request: AttachRequest) -> None:
-        clocks = _sampler.Clocks(
-            request.clocks_path, request.rank_slots, request.tag_limit, exists=True
+        timers = _sampler.RegionTimers(
+            request.timers_path, request.rank_slots, request.tag_limit, exists=True
         )
         streams = []
         for config, names in zip(request.streams, request.sensor_names, strict=True):
             sources = (self._sources[name] for name in names)
             channels = [readers.channel(source.sensor, source.reader) for source in sources]
-            streams.append(config.open(channels, clocks, exists=True))
+            streams.append(config.open(channels, timers, exists=True))
         self._streams = LocalStreams(streams)

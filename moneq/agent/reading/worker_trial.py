@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from moneq import _sampler
 from moneq.accounting.sensor import Sensor
-from moneq.agent.discovery import trial
-from moneq.agent.discovery.trial import BackendResult, GpuAssignments, Source, UnavailableReason
+from moneq.agent.reading import trial
+from moneq.agent.reading.trial import BackendResult, GpuAssignments, OpenSensor, UnavailableReason
 from moneq.agent.reading.worker import DISCOVER, TRY, BackendWorker
 from moneq.backends.contract import Unavailable
 from moneq.common.errors import Error
@@ -48,7 +48,7 @@ def try_backend(
     except Error as error:
         return trial.failed(backend, Unavailable(str(error), _REMEDY, is_fault=True))
     sources = [
-        Source(backend, sensor, _sampler.Reader(), value, worker=worker)
+        OpenSensor(backend, sensor, _sampler.Reader(), value, worker=worker)
         for sensor, value in zip(reply.sensors, reply.first_values, strict=True)
     ]
     return BackendResult(backend, sources, reply.unavailable, found.assignments)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from moneq import _sampler
 from moneq.accounting.totals import NodeTotal
-from moneq.agent.discovery.trial import Source
 from moneq.agent.reading.streams import EDGE_TIMEOUT_S, LocalStreams
+from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.sampling import spool
 from moneq.agent.sampling.schedule import StreamPlan, plans
-from moneq.agent.sampling.spool import Sizes, Spool
+from moneq.agent.sampling.spool import Spool, SpoolSizes
 from moneq.common import private_files
 from moneq.common.diagnostics import Diagnostic, setup_problem
 from moneq.common.errors import Error, cause
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Recorder(Spool):
     """A spool that this process and its workers sample into."""
 
-    def __init__(self, folder: str, plans: list[StreamPlan], sizes: Sizes) -> None:
+    def __init__(self, folder: str, plans: list[StreamPlan], sizes: SpoolSizes) -> None:
         super().__init__(folder, plans, sizes)
         spool.lock(folder, is_new=True)  # For as long as this process lives.
         self._stopped_ns = 0
@@ -47,7 +47,7 @@ class Recorder(Spool):
         sizes, configs = self.sizes, [self._stream_configs[number] for number in numbers]
         names = [[s.sensor.name for s in self.plans[number].sources] for number in numbers]
         slots = sizes.ranks + sizes.spares
-        worker.attach(AttachRequest(self.clocks_path, slots, sizes.tag_limit, configs, names))
+        worker.attach(AttachRequest(self.timers_path, slots, sizes.tag_limit, configs, names))
 
     def start(self) -> None:
         """Starts every stream, and waits for the first samples."""
@@ -105,7 +105,7 @@ class Recorder(Spool):
 
 
 def make_recorder(
-    sources: list[Source],
+    sources: list[OpenSensor],
     settings: Settings,
     ranks: int,
     name: str,
@@ -113,7 +113,7 @@ def make_recorder(
     spares: int = 0,
 ) -> Recorder:
     """Makes the spool in the first place that is safe and has room for it."""
-    sizes, failures = Sizes(ranks, spares, settings.tag_limit, settings.memory), []
+    sizes, failures = SpoolSizes(ranks, spares, settings.tag_limit, settings.memory), []
     for place in spool.places(settings.spool):
         folder = os.path.join(os.path.abspath(place), name)
         try:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from moneq import _sampler
-from moneq.agent.discovery.trial import Source
+from moneq.agent.reading.trial import OpenSensor
 from moneq.backends.contract import chosen_interval_s
 from moneq.settings import MIN_INTERVAL_S, Settings
 
@@ -16,7 +16,7 @@ _MAX_REST_S, _MAX_REST_TICKS = 1.0, 7
 class StreamPlan(NamedTuple):
     """How one group of a back end's sensors is sampled."""
 
-    sources: list[Source]
+    sources: list[OpenSensor]
     interval_s: float
     samples_per_row: int
     longest_rest: int
@@ -34,16 +34,16 @@ class StreamPlan(NamedTuple):
         return max((s.sensor.resolution for s in self.sources if s.sensor.unit == "J"), default=0.0)
 
 
-def plans(sources: list[Source], settings: Settings) -> list[StreamPlan]:
+def plans(sources: list[OpenSensor], settings: Settings) -> list[StreamPlan]:
     """Groups the sensors into streams, and chooses the pace of each."""
-    groups: dict[object, list[Source]] = {}
+    groups: dict[object, list[OpenSensor]] = {}
     for source in sources:
         key = (source.backend.name, source.sensor.group, source.worker)
         groups.setdefault(key, []).append(source)
     return [_plan(group, settings) for group in groups.values()]
 
 
-def _plan(sources: list[Source], settings: Settings) -> StreamPlan:
+def _plan(sources: list[OpenSensor], settings: Settings) -> StreamPlan:
     sensors = [source.sensor for source in sources]
     refresh_s = min(sensor.refresh_s for sensor in sensors)
     default_s = max(refresh_s, _MIN_DEFAULT_INTERVAL_S)

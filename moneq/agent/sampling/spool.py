@@ -8,9 +8,9 @@ from typing import NamedTuple
 from moneq import _sampler
 from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.accounting.totals import NodeTotal
-from moneq.agent.discovery.trial import Source
+from moneq.agent.reading import readers
 from moneq.agent.reading.streams import EDGE_TIMEOUT_S, StreamConfig
-from moneq.agent.sampling import readers
+from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.sampling.schedule import StreamPlan
 from moneq.backends.contract import Backend
 from moneq.common import files
@@ -21,7 +21,7 @@ MANIFEST = "manifest"
 VERSION = 6
 
 
-class Sizes(NamedTuple):
+class SpoolSizes(NamedTuple):
     ranks: int
     spares: int  # Slots for ranks that come late.
     tag_limit: int
@@ -50,7 +50,7 @@ class StreamState(NamedTuple):
 class SpoolState(NamedTuple):
     """All that another process needs to reopen a spool, besides its files."""
 
-    sizes: Sizes
+    sizes: SpoolSizes
     streams: list[StreamState]
     start_ns: int
     end_ns: int
@@ -88,12 +88,12 @@ class Spool:
     """Maps the files of a spool, which it creates unless it `exists`."""
 
     def __init__(
-        self, folder: str, plans: list[StreamPlan], sizes: Sizes, exists: bool = False
+        self, folder: str, plans: list[StreamPlan], sizes: SpoolSizes, exists: bool = False
     ) -> None:
         self.folder, self.plans, self.sizes = folder, plans, sizes
-        self.clocks_path = os.path.join(folder, "clocks")
-        self.clocks = _sampler.Clocks(
-            self.clocks_path, sizes.ranks, sizes.tag_limit, exists, sizes.spares
+        self.timers_path = os.path.join(folder, "clocks")
+        self.timers = _sampler.RegionTimers(
+            self.timers_path, sizes.ranks, sizes.tag_limit, exists, sizes.spares
         )
         self.start_ns = self.end_ns = 0
         self.agent_cpu_s = math.nan  # Known at the end.
@@ -103,7 +103,7 @@ class Spool:
         self.streams = [
             config.open(
                 [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources],
-                self.clocks,
+                self.timers,
                 exists,
             )
             for plan, config in zip(plans, self._stream_configs, strict=True)
@@ -135,7 +135,9 @@ class Spool:
         """Opens a spool that another process has filled."""
         plans = []
         for own in state.streams:
-            sources = [Source(Backend(), sensor, _sampler.Reader(), 0.0) for sensor in own.sensors]
+            sources = [
+                OpenSensor(Backend(), sensor, _sampler.Reader(), 0.0) for sensor in own.sensors
+            ]
             pace = own.interval_s, own.samples_per_row, own.longest_rest, own.reusable_s
             plans.append(StreamPlan(sources, *pace))
         spool = cls(folder, plans, state.sizes, exists=True)

@@ -14,9 +14,9 @@ from moneq.accounting.sampling_error import (
     SamplingErrors,
     StreamSums,
 )
-from moneq.agent.discovery.inventory import Caveats
+from moneq.agent.discovery.inventory import InventoryNotes
+from moneq.agent.reading.readers import probe_name
 from moneq.agent.redaction import redact
-from moneq.agent.sampling.readers import probe_name
 from moneq.agent.sampling.spool import Spool
 from moneq.agent.saving import downsampling
 from moneq.backends.probes import JobCpuTime
@@ -41,10 +41,10 @@ class RegionTimes(NamedTuple):
 class BundleBuilder:
     """Reads the spool's sums once, as they are now."""
 
-    def __init__(self, node: NodeInfo, caveats: Caveats, spool: Spool) -> None:
-        self._node, self._caveats, self._spool = node, caveats, spool
+    def __init__(self, node: NodeInfo, inventory_notes: InventoryNotes, spool: Spool) -> None:
+        self._node, self._inventory_notes, self._spool = node, inventory_notes, spool
         self._total = total = spool.total()
-        end_ns, timers = spool.reach_ns(total), spool.clocks
+        end_ns, timers = spool.reach_ns(total), spool.timers
         self.duration_s = (end_ns - spool.start_ns) / 1e9
 
         indices = range(timers.rank_count)
@@ -60,7 +60,10 @@ class BundleBuilder:
         # By the sensor's position, and then by the bundle's number for the region.
         self._shares = {
             position: attribution.region_shares(
-                [RegionEnergy(*own.stream.charge(slot, own.number)) for slot in self._by_slot],
+                [
+                    RegionEnergy(*own.stream.region_energy(slot, own.number))
+                    for slot in self._by_slot
+                ],
                 self._tagging_ranks,
                 total.stats[position].integral,
             )
@@ -89,7 +92,7 @@ class BundleBuilder:
 
         tables = {name: schema.pack(bundle.TABLES[name], rows) for name, rows in self._tables()}
         tables["calls"] = b"".join(
-            spool.clocks.calls(index, limit, rank, list(self._by_slot), origin_ns)
+            spool.timers.calls(index, limit, rank, list(self._by_slot), origin_ns)
             for index, (limit, rank) in enumerate(zip(budget.calls, self._ranks, strict=True))
         )
         diagnostics = [*self._diagnostics(ending)]
@@ -126,15 +129,17 @@ class BundleBuilder:
                     slot: sum(self._shares[i][region].energy_j for i in own)
                     for region, slot in enumerate(usages)
                 },
-                regions={slot: RegionErrorSums(**stream.blur(slot)) for slot in usages},
-                regression=RegressionSums(**stream.fitted()),
+                regions={
+                    slot: RegionErrorSums(**stream.region_error_sums(slot)) for slot in usages
+                },
+                regression=RegressionSums(**stream.regression_sums()),
             )
             yield SamplingErrors(sums, usages, self._tagging_ranks)
 
     def _usages(self) -> dict[int, RegionUsage]:
         parents: dict[int, int] = {}
         for index in range(len(self._by_rank)):
-            parents = self._spool.clocks.parents(index) | parents
+            parents = self._spool.timers.parents(index) | parents
         children: dict[int, list[int]] = {}
         for child, parent in parents.items():
             children.setdefault(parent, []).append(child)
@@ -209,7 +214,7 @@ class BundleBuilder:
     def _region_row(self, slot: int, energy: RegionEnergy) -> schema.RegionRow:
         ranks = self._by_slot[slot]
         return schema.RegionRow(
-            name=self._spool.clocks.name(slot).decode(errors="backslashreplace"),
+            name=self._spool.timers.name(slot).decode(errors="backslashreplace"),
             calls=sum(times.calls for times in ranks),
             time_s=self._seconds(max(times.inside_ns for times in ranks)),
             energy_j=energy.energy_j,
@@ -239,7 +244,7 @@ class BundleBuilder:
             row,
             regions=list(map(self._region_row, self._by_slot, self._energies)),
             by_kind_j=total.by_kind_j(),
-            missing=total.missing(self._caveats.unread),
+            missing=total.missing(self._inventory_notes.unread),
             diagnostics=diagnostics,
             is_metered=total.is_metered,
             origin_unix_s=clock.origin_unix_s,
@@ -255,10 +260,10 @@ class BundleBuilder:
         total, spool = self._total, self._spool
         counted = [total.sensors[position] for position in total.counted]
         if total.is_estimated:
-            text = f"no power was measured. {counted[0].limits} {self._caveats.remedy}"
+            text = f"no power was measured. {counted[0].limits} {self._inventory_notes.remedy}"
             yield Diagnostic(Code.ESTIMATED, text)
         yield from self._node.diagnostics
-        for text in spool.clocks.faults():
+        for text in spool.timers.faults():
             yield Diagnostic(Code.TAG_MISUSE, text, is_shown=True)
         for backend, why in spool.exit_reasons.items():
             yield Diagnostic(Code.BACKEND_LOST, f"{backend}: {why}, so its sensors stopped.")
@@ -271,7 +276,7 @@ class BundleBuilder:
         yield from checks.contradicted_whole(total, checks.SELF_TEST_REMEDY)
         yield from checks.extrapolation(total)
         for sensor in counted:
-            for text in self._caveats.device_warnings.get(sensor.device, ()):
+            for text in self._inventory_notes.device_warnings.get(sensor.device, ()):
                 yield Diagnostic(Code.DEVICE_SHARED, text)
         yield from checks.shared_node(total, spool.agent_cpu_s, os.cpu_count() or 1)
         yield from ending

@@ -37,7 +37,7 @@ def budget(spool: Spool, limit: int, ranks: int, has_gaps: list[bool]) -> Budget
     for plan, is_gapped in zip(spool.plans, has_gaps, strict=True):
         *dense, gaps = schema.timeline_row_bytes(len(plan.sources))
         widths.append(sum(dense) + (gaps if is_gapped else 0))
-    calls = [spool.clocks.call_count(index) for index in range(ranks)]
+    calls = [spool.timers.call_count(index) for index in range(ranks)]
     row_bytes = sum(count * width for count, width in zip(rows, widths, strict=True))
     call_bytes = sum(calls) * schema.row_layout(schema.TABLES["calls"]).size
     if row_bytes + call_bytes <= limit:

@@ -85,7 +85,7 @@ class RecoveryAgent(SpoolOwner):
         """Reopens the spool. `is_shown` is set if a rank tells the user why the agent is gone."""
         manifest = orphan.manifest
         reopened = Spool.reopen(orphan.folder, manifest.spool)
-        super().__init__(manifest.node, manifest.caveats, reopened, manifest.ranks)
+        super().__init__(manifest.node, manifest.inventory_notes, reopened, manifest.ranks)
         self._why, self._is_shown = why, is_shown
 
     def stop(self) -> bytes:

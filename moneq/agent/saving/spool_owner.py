@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from moneq.agent import processes
-from moneq.agent.discovery.inventory import Caveats
+from moneq.agent.discovery.inventory import InventoryNotes
 from moneq.agent.sampling.spool import MANIFEST, VERSION, Spool, SpoolState, remove
 from moneq.agent.saving.outcome import SaveOutcome
 from moneq.common import private_files, typed_json
@@ -27,7 +27,7 @@ class Manifest(NamedTuple):
     boot_id: str
     node: NodeInfo
     ranks: dict[int, processes.RankProcess]
-    caveats: Caveats
+    inventory_notes: InventoryNotes
     spool: SpoolState
 
 
@@ -51,17 +51,17 @@ class SpoolOwner:
     def __init__(
         self,
         node_info: NodeInfo,
-        caveats: Caveats,
+        inventory_notes: InventoryNotes,
         spool: Spool,
         ranks: dict[int, processes.RankProcess],
     ) -> None:
-        self.node_info, self.caveats, self.spool = node_info, caveats, spool
+        self.node_info, self.inventory_notes, self.spool = node_info, inventory_notes, spool
         self.ranks = ranks  # By the index of their slots.
 
     def write_manifest(self) -> None:
         host, boot_id = os.uname().nodename, processes.boot_id()
         manifest = Manifest(
-            host, boot_id, self.node_info, self.ranks, self.caveats, self.spool.state()
+            host, boot_id, self.node_info, self.ranks, self.inventory_notes, self.spool.state()
         )
         data = typed_json.dumps({"version": VERSION, "manifest": manifest}).encode()
         path = os.path.join(self.spool.folder, MANIFEST)
@@ -71,7 +71,7 @@ class SpoolOwner:
     def bundle_builder(self) -> "BundleBuilder":
         from moneq.agent.saving.bundle_builder import BundleBuilder
 
-        return BundleBuilder(self.node_info, self.caveats, self.spool)
+        return BundleBuilder(self.node_info, self.inventory_notes, self.spool)
 
     def stop(self) -> bytes:
         """Ends the recording, and returns the node's bundle."""
@@ -79,7 +79,7 @@ class SpoolOwner:
 
     def ending(self) -> list[Diagnostic]:
         """Returns a diagnostic if a rank has not called Finalize."""
-        if all(map(self.spool.clocks.has_finalized, self.ranks)):
+        if all(map(self.spool.timers.has_finalized, self.ranks)):
             return []
         how = "was killed" if self.node_info.is_wrapped else "ended without Finalize"
         return [Diagnostic(Code.NO_FINALIZE, f"the program {how}.")]
@@ -88,7 +88,7 @@ class SpoolOwner:
         """Checks on the sensors. It is called about once a second if `needs_review` is set."""
 
     def is_running(self, index: int) -> bool:
-        return not self.spool.clocks.has_left(index) and self.ranks[index].is_alive()
+        return not self.spool.timers.has_left(index) and self.ranks[index].is_alive()
 
     def await_ranks(self, timeout_s: float) -> bool:
         """Returns whether every rank has ended its part in time."""

@@ -14,7 +14,7 @@ from moneq.agent.server import output_path
 from moneq.backends import entry_points
 from moneq.common import gpu_visibility, typed_json
 from moneq.common.diagnostics import Diagnostic
-from moneq.common.gpu_visibility import View
+from moneq.common.gpu_visibility import GpuVisibility
 from moneq.common.protocol import Fields, Record
 from moneq.settings import Settings
 from moneq.store import staging
@@ -24,19 +24,21 @@ from moneq.store.run_info import RunInfo
 _MERGE_MS_PER_RANK = 10
 
 
-class Member(NamedTuple):
+class RankInfo(NamedTuple):
     """A rank of this node, and the GPUs that it can see."""
 
     rank: int
     pid: int
-    visibility: View
+    visibility: GpuVisibility
 
     @classmethod
-    def of(cls, answers: Record) -> "Member":
+    def of(cls, answers: Record) -> "RankInfo":
         """Parses a rank's answers to `Handshake.questions`."""
         devices = sorted(answers.all("device"))
         has_files = devices or answers.all("denied_device")
-        visibility = View(answers.variables("gpu_variable"), devices if has_files else None)
+        visibility = GpuVisibility(
+            answers.variables("gpu_variable"), devices if has_files else None
+        )
         return cls(answers.number("rank"), answers.number("pid"), visibility)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from moneq.agent import processes
-from moneq.agent.server.handshake import Handshake, Member
+from moneq.agent.server.handshake import Handshake, RankInfo
 from moneq.common import protocol
 from moneq.common.protocol import Fields, Record
 
@@ -27,7 +27,7 @@ class RankConnection:
         self.channel = channel
         self.process_info = Record([])
         self.handshake: Handshake | None = None
-        self.rank_info: Member | None = None
+        self.rank_info: RankInfo | None = None
         self.index: int | None = None  # Of its slot in the spool, once it is in the run.
 
     @property
@@ -62,7 +62,7 @@ class Listener:
     def close(self) -> None:
         if self._folder and self.is_open:
             with suppress(OSError):  # First, or this could remove the next run's socket.
-                os.unlink(os.path.join(self._folder, "door"))
+                os.unlink(os.path.join(self._folder, "socket"))
                 os.rmdir(self._folder)
         self._socket.close()
         for connection in self.connections:
@@ -93,7 +93,7 @@ class Listener:
                 yield connection, kind, Record.decode(body)
 
     def _greet(self, connection: RankConnection, process_info: Record) -> None:
-        self._folder = process_info.text("door")
+        self._folder = process_info.text("socket_folder")
         if process_info.number("rank") in self._greeted:  # That rank has gone on to another run.
             self.close()
             return

@@ -11,8 +11,8 @@ from moneq.agent.discovery import cgroup_helper
 from moneq.agent.saving import via_mpi
 from moneq.agent.saving.spool_owner import SpoolOwner
 from moneq.agent.server import bgq_domains, output_path
-from moneq.agent.server.handshake import Handshake, Member, fields_for_agents, fields_for_ranks
-from moneq.agent.server.node import Opening, RecordingNode
+from moneq.agent.server.handshake import Handshake, RankInfo, fields_for_agents, fields_for_ranks
+from moneq.agent.server.node import NodeSetup, RecordingNode
 from moneq.common import protocol
 from moneq.common.diagnostics import Diagnostic, messages, setup_problem
 from moneq.common.errors import Error
@@ -29,7 +29,7 @@ class MpiServer:
         self._handshake: Handshake | None = None
         self._rank: processes.RankProcess | None = None
         self._rank_end: list[int] = []
-        self._setup: Opening | None = None
+        self._setup: NodeSetup | None = None
         self._node: SpoolOwner | None = None
         self._node_agent: socket.socket | None = None  # If this is a cgroup helper.
         self._publisher = via_mpi.Publisher()
@@ -75,25 +75,27 @@ class MpiServer:
             self._bundle_file = None
         if kind == protocol.START and isinstance(self._node, RecordingNode):
             self._node.start_background_work()
-        return kind not in (protocol.DISCARD, protocol.LEAVE, protocol.ASSIST)
+        return kind not in (protocol.DISCARD, protocol.LEAVE, protocol.START_HELPER)
 
     def _answer(self, kind: bytes, body: bytearray) -> Fields | bytes:
         if kind == protocol.WRITE:
             self._publisher.write(body)
             return {}
         request = Record.decode(body)
-        if kind == protocol.ASSIST:
+        if kind == protocol.START_HELPER:
             cpus = list(map(int, request.text("cpus").split()))
             processes.take_cpu_set([request.number("pid")], cpus)
-            self._node_agent = cgroup_helper.join(request.text("meeting"), request.number("rank"))
+            self._node_agent = cgroup_helper.join(
+                request.text("helper_socket"), request.number("rank")
+            )
             return {}
         if kind == protocol.HELLO:
             return self._greet(request)
-        if kind == protocol.INHERIT:
+        if kind == protocol.ADOPT_SPOOL:
             from moneq.agent.saving import orphans
 
             self._greet(request)
-            is_shown = bool(request.number("is_shown"))
+            is_shown = bool(request.number("is_reported"))
             self._node = orphans.adopt(request.text("spool"), request.text("why"), is_shown)
             return {}
         if self._handshake and kind in (protocol.DESCRIBE, protocol.PREPARE, protocol.CONCLUDE):
@@ -122,10 +124,10 @@ class MpiServer:
             described = fields_for_ranks(run) | fields_for_agents(run) if run else {}
             return described | {"problem": messages(problems, is_strict)}
         if kind == protocol.PREPARE:
-            node, answers = request.split("members")
-            ranks = [Member.of(fields) for fields in list(answers.split("rank"))[1:]]
+            node, answers = request.split("rank_infos")
+            ranks = [RankInfo.of(fields) for fields in list(answers.split("rank"))[1:]]
             plugins = json.loads(node.text("plugins"))
-            self._setup = Opening(node_from_record(node), handshake, ranks, plugins)
+            self._setup = NodeSetup(node_from_record(node), handshake, ranks, plugins)
             if self._setup.helper_ranks:
                 return self._setup.helper_request()
         if not self._setup:
@@ -139,7 +141,7 @@ class MpiServer:
             case protocol.START if isinstance(node, RecordingNode):
                 _prepare_output(node.node_info.run, request)
                 node.node_info = node.node_info._replace(number=request.number("node"))
-                problems = map(setup_problem, request.all("shown"))
+                problems = map(setup_problem, request.all("reported"))
                 node.start(_aligned_clock(request), problems, is_shown=True)
             case protocol.DOMAINS if isinstance(node, RecordingNode):
                 return bgq_domains.reading(node.recorder)
@@ -152,7 +154,7 @@ class MpiServer:
             case protocol.DISCARD:
                 self._node = None
                 node.discard()
-            case protocol.LEAVE if node.await_ranks(request.number("patience_ms") / 1000):
+            case protocol.LEAVE if node.await_ranks(request.number("timeout_ms") / 1000):
                 self._node = None
                 self._publisher.abandon()
                 return node.save_via_files().fields()

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from moneq.agent import processes
 from moneq.agent.discovery import cgroup_helper
-from moneq.agent.discovery.inventory import Survey
+from moneq.agent.discovery.inventory import Inventory
 from moneq.agent.discovery.scan import Discovery
 from moneq.agent.sampling import spool
 from moneq.agent.sampling.recorder import make_recorder
 from moneq.agent.saving.spool_owner import SpoolOwner
-from moneq.agent.server.handshake import Handshake, Member
+from moneq.agent.server.handshake import Handshake, RankInfo
 from moneq.common.diagnostics import Code, Diagnostic, setup_problem
 from moneq.common.errors import Error, cause
 from moneq.common.protocol import Fields
@@ -32,14 +32,14 @@ _UNJOINED = (
 )
 
 
-class Opening:
+class NodeSetup:
     """Finds a node's sensors, from PREPARE until the cgroup helpers have had their part."""
 
     def __init__(
         self,
         node_info: NodeInfo,
         handshake: Handshake,
-        rank_infos: Sequence[Member],
+        rank_infos: Sequence[RankInfo],
         plugins: Mapping[str, str],
     ) -> None:
         if len(rank_infos) > MAX_RANKS:
@@ -65,12 +65,12 @@ class Opening:
     def helper_request(self) -> Fields:
         """Returns what asks the `helper_ranks` to start their helpers."""
         return {
-            "meeting": self._helper_socket and self._helper_socket.name,
-            "assistant": self.helper_ranks,
+            "helper_socket": self._helper_socket and self._helper_socket.name,
+            "helper_rank": self.helper_ranks,
             "cpus": " ".join(map(str, self.handshake.settings.agent_cpus or ())),
         }
 
-    def conclude(self) -> Survey:
+    def conclude(self) -> Inventory:
         if not self._helper_socket:
             return self._discovery.conclude({})
         with closing(self._helper_socket):
@@ -80,13 +80,13 @@ class Opening:
 class RecordingNode(SpoolOwner):
     """This node's part in the run, once its sensors are known."""
 
-    def __init__(self, setup: Opening, expects_more: bool = False) -> None:
+    def __init__(self, setup: NodeSetup, expects_more: bool = False) -> None:
         handshake = setup.handshake
         node_info = setup.node_info._replace(is_wrapped=handshake.is_wrapper)
         ranks = setup.ranks
         self._visibilities = [rank_info.visibility for rank_info in setup.rank_infos]
         self._checkpoints: Checkpoints | None = None
-        shown = handshake.process_info.all("shown")
+        shown = handshake.process_info.all("reported")
         self._shown = [setup_problem(text)._replace(is_shown=True) for text in shown]
         inventory = setup.conclude()
         self._sources = inventory.sources
@@ -96,15 +96,15 @@ class RecordingNode(SpoolOwner):
         self.recorder = make_recorder(
             self._sources, handshake.settings, len(ranks), name, self.problems, spares
         )
-        self.recorder.clocks.announce_total(bool(inventory.in_total), inventory.is_estimated)
-        super().__init__(node_info, inventory.caveats(), self.recorder, ranks)
+        self.recorder.timers.announce_total(bool(inventory.in_total), inventory.is_estimated)
+        super().__init__(node_info, inventory.inventory_notes(), self.recorder, ranks)
         has_choice = sum(s.sensor.is_countable for s in self._sources) > len(inventory.in_total)
         # Ranks have been told that the live total is an estimate, so it stays one.
         self._may_recount = has_choice and not inventory.is_estimated
         self.needs_review = self._may_recount or any(source.worker for source in self._sources)
 
     def spool_fields(self) -> Fields:
-        return {"clocks": self.recorder.clocks_path, "spool": self.recorder.folder}
+        return {"clocks": self.recorder.timers_path, "spool": self.recorder.folder}
 
     def start(self, clock: NodeClock, problems: Iterable[Diagnostic], is_shown: bool) -> None:
         """Takes the first sample. `is_shown` is set if a rank prints the `problems`."""
@@ -140,9 +140,9 @@ class RecordingNode(SpoolOwner):
         )
         return builder.build([Diagnostic(Code.UNFINISHED, text, "checkpoint")], has_timelines)
 
-    def admit(self, rank_info: Member) -> int:
+    def admit(self, rank_info: RankInfo) -> int:
         """Adds a rank that has come after the start. Returns the index of its slot."""
-        index = self.recorder.clocks.claim(self.recorder.clocks_path, rank_info.pid, rank_info.rank)
+        index = self.recorder.timers.claim(self.recorder.timers_path, rank_info.pid, rank_info.rank)
         self.ranks[index] = processes.RankProcess.of(rank_info.pid)
         for source in self._sources:
             try:
@@ -174,10 +174,10 @@ class RecordingNode(SpoolOwner):
             self.recorder.recount()
 
 
-def _problems(setup: Opening, inventory: Survey) -> Iterator[Diagnostic]:
+def _problems(setup: NodeSetup, inventory: Inventory) -> Iterator[Diagnostic]:
     """Reports what the node cannot measure, or cannot do as the settings ask."""
-    for loss in inventory.losses:
-        yield setup_problem(str(loss), loss.fallback)
+    for failure in inventory.failures:
+        yield setup_problem(str(failure), failure.fallback)
     if not setup.has_chosen_cpus:
         yield setup_problem(
             "the job may use none of the CPUs in MONEQ_AGENT_CPUS. Name one that is in its "

@@ -7,9 +7,9 @@ from contextlib import closing
 
 from moneq.agent import rendezvous
 from moneq.agent.server import bgq_domains, output_path
-from moneq.agent.server.handshake import Member, fields_for_ranks
+from moneq.agent.server.handshake import RankInfo, fields_for_ranks
 from moneq.agent.server.listener import Listener, RankConnection, job_size
-from moneq.agent.server.node import Opening, RecordingNode
+from moneq.agent.server.node import NodeSetup, RecordingNode
 from moneq.backends import entry_points
 from moneq.common import protocol
 from moneq.common.diagnostics import Code, Diagnostic, messages, setup_problem
@@ -35,7 +35,7 @@ class StandaloneServer:
 
     def __init__(self, listening: socket.socket) -> None:
         self._listener = Listener(listening)
-        self._present: dict[RankConnection, Member] = {}  # The ranks that the run starts with.
+        self._present: dict[RankConnection, RankInfo] = {}  # The ranks that the run starts with.
         self._is_strict = False
         self._problems: list[Diagnostic] = []  # Those of Initialize.
         self._run_fields: Fields = {}  # What every rank is told of the run.
@@ -64,7 +64,7 @@ class StandaloneServer:
             or any(c.is_connected and not c.rank_info for c in listener.connections)
         ):
             for connection, _, answers in listener.requests(deadline - time.monotonic()):
-                connection.rank_info = Member.of(answers)
+                connection.rank_info = RankInfo.of(answers)
                 deadline = min(time.monotonic() + _NEXT_RANK_TIMEOUT_S, last_deadline)
         ranks = {c: c.rank_info for c in listener.connections if c.rank_info and c.is_connected}
         # Discovery takes the first rank's GPUs for those that this agent may open.
@@ -102,7 +102,7 @@ class StandaloneServer:
         node = None
         try:
             node = self._prepare(
-                Opening(node_info, handshake, rank_infos, entry_points.installed())
+                NodeSetup(node_info, handshake, rank_infos, entry_points.installed())
             )
         finally:
             if not node and not is_whole_job:
@@ -113,7 +113,7 @@ class StandaloneServer:
             self._start(node, list(handshake.overrides))
         return node
 
-    def _prepare(self, setup: Opening) -> RecordingNode | None:
+    def _prepare(self, setup: NodeSetup) -> RecordingNode | None:
         present = list(self._present)
         if setup.helper_ranks:
             for index in setup.helper_ranks:
@@ -136,7 +136,7 @@ class StandaloneServer:
                     awaited.remove(connection)
                     problems += request.all("problem")
                 else:  # A late rank, which is admitted after the start.
-                    connection.rank_info = Member.of(request)
+                    connection.rank_info = RankInfo.of(request)
         return list(map(setup_problem, dict.fromkeys(problems)))
 
     def _turn_away(self, has_no_file: bool) -> None:
@@ -147,7 +147,7 @@ class StandaloneServer:
             "problem": problems,
         }
         for connection in self._present:
-            connection.reply(answer | {"speaks": connection is lowest})
+            connection.reply(answer | {"is_reporter": connection is lowest})
 
     def _start(self, node: RecordingNode, notes: list[str]) -> None:
         run = node.node_info.run
@@ -161,7 +161,7 @@ class StandaloneServer:
         if run.nodes != 1:  # For the lost-node record that ranks leave if this agent dies.
             self._run_fields |= node_to_record(node.node_info)
         problems, lowest = messages(self._problems), self._lowest()
-        for_lowest = {"is_monitor": True, "speaks": prints, "problem": problems, "note": notes}
+        for_lowest = {"is_monitor": True, "is_reporter": prints, "problem": problems, "note": notes}
         for index, connection in enumerate(self._present):
             connection.index = index
             more = for_lowest if connection is lowest else {}
@@ -194,7 +194,7 @@ class StandaloneServer:
             timeout_s = min([pause_s, *(due - now for due in self._leaving.values())])
             self._answer_requests(node, timeout_s)
 
-    def _admit(self, node: RecordingNode, connection: RankConnection, rank_info: Member) -> None:
+    def _admit(self, node: RecordingNode, connection: RankConnection, rank_info: RankInfo) -> None:
         try:
             connection.index = node.admit(rank_info)
         except OSError:
@@ -205,12 +205,12 @@ class StandaloneServer:
     def _answer_requests(self, node: RecordingNode, timeout_s: float) -> None:
         for connection, kind, request in self._listener.requests(timeout_s):
             if kind == protocol.PREPARE:
-                connection.rank_info = Member.of(request)
+                connection.rank_info = RankInfo.of(request)
             elif kind == protocol.DOMAINS:
                 connection.reply(bgq_domains.reading(node.recorder))
             elif kind == protocol.LEAVE:
                 self._has_left.add(connection)
-                self._leaving[connection] = time.monotonic() + request.number("patience_ms") / 1000
+                self._leaving[connection] = time.monotonic() + request.number("timeout_ms") / 1000
 
     def _save(self, node: RecordingNode) -> None:
         came, expected = len(node.ranks), self._listener.local_size or 0
@@ -232,7 +232,7 @@ class StandaloneServer:
         outcome = node.save_via_files()._replace(pending=None).fields()
         waiting = [connection for connection in self._leaving if connection.is_connected]
         for connection in waiting[-1:]:
-            connection.reply(outcome | {"speaks": True})
+            connection.reply(outcome | {"is_reporter": True})
         for connection in waiting[:-1]:
             connection.reply(outcome | {"summary": None})
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Allotment, Backend, PowerLimit, Unavailable
+from moneq.backends.contract import Backend, GpuAssignment, PowerLimit, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out, Rate
 from moneq.backends.support import amd_sysfs, gpus
@@ -81,7 +81,9 @@ class AmdRoute(Backend):
                     card = device_name(cards[device.address])
                     yield sensor._replace(part_of=card, limits="The second die of a card.")
 
-    def allot(self, machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+    def assign_gpus(
+        self, machine: Machine, variables: Mapping[str, str]
+    ) -> dict[str, GpuAssignment]:
         return _assign(_topology(self, machine), variables)
 
     def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
@@ -92,7 +94,7 @@ class AmdRoute(Backend):
                 yield device.limit
 
 
-def assign_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+def assign_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
     """Returns what this process could use of each GPU, and loads no library for that."""
     devices = _sysfs_devices(machine)
     if not devices:
@@ -133,11 +135,13 @@ def library_limit(
 ) -> PowerLimit:
     """Returns a power limit that a library reads and writes in microwatts."""
 
-    def by_hand(microwatts: int) -> str:
+    def shell_command(microwatts: int) -> str:
         return f"echo {microwatts} | sudo tee /sys/bus/pci/devices/{address}/hwmon/*/power1_cap"
 
     device = device_name(address)
-    return PowerLimit(address, "gpu", device, 1e-6, lowest, highest or None, read, write, by_hand)
+    return PowerLimit(
+        address, "gpu", device, 1e-6, lowest, highest or None, read, write, shell_command
+    )
 
 
 @cache
@@ -220,14 +224,14 @@ def _with_limits(sensor: Sensor, is_apu: bool, is_pair: bool) -> Sensor:
     return sensor._replace(may_wrap_at=2**32, read_within_s=3.0)
 
 
-def _assign(topology: _Topology, variables: Mapping[str, str]) -> dict[str, Allotment]:
+def _assign(topology: _Topology, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
     devices, rocm_devices = topology.devices, topology.rocm_devices
     cards, chosen = _cards(devices), _visible(rocm_devices, variables)
     assignments = {}
     for card in dict.fromkeys(cards.values()):
         dies = [device for device in devices if cards[device.address] == card]
         seen = sum(cards.get(gpu.address) == card for gpu in rocm_devices)
-        assignments[device_name(card)] = Allotment(
+        assignments[device_name(card)] = GpuAssignment(
             tuple(gpu.name for gpu in chosen if cards.get(gpu.address) == card),
             max(sum(die.partitions for die in dies), seen),
             "dies" if len(dies) > 1 else "partitions",

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from moneq.backends.contract import WHOLE_GPU, Allotment
+from moneq.backends.contract import WHOLE_GPU, GpuAssignment
 from moneq.backends.support import gpus
 from moneq.common.hardware import device_name
 
 INTEGRATED = "0000:00:02.0"
 
 
-def assign(tiles: Mapping[str, int], variables: Mapping[str, str]) -> dict[str, Allotment]:
+def assign(tiles: Mapping[str, int], variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
     """Applies ZE_AFFINITY_MASK. `tiles` counts those of each GPU that the process may open."""
     addresses = sorted(tiles, key=lambda address: (address == INTEGRATED, address))
     mask = variables.get("ZE_AFFINITY_MASK", "").strip()
@@ -32,6 +32,6 @@ def assign(tiles: Mapping[str, int], variables: Mapping[str, str]) -> dict[str, 
             elif int(match[2]) < max(tiles[address], 1):
                 usable[address].append(str(int(match[2])))
     return {
-        device_name(address): Allotment(tuple(pieces), max(tiles[address], 1), "tiles")
+        device_name(address): GpuAssignment(tuple(pieces), max(tiles[address], 1), "tiles")
         for address, pieces in usable.items()
     }

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from moneq.backends.contract import Unavailable
 from moneq.backends.detection import library_names
-from moneq.backends.machine import Machine, NeedsOwnProcess
+from moneq.backends.machine import Machine, NeedsWorker
 from moneq.backends.probes import Call, Out
 
 
@@ -29,7 +29,7 @@ class Library:
         reason = f"{names[0]} is not on the loader's path"
         for name in filter(_exists, names):
             if not machine.may_load_libraries:
-                raise NeedsOwnProcess
+                raise NeedsWorker
             try:
                 self.name, self._library = name, ctypes.CDLL(name)
                 return

@@ -28,7 +28,7 @@ def file_limit(
         finally:
             os.close(descriptor)
 
-    def by_hand(value: int) -> str:
+    def shell_command(value: int) -> str:
         return f"echo {value} | sudo tee {shlex.quote(path)}"
 
-    return PowerLimit(name, kind, device, 1e-6, lowest, highest, read, write, by_hand)
+    return PowerLimit(name, kind, device, 1e-6, lowest, highest, read, write, shell_command)

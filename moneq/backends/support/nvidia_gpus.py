@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import WHOLE_GPU, Allotment, Unavailable
+from moneq.backends.contract import WHOLE_GPU, GpuAssignment, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import gpus
@@ -100,7 +100,7 @@ def uses_gpm(machine: Machine, library: Library, gpu: NvidiaGpu) -> bool:
     return is_known and bool(support[1])
 
 
-def assign(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotment]:
+def assign(machine: Machine, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
     """Applies CUDA_VISIBLE_DEVICES to the GPUs, and to the superchips that hold them."""
     library, found = open_nvml(machine)
     chosen = gpus.visible(
@@ -119,7 +119,7 @@ def assign(machine: Machine, variables: Mapping[str, str]) -> dict[str, Allotmen
     for position, gpu in enumerate(found):
         entries = (one.entry for one in chosen if one.position == position)
         usable = tuple(entry if entry.startswith("MIG-") else WHOLE_GPU for entry in entries)
-        assignment = Allotment(usable, _MAX_MIG_SLICES, "MIG slices", warning)
+        assignment = GpuAssignment(usable, _MAX_MIG_SLICES, "MIG slices", warning)
         assignments[device_name(gpu.address)] = assignment
         if gpu.module:
             assignments[gpu.module] = assignment

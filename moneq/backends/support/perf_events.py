@@ -6,7 +6,7 @@ from moneq.backends.machine import Machine
 from moneq.backends.probes import JobEvent, JobFrequency
 
 FREQUENCY = "frequency"
-MOST_EVENTS = 16
+MAX_EVENTS = 16
 
 _HARDWARE, _SOFTWARE, _CACHE, _RAW = 0, 1, 3, 4
 # These are in the order of their numbers in linux/perf_event.h.

@@ -1,4 +1,4 @@
-"""A finished run, as `moneq.load` gives it."""
+"""The contents of a run's file."""
 
 import json
 import os
@@ -6,20 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from moneq.common.errors import Error
-from moneq.common.extras import needed_for
-from moneq.store import summary
 from moneq.store.read.arrays import Table
 from moneq.store.read.hdf5 import opened, read_attributes, read_table
-
-if TYPE_CHECKING:
-    import pandas
 
 
 @dataclass(frozen=True, eq=False)  # No tuple, since unpacking would fix the number of its fields.
@@ -55,9 +50,6 @@ class Run:
             self.nodes = read_table(file, "nodes")
             self.sensors = read_table(file, "sensors")
             self.node_sensors = read_table(file, "node_sensors")
-
-    def __repr__(self) -> str:
-        return f"<moneq.Run {self.path}: {summary.headline(self)}>"
 
     @cached_property
     def rank_nodes(self) -> Table:
@@ -99,15 +91,6 @@ class Run:
         )
         unit = described["unit"]
         return Timeline(unit, time_s, value, power_of(unit, time_s, value, peak), peak, gaps)
-
-    def to_pandas(self, table: str = "samples") -> "pandas.DataFrame":
-        """Returns `samples`, `regions` or another table, with names in place of row numbers."""
-        with needed_for("Run.to_pandas"):
-            import pandas
-
-        from moneq.store.read import tables
-
-        return pandas.DataFrame(tables.whole(self, table))
 
     def _sensor(self, name: str, node: int) -> np.void:
         if not 0 <= node < len(self.nodes):

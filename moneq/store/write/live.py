@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from moneq.common import private_files
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
-from moneq.common.files import parts_folder
+from moneq.common.files import staging_folder_of
 from moneq.store import staging
 from moneq.store.read.run import Run
 from moneq.store.write import merge
@@ -34,7 +34,7 @@ def latest(path: str, track: merge.Tracker = iter) -> Iterator[Run]:
 
 def _newest_first(output: str) -> list[str]:
     changed = {}
-    for folder in glob.glob(parts_folder(glob.escape(output), "*")):
+    for folder in glob.glob(staging_folder_of(glob.escape(output), "*")):
         with suppress(OSError):
             changed[folder] = os.lstat(folder).st_mtime
     return sorted(changed, key=changed.__getitem__, reverse=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moneq.common import private_files
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error, cause
-from moneq.common.files import PARTS_SUFFIX, remove_folder
+from moneq.common.files import STAGING_SUFFIX, remove_folder
 from moneq.store import node_registry, staging
 from moneq.store.bundle import Bundle, decode, lost_node
 from moneq.store.run_info import RunInfo
@@ -111,7 +111,7 @@ def write(
 
 def _run_info(files: dict[int, list[str]], folder: str) -> RunInfo:
     """Takes it from any intact bundle, since each describes the whole run."""
-    run_id = folder.removesuffix(PARTS_SUFFIX).rpartition(".")[2]
+    run_id = folder.removesuffix(STAGING_SUFFIX).rpartition(".")[2]
     faults = set()
     for paths in files.values():
         saved = best_saved(paths, run_id)

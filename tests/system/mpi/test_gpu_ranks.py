@@ -23,8 +23,8 @@ from harness import (
 )
 from planted import set_text, wait_until, write
 
-from moneq.agent.discovery.cgroup_helper import spokesmen
-from moneq.common.gpu_visibility import View
+from moneq.agent.discovery.cgroup_helper import choose_helpers
+from moneq.common.gpu_visibility import GpuVisibility
 
 # Rank 0 gives GPU N 100 (N + 1) J in a region, between two samples of every GPU.
 JOB = """
@@ -131,10 +131,12 @@ def test_on_frontier_each_rank_has_one_die_and_calls_it_0(rig):
 
 
 def test_a_helper_is_started_for_each_set_of_visible_gpus_and_not_for_each_rank():
-    views = [View({}, [f"nvidia{rank // 32}"]) for rank in range(128)] + [View({}, [])]
-    assert set(spokesmen(views, True)) == {0, 32, 64, 96, None}
-    assert len(set(spokesmen([View({}, None)] * 128, True))) == 16
-    assert set(spokesmen([View({}, None)] * 128, False)) <= {0, None}
+    views = [GpuVisibility({}, [f"nvidia{rank // 32}"]) for rank in range(128)] + [
+        GpuVisibility({}, [])
+    ]
+    assert set(choose_helpers(views, True)) == {0, 32, 64, 96, None}
+    assert len(set(choose_helpers([GpuVisibility({}, None)] * 128, True))) == 16
+    assert set(choose_helpers([GpuVisibility({}, None)] * 128, False)) <= {0, None}
 
 
 @pytest.mark.slow

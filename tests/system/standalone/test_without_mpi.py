@@ -431,7 +431,7 @@ def test_processes_that_each_open_one_gpu_have_each_measured(rig, install):
 def test_the_listeners_folder_is_private_and_a_link_in_its_place_is_not_used(spool):
     source = "moneq.Initialize(output='out/run.h5'); meet('in'); moneq.Finalize()"
     waiting = LaunchedJob(source, sizes=(2,), absent=[1])
-    wait_until(lambda: list(spool.glob("moneq-door-*/door")))
+    wait_until(lambda: list(spool.glob("moneq-socket-*/socket")))
     (door,) = spool.iterdir()
     assert door.stat().st_mode & 0o077 == 0
     LaunchedJob(source, sizes=(2,), absent=[0]).finish()

@@ -45,15 +45,19 @@ class SensorOpener:
             case probes.TextNumber():
                 return _sampler.TextReader(probe.path, probe.fields)
             case probes.TableCell():
-                table = self._shared(group, _sampler.Table, probe.path)
+                table = self._shared(group, _sampler.TableSnapshot, probe.path)
                 return _sampler.CellReader(table, probe.line, probe.field)
             case probes.TableWord():
-                table = self._shared(group, _sampler.Table, probe.path)
+                table = self._shared(group, _sampler.TableSnapshot, probe.path)
                 return _sampler.WordReader(table, probe.head, probe.offset, probe.size)
             case probes.MarkedLine():
-                return _sampler.MarkedLineReader(self._shared(group, _sampler.Table, probe.path))
+                return _sampler.MarkedLineReader(
+                    self._shared(group, _sampler.TableSnapshot, probe.path)
+                )
             case probes.ScanFile():
-                scan = self._shared(group, _sampler.Scan, probe.counter_path, probe.startup_path)
+                scan = self._shared(
+                    group, _sampler.ScanSnapshot, probe.counter_path, probe.startup_path
+                )
                 return _sampler.ScanReader(scan, probe.path)
             case probes.FileBits():
                 return _sampler.BitsReader(probe.path, probe.offset, probe.bits)
@@ -75,7 +79,7 @@ class SensorOpener:
             case probes.Fresh():
                 value = self._reader(probe.value, group, multiplier)
                 stamp = self._reader(probe.stamp, group)
-                return _sampler.FreshReader(value, stamp, round(probe.patience_s * 1e9))
+                return _sampler.FreshReader(value, stamp, round(probe.max_age_s * 1e9))
             case probes.Field():
                 return self._field(probe, group, multiplier)
             case probes.Element():
@@ -89,8 +93,6 @@ class SensorOpener:
                     self._reader(part, group) for part in (probe.counter, probe.clock)
                 )
                 return _sampler.RateReader(counter, clock, probe.tick_ns)
-            case probes.Elsewhere():
-                raise OSError(errno.ENOSYS, "another process reads it")
             case probes.Product():
                 return _sampler.ProductReader(*(self._reader(part, group) for part in probe))
             case probes.Checked():
@@ -110,26 +112,26 @@ class SensorOpener:
         snapshot: _Shared = self._snapshots[key]
         return snapshot
 
-    def _call(self, call: probes.Call, group: str) -> _sampler.Call:
+    def _call(self, call: probes.Call, group: str) -> _sampler.CallSnapshot:
         parent = call.parent and self._shared(group, self._call, call.parent, group)
         if not call.address:
             raise OSError(errno.ENOSYS, f"the library offers no {call.name} for it")
         arguments = (0, *call.arguments) if parent else call.arguments
         words = [word.offset if isinstance(word, probes.Out) else word for word in arguments]
         pointers = [i for i, word in enumerate(arguments) if isinstance(word, probes.Out)]
-        made = (_sampler.WindowCall if call.window else _sampler.Call)(
+        made = (_sampler.WindowCallSnapshot if call.window else _sampler.CallSnapshot)(
             call.address, words, pointers, call.memory, parent, call.free, call.final_codes
         )
-        if call.window and isinstance(made, _sampler.WindowCall):
+        if call.window and isinstance(made, _sampler.WindowCallSnapshot):
             made.set_window(*call.window)
         return made
 
-    def _model(self, model: probes.PowerModel) -> _sampler.PowerModel:
+    def _model(self, model: probes.PowerModel) -> _sampler.ModelSnapshot:
         declared: list[tuple[probes.Probe, float, float]] = [*model.counters]
         if model.frequency:
             declared.append(model.frequency)
         inputs = [(self._reader(probe, ""), lowest, highest) for probe, lowest, highest in declared]
-        return _sampler.PowerModel(inputs, model.terms, bool(model.frequency))
+        return _sampler.ModelSnapshot(inputs, model.terms, bool(model.frequency))
 
 
 def _frequency(probe: probes.JobFrequency, cpus: set[int]) -> _sampler.MeanReader:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.agent.discovery.trial import READ_TIMEOUT_S, Source
+from moneq.agent.reading import readers
+from moneq.agent.reading.trial import READ_TIMEOUT_S, OpenSensor
 from moneq.agent.reading.worker import READ
-from moneq.agent.sampling import readers
 from moneq.common.errors import Error
-from moneq.common.timeout import within
+from moneq.common.timeout import call_with_timeout
 
 _RATE_WINDOW_S, _MAX_WINDOW_S = 0.1, 1.0
 _TIMED_READS, _TIMING_BUDGET_S = 9, 0.005
@@ -24,7 +24,7 @@ class SensorReadout(NamedTuple):
     cost_s: float
 
 
-def readings(sources: Sequence[Source]) -> list[SensorReadout]:
+def readings(sources: Sequence[OpenSensor]) -> list[SensorReadout]:
     """Reads each sensor. It waits for those whose value is a rate or a mean over time."""
     # Each has its own times, since the reads of the others lie between.
     starts = {
@@ -45,7 +45,7 @@ def readings(sources: Sequence[Source]) -> list[SensorReadout]:
     return found
 
 
-def timed_read(source: Source) -> SensorReadout:
+def timed_read(source: OpenSensor) -> SensorReadout:
     """Returns a sensor's value and the median cost of a read.
 
     A read that serves several sensors counts in full for each of them.
@@ -64,7 +64,7 @@ def timed_read(source: Source) -> SensorReadout:
     with suppress(OSError, Error):
         if source.worker:
             return source.worker.ask(READ, source.sensor.name, SensorReadout)
-        return within(READ_TIMEOUT_S, read_often)
+        return call_with_timeout(READ_TIMEOUT_S, read_often)
     return SensorReadout(math.nan, math.nan)
 
 

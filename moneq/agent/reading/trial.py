@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from moneq import _sampler
 from moneq.accounting.sensor import Sensor
-from moneq.agent.sampling import readers
+from moneq.agent.reading import readers
 from moneq.backends import contract, probes
-from moneq.backends.contract import Allotment, Backend, Unavailable
-from moneq.backends.machine import Machine, NeedsOwnProcess
+from moneq.backends.contract import Backend, GpuAssignment, Unavailable
+from moneq.backends.machine import Machine, NeedsWorker
 from moneq.common.errors import cause
-from moneq.common.timeout import CallTimeout, within
+from moneq.common.timeout import CallTimeout, call_with_timeout
 
 if TYPE_CHECKING:  # A node with no vendor's library need not load it.
     from moneq.agent.reading.worker import BackendWorker
 
-GpuAssignments = dict[str, Allotment]  # By device.
+GpuAssignments = dict[str, GpuAssignment]  # By device.
 
 # A Xeon Phi's driver waits 1 s for the card.
 READ_TIMEOUT_S = 1.5
@@ -33,7 +33,7 @@ _NO_NUMBER = (errno.EBADMSG, errno.ENODATA)
 FAULT_REMEDY = "Report this to the back end's author, or leave it out of MONEQ_BACKENDS."
 
 
-class Source(NamedTuple):
+class OpenSensor(NamedTuple):
     """A sensor that is open, and will be sampled."""
 
     backend: Backend
@@ -66,7 +66,7 @@ class BackendResult(NamedTuple):
     """What the trial of one back end gave."""
 
     backend: Backend
-    sources: list[Source]
+    sources: list[OpenSensor]
     unavailable: list[UnavailableReason]
     assignments: Sequence[GpuAssignments] = ()  # One for each set of variables that ranks have.
 
@@ -92,9 +92,11 @@ def try_backend(
     It raises only if the back end needs a worker, since a broken one is to cost only itself.
     """
     try:
-        sensors, assignments = within(timeout_s, partial(declared, backend, machine, environments))
+        sensors, assignments = call_with_timeout(
+            timeout_s, partial(declared, backend, machine, environments)
+        )
         return tried(backend, sensors, job_pids)._replace(assignments=assignments)
-    except NeedsOwnProcess:
+    except NeedsWorker:
         raise
     except (Exception, SystemExit) as error:
         return failed(backend, error)
@@ -117,12 +119,12 @@ def declared(
     """Returns a back end's sensors, and its assignments of GPUs under each set of variables."""
     sensors = []
     for sensor in backend.discover(machine):
-        sensors.append(contract.completed(sensor, backend))
+        sensors.append(contract.with_defaults(sensor, backend))
         if len(sensors) > _MAX_SENSORS:
             raise ValueError(f"a back end can have {_MAX_SENSORS} sensors")
     if not sensors:
         raise Unavailable("it has no sensors here", contract.DRIVER_REMEDY)
-    return sensors, [backend.allot(machine, variables) for variables in environments]
+    return sensors, [backend.assign_gpus(machine, variables) for variables in environments]
 
 
 def tried(backend: Backend, sensors: list[Sensor], job_pids: Sequence[int]) -> BackendResult:
@@ -135,7 +137,7 @@ class _Trial:
         self._backend = backend
         self._opener = readers.SensorOpener(job_pids)
         self._timeout_s = READ_TIMEOUT_S
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, OpenSensor] = {}
         self._unavailable: dict[str, UnavailableReason] = {}
         self._absent: dict[str, UnavailableReason] = {}
         self._hangs = Counter[str]()
@@ -169,7 +171,7 @@ class _Trial:
         return BackendResult(self._backend, sources, list((lacking | self._unavailable).values()))
 
     def _try(self, sensor: Sensor, reader: _sampler.Reader) -> None:
-        source = Source(self._backend, sensor, reader, math.nan)
+        source = OpenSensor(self._backend, sensor, reader, math.nan)
         try:
             raw = self._first_read(sensor, reader)
         except OSError as error:
@@ -195,7 +197,7 @@ class _Trial:
         while True:
             begun, tries_left = time.monotonic(), tries_left - 1
             try:
-                return within(self._timeout_s, reader.peek)
+                return call_with_timeout(self._timeout_s, reader.peek)
             except CallTimeout:
                 self._timeout_s = _SHORT_READ_TIMEOUT_S  # Its neighbours may all hang too.
                 self._hangs[sensor.device] += 1
