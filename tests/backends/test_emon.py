@@ -16,7 +16,7 @@ os.environ["PLANTED_CARD"] = str(comm.rank // 4)
 moneq.Initialize(output="run.h5")
 comm.Barrier()
 if comm.rank == 0:
-    print(len(agents(deputies=False)))
+    print(len(agents(with_workers=False)))
 with moneq.tag("solve"):
     time.sleep(0.5)
 moneq.Finalize()

@@ -33,7 +33,7 @@ from harness import agents
 moneq.Initialize(output="run.h5", interval="5ms")
 comm.Barrier()
 if comm.rank == 0:
-    wait_until(lambda: len(agents(deputies=False)) == 1)
+    wait_until(lambda: len(agents(with_workers=False)) == 1)
     print(len(agents()) - 1)
     with moneq.tag("kernel"):
         time.sleep(0.3)
