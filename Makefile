@@ -12,7 +12,7 @@ CYTHON := $(wildcard moneq/*.pyx moneq/*/*.pyx moneq/*/*.pxi moneq/*/*/*.pxi)
 LIBRARY_C := $(filter-out native/shipped/%,$(wildcard native/*/*.c))
 COMPILED := setup.py pyproject.toml $(CYTHON) $(wildcard include/* native/*/*)
 CHECK_C := -std=gnu11 -O2 -Wall -Wextra -Werror -Iinclude -Inative -fsyntax-only
-MPI_ONLY := bench/kills_rank.c bench/kernels.c
+MPI_ONLY := bench/programs/kills_rank.c bench/programs/kernels.c
 # Open MPI refuses more ranks than cores, and root, as in a container.
 OPEN_MPI := OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -65,8 +65,8 @@ lint: $(VENV)/.tools
 	$(RUN) mypy
 	$(RUN) lint-imports --no-logo
 	$(RUN) stubtest moneq._sampler moneq.client._core --mypy-config-file pyproject.toml
-	$(CC) $(CHECK_C) -DMONEQ_SERIAL $(LIBRARY_C) $(filter-out $(MPI_ONLY),$(wildcard bench/*.c))
-	export $(RUN); ! command -v mpicc || mpicc $(CHECK_C) $(MPI_ONLY) bench/native_rank.c
+	$(CC) $(CHECK_C) -DMONEQ_SERIAL $(LIBRARY_C) $(filter-out $(MPI_ONLY),$(wildcard bench/programs/*.c))
+	export $(RUN); ! command -v mpicc || mpicc $(CHECK_C) $(MPI_ONLY) bench/programs/native_rank.c
 
 # An installed package has its bytecode, so the benchmark should too.
 bench: $(VENV)/.tools

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from rows import Row
+from support.results import Row
 from tabulate import tabulate
 
 _START_UNIX_S = 1774101720
-_MOST_SECONDS, _MOST_GROWTH = 10, 1.25
+_MAX_SECONDS, _MAX_GROWTH = 10, 1.25
 _WATTS = 200.5
 _NODES, _GPUS = 1000, 4
 _PIPES = "gr_engine,sm,tensor,dram,fp64,fp32,fp16".replace(",", "_active,") + "_active"
@@ -121,13 +121,13 @@ def main() -> int:
                 for _ in rounds
             ]
             seconds, sizes = ([(ours[n], theirs[n]) for ours, theirs in costs] for n in (0, 1))
-            results.append(Row(f"{name}: CPU time", "s", "pandas", seconds, most=_MOST_SECONDS))
+            results.append(Row(f"{name}: CPU time", "s", "pandas", seconds, limit=_MAX_SECONDS))
             results.append(Row(f"{name}: memory", "MiB", "pandas", sizes))
             if name.startswith(("Meter", "LDMS")):
                 _write(log, form, 4 * count)
                 grown = [(_import(log, form, 4 * count)[1], sizes[0][0])]
                 title = f"{name}: 4 million rows"
-                results.append(Row(title, "MiB", "1 million", grown, most_ratio=_MOST_GROWTH))
+                results.append(Row(title, "MiB", "1 million", grown, max_ratio=_MAX_GROWTH))
     headers = ("Measure", "moneq", "Reference", "Ratio (range)", "Target")
     print(tabulate([row.cells() for row in results], headers, "github"))
     return int(not all(row.is_met for row in results))

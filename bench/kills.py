@@ -19,14 +19,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rows import mpich_tools
+from support.native import build
+from support.results import mpich_tools
 
 import moneq
 from moneq.cli.progress import track
 from moneq.common.files import remove
 from moneq.report.text.layout import table
 from moneq.store.schema import TABLES
-from native import build
 
 NODES = 2
 MONEQ = [sys.executable, "-m", "moneq"]
@@ -54,7 +54,7 @@ class Trial(NamedTuple):
         }
 
     def processes(self, word: bytes = b"") -> list[int]:
-        """Its own, which have its folder in a variable, and `word` in their command."""
+        """Returns the job's processes that have `word` in their command."""
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
@@ -66,15 +66,19 @@ class Trial(NamedTuple):
     def start(self, mpiexec: str, program: str) -> subprocess.Popen[bytes]:
         (self.folder / "out").mkdir(parents=True)
         hosts = ",".join(f"127.0.0.{node + 1}" for node in range(NODES))
-        words = [mpiexec, *["-launcher", "fork", "-hosts", hosts] * self.is_wrapped]
+        words, command = [mpiexec], [program]
+        if self.is_wrapped:
+            words += ["-launcher", "fork", "-hosts", hosts]
+            command = [*MONEQ, "run", "--", program]
         for node in range(NODES):
             counter = self.folder / str(node) / COUNTER
             counter.parent.mkdir(parents=True)
             counter.write_text(f"{0:020}\n")
             counter.with_name("name").write_text("package-0\n")
             counter.with_name("max_energy_range_uj").write_text("262143328850\n")
-            words += [*[":"] * bool(node), "-n", "1", "-env", "MONEQ_SYSROOT"]
-            words += [f"{self.folder}/{node}", *[*MONEQ, "run", "--"] * self.is_wrapped, program]
+            if node:
+                words.append(":")
+            words += ["-n", "1", "-env", "MONEQ_SYSROOT", f"{self.folder}/{node}", *command]
         return self._spawn(words)
 
     def _spawn(self, words: list[str]) -> subprocess.Popen[bytes]:

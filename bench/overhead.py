@@ -11,25 +11,25 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from back_ends import absent_rows, stuck_rows
-from crowd import crowd_rows
-from life_cycle import life_cycle_rows
-from memory import memory_rows
-from original import original_sheets
-from peers import accuracy_sheets, cost_sheets
-from reads import read_sheets
-from rows import Row, Sheet
-from sampling import sample_rows, share_rows, tick_rows
-from slowdown import slowdown_sheets
-from stage import HERE, ZONES, staged
-from tagging import tag_rows
+from costs.back_ends import absent_rows, stuck_rows
+from costs.crowd import crowd_rows
+from costs.life_cycle import life_cycle_rows
+from costs.memory import memory_rows
+from costs.original import original_tables
+from costs.reads import read_tables
+from costs.sampling import sample_rows, share_rows, tick_rows
+from costs.slowdown import slowdown_tables
+from costs.tagging import tag_rows
+from peers import accuracy_tables, cost_tables
+from support.machine import ROOT, ZONES, planted_machine
+from support.results import ResultTable, Row
 
 import moneq
 from moneq.backends.machine import Machine
 from moneq.report.text.layout import join_sections, table
 from moneq.settings import Settings
 
-PARTS: dict[str, Callable[[int], Iterable[Row | Sheet]]] = {
+PARTS: dict[str, Callable[[int], Iterable[Row | ResultTable]]] = {
     "sampling": sample_rows,
     "share": share_rows,
     "ticks": tick_rows,
@@ -39,16 +39,16 @@ PARTS: dict[str, Callable[[int], Iterable[Row | Sheet]]] = {
     "memory": memory_rows,
     "absent": absent_rows,
     "stuck": stuck_rows,
-    "reads": read_sheets,
-    "slowdown": slowdown_sheets,
-    "original": original_sheets,
-    "peers": cost_sheets,
-    "accuracy": accuracy_sheets,
+    "reads": read_tables,
+    "slowdown": slowdown_tables,
+    "original": original_tables,
+    "peers": cost_tables,
+    "accuracy": accuracy_tables,
 }
 
 
-def sheet_of(rows: list[Row], rounds: int) -> Sheet:
-    return Sheet(
+def table_of(rows: list[Row], rounds: int) -> ResultTable:
+    return ResultTable(
         "Costs beside a reference",
         ("Measure", ">moneq", "Reference", ">Ratio (range)", "Target"),
         [row.cells() for row in rows],
@@ -71,7 +71,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11, help="pairs measured for each figure")
     parser.add_argument(
-        "--json", type=Path, default=HERE.parent / "out/bench.json", help="where to save each round"
+        "--json", type=Path, default=ROOT / "out/bench.json", help="where to save each round"
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     arguments = parser.parse_args()
@@ -80,26 +80,32 @@ def main() -> int:
     rounds, saved = max(arguments.rounds, 2), arguments.json.resolve()
     saved.parent.mkdir(parents=True, exist_ok=True)
 
-    results: list[Row | Sheet] = []
-    sheets: list[Sheet] = []
+    results: list[Row | ResultTable] = []
+    tables: list[ResultTable] = []
     try:
         for part in arguments.parts or PARTS:
             print(f"Measuring {part}", file=sys.stderr)
-            with staged():
+            with planted_machine():
                 results += PARTS[part](rounds)
     finally:  # A part that fails does not take the earlier ones' results along.
         rows = [result for result in results if isinstance(result, Row)]
-        sheets += [sheet_of(rows, rounds)] if rows else []
-        sheets += [result for result in results if isinstance(result, Sheet)]
-        for sheet in sheets:
+        tables += [table_of(rows, rounds)] if rows else []
+        tables += [result for result in results if isinstance(result, ResultTable)]
+        for results_table in tables:
             print(
-                join_sections([sheet.title, table(sheet.headers, sheet.cells), sheet.note]),
+                join_sections(
+                    [
+                        results_table.title,
+                        table(results_table.headers, results_table.cells),
+                        results_table.note,
+                    ]
+                ),
                 end="\n\n",
             )
-        document = machine() | {"rounds": rounds, "tables": [s._asdict() for s in sheets]}
+        document = machine() | {"rounds": rounds, "tables": [s._asdict() for s in tables]}
         saved.write_text(json.dumps(document, indent=1) + "\n")
         print(f"Every round is in {saved}.")
-    return 0 if all(sheet.is_met for sheet in sheets) else 1
+    return 0 if all(results_table.is_met for results_table in tables) else 1
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import made_up
-from rows import Row, verdict
 from scale import SAMPLES
+from support import simulated_job
+from support.results import Row, verdict
 
 from moneq.cli.progress import track
 from moneq.common import files
@@ -34,7 +34,7 @@ for _ in samples(moneq.load(sys.argv[1])):
 def make_run(folder: str, nodes: int) -> str:
     output, run_id = f"{folder}/run.h5", os.urandom(6).hex()
     os.mkdir(parts := files.staging_folder_of(output, run_id))
-    bundles = made_up.bundles(folder, run_id, output, nodes, SAMPLES)
+    bundles = simulated_job.bundles(folder, run_id, output, nodes, SAMPLES)
     for node, bundle in enumerate(track(bundles, "making up", "bundles", nodes)):
         Path(staging.path_of(parts, node, staging.BUNDLE)).write_bytes(bundle)
     merge(parts, output)
@@ -67,7 +67,9 @@ def main() -> int:
         Row("Building the page", "s", reference, [(a[0], b[0]) for a, b in times], MOST_S),
         Row("Its CPU time", "s", reference, [(a[1], b[1]) for a, b in times]),
     ]
-    print(f"{NODES} made-up nodes, with {made_up.SENSORS} sensors and {SAMPLES} samples each\n")
+    print(
+        f"{NODES} made-up nodes, with {simulated_job.SENSORS} sensors and {SAMPLES} samples each\n"
+    )
     headers = ("Measure", ">moneq", ">Reference", ">Ratio", "Target")
     print(table(headers, [row.cells() for row in rows]), end="\n\n")
     outcome = verdict(page_mb < MOST_MB)

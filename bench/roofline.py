@@ -17,10 +17,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from rows import verdict
+from support.results import verdict
 from tabulate import tabulate
 
-_MOST_SECONDS, _MOST_MIB = 60, 1024
+_MAX_SECONDS, _MAX_MIB = 60, 1024
 _NODES, _GPUS, _PASSES_PER_JOB = 1000, 4, 100
 _PASS, _BLOCK = _NODES * _GPUS, 100_000
 _LDMS = (
@@ -97,7 +97,7 @@ def main() -> int:
         walls, cpus, sizes = zip(
             *(_cost(path, samples, expected) for _ in range(arguments.rounds)), strict=True
         )
-        is_met = median(walls) <= _MOST_SECONDS and max(sizes) <= _MOST_MIB
+        is_met = median(walls) <= _MAX_SECONDS and max(sizes) <= _MAX_MIB
         figures = f"{median(walls):.1f} s", f"{median(cpus):.1f} s", f"{max(sizes):.0f} MiB"
         size = f"{os.path.getsize(path) / 1e9:.2f} GB"
         rows.append((name, size, *figures, verdict(is_met)))
@@ -112,7 +112,7 @@ def main() -> int:
         subprocess.run(importing, check=True, stderr=subprocess.DEVNULL)
         measure("LDMS, imported", run)
     print(f"Load average over 5 minutes: {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
-    target = f"{_MOST_SECONDS} s and {_MOST_MIB} MiB"
+    target = f"{_MAX_SECONDS} s and {_MAX_MIB} MiB"
     print(tabulate(rows, ("File", "Size", "Time", "CPU time", "Memory", target), "github"))
     return int(any(row[-1] != "met" for row in rows))
 

@@ -17,16 +17,16 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import made_up
-from rows import mpich_tools, verdict
-from stage import staged
+from support import simulated_job
+from support.machine import planted_machine
+from support.native import build
+from support.results import mpich_tools, verdict
 
 import moneq
 from moneq.cli.progress import track
 from moneq.common import files
 from moneq.report.text.layout import table
 from moneq.store import staging
-from native import build
 
 REAL_NODES = (2, 4, 8, 16, 32)
 MIRA = 49_152
@@ -80,7 +80,7 @@ def merge_once(nodes: int, samples: int) -> Merged:
     folder = tempfile.mkdtemp(dir=".")
     output, run_id = os.path.abspath(f"{folder}/run.h5"), os.urandom(6).hex()
     os.mkdir(parts := files.staging_folder_of(output, run_id))
-    bundles = made_up.bundles(folder, run_id, output, nodes, samples)
+    bundles = simulated_job.bundles(folder, run_id, output, nodes, samples)
     for node, bundle in enumerate(track(bundles, "making up", "bundles", nodes)):
         Path(staging.path_of(parts, node, staging.BUNDLE)).write_bytes(bundle)
     os.sync()  # As the agents would have.
@@ -155,7 +155,7 @@ def main() -> int:
     arguments = parser.parse_args()
     rounds, sizes = max(arguments.rounds, 1), MADE_UP_NODES[: 1 if arguments.quick else None]
 
-    with staged():
+    with planted_machine():
         real = [] if arguments.quick else list(real_rows(rounds))
         results = {nodes: measure(nodes, SAMPLES, rounds) for nodes in sizes}
         longer = measure(sizes[0], 20 * SAMPLES, 1)
@@ -163,7 +163,9 @@ def main() -> int:
     if real:
         print(f"Real jobs, on {os.cpu_count()} cores\n")
         print(table((">Nodes", ">Finalize", ">MPI_Barrier", ">Per node"), real), end="\n\n")
-    print(f"Made-up bundles of {made_up.SENSORS} sensors, through the real merge and writer\n")
+    print(
+        f"Made-up bundles of {simulated_job.SENSORS} sensors, through the real merge and writer\n"
+    )
     headers = (">Nodes", ">Samples", ">File", ">Published", ">Over disk", ">Per node")
     rows = [made_up_row(nodes, SAMPLES, merged) for nodes, merged in results.items()]
     rows.append(made_up_row(sizes[0], 20 * SAMPLES, longer))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
-from rows import Sheet
+from support.results import ResultTable
 
 from peers.comparison import Measure, compare
 from peers.inside.job import Job
@@ -30,6 +30,6 @@ MEASURES = (
 )
 
 
-def accuracy_sheets(rounds: int) -> Iterator[Sheet]:
+def accuracy_tables(rounds: int) -> Iterator[ResultTable]:
     """Makes as many of the rounds as fit in the budget, and one at least."""
     yield compare("Error beside the peers", MEASURES, NOTE, rounds, budget_s=180)

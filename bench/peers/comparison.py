@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from rows import Sheet
+from support.results import ResultTable
 
 from peers import sandbox
 from peers.inside.job import Job
@@ -26,7 +26,7 @@ class Measure(NamedTuple):
     needs_samples: bool = False
 
     def job_of(self, tool: str) -> Job | None:
-        """None if the tool does not offer this."""
+        """Returns the job for a tool, or None if the tool does not offer this."""
         shortest_s = TOOLS[tool].shortest_interval_s
         if self.needs_samples and (shortest_s is None or shortest_s > self.job.interval_s):
             return None
@@ -35,11 +35,11 @@ class Measure(NamedTuple):
 
 def compare(
     title: str, measures: Sequence[Measure], note: str, rounds: int, budget_s: float
-) -> Sheet:
+) -> ResultTable:
     try:
         sandbox.unshare()
     except Failure as failure:
-        return Sheet(title, ("Not measured",), [(str(failure),)], {"failure": str(failure)})
+        return ResultTable(title, ("Not measured",), [(str(failure),)], {"failure": str(failure)})
 
     jobs = [job for measure in measures for tool in TOOLS if (job := measure.job_of(tool))]
     results, failures = _run(list(dict.fromkeys(jobs)), rounds, budget_s)
@@ -63,7 +63,7 @@ def compare(
         cells.append(tuple(row))
 
     reasons = dict.fromkeys(f"{job.tool} FAILED: {reason}" for job, reason in failures.items())
-    return Sheet(
+    return ResultTable(
         title,
         ("Measure", *(f">{tool}" for tool in TOOLS)),
         cells,

@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from rows import mpi_tool
+from support.results import mpi_tool
 
 from peers.inside.job import RESULT, Job
 from peers.packages import MPI, PEERS, Failure, install, last_line
@@ -76,7 +76,7 @@ def launcher(job: Job) -> list[str]:
 
 
 def _environment(home: str) -> dict[str, str]:
-    """Without the user's variables and home, whose settings a tool would follow."""
+    """Returns an environment without the user's variables and home, which a tool would follow."""
     kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
     return kept | {
         "HOME": home,

@@ -10,7 +10,7 @@ LONGEST_SETTLE_S = 20
 
 
 def _pids() -> list[int]:
-    """Without the first, which is ours."""
+    """Returns the processes other than the first, which is ours."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
 

@@ -15,7 +15,7 @@ STARTS_NEAR_WRAP_UJ = (RANGE_UJ - 25 * 10**6, RANGE_UJ - 35 * 10**6)
 
 
 def _text(count_uj: int) -> bytes:
-    """Of one width, so that a single write replaces it under a reader that keeps the file open."""
+    """Pads a count to one width, so that one write replaces it under an open reader."""
     return b"%012d\n" % count_uj
 
 

@@ -35,12 +35,12 @@ class Tool(ABC):
         """Summed over the region's calls."""
 
     def sample_times(self) -> list[float]:
-        """On the clock of time.time."""
+        """Returns times on the clock of time.time."""
         return []
 
 
 def _without(extra: str) -> None:
-    """As if an optional package, which is only here for another tool, were not installed."""
+    """Hides an optional package, which is only here for another tool."""
     sys.modules.setdefault(extra, None)  # type: ignore[arg-type]
 
 

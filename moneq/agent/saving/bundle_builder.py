@@ -3,8 +3,8 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
+from moneq import _sampler
 from moneq.accounting import attribution, checks
 from moneq.accounting.attribution import RegionEnergy
 from moneq.accounting.power_fit import RegressionSums, StreamSteps
@@ -28,16 +28,6 @@ from moneq.store.node_summary import NodeSummary, sensor_row
 from moneq.store.run_info import NodeInfo
 
 
-class RegionTimes(NamedTuple):
-    """One rank's timer for one region."""
-
-    slot: int  # The sampler's number for the region.
-    calls: int
-    inside_ns: int
-    self_ns: int
-    is_open: bool
-
-
 class BundleBuilder:
     """Reads the spool's sums once, as they are now."""
 
@@ -49,13 +39,13 @@ class BundleBuilder:
 
         indices = range(timers.rank_count)
         self._ranks = node.ranks + [timers.number(i) for i in indices[len(node.ranks) :]]
-        self._by_rank = [list(map(RegionTimes._make, timers.times(i, end_ns))) for i in indices]
+        self._by_rank = [timers.times(i, end_ns) for i in indices]
         self._tagging_ranks = sum(map(bool, self._by_rank))
         # The bundle numbers its regions in this order.
-        self._by_slot: dict[int, list[RegionTimes]] = {}
+        self._by_slot: dict[int, list[_sampler.TimerTotals]] = {}
         for rank in self._by_rank:
             for times in rank:
-                self._by_slot.setdefault(times.slot, []).append(times)
+                self._by_slot.setdefault(times.region, []).append(times)
 
         # By the sensor's position, and then by the bundle's number for the region.
         self._shares = {
@@ -184,7 +174,7 @@ class BundleBuilder:
             for times in own:
                 yield schema.RankRegionRow(
                     rank=rank,
-                    region=regions[times.slot],
+                    region=regions[times.region],
                     calls=times.calls,
                     time_s=self._seconds(times.inside_ns),
                     self_s=self._seconds(times.self_ns),
@@ -220,7 +210,7 @@ class BundleBuilder:
             energy_j=energy.energy_j,
             self_j=energy.self_j,
             too_short=any(stream.is_too_short(slot) for stream in self._errors),
-            left_open=any(times.is_open for times in ranks),
+            left_open=any(times.left_open for times in ranks),
         )
 
     def _summary(self, diagnostics: list[Diagnostic]) -> NodeSummary:

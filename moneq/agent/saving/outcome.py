@@ -6,7 +6,7 @@ from moneq.common.protocol import Fields
 
 
 class SaveOutcome(NamedTuple):
-    """It is empty if another node has made the run's file, or if none is wanted."""
+    """What came of saving. It is empty if another node made the file, or none is wanted."""
 
     path: str | None = None  # These four are set if this node has published the file.
     summary: str | None = None

@@ -9,7 +9,7 @@ from moneq.store.summary import headline
 
 
 class ExportSummary(NamedTuple):
-    """Its fields are public as keys of JSON, and most are those of the JSON report."""
+    """What an export says of its run. The fields are public, as keys of JSON."""
 
     headline: str
     command: str

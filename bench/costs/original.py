@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-import made_up
-from rows import Sheet, mpich_tools, verdict
-from stage import agents, cpu_s, first_thread_cpu_s
+from support import simulated_job
+from support.machine import agents, cpu_s, first_thread_cpu_s
+from support.native import build
+from support.results import ResultTable, mpich_tools, verdict
 
 import moneq
 from moneq.agent.saving.via_mpi import Publisher, import_writer
-from native import build
 
 RUN_S, INTERVAL_S = 202.7, 0.56
-MOST_SHARE = 0.001
+MAX_SHARE = 0.001
 REAL_NODES = (1, 2, 32)
 REAL_ROUNDS = 3
 ORIGINAL_TOTAL_S = {32: 0.54, 512: 0.55, 1024: 0.73}
@@ -71,10 +71,10 @@ def _real_costs(mpicc: str, mpiexec: str) -> dict[int, list[Cost]]:
 
 
 def _writer_s(nodes: int) -> float:
-    """From the first gathered bundle until the file is synced, checked and has its name."""
+    """Times the writer from the first bundle until the file is synced, checked and named."""
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:
         output, samples = f"{folder}/run.h5", round(RUN_S / INTERVAL_S)
-        bundles = made_up.bundles(folder, os.urandom(6).hex(), output, nodes, samples)
+        bundles = simulated_job.bundles(folder, os.urandom(6).hex(), output, nodes, samples)
         pieces, publisher = list(map(bytearray, bundles)), Publisher()
         import_writer()
         os.sync()
@@ -92,7 +92,7 @@ def _typical(costs: list[Cost]) -> Cost:
     return Cost(*map(median, zip(*costs, strict=True)))
 
 
-def original_sheets(rounds: int) -> Iterator[Sheet]:
+def original_tables(rounds: int) -> Iterator[ResultTable]:
     if not (tools := mpich_tools()):
         print("Only MPICH can emulate nodes, so the original's table is left out.", file=sys.stderr)
         return
@@ -107,14 +107,14 @@ def original_sheets(rounds: int) -> Iterator[Sheet]:
     cells, verdicts = [], []
     for (nodes, kind), costs in jobs.items():
         cost, totals = _typical(costs), sorted(map(sum, costs))
-        verdicts.append(sum(cost) <= MOST_SHARE * RUN_S)
+        verdicts.append(sum(cost) <= MAX_SHARE * RUN_S)
         cells.append(
             (
                 f"{nodes}, {kind}",
                 *(f"{seconds:.3f} s" for seconds in cost),
                 f"{sum(cost):.3f} s ({totals[0]:.2f}-{totals[-1]:.2f})",
                 f"{ORIGINAL_TOTAL_S[nodes]} s" if nodes in ORIGINAL_TOTAL_S else "",
-                f"{sum(cost) / RUN_S:.3%} of {MOST_SHARE:.1%}: {verdict(verdicts[-1])}",
+                f"{sum(cost) / RUN_S:.3%} of {MAX_SHARE:.1%}: {verdict(verdicts[-1])}",
             )
         )
     figures = [
@@ -125,4 +125,4 @@ def original_sheets(rounds: int) -> Iterator[Sheet]:
     headers += ">Total (range)", ">Original", "Target"
     note = _NOTE.format(cpus=len(os.sched_getaffinity(0)))
     title = f"A run of {RUN_S} s at {INTERVAL_S * 1000:g} ms"
-    yield Sheet(title, headers, cells, figures, note, all(verdicts))
+    yield ResultTable(title, headers, cells, figures, note, all(verdicts))

@@ -1,4 +1,4 @@
-/* One of many processes that wake at every tick. bench/crowd.py runs it.
+/* One of many processes that wake at every tick. bench/costs/crowd.py runs it.
  *
  *     crowd_rank PERIOD_NS FIRST [rank]
  *

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-from rows import Row
-from stage import SETTLE_S, await_agents, cpu_s
+from support.machine import SETTLE_S, await_agents, cpu_s
+from support.native import build
+from support.results import Row
 
 import moneq
-from native import build
 
 PROCESSES = 128
 INTERVAL_S = 0.01
@@ -18,7 +18,10 @@ WINDOW_S = 2.0
 
 
 def _cpu_per_sample(program: str, ranks: int, is_in_step: bool) -> float:
-    """As many processes wake in either case, since a core that stays awake samples faster."""
+    """Returns the CPU time of a sample.
+
+    As many processes wake for any number of ranks, since a core that stays awake samples faster.
+    """
     job = {
         "MONEQ_OUTPUT": "crowd.h5",
         "MONEQ_BACKENDS": "powercap",
@@ -28,8 +31,8 @@ def _cpu_per_sample(program: str, ranks: int, is_in_step: bool) -> float:
     }
     processes = [
         subprocess.Popen(
-            [program, str(round(INTERVAL_S * 1e9)), str(number * (not is_in_step))]
-            + ["rank"] * (number < ranks),
+            [program, str(round(INTERVAL_S * 1e9)), str(0 if is_in_step else number)]
+            + (["rank"] if number < ranks else []),
             env=os.environ | job | dict.fromkeys(("RANK", "LOCAL_RANK"), str(number)),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -69,6 +72,4 @@ def crowd_rows(rounds: int) -> Iterator[Row]:
     ]
     for place, name in enumerate(cases, 1):
         pairs = [(own[place], own[0]) for own in times]
-        yield Row(
-            f"CPU per sample, {PROCESSES} ranks {name}", "µs", "one rank", pairs, most_ratio=2
-        )
+        yield Row(f"CPU per sample, {PROCESSES} ranks {name}", "µs", "one rank", pairs, max_ratio=2)

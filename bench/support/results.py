@@ -15,10 +15,10 @@ class Row(NamedTuple):
     unit: str
     reference: str
     rounds: list[tuple[float, float]]  # Our seconds, bytes or fraction, and the reference's.
-    most: float | None = None
-    most_ratio: float | None = None
-    most_added: float | None = None
-    least_added: float | None = None
+    limit: float | None = None
+    max_ratio: float | None = None
+    max_added: float | None = None
+    min_added: float | None = None
 
     @property
     def ours(self) -> float:
@@ -34,18 +34,18 @@ class Row(NamedTuple):
 
     @property
     def verdicts(self) -> dict[str, bool]:
-        """By target."""
+        """Whether each target is met, by its description."""
         found = {}
-        if self.most_ratio:
-            found[f"{self.most_ratio}x"] = median(self.ratios) <= self.most_ratio
-        if self.most:
-            found[f"{self.most} {self.unit}"] = self.ours <= self.most
-        if self.most_added:
-            target = f"{self.added:+.1f} of {self.most_added:+} {self.unit}"
-            found[target] = self.added <= self.most_added
-        if self.least_added:
-            target = f"{self.added:+.1f} of {self.least_added:+} {self.unit}"
-            found[target] = self.added >= self.least_added
+        if self.max_ratio:
+            found[f"{self.max_ratio}x"] = median(self.ratios) <= self.max_ratio
+        if self.limit:
+            found[f"{self.limit} {self.unit}"] = self.ours <= self.limit
+        if self.max_added:
+            target = f"{self.added:+.1f} of {self.max_added:+} {self.unit}"
+            found[target] = self.added <= self.max_added
+        if self.min_added:
+            target = f"{self.added:+.1f} of {self.min_added:+} {self.unit}"
+            found[target] = self.added >= self.min_added
         return found
 
     @property
@@ -63,7 +63,7 @@ class Row(NamedTuple):
         )
 
 
-class Sheet(NamedTuple):
+class ResultTable(NamedTuple):
     """A result that is a table of its own."""
 
     title: str

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rows import Row, printed_number
+from support.results import Row, printed_number
 
 import moneq
 
@@ -44,7 +44,7 @@ def absent_rows(rounds: int) -> Iterator[Row]:
 
     # A difference of two noisy times needs more rounds than a ratio does.
     pairs = [(seconds(None), seconds("proc,estimate")) for _ in range(3 * rounds)]
-    yield Row("Initialize, all back ends, no device", "ms", "proc, estimate", pairs, most_added=15)
+    yield Row("Initialize, all back ends, no device", "ms", "proc, estimate", pairs, max_added=15)
 
 
 def stuck_rows(rounds: int) -> Iterator[Row]:
@@ -72,7 +72,7 @@ def stuck_rows(rounds: int) -> Iterator[Row]:
         finalize, sample = (
             [(a[i], b[i]) for a, b in zip(ours, theirs, strict=True)] for i in (0, 1)
         )
-        yield Row(f"Finalize, with {name}", "ms", "instant read", finalize, most_added=14)
-        yield Row(f"RAPL's period, beside {name}", "ms", "instant read", sample, most_ratio=1.05)
+        yield Row(f"Finalize, with {name}", "ms", "instant read", finalize, max_added=14)
+        yield Row(f"RAPL's period, beside {name}", "ms", "instant read", sample, max_ratio=1.05)
     os.environ["MONEQ_STRICT"] = "1"
     sys.path.pop()

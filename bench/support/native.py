@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 
-from stage import HERE
+from support.machine import PROGRAMS
 
 FAST = ["env", "MONEQ_INTERVAL=1ms"]
 
@@ -13,17 +13,14 @@ FAST = ["env", "MONEQ_INTERVAL=1ms"]
 def build(
     name: str, mpicc: str | None, is_disabled: bool = False, source: str = "native_rank.c"
 ) -> str:
-    options = ["--cflags", *["--libs"] * (not is_disabled), *["--serial"] * (not mpicc)]
+    options = ["--cflags"] if is_disabled else ["--cflags", "--libs"]
+    if not mpicc:
+        options.append("--serial")
     config = [sys.executable, "-m", "moneq", "config", *options]
     flags = subprocess.check_output(config, text=True, env=os.environ | {"MPICC": mpicc or ""})
     compiler = [mpicc] if mpicc else os.environ.get("CC", "cc").split()
-    words = [
-        "-O2",
-        "-Wall",
-        "-Wextra",
-        *["-DMONEQ_DISABLE"] * is_disabled,
-        str(HERE / source),
-        *shlex.split(flags),
-    ]
+    words = ["-O2", "-Wall", "-Wextra", str(PROGRAMS / source), *shlex.split(flags)]
+    if is_disabled:
+        words.append("-DMONEQ_DISABLE")
     subprocess.run([*compiler, *words, "-o", name], check=True)
     return f"./{name}"

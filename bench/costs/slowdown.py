@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from rows import Sheet, mpi_tool
 from scipy import stats
-from stage import HERE, compile_c
+from support.machine import PROGRAMS, compile_c
+from support.results import ResultTable, mpi_tool
 
 import moneq
 
@@ -54,7 +54,7 @@ def _programs(ranks: int) -> Iterator[Program]:
     mpicc, mpiexec = mpi_tool("mpicc"), mpi_tool("mpiexec")
     kernels = compile_c("kernels.c", mpicc) if mpicc else "mpicc"
     yield Program("STREAM triad", mpicc and mpiexec, [kernels, "triad"])
-    yield Program("DGEMM", mpiexec, [sys.executable, str(HERE / "dgemm.py")])
+    yield Program("DGEMM", mpiexec, [sys.executable, str(PROGRAMS / "dgemm.py")])
     yield Program("Allreduce loop", mpicc and mpiexec, [kernels, "allreduce"])
 
     debians = shutil.which("mpiexec.openmpi")  # They are built with that MPI.
@@ -70,7 +70,7 @@ def _programs(ranks: int) -> Iterator[Program]:
 
 
 def _run(program: Program, ranks: int, is_measured: bool) -> Times:
-    wrapper = [sys.executable, "-m", "moneq", "run", "-o", "job.h5", "--"] * is_measured
+    wrapper = [sys.executable, "-m", "moneq", "run", "-o", "job.h5", "--"] if is_measured else []
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     words = [str(program.mpiexec), "-n", str(ranks), *wrapper, *program.words]
     begun_s = time.monotonic()
@@ -97,7 +97,7 @@ def _interval(differences: Sequence[float]) -> tuple[float, float, float]:
     return float(np.mean(differences)), float(low), float(high)
 
 
-def slowdown_sheets(rounds: int) -> Iterator[Sheet]:
+def slowdown_tables(rounds: int) -> Iterator[ResultTable]:
     ranks, figures = len(os.sched_getaffinity(0)), {}
     cells: list[tuple[str, ...]] = []
     for program in _programs(ranks):
@@ -123,4 +123,4 @@ def slowdown_sheets(rounds: int) -> Iterator[Sheet]:
         ]
     headers = ("Program", ">Timed part", ">Slowdown", ">Whole job", ">Added")
     note = _NOTE.format(rounds=rounds, ranks=ranks)
-    yield Sheet("Slowdown with every core busy", headers, cells, figures, note)
+    yield ResultTable("Slowdown with every core busy", headers, cells, figures, note)

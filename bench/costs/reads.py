@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 
 import pytest
-from rows import Sheet
-from stage import HERE
+from support.machine import ROOT
+from support.results import ResultTable
 
 # The back end, its machine in tests/support/machines.py, and the milliseconds on real hardware in
 # Wallace et al., "Comparison of Vendor Supplied Environmental Data Collection Mechanisms".
@@ -40,7 +40,7 @@ only moneq's share of a read, and nothing of the driver's or the device's."""
 
 def _plant(backend: str, title: str, root: Path) -> str:
     """Returns the loader's path for its libraries."""
-    sys.path.append(str(HERE.parent / "tests/support"))
+    sys.path.append(str(ROOT / "tests/support"))
     machines, planted, rigs, stand_ins = map(
         import_module, ("machines", "planted", "fake_meters", "stub_libraries")
     )
@@ -70,7 +70,7 @@ def _read_s(backend: str, root: Path, libraries: str) -> float:
     return float(max(sensor["read_cost_s"] for sensor in found["sensors"]))
 
 
-def read_sheets(rounds: int) -> Iterator[Sheet]:
+def read_tables(rounds: int) -> Iterator[ResultTable]:
     cells: list[tuple[str, ...]] = []
     figures = []
     for number, (backend, title, paper_ms) in enumerate(_CASES):
@@ -86,4 +86,4 @@ def read_sheets(rounds: int) -> Iterator[Sheet]:
         cells.append((backend, source, f"{median(times_s) * 1e6:.1f} µs", spread, paper))
         figures.append({"backend": backend, "machine": title, "read_s": times_s})
     headers = ("Back end", "Simulated machine", ">A read", ">Range", ">Hardware, in the paper")
-    yield Sheet("Cost per read", headers, cells, figures, _NOTE)
+    yield ResultTable("Cost per read", headers, cells, figures, _NOTE)

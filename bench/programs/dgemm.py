@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 from mpi4py import MPI
-from stage import SETTLE_S
+from support.machine import SETTLE_S
 
 ORDER, PRODUCTS = 1024, 80
 

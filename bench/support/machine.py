@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "bench/programs"
 ZONES = {"0": "package-0", "0:0": "dram", "1": "package-1", "1:0": "dram"}
 # The planted counters lead to this one, so that a read takes the kernel's way to a driver.
 SYSFS_COUNTER = Path("/sys/kernel/uevent_seqnum")
@@ -31,7 +32,7 @@ def plant_zones(sysroot: Path) -> None:
 
 
 @contextmanager
-def staged() -> Iterator[None]:
+def planted_machine() -> Iterator[None]:
     """Makes a new folder the current one, and the root of the planted machine."""
     before = os.getcwd()
     with (
@@ -52,18 +53,19 @@ def staged() -> Iterator[None]:
 
 
 def compile_c(source: str, compiler: str | None = None) -> str:
-    """A program that does not use moneq."""
+    """Compiles a program that does not use moneq."""
     words, name = (compiler or os.environ.get("CC", "cc")).split(), Path(source).stem
-    subprocess.run([*words, "-O2", str(HERE / source), "-o", name], check=True)
+    subprocess.run([*words, "-O2", str(PROGRAMS / source), "-o", name], check=True)
     return f"./{name}"
 
 
 def agents() -> list[int]:
-    """Those that have a spool of this stage mapped. A child of one can look the same."""
+    """Returns the agents that have a spool of this machine mapped."""
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             is_agent = b"moneq.agent" in (folder / "cmdline").read_bytes()
+            # A child of an agent has its command line until its exec, but leads no session.
             is_agent = is_agent and os.getsid(int(folder.name)) == int(folder.name)
             if is_agent and os.environ["MONEQ_SPOOL"] in (folder / "maps").read_text():
                 found.append(int(folder.name))
@@ -80,7 +82,7 @@ def await_agents(count: int, timeout_s: float = 60) -> list[int]:
 
 
 def cpu_s(pid: int) -> float:
-    """Of all its threads."""
+    """Returns the CPU time of all of a process's threads."""
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))

@@ -5,11 +5,11 @@ import time
 import timeit
 from collections.abc import Iterator
 
-from rows import Row
-from stage import SETTLE_S
+from support.machine import SETTLE_S
+from support.native import FAST, build
+from support.results import Row
 
 import moneq
-from native import FAST, build
 
 TAG_PAIRS = 300_000
 CLOCK_READS = "two clock reads"
@@ -25,7 +25,7 @@ def tag_rows(rounds: int) -> Iterator[Row]:
     serial = build("serial", None)
     outputs = (subprocess.check_output([*FAST, serial, "tags"]).split() for _ in range(rounds))
     in_c = [(float(ours), float(theirs)) for ours, theirs in outputs]
-    yield Row("Tag pair in C", "ns", CLOCK_READS, in_c, most=100, most_ratio=1.5)
+    yield Row("Tag pair in C", "ns", CLOCK_READS, in_c, limit=100, max_ratio=1.5)
 
     statements = {
         "start_tag and end_tag": 'moneq.start_tag("solve"); moneq.end_tag("solve")',
@@ -38,7 +38,7 @@ def tag_rows(rounds: int) -> Iterator[Row]:
             (_seconds(statement), _seconds("time.monotonic(); time.monotonic()"))
             for _ in range(rounds)
         ]
-        yield Row(f"Tag pair: {name}", "µs", CLOCK_READS, pairs, most=0.3, most_ratio=3)
+        yield Row(f"Tag pair: {name}", "µs", CLOCK_READS, pairs, limit=0.3, max_ratio=3)
     calls = moneq.load(str(moneq.Finalize())).regions["calls"].sum()
     if calls != len(statements) * rounds * TAG_PAIRS:
         raise RuntimeError("the tags that were timed were not all recorded")

@@ -1,4 +1,4 @@
-/* Fixed work on every rank. It prints the slowest rank's seconds. bench/slowdown.py runs it.
+/* Fixed work on every rank. It prints the slowest rank's seconds. bench/costs/slowdown.py runs it.
  *
  *     kernels triad       STREAM's triad, on arrays that no cache holds
  *     kernels allreduce   short steps between allreduces, so that one late rank delays all

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rows import Row, mpi_tool, mpich_tools, printed_number
-from stage import await_agents
+from support.machine import await_agents
+from support.native import FAST, build
+from support.results import Row, mpi_tool, mpich_tools, printed_number
 
 from moneq.settings import Settings
-from native import FAST, build
 
 # Only MPICH heeds it.
 TWO_NODES = ["MPIR_CVAR_NUM_CLIQUES=2", "MPIR_CVAR_CLIQUES_BY_BLOCK=1"]
@@ -45,7 +45,7 @@ def _rank_rows(rounds: int) -> Iterator[Row]:
             (printed_number(*launcher, ours, "memory"), printed_number(*launcher, theirs, "memory"))
             for _ in range(rounds)
         ]
-        yield Row(f"A C rank's peak memory, {name}", "MiB", "compiled away", pairs, most_added=2)
+        yield Row(f"A C rank's peak memory, {name}", "MiB", "compiled away", pairs, max_added=2)
 
 
 def _node_rows(rounds: int) -> Iterator[Row]:
@@ -55,13 +55,13 @@ def _node_rows(rounds: int) -> Iterator[Row]:
     mpicc, mpiexec = tools
     job = ["env", *TWO_NODES, mpiexec, "-n", "2", build("mpi", mpicc), "finalize"]
     measured = [(*_added_to_nodes(job), _plain_wrapper_bytes()) for _ in range(rounds)]
-    for place, (name, most) in enumerate({"a node": 20, "the writer's node": 60}.items()):
+    for place, (name, limit) in enumerate({"a node": 20, "the writer's node": 60}.items()):
         pairs = [(own[place], own[-1]) for own in measured]
-        yield Row(f"Memory added to {name}", "MiB", "subprocess.run", pairs, most=most)
+        yield Row(f"Memory added to {name}", "MiB", "subprocess.run", pairs, limit=limit)
 
 
 def _added_to_nodes(job: list[str]) -> list[int]:
-    """Each agent's peak, and all of its spool but the timelines. The lower comes first."""
+    """Returns each agent's peak, with its spool but not the timelines, the lower first."""
     with subprocess.Popen(job, stdout=subprocess.DEVNULL) as running:
         peaks = dict.fromkeys(await_agents(2), 0)
         time.sleep(1)

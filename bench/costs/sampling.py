@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from rows import Row
-from stage import PLAIN_COUNT, SETTLE_S, await_agents, compile_c, cpu_s
+from support.machine import PLAIN_COUNT, SETTLE_S, await_agents, compile_c, cpu_s
+from support.results import Row
 
 import moneq
 
@@ -24,7 +24,7 @@ def _counters() -> list[Path]:
 
 
 def _bare_loop(interval_s: float, window_s: float) -> tuple[float, float]:
-    """Its CPU seconds for each sample, and the share of its ticks that it took."""
+    """Returns the CPU seconds for each sample, and the share of the ticks that were taken."""
     words = ["./bare_loop", round(interval_s * 1e9), round(window_s / interval_s), *_counters()]
     cost_ns, delivered = map(float, subprocess.check_output(list(map(str, words))).split())
     return cost_ns * 1e-9, delivered
@@ -70,13 +70,13 @@ def sample_rows(rounds: int) -> Iterator[Row]:
     for interval_s in (0.001, 0.01, 0.1):
         pairs = [_sample_pair(interval_s) for _ in range(rounds)]
         measure = f"CPU per sample at {interval_s * 1000:g} ms"
-        yield Row(measure, "µs", "bare C loop", pairs, most_ratio=1.25)
+        yield Row(measure, "µs", "bare C loop", pairs, max_ratio=1.25)
     # Outside sysfs, a value that stands still has moneq check that its file is still there.
     for counter in _counters():
         counter.unlink()
         counter.write_text(PLAIN_COUNT)
     pairs = [_sample_pair(DEFAULT_INTERVAL_S) for _ in range(rounds)]
-    yield Row("The same at 10 ms, from plain files", "µs", "bare C loop", pairs, most_ratio=1.5)
+    yield Row("The same at 10 ms, from plain files", "µs", "bare C loop", pairs, max_ratio=1.5)
 
 
 def share_rows(rounds: int) -> Iterator[Row]:
@@ -88,7 +88,7 @@ def share_rows(rounds: int) -> Iterator[Row]:
     for name, cores in {"busy": len(os.sched_getaffinity(0)), "idle": 0}.items():
         with _busy(cores):
             pairs = [pair() for _ in range(rounds)]
-        yield Row(f"Agent's share of a core, {name} node", "%", "bare C loop", pairs, most=0.7)
+        yield Row(f"Agent's share of a core, {name} node", "%", "bare C loop", pairs, limit=0.7)
 
 
 def tick_rows(rounds: int) -> Iterator[Row]:
@@ -105,4 +105,4 @@ def tick_rows(rounds: int) -> Iterator[Row]:
     sum(range(10**7))
     count = round(10**7 * WINDOW_S / (time.thread_time() - begun_s))
     pairs = [pair() for _ in range(rounds)]
-    yield Row("Ticks delivered at 1 kHz, GIL held", "%", "bare C loop", pairs, least_added=-2)
+    yield Row("Ticks delivered at 1 kHz, GIL held", "%", "bare C loop", pairs, min_added=-2)

@@ -63,7 +63,7 @@ def _record(folder: str, samples: int) -> Spool:
 
 
 def bundles(folder: str, run_id: str, output: str, nodes: int, samples: int) -> Iterator[bytes]:
-    """Each node has its own name and ranks."""
+    """Yields each node's bundle, with its own name and ranks."""
     spool = _record(folder, samples)
     ranks = nodes * RANKS_PER_NODE
     run = RunInfo(run_id, output, "./made_up", Settings()._asdict(), VERSION, ranks, nodes=nodes)

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Iterator
 
-from rows import Row, mpi_tool, printed_number
-from stage import HERE
+from support.machine import PROGRAMS
+from support.results import Row, mpi_tool, printed_number
 
 _IMPORT = "import time; t = time.perf_counter(); import h5py; print(time.perf_counter() - t)"
 
 
 def life_cycle_rows(rounds: int) -> Iterator[Row]:
-    script = [sys.executable, str(HERE / "life_cycle_rank.py")]
+    script = [sys.executable, str(PROGRAMS / "life_cycle_rank.py")]
     jobs: dict[str, tuple[list[str], list[str]]] = {"": (script, [])}
     if mpiexec := mpi_tool("mpiexec"):
         jobs[", 2 ranks"] = [mpiexec, "-n", "2", *script], ["mpi"]
@@ -24,4 +24,4 @@ def life_cycle_rows(rounds: int) -> Iterator[Row]:
                 for _ in range(rounds)
             ]
             measure = f"Initialize + Finalize, {pause}{ranks}"
-            yield Row(measure, "s", "import h5py", pairs, most=0.3, most_ratio=seconds or None)
+            yield Row(measure, "s", "import h5py", pairs, limit=0.3, max_ratio=seconds or None)
