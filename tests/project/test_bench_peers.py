@@ -55,16 +55,16 @@ def test_peer_that_cannot_be_installed_stays_in_the_table(peers, namespaces, mon
 
     monkeypatch.setattr(peers.sandbox, "install", refuse)
     measures = [row for row in peers.accuracy.MEASURES if row.job.wraps] + [peers.cost.MEASURES[1]]
-    sheet = peers.comparison.compare("Title", measures, "", rounds=9, budget_s=0)
+    table = peers.comparison.compare("Title", measures, "", rounds=9, budget_s=0)
 
-    assert sheet.cells[0][1:] == ("+0.00", *["FAILED"] * 5)
-    assert sheet.cells[1][2:] == ("not offered", "not offered", "FAILED", "not offered", "FAILED")
-    assert "Zeus FAILED: cannot install zeus==" in sheet.note
-    assert sheet.figures["rounds"] == 1
-    assert sheet.is_met
+    assert table.cells[0][1:] == ("+0.00", *["FAILED"] * 5)
+    assert table.cells[1][2:] == ("not offered", "not offered", "FAILED", "not offered", "FAILED")
+    assert "Zeus FAILED: cannot install zeus==" in table.note
+    assert table.figures["rounds"] == 1
+    assert table.is_met
 
 
 def test_without_namespaces_nothing_runs_and_the_table_gives_the_remedy(peers, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    (sheet,) = peers.cost_sheets(1)
-    assert sheet.cells == [("`unshare` is not on the PATH. Install util-linux.",)]
+    (table,) = peers.cost_tables(1)
+    assert table.cells == [("`unshare` is not on the PATH. Install util-linux.",)]
