@@ -22,7 +22,7 @@ from moneq.report.wording import clipped
 _MAX_ROWS = 250
 _MARGIN = 0.3  # In decades.
 _PIPE_COLOURS = dict(zip(PIPES, ("#7cb518", "#3fb1e3", "#27358f", "#c2255c"), strict=True))
-_SHARE_AXIS = {"title": {"text": "Samples"}, "tickformat": ".1~%", "rangemode": "tozero"}
+_SHARE_AXIS = {"tickformat": ".1~%", "rangemode": "tozero"}
 _HOW_TO_READ = (
     "Dots are a random few hundred samples, and the histogram below them has all. The dashed line "
     "is the balance, and a triangle is a median. Samples with no DRAM activity are not drawn. "
@@ -117,7 +117,7 @@ def _figure(measure: str, drawn: Sequence[_DrawnGroup]) -> JsonObject:
         "margin": {"l": 58, "r": 10, "t": 8, "b": 40},
         "xaxis": shell.log_axis("Intensity (FLOP/B)", left, right) | {"anchor": "y2"},
         "yaxis": shell.log_axis("TFLOP/s", bottom - _MARGIN, top + _MARGIN) | {"domain": [0.36, 1]},
-        "yaxis2": _SHARE_AXIS | {"domain": [0, 0.31]},
+        "yaxis2": {"title": {"text": "Samples"}, "domain": [0, 0.31]} | _SHARE_AXIS,
         "shapes": [
             {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": dashes}
             for x in balances
