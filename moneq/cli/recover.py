@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from moneq.cli.progress import track
@@ -36,13 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _recover(interrupted: "InterruptedRun", to: str | None) -> int:
+    merging = partial(track, doing="merging", unit="nodes")
+    on_wait = cache(lambda: say(f"waiting for whatever is still writing {interrupted.output}."))
     try:
-        published = interrupted.recover(
-            to,
-            lambda nodes: track(nodes, "merging", "nodes"),
-            cache(lambda: say(f"waiting for whatever is still writing {interrupted.output}.")),
-            say,
-        )
+        published = interrupted.recover(to, merging, on_wait, say)
     except Error as error:
         say(str(error))
         return 1

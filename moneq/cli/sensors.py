@@ -67,18 +67,19 @@ def _coverage(inventory: Inventory) -> str:
 def _check(inventory: Inventory, settings: Settings) -> SensorCheck:
     from moneq.agent.discovery.self_test import examine
 
-    sensors = [
-        CheckedSensor(v.stats.sensor, v.rest_w, v.load_w, v.stats.gaps, v.failures)
-        for v in examine(inventory.sources, settings)
-    ]
-    tested = sum(1 for checked in sensors if checked.is_tested)
+    sensors = []
+    for stats, rest_w, load_w, failures in examine(inventory.sources, settings):
+        sensor = stats.sensor
+        is_tested = sensor.is_countable and not sensor.is_estimate
+        figures = rest_w, load_w, stats.gaps
+        sensors.append(CheckedSensor(sensor.backend, sensor.name, is_tested, *figures, failures))
+    tested = sum(1 for checked in sensors if checked.tested)
     failed = sum(1 for checked in sensors if checked.failures)
     summary = "There is no power sensor to test."
     if tested:
         summary = f"{tested - failed} of {tested} power sensors passed."
-    lacking = {loss.backend for loss in inventory.failures} - {
-        s.backend.name for s in inventory.sources
-    }
+    in_use = {source.backend.name for source in inventory.sources}
+    lacking = {failure.backend for failure in inventory.failures} - in_use
     if silent := [name for name in settings.backends or () if name in lacking]:
         summary += f" MONEQ_BACKENDS names {', '.join(silent)}, which gave no sensor."
     passed = not failed and not silent and (tested > 0 or not settings.strict)

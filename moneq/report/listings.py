@@ -22,15 +22,15 @@ class ListedSensor(NamedTuple):
 
 
 class CheckedSensor(NamedTuple):
-    sensor: Sensor
+    """A sensor's result in the self-test. The fields are the keys of its JSON."""
+
+    backend: str
+    name: str
+    tested: bool  # False if it is only shown.
     rest_w: float
     load_w: float
     gaps: int
     failures: list[str]
-
-    @property
-    def is_tested(self) -> bool:
-        return self.sensor.is_countable and not self.sensor.is_estimate
 
 
 class SensorCheck(NamedTuple):

@@ -3,13 +3,7 @@
 import json
 
 from moneq.report.json.encoding import JsonObject, finite_or_none
-from moneq.report.listings import (
-    CheckedSensor,
-    ListedLimit,
-    ListedSensor,
-    SensorCheck,
-    UnavailableBackend,
-)
+from moneq.report.listings import ListedLimit, ListedSensor, SensorCheck, UnavailableBackend
 
 
 def sensors_json(
@@ -18,7 +12,8 @@ def sensors_json(
     document: JsonObject = {"sensors": [_listed(sensor) for sensor in sensors]}
     document["unavailable"] = [backend._asdict() for backend in unavailable]
     if check:
-        document["check"] = check._asdict() | {"sensors": [_checked(s) for s in check.sensors]}
+        checked = [{k: finite_or_none(v) for k, v in s._asdict().items()} for s in check.sensors]
+        document["check"] = check._asdict() | {"sensors": checked}
     return json.dumps(document, indent=2)
 
 
@@ -42,16 +37,4 @@ def _listed(listed: ListedSensor) -> JsonObject:
         "refresh_s": sensor.refresh_s,
         "read_cost_s": finite_or_none(listed.read_cost_s),
         "limits": sensor.limits,
-    }
-
-
-def _checked(checked: CheckedSensor) -> JsonObject:
-    return {
-        "backend": checked.sensor.backend,
-        "name": checked.sensor.name,
-        "tested": checked.is_tested,
-        "rest_w": finite_or_none(checked.rest_w),
-        "load_w": finite_or_none(checked.load_w),
-        "gaps": checked.gaps,
-        "failures": checked.failures,
     }

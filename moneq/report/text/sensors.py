@@ -38,8 +38,8 @@ def _sensor_row(listed: ListedSensor) -> list[str]:
 def _check_sections(check: SensorCheck) -> list[str]:
     rows, failures = [], []
     for one in check.sensors:
-        name = one.sensor.full_name
-        result = "FAILED" if one.failures else "passed" if one.is_tested else "only shown"
+        name = f"{one.backend}/{one.name}"
+        result = "FAILED" if one.failures else "passed" if one.tested else "only shown"
         rows.append((name, quantity(one.rest_w, "W"), quantity(one.load_w, "W"), one.gaps, result))
         failures += [f"{name}: {failure}" for failure in one.failures]
     return [
