@@ -197,22 +197,29 @@ void comm_broadcast(communicator *comm, record *fields, int root)
     drop_buffers(comm);
 }
 
-/* Gathers one window of the stream of all ranks' bytes, in which rank N's begin at offsets[N]. */
-static void gather_window(communicator *comm, const gather_stream *stream, const int64_t *offsets,
-                          int64_t start, int64_t end)
+void payload_read(const payload *own, int64_t offset, char *piece, size_t size)
+{
+    if (!own->file)
+        memcpy(piece, own->memory.bytes + offset, size);
+    else if (pread(own->file, piece, size, offset) != (ssize_t)size)
+        memset(piece, 0, size); /* The writer's checksum will tell. */
+}
+
+/* Gathers one window of the stream of all ranks' bytes, in which rank N's begin at offsets[N].
+ * Returns it on rank 0. Returns null on the others, or if it failed. */
+static const char *gather_window(communicator *comm, const payload *own, const int64_t *offsets,
+                                 int64_t start, int64_t end)
 {
     int64_t from = clamp(offsets[comm->rank], start, end);
     size_t bytes = (size_t)(clamp(offsets[comm->rank + 1], start, end) - from);
     comm->send_buffer.size = comm->receive_buffer.size = 0;
     char *mine = record_extend(&comm->send_buffer, bytes);
     if (!mine)
-        return;
+        return NULL;
     if (bytes)
-        stream->fill(stream->context, from - offsets[comm->rank], mine, bytes);
-    if (comm->size == 1) {
-        stream->take(stream->context, mine, bytes);
-        return;
-    }
+        payload_read(own, from - offsets[comm->rank], mine, bytes);
+    if (comm->size == 1)
+        return mine;
     moneq_operation operation = {.kind = MONEQ_GATHER, .bytes = (int)bytes, .mine = mine};
     if (comm->rank == 0) {
         operation.all = record_extend(&comm->receive_buffer, (size_t)(end - start));
@@ -224,11 +231,10 @@ static void gather_window(communicator *comm, const gather_stream *stream, const
             operation.counts[rank] = (int)(clamp(offsets[rank + 1], start, end) - first);
         }
     }
-    if (run_operation(comm, operation) && comm->rank == 0)
-        stream->take(stream->context, operation.all, (size_t)(end - start));
+    return run_operation(comm, operation) ? operation.all : NULL;
 }
 
-void comm_gather_in_rounds(communicator *comm, const gather_stream *stream)
+void comm_gather_in_rounds(communicator *comm, const payload *own, piece_taker *take, void *context)
 {
     if (moneq_step_error || comm->is_abandoned)
         return;
@@ -238,7 +244,7 @@ void comm_gather_in_rounds(communicator *comm, const gather_stream *stream)
     if (!offsets)
         return;
     offsets[0] = 0;
-    offsets[1] = comm->numbers[0] = stream->size;
+    offsets[1] = comm->numbers[0] = own->size;
     moneq_operation sizes = {MONEQ_ALLGATHER, .bytes = 8, .mine = comm->numbers,
                              .all = offsets + 1};
     if (count == 1 || run_operation(comm, sizes)) {
@@ -246,35 +252,29 @@ void comm_gather_in_rounds(communicator *comm, const gather_stream *stream)
             offsets[rank + 1] += offsets[rank];
         int64_t round =
             clamp(ROUND_BYTES_PER_NODE * (int64_t)count, MIN_ROUND_BYTES, MAX_ROUND_BYTES);
-        for (int64_t start = 0; start < offsets[count] && !moneq_step_error; start += round)
-            gather_window(comm, stream, offsets, start, clamp(start + round, 0, offsets[count]));
+        for (int64_t start = 0; start < offsets[count] && !moneq_step_error; start += round) {
+            int64_t end = clamp(start + round, 0, offsets[count]);
+            const char *window = gather_window(comm, own, offsets, start, end);
+            if (window)
+                take(context, window, (size_t)(end - start));
+        }
     }
     drop_buffers(comm);
 }
 
-typedef struct {
-    const record *own;
-    record gathered;
-} record_gather;
-
-static void fill_from_record(void *context, int64_t offset, char *piece, size_t size)
+static void take_into_record(void *gathered, const char *piece, size_t size)
 {
-    memcpy(piece, ((record_gather *)context)->own->bytes + offset, size);
-}
-
-static void take_into_record(void *context, const char *piece, size_t size)
-{
-    record_append(&((record_gather *)context)->gathered, piece, size);
+    record_append(gathered, piece, size);
 }
 
 void comm_gather(communicator *comm, record *fields)
 {
-    record_gather both = {.own = fields};
-    gather_stream stream = {(int64_t)fields->size, fill_from_record, take_into_record, &both};
-    comm_gather_in_rounds(comm, &stream);
+    record gathered = {0};
+    payload own = {.memory = *fields, .size = (int64_t)fields->size};
+    comm_gather_in_rounds(comm, &own, take_into_record, &gathered);
     if (comm->rank == 0) {
         record_clear(fields);
-        *fields = both.gathered;
+        *fields = gathered;
     }
 }
 

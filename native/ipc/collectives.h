@@ -41,14 +41,18 @@ void comm_broadcast(communicator *comm, record *fields, int root);
 /* Appends the other ranks' records to rank 0's, in order. */
 void comm_gather(communicator *comm, record *fields);
 
-/* Every rank's bytes reach rank 0 in order, and in pieces of bounded size. */
+/* One rank's bytes for a gather. They lie in `file`, or in `memory` if that is 0. */
 typedef struct {
+    int file;
+    record memory;
     int64_t size;
-    void (*fill)(void *context, int64_t offset, char *piece, size_t size);
-    void (*take)(void *context, const char *piece, size_t size);
-    void *context;
-} gather_stream;
-void comm_gather_in_rounds(communicator *comm, const gather_stream *stream);
+} payload;
+void payload_read(const payload *own, int64_t offset, char *piece, size_t size);
+
+/* Every rank's bytes reach `take` on rank 0 in order, and in pieces of bounded size. */
+typedef void piece_taker(void *context, const char *piece, size_t size);
+void comm_gather_in_rounds(communicator *comm, const payload *own, piece_taker *take,
+                           void *context);
 
 /* Gives every rank the first few different values that any has for `key`. Each `text` comes with
  * its first `sender`, and the `count` of ranks that had it. With none, this is one allreduce. */

@@ -1,6 +1,5 @@
-/* Reads a node's bundle for the gather, and saves it to a file if the gather fails. */
-#include "session/bundle.h"
-
+/* A node's bundle on its way through its lowest rank, which saves it if the gather fails.
+ * moneq/store/bundle.py has the format. */
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -20,24 +19,16 @@ void bundle_of_lost_node(bundle *own, const record *node_info)
     char head[HEAD_BYTES] = "MONEQL1\n";
     uint64_t size = htole64(node_info->size);
     memcpy(head + 8, &size, sizeof size);
-    record_append(&own->lost_record, head, sizeof head);
-    record_join(&own->lost_record, node_info);
-    own->size = (int64_t)own->lost_record.size;
-}
-
-void bundle_read(const bundle *own, int64_t offset, char *piece, size_t size)
-{
-    if (!own->file)
-        memcpy(piece, own->lost_record.bytes + offset, size);
-    else if (pread(own->file, piece, size, offset) != (ssize_t)size)
-        memset(piece, 0, size); /* The writer's checksum will tell. */
+    record_append(&own->memory, head, sizeof head);
+    record_join(&own->memory, node_info);
+    own->size = (int64_t)own->memory.size;
 }
 
 void bundle_clear(bundle *own)
 {
     if (own->file)
         close(own->file);
-    record_clear(&own->lost_record);
+    record_clear(&own->memory);
 }
 
 int make_private_folder(const char *path)
@@ -71,7 +62,7 @@ static int write_whole(const bundle *own, const char *path)
     for (int64_t offset = 0; is_whole && offset < own->size; offset += sizeof piece) {
         size_t rest = (size_t)(own->size - offset);
         size_t size = rest < sizeof piece ? rest : sizeof piece;
-        bundle_read(own, offset, piece, size);
+        payload_read(own, offset, piece, size);
         is_whole = fwrite(piece, 1, size, file) == size;
     }
     int error = is_whole && fflush(file) == 0 && fsync(fileno(file)) == 0 ? 0 : errno;

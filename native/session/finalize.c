@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "regions/timers.h"
-#include "session/bundle.h"
 #include "session/session.h"
 
 #define RANKS_TIMEOUT_MS 500
@@ -110,11 +109,6 @@ static void take_bundle(session *run, bundle *own)
     bundle_of_lost_node(own, &run->node_info);
 }
 
-static void fill_from_bundle(void *context, int64_t offset, char *piece, size_t size)
-{
-    bundle_read(&((write_job *)context)->own, offset, piece, size);
-}
-
 /* After a failure the rounds go on, or the others would hang. */
 static void send_to_writer(void *context, const char *piece, size_t size)
 {
@@ -128,8 +122,7 @@ static void write_file(write_job *job, record *outcome)
 {
     session *run = job->run;
     take_bundle(run, &job->own);
-    comm_gather_in_rounds(run->leaders,
-                          &(gather_stream){job->own.size, fill_from_bundle, send_to_writer, job});
+    comm_gather_in_rounds(run->leaders, &job->own, send_to_writer, job);
     if (run->leaders->rank ||
         (!job->has_failed && agent_request(&run->agent, ASK_PUBLISH, NULL, outcome)))
         return;

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "session/bundle.h"
 #include "session/session.h"
 
 int start_recovery_agent(session *run)

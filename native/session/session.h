@@ -54,6 +54,20 @@ void attach_timers(session *run, const record *prepared, int index, record *prob
 void open_standalone(session *run);
 int close_standalone(session *run, int64_t timeout_ms);
 
+/* bundle.c */
+
+/* From a folder and a node's number, as in moneq/store/staging.py. */
+#define BUNDLE_PATH "%s/node-%d.bundle"
+/* A lost-node record, or the agent's file, which outlives it and costs the rank no memory. */
+typedef payload bundle;
+/* Makes the lost-node record that stands in for a node's bundle. */
+void bundle_of_lost_node(bundle *own, const record *node_info);
+/* Saves it in the run's staging folder, and adds a `problem` that says what to do next. */
+void bundle_save(const bundle *own, const record *run_info, int node, record *outcome);
+void bundle_clear(bundle *own);
+/* Makes a folder and its parents, but refuses one of another user's. Returns 0 or an errno. */
+int make_private_folder(const char *path);
+
 /* recovery.c */
 
 /* Starts an agent that takes over the spool of one that has died. Returns whether it has. */

@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "session/bundle.h"
 #include "session/session.h"
 
 int main(int count, char **words)
