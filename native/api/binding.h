@@ -1,6 +1,5 @@
 /* What the Python binding calls in libmoneq. The two are built together, so this may change. */
-#ifndef MONEQ_BINDING_H
-#define MONEQ_BINDING_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -62,5 +61,3 @@ void moneq_detach(void);
 int moneq_poll(int fd, short events, int64_t ns);
 
 #pragma GCC visibility pop
-
-#endif

@@ -1,11 +1,11 @@
 /* What the files of libmoneq share, and do not export. No Python and no MPI in here. */
-#ifndef MONEQ_CORE_H
-#define MONEQ_CORE_H
+#pragma once
 
 #include <sys/types.h>
 
 #include "api/binding.h"
 #include "ipc/record.h"
+#include "regions/timers.h" /* also for the clock and the atomics */
 
 #define MONEQ_MS INT64_C(1000000)
 
@@ -26,9 +26,6 @@ void moneq_list_names(record *names);
 /* ipc/spawn.c: starts `argv` in a session of its own, as no child of the caller, with `control_fd`
  * as its descriptor 3 and `log_fd` as its standard error. Returns 0 or an errno. */
 int moneq_spawn(char *const argv[], int control_fd, int log_fd, pid_t *pid);
-
-/* api/card.c: returns which Blue Gene/Q node card this is, or -1 on any other machine. */
-long moneq_node_card(void);
 
 /* ipc/interpreter.c: adds the `python` that moneq was installed with and the `path` to the package.
  * Returns 0 if there is none. */
@@ -62,7 +59,7 @@ void moneq_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Does the same from any thread at any time, since it goes through no hook. */
 void moneq_say_directly(const char *text);
 /* Waits as moneq_poll does, through the hook. It returns at once if the step has failed. */
-int moneq_wait(int fd, short events, int64_t ns);
+void moneq_wait(int fd, short events, int64_t ns);
 /* Returns an errno as a phrase, such as "permission denied". It lasts until the next call. */
 const char *moneq_errno_text(int error);
 /* Moves a descriptor past 0 to 2, to which the program may write even if it has closed them. */
@@ -74,5 +71,3 @@ enum { MONEQ_RANK_LEFT = -101 }; /* Another rank has left for good. */
 extern int moneq_step_error;     /* 0, MONEQ_RANK_LEFT, MONEQ_INTERRUPTED or MONEQ_FAILED */
 extern char moneq_step_error_text[64];
 void moneq_fail_step(int error, const char *text);
-
-#endif

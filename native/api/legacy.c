@@ -1,7 +1,6 @@
 /* The calls of powermon_bgq.h that moneq.h does not have. */
 #include <stdio.h>
 
-#include "regions/timers.h"
 #include "session/session.h"
 
 #pragma GCC visibility push(default)

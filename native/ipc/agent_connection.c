@@ -14,8 +14,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "regions/timers.h"
-
 /* A cold shared file system can make Python's own start this slow. */
 #define TIMEOUT_MS 30000
 #define MIN_DISK_BYTES_PER_MS 5000

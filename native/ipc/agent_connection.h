@@ -1,6 +1,5 @@
 /* Starts a node's agent, and talks to it. moneq/common/protocol.py says what each request means. */
-#ifndef MONEQ_AGENT_CONNECTION_H
-#define MONEQ_AGENT_CONNECTION_H
+#pragma once
 
 #include "api/core.h"
 
@@ -46,5 +45,3 @@ int agent_request(agent_connection *agent, char kind, const record *request, rec
 void agent_dismiss(agent_connection *agent);
 /* Closes the connection without telling the agent. */
 void agent_close(agent_connection *agent);
-
-#endif

@@ -7,8 +7,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "regions/timers.h"
-
 #define SPIN_NS (MONEQ_MS / 5)
 #define TESTS_PER_SLEEP 4
 #define MAX_SLEEP_NS (2 * MONEQ_MS)

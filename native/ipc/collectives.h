@@ -2,8 +2,7 @@
  *
  * Once a step has failed (see core.h) each returns at once, so callers check only where it matters.
  */
-#ifndef MONEQ_COLLECTIVES_H
-#define MONEQ_COLLECTIVES_H
+#pragma once
 
 #include "api/core.h"
 
@@ -61,5 +60,3 @@ void comm_collect(communicator *comm, const record *fields, const char *key, con
 
 /* Measures how far this rank's monotonic clock is ahead of rank 0's, and the error bound. */
 void comm_clock_offset(communicator *comm, int64_t *offset_ns, int64_t *error_ns);
-
-#endif

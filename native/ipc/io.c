@@ -72,12 +72,10 @@ int moneq_poll(int fd, short events, int64_t ns)
     return ppoll(&watched, 1, &timeout, NULL) > 0;
 }
 
-int moneq_wait(int fd, short events, int64_t ns)
+void moneq_wait(int fd, short events, int64_t ns)
 {
-    int outcome = moneq_step_error ? 0 : (hooks ? hooks->wait : moneq_poll)(fd, events, ns);
-    if (outcome < 0)
+    if (!moneq_step_error && (hooks ? hooks->wait : moneq_poll)(fd, events, ns) < 0)
         moneq_fail_step(MONEQ_INTERRUPTED, "it was interrupted");
-    return outcome > 0;
 }
 
 const char *moneq_errno_text(int error)

@@ -3,8 +3,7 @@
  * A key may repeat, and two records in a row are one. Values are passed on unread,
  * so the core needs no JSON. moneq/common/protocol.py is the agent's side.
  */
-#ifndef MONEQ_RECORD_H
-#define MONEQ_RECORD_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -47,5 +46,3 @@ const char *record_next(const record *fields, const char *key, const char *value
 const char *record_text(const record *fields, const char *key); /* "" if there is none */
 int64_t record_number(const record *fields, const char *key);
 int record_has(const record *fields, const char *key, const char *value);
-
-#endif

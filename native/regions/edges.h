@@ -1,8 +1,7 @@
 /* How a tag asks for a sample now, so that a region's edge is read and not interpolated.
  *
  * A node's ranks share one budget: a request for each regular tick, and a few in reserve. */
-#ifndef MONEQ_EDGES_H
-#define MONEQ_EDGES_H
+#pragma once
 
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -73,5 +72,3 @@ static inline void moneq_forward_request(moneq_node *node, int own_slot, int64_t
         while ((slot = moneq_next_listener(node, (uint32_t)slot + 1, now_ns, pid_namespace)) >= 0)
             moneq_wake(&node->live[slot]);
 }
-
-#endif

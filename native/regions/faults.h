@@ -1,6 +1,5 @@
 /* What a failed tag means. The rank prints it, and the agent puts it in the file. */
-#ifndef MONEQ_FAULTS_H
-#define MONEQ_FAULTS_H
+#pragma once
 
 #include "api/binding.h"
 #include "regions/timers.h"
@@ -28,5 +27,3 @@ static inline const char *moneq_fault_text(int status)
         return NULL;
     }
 }
-
-#endif

@@ -4,8 +4,7 @@
  * time is counted on from it with the processor's counter, which takes a third as long to read.
  * Whatever that counter does, it cannot be wrong by more than that short span.
  */
-#ifndef MONEQ_TAG_CLOCK_H
-#define MONEQ_TAG_CLOCK_H
+#pragma once
 
 #include <string.h>
 #include <unistd.h>
@@ -79,5 +78,3 @@ static inline int64_t tag_clock_now(tag_clock *clock)
     }
     return clock->latest_ns = ns > clock->latest_ns ? ns : clock->latest_ns;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What a rank knows of its own tags. tags.c changes it, and attach.c sets it up. */
-#ifndef MONEQ_TAG_STATE_H
-#define MONEQ_TAG_STATE_H
+#pragma once
 
 #include <sched.h>
 
@@ -70,5 +69,3 @@ static inline uint16_t *look_up(uint64_t hash)
 
 /* Closes and flags all open calls. The caller holds the lock. */
 void moneq_close_open_calls(void);
-
-#endif

@@ -2,8 +2,7 @@
  * write and the sampler reads. No lock spans processes, so a rank that dies or
  * stops in the middle of a tag holds nobody up.
  */
-#ifndef MONEQ_TIMERS_H
-#define MONEQ_TIMERS_H
+#pragma once
 
 #include <errno.h>
 #include <fcntl.h>
@@ -196,5 +195,3 @@ static inline void moneq_live_write(moneq_live_share *live, double energy_j, dou
     __atomic_store(&live->power_w, &power_w, __ATOMIC_RELAXED);
     MONEQ_STORE(live->lacks_rate, (uint32_t)lacks_rate);
 }
-
-#endif

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "api/core.h"
-#include "regions/timers.h"
 
 enum { UNTRIED, JOINED, NOT_JOINED };
 

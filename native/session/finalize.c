@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "regions/timers.h"
 #include "session/session.h"
 
 #define RANKS_TIMEOUT_MS 500

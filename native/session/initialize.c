@@ -1,10 +1,10 @@
 /* Initialize, with MPI or alone. A rank that fails still takes every step, so none waits for it. */
 #include <dirent.h>
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "regions/timers.h"
 #include "session/session.h"
 
 /* Lists the files named `stem` and a number, as moneq/common/gpu_visibility.py does. It opens none,
@@ -106,11 +106,25 @@ static int describe_run(session *run, const record *hello_reply, record *problem
     return root == run->world->rank;
 }
 
+/* Asks the site's shim, moneq/backends/emon_shim.c, for this Blue Gene/Q card. Elsewhere, -1. */
+static long node_card(void)
+{
+    long card = -1;
+    void *shim = dlopen("libmoneq_emon.so", RTLD_LAZY | RTLD_LOCAL);
+    if (shim) {
+        long (*locate)(void) = (long (*)(void))dlsym(shim, "moneq_emon_node_card");
+        card = locate ? locate() : -1;
+        dlclose(shim);
+    }
+    dlerror(); /* The application's next dlerror must not report our failure. */
+    return card;
+}
+
 /* On Blue Gene/Q one meter covers a card of 32 hosts, so they make one node with one agent. The
  * ranks of its other hosts are guests. They share no memory with it, so their tags are lost. */
 static void merge_cards(session *run, int may_be_on_card)
 {
-    long card = may_be_on_card ? moneq_node_card() : -1;
+    long card = may_be_on_card ? node_card() : -1;
     if (!comm_sum(run->world, card >= 0))
         return;
     RECORD(guests);

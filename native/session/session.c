@@ -5,7 +5,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "regions/timers.h"
 #include "session/session.h"
 
 #define EXIT_TIMEOUT_MS 500

@@ -1,8 +1,7 @@
 /* A process's open run. Every language goes through this one life cycle, so their ranks can share
  * a job. The ranks only carry records between agents, which make the decisions.
  */
-#ifndef MONEQ_SESSION_H
-#define MONEQ_SESSION_H
+#pragma once
 
 #include "ipc/agent_connection.h"
 #include "ipc/collectives.h"
@@ -118,5 +117,3 @@ static inline int remember_status(int status)
         __atomic_store_n(&moneq_last_status, status, __ATOMIC_RELAXED);
     return status;
 }
-
-#endif

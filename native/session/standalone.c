@@ -12,7 +12,6 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "regions/timers.h"
 #include "session/session.h"
 
 #define LOCK_TIMEOUT_NS (30000 * MONEQ_MS)
