@@ -27,9 +27,12 @@ from posix.mman cimport (
 from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit, setrlimit
 from posix.signal cimport SIG_SETMASK, sigaddset, sigemptyset, sigfillset, sigset_t
 from posix.stat cimport fstat, struct_stat
-from posix.time cimport clock_gettime, timespec
-from posix.types cimport clockid_t, off_t, pid_t
-from posix.unistd cimport close, ftruncate, getpid, lseek, pread, read as read_fd, sysconf, usleep
+from posix.time cimport clock_gettime, timer_delete, timespec
+from posix.types cimport clockid_t, off_t, pid_t, timer_t
+from posix.unistd cimport (
+    _SC_CLK_TCK, _SC_PAGESIZE, close, ftruncate, getpid, lseek, pread, read as read_fd, sysconf,
+    usleep,
+)
 
 from collections import namedtuple
 from os import fsencode, listdir
@@ -215,7 +218,7 @@ cdef class Stream(StreamFile):
         return True
 
     cdef void run(self) noexcept nogil:
-        cdef alarm_t timer
+        cdef timer_t timer
         cdef sigset_t signals
         cdef int signal
         cdef int64_t origin_ns = self.bound_ns

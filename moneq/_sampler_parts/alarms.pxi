@@ -51,10 +51,8 @@ cdef extern from * nogil:
         return info.si_signo;
     }
     """
-    ctypedef void *alarm_t "timer_t"
-    int start_alarm(alarm_t *timer, int64_t interval_ns, int64_t origin_ns, int64_t now_ns)
+    int start_alarm(timer_t *timer, int64_t interval_ns, int64_t origin_ns, int64_t now_ns)
     int await_signal(const sigset_t *signals, uint64_t *missed_ticks)
-    int timer_delete(alarm_t timer)
 
 
 cdef enum:

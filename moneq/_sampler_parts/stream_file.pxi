@@ -218,19 +218,16 @@ cdef class StreamFile:
             raise ValueError("this stream has no power or energy sensor")
         return self.error_sums
 
-    cdef size_t rows_in_use(self) noexcept:
+    @property
+    def row_count(self):
+        """The timeline has this many rows, with the one that is being filled."""
         # A library that crashed in the sampling process may have written anything there.
         cdef size_t rows = load_u64(self.timeline.rows)
         return min(rows + (self.timeline.samples_in_row != 0), self.capacity)
 
-    @property
-    def row_count(self):
-        """The timeline has this many rows, with the one that is being filled."""
-        return self.rows_in_use()
-
     def export(self, int64_t origin_ns=0, size_t stride=1):
         """Returns the timeline's columns, with each `stride` rows made one."""
         return export_rows(
-            self.timeline, self.accumulators, self.rows_in_use(), self.columns,
+            self.timeline, self.accumulators, self.row_count, self.columns,
             max(stride, <size_t>1), origin_ns,
         )

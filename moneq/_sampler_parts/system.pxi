@@ -1,9 +1,10 @@
 # The C declarations and the memory that the other parts share.
 
 
-cdef extern from "<fcntl.h>" nogil:
-    int O_NOFOLLOW
-    int posix_fallocate(int fd, off_t offset, off_t length)
+cdef extern from "<sys/syscall.h>" nogil:
+    long SYS_gettid
+    long SYS_perf_event_open
+    long syscall(long number, ...)
 
 
 cdef extern from "regions/timers.h" nogil:
@@ -16,6 +17,10 @@ cdef extern from "regions/timers.h" nogil:
 
 
 cdef extern from * nogil:
+    int O_NOFOLLOW
+    int RTLD_NOLOAD
+    int posix_fallocate(int fd, off_t offset, off_t length)
+    int clock_getcpuclockid(pid_t pid, clockid_t *clock)
     void prefetch "__builtin_prefetch"(const void *address)
     int lowest_bit "__builtin_ctzll"(uint64_t word)
 

@@ -16,12 +16,6 @@ cdef extern from "<linux/perf_event.h>" nogil:
     uint32_t PERF_ATTR_SIZE_VER0
 
 
-cdef extern from "<sys/syscall.h>" nogil:
-    long SYS_gettid
-    long SYS_perf_event_open
-    long syscall(long number, ...)
-
-
 cdef extern from * nogil:
     """
     #include <linux/magic.h>
@@ -157,12 +151,11 @@ cdef class FileReader(Reader):
         if self.fd >= 0:
             close(self.fd)
 
-    cdef int open(self, path) except -1:
+    def __init__(self, path):
         self.path_bytes = fsencode(path)
         self.path = self.path_bytes
         if not self.reopen():
             raise_errno(errno, path)
-        return 0
 
     cdef bint reopen(self) noexcept nogil:
         cdef int fd = open_fd(self.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
@@ -203,7 +196,7 @@ cdef class TextReader(FileReader):
 
     def __init__(self, path, fields):
         self.fields = sum(1 << field for field in set(fields))
-        self.open(path)
+        FileReader.__init__(self, path)
 
     cdef int parse(self, int64_t *raw) noexcept nogil:
         cdef char line[LINE_BYTES]
@@ -221,7 +214,7 @@ cdef class BitsReader(FileReader):
     def __init__(self, path, offset, bits):
         self.offset = offset
         self.mask = (1 << bits) - 1
-        self.open(path)
+        FileReader.__init__(self, path)
 
     cdef int parse(self, int64_t *raw) noexcept nogil:
         cdef uint64_t word = 0

@@ -1,15 +1,6 @@
 # Readers of what the job's processes use: the ranks, and all that they start.
 
 
-cdef extern from "<unistd.h>":
-    int _SC_CLK_TCK
-    int _SC_PAGESIZE
-
-
-cdef extern from "<time.h>" nogil:
-    int clock_getcpuclockid(pid_t pid, clockid_t *clock)
-
-
 cdef enum:
     MAX_PROCESSES = 4096
     MAX_LATE_PIDS = 1024

@@ -1,10 +1,6 @@
 # Readers of functions: those of a vendor's library, and a plug-in's Python callables.
 
 
-cdef extern from "<dlfcn.h>":
-    int RTLD_NOLOAD
-
-
 cdef enum:
     MAX_ARGUMENTS = 6
     MAX_FINAL_CODES = 2

@@ -57,7 +57,7 @@ cdef class JobEventReader(Reader):
                 self.attach(pid)
                 return
 
-    cdef int attach(self, int pid) except -1:
+    cdef attach(self, int pid):
         cdef int fd, thread
         try:
             threads = listdir(f"/proc/{pid}/task")
@@ -71,7 +71,6 @@ cdef class JobEventReader(Reader):
                 store_u32(self.count, self.count + 1)
             elif errno != ESRCH:
                 raise_errno(errno)
-        return 0
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
         cdef event_count_t now

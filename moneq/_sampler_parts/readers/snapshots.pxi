@@ -62,8 +62,7 @@ cdef class TableSnapshot(Snapshot):
     cdef PageReader page
 
     def __init__(self, path):
-        self.page = PageReader()
-        self.page.open(path)
+        self.page = PageReader(path)
 
     cdef int capture(self) noexcept nogil:
         cdef int64_t size
@@ -197,12 +196,10 @@ cdef class StampedReader(FileReader):
 
 cdef LineHashReader open_line_hash(path):
     """Returns None if the file cannot be opened, which costs the check and no sensor."""
-    cdef LineHashReader reader = LineHashReader()
     try:
-        reader.open(path)
+        return LineHashReader(path)
     except OSError:
         return None
-    return reader
 
 
 cdef inline int64_t read_line_hash(LineHashReader reader) noexcept nogil:
@@ -252,8 +249,7 @@ cdef class ScanReader(SnapshotReader):
     def __init__(self, ScanSnapshot scan not None, path):
         if scan.member_count == MAX_SCANNED_FILES:
             raise ValueError(f"a scan can have {MAX_SCANNED_FILES} files")
-        self.snapshot, self.file = scan, StampedReader()
-        self.file.open(path)
+        self.snapshot, self.file = scan, StampedReader(path)
         scan.files.append(self.file)
         scan.members[scan.member_count] = <void *>self.file
         scan.member_count += 1
