@@ -3,6 +3,9 @@ from typing import NamedTuple, TypedDict, final, type_check_only
 
 from typing_extensions import disjoint_base
 
+from moneq.accounting.power_fit import RegressionSums
+from moneq.accounting.sampling_error import RegionErrorSums
+
 __test__: dict[str, str]
 MAX_PLAUSIBLE_WATTS: float
 SAMPLES_PER_CALL: int
@@ -16,28 +19,6 @@ class StreamProgress(TypedDict):
     missed_ticks: int
     stale_ns: int
     samples_per_row: int
-
-@type_check_only
-class RegionErrorFields(TypedDict):
-    share: float
-    mixed_s: float
-    lag_w: float
-    noise_j2: float
-    read_edges: float
-    changes: float
-    share_share: float
-    share_power: float
-    power_power: float
-
-@type_check_only
-class RegressionFields(TypedDict):
-    regions: list[int]
-    self_s: list[float]
-    overlap_s: list[list[float]]
-    term_term: list[list[float]]
-    term_power: list[float]
-    power_power: float
-    changes: float
 
 @type_check_only
 class SensorSums(TypedDict):
@@ -267,8 +248,8 @@ class Stream:
     def progress(self) -> StreamProgress: ...
     def sums(self, column: int) -> SensorSums: ...
     def region_energy(self, region: int, column: int) -> tuple[float, float]: ...
-    def region_error_sums(self, region: int) -> RegionErrorFields: ...
-    def regression_sums(self) -> RegressionFields: ...
+    def region_error_sums(self, region: int) -> RegionErrorSums: ...
+    def regression_sums(self) -> RegressionSums: ...
     @property
     def row_count(self) -> int: ...
     def export(self, origin_ns: int = ..., stride: int = ...) -> TimelineColumns: ...

@@ -207,11 +207,13 @@ cdef class StreamFile:
 
     def region_error_sums(self, size_t region):
         """Returns the sums that bound the error of a region's energy."""
-        return self.checked_error_sums().of_region(region)
+        from moneq.accounting.sampling_error import RegionErrorSums  # Off the start-up path.
+        return RegionErrorSums(**self.checked_error_sums().of_region(region))
 
     def regression_sums(self):
         """Returns the sums from which the power of short regions is fitted."""
-        return self.checked_error_sums().of_regression()
+        from moneq.accounting.power_fit import RegressionSums
+        return RegressionSums(**self.checked_error_sums().of_regression())
 
     cdef ErrorSums checked_error_sums(self):
         if not self.attributor.energy_columns:

@@ -7,13 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from moneq import _sampler
 from moneq.accounting import attribution, checks
 from moneq.accounting.attribution import RegionEnergy
-from moneq.accounting.power_fit import RegressionSums, StreamSteps
-from moneq.accounting.sampling_error import (
-    RegionErrorSums,
-    RegionUsage,
-    SamplingErrors,
-    StreamSums,
-)
+from moneq.accounting.power_fit import StreamSteps
+from moneq.accounting.sampling_error import RegionUsage, SamplingErrors, StreamSums
 from moneq.agent.discovery.inventory import InventoryNotes
 from moneq.agent.reading.readers import probe_name
 from moneq.agent.redaction import redact
@@ -119,10 +114,8 @@ class BundleBuilder:
                     slot: sum(self._shares[i][region].energy_j for i in own)
                     for region, slot in enumerate(usages)
                 },
-                regions={
-                    slot: RegionErrorSums(**stream.region_error_sums(slot)) for slot in usages
-                },
-                regression=RegressionSums(**stream.regression_sums()),
+                regions={slot: stream.region_error_sums(slot) for slot in usages},
+                regression=stream.regression_sums(),
             )
             yield SamplingErrors(sums, usages, self._tagging_ranks)
 
