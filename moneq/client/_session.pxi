@@ -65,12 +65,11 @@ cdef int status_of(object error) noexcept:
     return MONEQ_INTERRUPTED
 
 
-cdef int resume_interruption() except -1:
+cdef resume_interruption():
     if interruptions:
         error = interruptions[0]
         interruptions.clear()
         raise error
-    return 0
 
 
 cdef void say_hook(const char *text) noexcept with gil:

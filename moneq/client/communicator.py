@@ -12,6 +12,7 @@ from moneq.client import _core
 # As in native/shipped/moneq_glue.h.
 _BARRIER, _SUM, _LOWEST, _BROADCAST, _ALLGATHER, _GATHER, _SEND, _RECEIVE = range(8)
 _ALERT_TAG = 1
+_Layout = tuple[list[int], list[int]]  # A gather's counts and places.
 
 
 class Communicator:
@@ -36,12 +37,7 @@ class Communicator:
         return Communicator(part) if part else None
 
     def start(
-        self,
-        kind: int,
-        peer: int,
-        mine: memoryview,
-        received: memoryview,
-        layout: tuple[list[int], list[int]] | None,
+        self, kind: int, peer: int, mine: memoryview, received: memoryview, layout: _Layout | None
     ) -> None:
         comm, own = self._comm, [mine, MPI.BYTE]
         if kind == _BARRIER:

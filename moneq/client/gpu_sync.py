@@ -1,5 +1,6 @@
 """`tag(name, sync=…)`: a region that waits for the GPU, so that it holds its own work alone."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -10,8 +11,6 @@ from moneq.client.messages import say
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _CUDA_NOT_INITIALIZED = 3
-
-_has_warned = False
 
 
 class SyncedRegion:
@@ -76,11 +75,9 @@ def _wait_for_cupy(cupy: Any) -> None:
     cupy.cuda.runtime.deviceSynchronize()
 
 
+@functools.cache
 def _warn_once() -> None:
-    global _has_warned
-    if not _has_warned:
-        _has_warned = True
-        say(
-            "sync=True waited for nothing, as neither PyTorch nor CuPy is loaded. Give sync the "
-            "function that waits for your GPU."
-        )
+    say(
+        "sync=True waited for nothing, as neither PyTorch nor CuPy is loaded. Give sync the "
+        "function that waits for your GPU."
+    )
