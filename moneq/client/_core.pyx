@@ -31,10 +31,12 @@ cdef extern from "api/binding.h" nogil:
         bint estimated
     int MonEQ_Read(MonEQ_Reading *reading)
     int moneq_attach(const char *path, uint32_t index)
-    void moneq_detach()
-    bint moneq_is_tagging()
     int moneq_start(const char *name, size_t length)
     int moneq_end(const char *name, size_t length)
+    # Python calls these as they are.
+    cpdef void depart "moneq_depart"()
+    cpdef void detach "moneq_detach"()
+    cpdef bint is_tagging "moneq_is_tagging"()
 
 
 ctypedef int (*edge_t)(const char *, size_t) noexcept nogil
@@ -147,14 +149,6 @@ def attach(path, uint32_t index):
     cdef int error = moneq_attach(os.fsencode(path), index)
     if error:
         raise OSError(error, os.strerror(error), path)
-
-
-def detach():
-    moneq_detach()
-
-
-def is_tagging():
-    return moneq_is_tagging()
 
 
 def read():

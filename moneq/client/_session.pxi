@@ -48,7 +48,6 @@ cdef extern from "api/binding.h":
     int moneq_open(const moneq_caller *caller)
     int moneq_close(int64_t timeout_ms)
     void moneq_leave(int64_t timeout_ms)
-    void moneq_depart()
     const char *moneq_result(const char *key)
     int moneq_poll(int fd, short events, int64_t ns) nogil
 
@@ -198,11 +197,6 @@ def leave_run(int64_t timeout_ms):
     """Ends this rank's part with no collective, as at exit or after an exception."""
     moneq_leave(timeout_ms)
     resume_interruption()
-
-
-def depart():
-    """Tells the other ranks that this one will join no more collectives."""
-    moneq_depart()
 
 
 def result(key):
