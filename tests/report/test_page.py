@@ -88,7 +88,7 @@ def test_the_page_has_the_planted_joules_and_the_outlier(browser, show, built):
         "gpu: It lags.",
     ):
         assert fact in words
-    assert not browser.find_elements("css selector", ".doubt")
+    assert not browser.find_elements("css selector", ".alert")
     columns = ("Region", "Energy", "Uncertainty", "Self", "Fitted power")
     assert [[row[name] for name in columns] for row in rows(browser, "regions")] == [
         ["solve", "1400 J", "± 14.00 J", "1050 J", ""],

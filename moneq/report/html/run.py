@@ -36,7 +36,7 @@ def run_page(run: Run, track: Tracker = iter) -> str:
 def _heading(run: Run) -> Element:
     command, start = tag("code", clipped(run.command, shell.MAX_TEXT_LENGTH)), start_time(run)
     origin = tag("p.note", command, f", started {start}" if start else None)
-    alerts = [tag("p.doubt", tag("span.flag", flag), text) for flag, text in _alerts(run)]
+    alerts = [tag("p.alert", tag("span.flag", flag), text) for flag, text in _alerts(run)]
     return tag("header", tag("h1", headline(run)), origin, *alerts, *_kinds(run))
 
 

@@ -129,8 +129,8 @@ def sensors_of(metrics: list[Metric], log: Log) -> list[Sensor]:
     (only,) = draws
     kind = NODE if only.kind == "other" else only.kind
     if kind == NODE:
-        doubt = f"the trace does not say what {_listed([only.name])} measures."
-        log.warnings.append(f"{doubt} It is taken as a node's.")
+        unknown = f"the trace does not say what {_listed([only.name])} measures."
+        log.warnings.append(f"{unknown} It is taken as a node's.")
     return [only._replace(kind=kind, device=kind) if s is only else s for s in sensors]
 
 
