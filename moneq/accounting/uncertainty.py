@@ -28,9 +28,9 @@ class RegionError(NamedTuple):
 class FittedPower(NamedTuple):
     """A region's mean power with its 95% interval. All are NaN if the samples cannot tell."""
 
-    power_w: float = math.nan
-    low_w: float = math.nan
-    high_w: float = math.nan
+    fitted_power_w: float = math.nan
+    fitted_low_w: float = math.nan
+    fitted_high_w: float = math.nan
 
 
 def bound_j(error: RegionError) -> float:

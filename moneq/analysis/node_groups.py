@@ -8,8 +8,7 @@ from moneq.accounting.sensor import Sensor
 from moneq.accounting.topology import Topology
 from moneq.analysis.parts import Sensors, parts_of
 from moneq.store.read.arrays import Floats, Integers, Table
-from moneq.store.read.run import Run
-from moneq.store.read.sensors import sensors_of
+from moneq.store.read.run import Run, sensors_of
 
 
 class NodeGroup:

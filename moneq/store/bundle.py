@@ -14,6 +14,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from moneq.accounting.uncertainty import RegionError
@@ -27,11 +28,11 @@ from moneq.store.run_info import RunInfo, node_from_record
 from moneq.store.schema import Column, NodeRow, RankNodeRow, SensorRow
 
 # A region's number, and then its RegionError. The file keeps only what is made of their sums.
-ERROR_COLUMNS = (
+_ERROR_COLUMNS = (
     Column("region", "<i4", "", "regions", 0, 1),
     *(Column(name, "<f8", "", "", 0.0, 1) for name in RegionError._fields),
 )
-TABLES = {name: schema.TABLES[name] for name in schema.LONG_TABLES} | {"errors": ERROR_COLUMNS}
+TABLES = schema.LONG_TABLES | {"errors": _ERROR_COLUMNS}
 DAMAGED = "the bundle is damaged"
 
 _MAGIC, _LOST_NODE_MAGIC = b"MONEQB2\n", b"MONEQL1\n"
@@ -142,16 +143,12 @@ def _from_lost_node_record(fields: Record) -> Bundle:
 
 def _from_lines(text: bytes, array_data: memoryview) -> Bundle:
     first_line, run, sensors = text.split(b"\n")
-    contents = typed_json.loads(_Contents, first_line)
-    arrays, start = [], 0
-    for size in contents.array_bytes:
-        arrays.append(array_data[start : start + size])
-        start += size
+    node, streams, array_bytes, is_big_endian = typed_json.loads(_Contents, first_line)
+    edges = accumulate(array_bytes, initial=0)
+    arrays = [array_data[start:end] for start, end in pairwise(edges)]
     if sum(map(len, arrays)) != len(array_data):
         raise Error(DAMAGED)
-    return Bundle(
-        _run(run), contents.node, sensors, contents.streams, arrays, contents.is_big_endian
-    )
+    return Bundle(_run(run), node, sensors, streams, arrays, is_big_endian)
 
 
 def _has_sane_counts(bundle: Bundle) -> bool:

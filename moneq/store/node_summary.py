@@ -7,6 +7,8 @@ from moneq.accounting.sensor import Sensor
 from moneq.common.diagnostics import Diagnostic
 from moneq.store.schema import NodeRow, RegionRow, SensorRow
 
+_SENSOR_TEXTS = ("backend", "name", "kind", "unit", "device", "part_of", "limits", "model")
+
 
 class NodeSummary(NamedTuple):
     row: NodeRow
@@ -22,16 +24,19 @@ class NodeSummary(NamedTuple):
 def sensor_row(sensor: Sensor) -> SensorRow:
     """Returns what the file keeps of a sensor. The writer fills in its timeline and column."""
     return SensorRow(
-        backend=sensor.backend,
-        name=sensor.name,
-        kind=sensor.kind,
-        unit=sensor.unit,
-        device=sensor.device,
-        part_of=sensor.part_of,
-        limits=sensor.limits,
+        **{name: getattr(sensor, name) for name in _SENSOR_TEXTS},
         resolution=float(sensor.resolution),
         wraps_at=float(sensor.wraps_at * sensor.scale) if sensor.wraps_at else math.nan,
         refresh_s=float(sensor.refresh_s),
-        model=sensor.model,
         includes=",".join(sensor.includes),
+    )
+
+
+def sensor_from_row(row: SensorRow) -> Sensor:
+    return Sensor(
+        **{name: getattr(row, name) for name in _SENSOR_TEXTS},
+        includes=tuple(filter(None, row.includes.split(","))),
+        resolution=row.resolution,
+        refresh_s=row.refresh_s,
+        is_estimate=row.backend == "estimate",
     )

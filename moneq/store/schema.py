@@ -203,12 +203,8 @@ def columns_of(record: Any) -> tuple[Column, ...]:
 
 
 ATTRIBUTES = columns_of(Attributes)
-TABLES = {
-    "warnings": columns_of(WarningRow),
-    "kinds": columns_of(KindRow),
-    "regions": columns_of(RegionRow),
-    "nodes": columns_of(NodeRow),
-    "sensors": columns_of(SensorRow),
+# These have no text, and may grow to millions of rows. Nodes send them ready for the file.
+LONG_TABLES = {
     "rank_nodes": columns_of(RankNodeRow),
     "node_sensors": columns_of(NodeSensorRow),
     "node_regions": columns_of(NodeRegionRow),
@@ -216,18 +212,16 @@ TABLES = {
     "counter_regions": columns_of(CounterRegionRow),
     "rank_regions": columns_of(RankRegionRow),
     "calls": columns_of(CallRow),
+}
+TABLES = {
+    "warnings": columns_of(WarningRow),
+    "kinds": columns_of(KindRow),
+    "regions": columns_of(RegionRow),
+    "nodes": columns_of(NodeRow),
+    "sensors": columns_of(SensorRow),
+    **LONG_TABLES,
     "streams": columns_of(StreamRow),
 }
-# These have no text, and may grow to millions of rows. Nodes send them ready for the file.
-LONG_TABLES = (
-    "rank_nodes",
-    "node_sensors",
-    "node_regions",
-    "sensor_regions",
-    "counter_regions",
-    "rank_regions",
-    "calls",
-)
 
 # The datasets of a timeline. All but the first have a column for each sensor.
 TIMELINE_ARRAYS = {"time_s": "<f8", "value": "<f8", "peak": "<f4", "gaps": "<u4"}

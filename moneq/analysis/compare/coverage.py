@@ -12,8 +12,7 @@ from moneq.analysis.parts import MODULE, part_kind
 from moneq.common.errors import Error
 from moneq.common.hardware import NODE
 from moneq.common.text import plural, printable, some_of
-from moneq.store.read.run import Run
-from moneq.store.read.sensors import sensors_of
+from moneq.store.read.run import Run, sensors_of
 
 NamedRun = tuple[str, Run]  # With its path as the user gave it.
 

@@ -11,8 +11,7 @@ from moneq.analysis.overview.envelope import Envelope, EnvelopePool, envelope
 from moneq.analysis.overview.plot_lines import PlotLine, lines_by_unit
 from moneq.analysis.spans import occupancy
 from moneq.store.read.arrays import Floats
-from moneq.store.read.calls import call_slabs
-from moneq.store.read.run import Run
+from moneq.store.read.run import Run, call_slabs
 from moneq.store.read.samples import Samples, samples
 from moneq.store.summary import by_energy
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moneq.accounting.sensor import Sensor
-from moneq.store.read.run import Run
-from moneq.store.read.sensors import sensors_of
+from moneq.store.read.run import Run, sensors_of
 
 MAX_LINES = 10
 # In the order of their plots.

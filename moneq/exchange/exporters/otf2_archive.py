@@ -27,8 +27,7 @@ from moneq.exchange.exporters.trace import Trace, Track
 from moneq.exchange.otf2_library import SensorDescription, api, failing_as
 from moneq.store.publish import replacing
 from moneq.store.read.arrays import Floats, Integers
-from moneq.store.read.run import Run
-from moneq.store.read.sensors import sensors_of
+from moneq.store.read.run import Run, sensors_of
 from moneq.store.read.series import Node, Series
 from moneq.store.schema import NodeSensorRow
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moneq.store.read.arrays import Floats, Integers, Table
-from moneq.store.read.calls import call_slabs, read_calls
-from moneq.store.read.run import Run
+from moneq.store.read.run import Run, call_slabs, read_calls
 from moneq.store.read.samples import samples
 
 _SLAB_CALLS = 2**16

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from moneq.report.json.encoding import JsonObject, finite_or_none, streamed_lines
-from moneq.store.read import counts
 from moneq.store.read.arrays import Table
-from moneq.store.read.run import Run
+from moneq.store.read.run import Run, counts_by_region
 from moneq.store.summary import by_energy
 
 _BATCH_NODES = 256
@@ -51,7 +50,7 @@ def _nodes(run: Run) -> Iterator[JsonObject]:
 
 
 def _summary(run: Run) -> JsonObject:
-    order, counted = by_energy(run), counts.by_region(run)
+    order, counted = by_energy(run), counts_by_region(run)
     regions = zip(order, _records(run.regions[order], _REGION_KEYS + _BOUND_KEYS), strict=True)
     summary = {key: finite_or_none(getattr(run, key)) for key in _RUN_KEYS + _TOTAL_KEYS}
     return summary | {"regions": [row | {"counts": counted[number]} for number, row in regions]}

@@ -8,9 +8,8 @@ import numpy as np
 from moneq.common.text import plural, printable, quantity, share
 from moneq.report.text.layout import bullets, join_sections, table
 from moneq.report.wording import NO_REGIONS, energy_title, flags, sensor_limits, start_time
-from moneq.store.read import counts
 from moneq.store.read.arrays import Table
-from moneq.store.read.run import Run
+from moneq.store.read.run import Run, counts_by_region
 from moneq.store.summary import by_energy, headline
 
 _MAX_NODES = 16
@@ -66,7 +65,7 @@ def _regions(run: Run) -> str:
 
 
 def _counts(run: Run) -> str:
-    counted = counts.by_region(run)
+    counted = counts_by_region(run)
     names = list(dict.fromkeys(name for own in counted for name in own))
     rows = []
     for number in by_energy(run):

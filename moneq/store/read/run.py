@@ -12,9 +12,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from moneq.accounting.sensor import Sensor
 from moneq.common.errors import Error
+from moneq.store.node_summary import sensor_from_row
 from moneq.store.read.arrays import Table
 from moneq.store.read.hdf5 import opened, read_attributes, read_table
+from moneq.store.schema import SensorRow
 
 
 @dataclass(frozen=True, eq=False)  # No tuple, since unpacking would fix the number of its fields.
@@ -29,8 +32,24 @@ class Timeline:
     gaps: NDArray[np.uint32]
 
 
+def _read_on_first_use(table: str) -> cached_property[Table]:
+    def read(run: "Run") -> Table:
+        with reopened(run) as file:
+            return read_table(file, table)
+
+    return cached_property(read)
+
+
 class Run:
     """A run's file. Sums are read at once, and the larger tables and samples when first used."""
+
+    rank_nodes = _read_on_first_use("rank_nodes")
+    node_regions = _read_on_first_use("node_regions")
+    sensor_regions = _read_on_first_use("sensor_regions")
+    counter_regions = _read_on_first_use("counter_regions")
+    rank_regions = _read_on_first_use("rank_regions")
+    calls = _read_on_first_use("calls")
+    streams = _read_on_first_use("streams")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         given = os.fsdecode(path)
@@ -50,34 +69,6 @@ class Run:
             self.nodes = read_table(file, "nodes")
             self.sensors = read_table(file, "sensors")
             self.node_sensors = read_table(file, "node_sensors")
-
-    @cached_property
-    def rank_nodes(self) -> Table:
-        return self._table("rank_nodes")
-
-    @cached_property
-    def node_regions(self) -> Table:
-        return self._table("node_regions")
-
-    @cached_property
-    def sensor_regions(self) -> Table:
-        return self._table("sensor_regions")
-
-    @cached_property
-    def counter_regions(self) -> Table:
-        return self._table("counter_regions")
-
-    @cached_property
-    def rank_regions(self) -> Table:
-        return self._table("rank_regions")
-
-    @cached_property
-    def calls(self) -> Table:
-        return self._table("calls")
-
-    @cached_property
-    def streams(self) -> Table:
-        return self._table("streams")
 
     def timeline(self, sensor: str, node: int = 0) -> Timeline:
         """Returns the samples of a sensor, named as `package-0` or as `powercap/package-0`."""
@@ -103,10 +94,6 @@ class Run:
         sensor: np.void = found[0]
         return sensor
 
-    def _table(self, name: str) -> Table:
-        with reopened(self) as file:
-            return read_table(file, name)
-
 
 @contextmanager
 def reopened(run: Run) -> Iterator[h5py.File]:
@@ -115,6 +102,39 @@ def reopened(run: Run) -> Iterator[h5py.File]:
         if file.attrs["run_id"] != run.run_id:
             raise Error(f"{run.path} now holds another run. Load this one from its numbered name.")
         yield file
+
+
+def sensors_of(run: Run) -> list[Sensor]:
+    """Returns the rows of `run.sensors`, as the records that the rules of accounting take."""
+    return [sensor_from_row(SensorRow._make(row)) for row in run.sensors.tolist()]
+
+
+def counts_by_region(run: Run) -> list[dict[str, float]]:
+    """Returns each counter's events, summed over the nodes, for each row of `run.regions`."""
+    counts: list[dict[str, float]] = [{} for _ in run.regions]
+    if "Hz" not in run.sensors["unit"]:
+        return counts  # Without opening the file again.
+    rows = run.counter_regions
+    names = run.sensors["name"][rows["sensor"]]
+    for name in dict.fromkeys(names):
+        own = rows[names == name]
+        sums = np.bincount(own["region"], own["count"])
+        for region in np.unique(own["region"]).tolist():
+            counts[region][name] = float(sums[region])
+    return counts
+
+
+def read_calls(run: Run, start: int, end: int) -> Table:
+    with reopened(run) as file:
+        return read_table(file, "calls", slice(start, end))
+
+
+def call_slabs(run: Run, size: int) -> Iterator[Table]:
+    """Yields the single calls in slabs, since a large job's would not fit in memory."""
+    start = 0
+    while len(calls := read_calls(run, start, start + size)):
+        yield calls
+        start += size
 
 
 def read_rows(run: Run, timeline: int, rows: slice, columns: int | slice) -> list[NDArray[Any]]:

@@ -1,9 +1,10 @@
 """Writes the nodes' bundles to a run's file, and publishes it."""
 
 import json
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence, Sized
+from functools import lru_cache, partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +38,14 @@ class Published(NamedTuple):
     is_new: bool  # False if the run already had a file with as much.
 
 
+class _NodeRows(NamedTuple):
+    """A node's packed tables, and the file's number for each of its own sensors and regions."""
+
+    tables: Sequence[Bytes]
+    sensors: list[int]
+    regions: list[int]
+
+
 class BundleWriter:
     """Takes bundles in the order of their nodes. `diagnostics` are those of the job as a whole."""
 
@@ -48,17 +57,21 @@ class BundleWriter:
         self._draft = staging.draft_name(drafts)
         self._file = RunFileWriter(self._draft)
         self._totals, self._ranks = JobTotals(_TOO_SHORT_REMEDY), 0
-        self._batch = _Batch(first_node=0)
-        self._latest_sensors = b""
-        self._latest_timelines: list[TimelineWriter] = []
+        self._batch, self._batch_bytes = list[_NodeRows](), 0
+        self._timelines_of = lru_cache(maxsize=64)(self._find_timelines)
 
     def add(self, bundle: Bundle) -> None:
-        arrays = _little_endian(bundle)
-        sensors = self._add_timelines(bundle, arrays[len(TABLES) :])
-        regions = self._totals.add_node(bundle.node)
-        self._file.add_node(bundle.node.row)
-        self._batch.add(arrays[: len(TABLES)], sensors, regions)
-        if self._batch.size + self._file.pending_bytes >= run_file.BATCH_BYTES:
+        arrays, sensors = _little_endian(bundle), list[int]()
+        tables, start = arrays[: len(TABLES)], len(TABLES)
+        for timeline, rate in zip(self._timelines_of(bundle.sensors), bundle.streams, strict=True):
+            self._file.add_samples(timeline, arrays[start : start + len(_TIMELINE_TYPES)])
+            self._file.end_stream(timeline, len(self._totals.nodes), rate)
+            sensors += timeline.sensor_numbers
+            start += len(_TIMELINE_TYPES)
+        self._batch.append(_NodeRows(tables, sensors, self._totals.add_node(bundle.node)))
+        # The arrays are views that keep all of the bundle in memory, so its text counts too.
+        self._batch_bytes += sum(map(len, arrays)) + len(bundle.sensors)
+        if self._batch_bytes >= run_file.BATCH_BYTES:
             self._add_batch()
             self._file.flush()
 
@@ -83,32 +96,12 @@ class BundleWriter:
         self._file.abandon()
         files.remove(self._draft)
 
-    def _add_timelines(self, bundle: Bundle, arrays: Sequence[Bytes]) -> list[int]:
-        """Adds the node's samples, and returns the file's number for each of its sensors."""
-        if bundle.sensors != self._latest_sensors:
-            found = map(self._file.timeline, sensors_by_stream(bundle.sensors))
-            self._latest_sensors, self._latest_timelines = bundle.sensors, list(found)
-        sensors: list[int] = []
-        start, count = 0, len(_TIMELINE_TYPES)
-        for timeline, rate in zip(self._latest_timelines, bundle.streams, strict=True):
-            first_row = timeline.rows
-            self._file.add_samples(timeline, arrays[start : start + count])
-            stream = schema.StreamRow(
-                node=self._totals.nodes,
-                timeline=timeline.number,
-                first_row=first_row,
-                rows=timeline.rows - first_row,
-                samples_per_row=rate.samples_per_row,
-                interval_s=rate.interval_s,
-            )
-            self._file.add_stream(stream)
-            sensors += timeline.sensor_numbers
-            start += count
-        return sensors
+    def _find_timelines(self, sensors: bytes) -> list[TimelineWriter]:
+        return list(map(self._file.timeline, sensors_by_stream(sensors)))
 
     def _add_batch(self) -> None:
-        tables = self._batch.renumbered()
-        self._batch = _Batch(first_node=self._totals.nodes)
+        tables = _renumbered(self._batch, first_node=len(self._totals.nodes) - len(self._batch))
+        self._batch, self._batch_bytes = [], 0
         errors = tables.pop("errors")
         self._totals.add_errors(errors["region"], {n: errors[n] for n in RegionError._fields})
         self._ranks += len(tables["rank_nodes"])
@@ -117,7 +110,7 @@ class BundleWriter:
 
     def _finish(self, diagnostics: list[Diagnostic]) -> None:
         self._add_batch()
-        run, sums = self._run, self._totals.attributes()
+        run, totals, sums = self._run, self._totals, self._totals.attributes()
         attributes = sums._replace(
             moneq_version=run.version,
             run_id=run.id,
@@ -126,51 +119,33 @@ class BundleWriter:
             ranks=max(run.ranks, self._ranks),
             complete=sums.complete and not any(d.means_incomplete for d in self._diagnostics),
         )
-        self._file.finish(attributes, self._totals.regions(), self._totals.by_kind_j, diagnostics)
+        self._file.finish(attributes, totals.nodes, totals.regions(), totals.by_kind_j, diagnostics)
 
 
-class _Batch:
-    """Rows as several nodes have packed them. They get the file's numbers all at once."""
+def _renumbered(batch: list[_NodeRows], first_node: int) -> dict[str, NDArray[np.void]]:
+    """Joins the tables of several nodes, which get the file's numbers all at once."""
+    tables, nodes = {}, {}  # For each row, `nodes` has its place in the batch.
+    for position, (name, dtype) in enumerate(_ROW_TYPES.items()):
+        blocks = [node.tables[position] for node in batch]
+        tables[name] = np.frombuffer(bytearray().join(blocks), dtype)
+        nodes[name] = np.repeat(np.arange(len(batch)), _lengths(blocks) // dtype.itemsize)
+        if "node" in (dtype.names or ()):
+            tables[name]["node"] = first_node + nodes[name]
+    lookups = {"sensor": [n.sensors for n in batch], "region": [n.regions for n in batch]}
+    for column, by_node in lookups.items():
+        numbers, counts = np.fromiter(chain.from_iterable(by_node), int), _lengths(by_node)
+        starts = np.cumsum(counts) - counts
+        for name, rows in tables.items():
+            if column in (rows.dtype.names or ()):
+                own, node = rows[column], nodes[name]
+                if len(wrong := node[(own < 0) | (own >= counts[node])]):
+                    raise Error(f"on node {first_node + wrong[0]}, {DAMAGED}")
+                rows[column] = numbers[starts[node] + own]
+    return tables
 
-    def __init__(self, first_node: int) -> None:
-        self._first_node, self.size = first_node, 0
-        self._tables: list[Sequence[Bytes]] = []
-        # For each node, the file's number for each of its own.
-        self._numbers: dict[str, list[list[int]]] = {"sensor": [], "region": []}
 
-    def add(self, tables: Sequence[Bytes], sensors: list[int], regions: list[int]) -> None:
-        self._tables.append(tables)
-        self._numbers["sensor"].append(sensors)
-        self._numbers["region"].append(regions)
-        self.size += sum(map(len, tables))
-
-    def renumbered(self) -> dict[str, NDArray[np.void]]:
-        lookups = {
-            column: (
-                np.array([number for own in by_node for number in own], int),
-                np.array(list(map(len, by_node)), int),
-            )
-            for column, by_node in self._numbers.items()
-        }
-        tables = {}
-        for position, (name, dtype) in enumerate(_ROW_TYPES.items()):
-            blocks = [own[position] for own in self._tables]
-            rows = tables[name] = np.frombuffer(bytearray().join(blocks), dtype)
-            counts = np.array(list(map(len, blocks)), int) // dtype.itemsize
-            nodes = np.repeat(np.arange(len(blocks)), counts)
-            for column in dtype.names or ():
-                if column == "node":
-                    rows[column] = self._first_node + nodes
-                elif column in lookups:
-                    rows[column] = self._translate(rows[column], nodes, *lookups[column])
-        return tables
-
-    def _translate(
-        self, own: NDArray[Any], nodes: NDArray[Any], numbers: NDArray[Any], counts: NDArray[Any]
-    ) -> Any:
-        if len(wrong := nodes[(own < 0) | (own >= counts[nodes])]):
-            raise Error(f"on node {self._first_node + wrong[0]}, {DAMAGED}")
-        return numbers[(np.cumsum(counts) - counts)[nodes] + own]
+def _lengths(parts: Iterable[Sized]) -> NDArray[np.intp]:
+    return np.fromiter(map(len, parts), int)
 
 
 def _little_endian(bundle: Bundle) -> Sequence[Bytes]:

@@ -85,9 +85,8 @@ class GrowingArray:
         """Appends rows of zeros, which take no room. Returns the dataset if it has new rows."""
         dataset = None
         if not self._chunk_rows and (rows or is_last):
-            dataset = self._create(
-                rows if is_last else max(rows, _MIN_CHUNK_BYTES // self.row_bytes)
-            )
+            min_rows = 0 if is_last else _MIN_CHUNK_BYTES // self.row_bytes
+            dataset = self._create(max(rows, min_rows))
         if not rows:
             return None
         self._rows += rows
@@ -127,26 +126,19 @@ class GrowingArray:
         dataset.write(h5py.h5s.create_simple(rows.shape), space, rows)
 
 
-def table_array(file: h5py.File, name: str, text_widths: Sequence[int] = ()) -> GrowingArray:
-    columns = TABLES[name]
-    dtype = [
-        (c.name, h5py.string_dtype("utf-8", text_widths[i]) if c.type == TEXT else c.type)
-        for i, c in enumerate(columns)
-    ]
-    return GrowingArray(file, name, dtype, [column.unit for column in columns])
+def table_array(file: h5py.File, table: str, /, **text_widths: int) -> GrowingArray:
+    texts = {name: h5py.string_dtype("utf-8", width) for name, width in text_widths.items()}
+    dtype = [(column.name, texts.get(column.name, column.type)) for column in TABLES[table]]
+    return GrowingArray(file, table, dtype, [column.unit for column in TABLES[table]])
 
 
 def write_table(file: h5py.File, name: str, rows: Sequence[Sequence[Any]]) -> None:
     """Writes a whole table, with each column of text as wide as its longest."""
-    columns = TABLES[name]
-    values = [[row[i] for row in rows] for i in range(len(columns))]
-    widths = [1] * len(columns)
-    for i, column in enumerate(columns):
-        if column.type == TEXT:
-            values[i] = list(map(to_utf8, values[i]))
-            widths[i] = max([1, *map(len, values[i])])
-    array = table_array(file, name, widths)
+    values = {column.name: [row[i] for row in rows] for i, column in enumerate(TABLES[name])}
+    texts = {c.name: list(map(to_utf8, values[c.name])) for c in TABLES[name] if c.type == TEXT}
+    widths = {column: max([1, *map(len, own)]) for column, own in texts.items()}
+    array = table_array(file, name, **widths)
     table = np.empty(len(rows), array.dtype)
-    for column, own in zip(columns, values, strict=True):
-        table[column.name] = own
+    for column, own in (values | texts).items():
+        table[column] = own
     array.write([table.tobytes()], is_last=True)

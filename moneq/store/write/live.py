@@ -25,19 +25,19 @@ _UNFINISHED = Diagnostic(
 def latest(path: str, track: merge.Tracker = iter) -> Iterator[Run]:
     """Yields the file, or else a private merge of the checkpoints, which are only read."""
     output = os.path.realpath(path)
-    if os.path.exists(output) or not (folders := _newest_first(output)):
+    if os.path.exists(output) or not (folder := _newest_staging_folder(output)):
         yield Run(path)
         return
     with tempfile.TemporaryDirectory(prefix="moneq-report-") as scratch:
-        yield Run(_merge(folders[0], output, scratch, track) or path)
+        yield Run(_merge(folder, output, scratch, track) or path)
 
 
-def _newest_first(output: str) -> list[str]:
+def _newest_staging_folder(output: str) -> str:
     changed = {}
     for folder in glob.glob(staging_folder_of(glob.escape(output), "*")):
         with suppress(OSError):
             changed[folder] = os.lstat(folder).st_mtime
-    return sorted(changed, key=changed.__getitem__, reverse=True)
+    return max(changed, key=changed.__getitem__, default="")
 
 
 def _merge(parts: str, output: str, scratch: str, track: merge.Tracker) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from moneq.store import node_registry, staging
 from moneq.store.bundle import Bundle, decode, lost_node
 from moneq.store.run_info import RunInfo
 from moneq.store.write.bundle_writer import BundleWriter, Published
-from moneq.store.write.prefetch import ReadAhead
 
 Tracker = Callable[[list[int]], Iterable[int]]
+
+_FILES_AHEAD = 64
 
 
 class SavedNode(NamedTuple):
@@ -27,6 +29,27 @@ class SavedNode(NamedTuple):
 class Merged(NamedTuple):
     published: Published
     is_final: bool  # No node can have more.
+
+
+class _ReadAhead:
+    """Reads many small files in a known order, while the disk fetches those that come next."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = iter(paths)
+        self._opened: dict[str, int] = {}
+
+    def read(self, path: str) -> bytes:
+        while len(self._opened) < _FILES_AHEAD and (coming := next(self._paths, None)):
+            with suppress(OSError):  # It fails again when its turn has come.
+                self._opened[coming] = descriptor = private_files.open_plain(coming)
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+        if path in self._opened:
+            return private_files.read_and_close(self._opened.pop(path))
+        return private_files.read_whole(path)
+
+    def close(self) -> None:
+        while self._opened:
+            os.close(self._opened.popitem()[1])
 
 
 def best_saved(
@@ -95,7 +118,7 @@ def write(
         return lost_node(run, name, f"{fault}, so the node is left out.")
 
     writer, is_final = BundleWriter(output, drafts, run, [diagnostic] if diagnostic else []), True
-    reader = ReadAhead(path for node in nodes for path in files.get(node, ()))
+    reader = _ReadAhead(path for node in nodes for path in files.get(node, ()))
     try:
         for node in track(nodes):
             saved = best_saved(files.get(node, ()), run.id, reader.read)

@@ -9,6 +9,7 @@ import h5py
 from moneq.common.diagnostics import Diagnostic
 from moneq.common.protocol import Bytes
 from moneq.store import schema
+from moneq.store.bundle import StreamRate
 from moneq.store.read.arrays import Table
 from moneq.store.read.run import Run, reopened
 from moneq.store.schema import Attributes, KindRow, NodeRow, RegionRow, SensorRow, StreamRow
@@ -24,7 +25,7 @@ class TimelineWriter:
     def __init__(
         self, file: h5py.File, number: int, sensors: Sequence[SensorRow], first_sensor: int
     ) -> None:
-        self.number, self.rows = number, 0
+        self.number, self.rows, self.stream_start = number, 0, 0
         self.sensor_numbers = range(first_sensor, first_sensor + len(sensors))
         group = f"timelines/{number}"
         names = [to_attribute(f"{sensor.backend}/{sensor.name}") for sensor in sensors]
@@ -74,7 +75,6 @@ class RunFileWriter:
         self._unflushed: dict[TimelineWriter, None] = {}
         self.pending_bytes = 0
         # These are short, and are written at the end, when the widths of their text are known.
-        self._nodes: list[NodeRow] = []
         self._sensors: list[SensorRow] = []
         self._streams: list[StreamRow] = []
 
@@ -84,12 +84,6 @@ class RunFileWriter:
             source.copy("timelines", self._file)
         self._sensors += map(SensorRow._make, run.sensors.tolist())
         self._streams += map(StreamRow._make, run.streams.tolist())
-
-    def add_node(self, node: NodeRow) -> None:
-        self._nodes.append(node)
-
-    def add_stream(self, stream: StreamRow) -> None:
-        self._streams.append(stream)
 
     def add_rows(self, table: str, rows: Table) -> None:
         """Adds to one of the schema's long tables."""
@@ -113,6 +107,11 @@ class RunFileWriter:
         self._unflushed[timeline] = None
         self.pending_bytes += sum(map(len, blocks))
 
+    def end_stream(self, timeline: TimelineWriter, node: int, rate: StreamRate) -> None:
+        """Gives a node the rows that were added since the timeline's last stream ended."""
+        start, timeline.stream_start = timeline.stream_start, timeline.rows
+        self._streams.append(StreamRow(node, timeline.number, start, timeline.rows - start, *rate))
+
     def flush(self, is_last: bool = False) -> None:
         for name, batch in self._batches.items():
             self._long_tables[name].write(batch, is_last)
@@ -125,6 +124,7 @@ class RunFileWriter:
     def finish(
         self,
         attributes: Attributes,
+        nodes: Sequence[NodeRow],
         regions: Sequence[RegionRow],
         by_kind_j: Mapping[str, float],
         diagnostics: Iterable[Diagnostic],
@@ -136,7 +136,7 @@ class RunFileWriter:
         write_table(file, "warnings", [schema.WarningRow(d.message()) for d in diagnostics])
         write_table(file, "kinds", list(map(KindRow._make, by_kind_j.items())))
         write_table(file, "regions", regions)
-        write_table(file, "nodes", self._nodes)
+        write_table(file, "nodes", nodes)
         write_table(file, "sensors", self._sensors)
         write_table(file, "streams", self._streams)
         values: dict[str, Any] = {"format": schema.FORMAT, "format_version": schema.FORMAT_VERSION}

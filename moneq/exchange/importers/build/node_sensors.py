@@ -10,10 +10,11 @@ from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.exchange.importers.build.accumulator import Accumulator, Readings, clipped
 from moneq.exchange.importers.build.attribution import Attribution, Attributor
 from moneq.exchange.importers.build.totals import FileSensor
+from moneq.store.bundle import StreamRate
 from moneq.store.node_summary import sensor_row
 from moneq.store.read.arrays import Table
 from moneq.store.read.series import Series
-from moneq.store.schema import NodeRow, NodeSensorRow, StreamRow
+from moneq.store.schema import NodeRow, NodeSensorRow
 from moneq.store.write.run_file import BATCH_BYTES, RunFileWriter
 
 
@@ -39,7 +40,7 @@ class NodeSensors:
             return
 
         timeline = file.timeline([sensor_row(s._replace(refresh_s=interval_s)) for s in sensors])
-        first_row, accumulator = timeline.rows, Accumulator(sensors)
+        accumulator = Accumulator(sensors)
         curves = {
             column: self.attributor.curve(interval_s, is_gauge=sensor.unit == "W")
             for column, sensor in enumerate(sensors)
@@ -52,9 +53,7 @@ class NodeSensors:
                 file.flush()
             for column, curve in curves.items():
                 curve.add(piece.time_s, added.joules[:, column])
-        rows = timeline.rows - first_row
-        stream = StreamRow(self.node_number, timeline.number, first_row, rows, 1, interval_s)
-        file.add_stream(stream)
+        file.end_stream(timeline, self.node_number, StreamRate(1, interval_s))
 
         sums = accumulator.sums(node.duration_s)
         sums["node"], sums["sensor"] = self.node_number, timeline.sensor_numbers

@@ -21,8 +21,7 @@ from moneq.settings import Settings
 from moneq.store.node_summary import NodeSummary
 from moneq.store.read import format_1
 from moneq.store.read.arrays import Table, table
-from moneq.store.read.run import Run
-from moneq.store.read.sensors import sensors_of
+from moneq.store.read.run import Run, sensors_of
 from moneq.store.read.series import by_node
 from moneq.store.schema import NodeRow
 from moneq.store.write.job_totals import JobTotals
@@ -85,7 +84,7 @@ class RunBuilder:
         )
         by_kind_j = scaled_kinds(totals.by_kind_j, sums.energy_j)
         diagnostics = self._diagnostics(sums.estimated)
-        self._file.finish(attributes, self._regions.rows(), by_kind_j, diagnostics)
+        self._file.finish(attributes, totals.nodes, self._regions.rows(), by_kind_j, diagnostics)
 
     def _add_node(self, number: int) -> None:
         node, sums, run = self._alignment.nodes[number], self._sums(number), self._run
@@ -117,7 +116,6 @@ class RunBuilder:
             energy_j=total.energy_j,
             untagged_j=untagged_j(total.energy_j, tagged_j),
         )
-        self._file.add_node(node)
 
         self._node_diagnostics += total.diagnostics(0 if run else _SKEW_INTERVALS)
         missing = total.missing(run.missing if run else ())
