@@ -2,8 +2,8 @@
 
 It is a fixed head, three lines of JSON, and the arrays that the first line lists. The second line
 describes the run and the third the sensors, so a job has few different ones to parse. The arrays
-are rows of the tables in `TABLES`, and then those of each stream's timeline. They are laid out as
-in the file, with the node's own numbers for sensors and regions.
+are the regions' sums, rows of the tables in `TABLES`, and then those of each stream's timeline.
+The rows are laid out as in the file, with the node's own numbers for sensors and regions.
 
 A rank whose agent is gone sends a lost-node record in its place: the same head, and fields that
 name the node. native/session/bundle.c writes that.
@@ -25,7 +25,7 @@ from moneq.common.protocol import Bytes, Record
 from moneq.store import schema
 from moneq.store.node_summary import NodeSummary
 from moneq.store.run_info import RunInfo, node_from_record
-from moneq.store.schema import Column, NodeRow, RankNodeRow, SensorRow
+from moneq.store.schema import Column, NodeRow, RankNodeRow, RegionRow, SensorRow
 
 # A region's number, and then its RegionError. The file keeps only what is made of their sums.
 _ERROR_COLUMNS = (
@@ -37,6 +37,8 @@ DAMAGED = "the bundle is damaged"
 
 _MAGIC, _LOST_NODE_MAGIC = b"MONEQB2\n", b"MONEQL1\n"
 _HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32 of both
+# The six fields after the name in a RegionRow. As JSON, they would slow a large job's Finalize.
+_REGION_SUMS = struct.Struct("<qddd??")
 _ROW_BYTES = [schema.row_layout(columns).size for columns in TABLES.values()]
 _MAX_NODES, _MAX_RANKS, _MAX_COUNT = 2**20, 2**31 - 1, 2**62
 
@@ -58,21 +60,25 @@ class Bundle(NamedTuple):
 class _Contents(NamedTuple):
     """The first line of JSON."""
 
-    node: NodeSummary
+    node: NodeSummary  # Without its regions.
+    region_names: list[str]
     streams: list[StreamRate]
     array_bytes: list[int]
     is_big_endian: bool
 
 
 def encode(bundle: Bundle) -> bytes:
-    sizes = [len(array) for array in bundle.arrays]
-    contents = _Contents(bundle.node, bundle.streams, sizes, bundle.is_big_endian)
+    node, names = bundle.node._replace(regions=[]), [row.name for row in bundle.node.regions]
+    sums = b"".join([_REGION_SUMS.pack(*row[1:7]) for row in bundle.node.regions])
+    arrays = [sums, *bundle.arrays]
+    sizes = [len(array) for array in arrays]
+    contents = _Contents(node, names, bundle.streams, sizes, bundle.is_big_endian)
     text = f"{typed_json.dumps(contents)}\n{typed_json.dumps(bundle.run)}\n".encode()
     text += bundle.sensors
     checksum = zlib.crc32(text)
-    for array in bundle.arrays:
+    for array in arrays:
         checksum = zlib.crc32(array, checksum)
-    return b"".join((_HEAD.pack(_MAGIC, len(text), sum(sizes), checksum), text, *bundle.arrays))
+    return b"".join((_HEAD.pack(_MAGIC, len(text), sum(sizes), checksum), text, *arrays))
 
 
 def decode(data: bytes | bytearray) -> Bundle:
@@ -143,11 +149,13 @@ def _from_lost_node_record(fields: Record) -> Bundle:
 
 def _from_lines(text: bytes, array_data: memoryview) -> Bundle:
     first_line, run, sensors = text.split(b"\n")
-    node, streams, array_bytes, is_big_endian = typed_json.loads(_Contents, first_line)
+    node, names, streams, array_bytes, is_big_endian = typed_json.loads(_Contents, first_line)
     edges = accumulate(array_bytes, initial=0)
     arrays = [array_data[start:end] for start, end in pairwise(edges)]
     if sum(map(len, arrays)) != len(array_data):
         raise Error(DAMAGED)
+    named = zip(names, _REGION_SUMS.iter_unpack(arrays.pop(0)), strict=True)
+    node.regions.extend([RegionRow(name, *sums) for name, sums in named])
     return Bundle(_run(run), node, sensors, streams, arrays, is_big_endian)
 
 

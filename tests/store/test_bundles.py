@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+import zlib
 from pathlib import Path
 
 import h5py
@@ -16,10 +17,14 @@ import moneq
 from moneq.accounting.sensor import Sensor
 from moneq.agent.server.handshake import RankInfo
 from moneq.agent.server.node import NodeSetup
-from moneq.common import protocol, typed_json
+from moneq.common import protocol
 from moneq.store import staging
 from moneq.store.bundle import TABLES, decode, encode, sensors_by_stream, take_whole
+from moneq.store.schema import RegionRow
 from moneq.store.write import datasets, run_file
+from moneq.store.write.bundle_writer import BundleWriter
+
+HEAD = struct.Struct("<8sQQI")
 
 
 def recorded(built, samples=20, names=("a", "b"), width=2, fails=False, calls=1):
@@ -178,14 +183,39 @@ def test_a_job_is_recovered_from_bundles_and_checkpoints_alike(built):
     assert moneq.load("run.h5").timeline("package-1", 1).value[-1] == joules(38)
 
 
+def taken_apart(data):
+    """Returns a bundle's parsed lines of JSON, and the bytes after them."""
+    end = HEAD.size + HEAD.unpack_from(data)[1]
+    return list(map(json.loads, data[HEAD.size : end].split(b"\n"))), data[end:]
+
+
+def test_a_regions_sums_travel_whole_and_add_only_its_name_to_the_json(built):
+    plain = decode(recorded(built, names=()).bundle())
+    rows = [RegionRow("a", 2**40, 0.1, 2.5, 1.5, too_short=True), RegionRow("b", left_open=True)]
+    data = encode(plain._replace(node=plain.node._replace(regions=rows)))
+    assert repr(decode(data).node.regions) == repr(rows)
+    text_bytes = [HEAD.unpack_from(one)[1] for one in (encode(plain), data)]
+    assert text_bytes[1] - text_bytes[0] < 10
+
+
+def test_a_batch_is_written_once_the_text_that_it_keeps_in_memory_is_large(built, monkeypatch):
+    bundle, flushes = decode(recorded(built, samples=3).bundle()), []
+    monkeypatch.setattr(run_file, "BATCH_BYTES", sum(map(len, bundle.arrays)) + len(bundle.sensors))
+    monkeypatch.setattr(run_file.RunFileWriter, "flush", lambda file: flushes.append(file))
+    writer = BundleWriter("run.h5", "drafts", bundle.run)
+    writer.add(bundle)
+    writer.abandon()
+    assert len(flushes) == 1
+
+
 def test_a_bundle_is_text_and_numbers(package):
     with measuring(output="run.h5", checkpoint="100ms"):
         burn(package, 1)
         wait_until(lambda: list(Path().glob("*.parts/*.checkpoint")))
         data = next(Path().glob("*.parts/*.checkpoint")).read_bytes()
     bundle = decode(data)
-    text = data.removesuffix(b"".join(bundle.arrays))
-    assert len([json.loads(line) for line in text[text.index(b"[[[") :].split(b"\n")]) == 3
+    lines, numbers = taken_apart(data)
+    assert (len(lines), numbers) == (3, b"".join(bundle.arrays))
     assert (bundle.run.nodes, sensors_by_stream(bundle.sensors)[0][0].name) == (1, "package-0")
 
 
@@ -253,11 +283,11 @@ def mutated(value, chance):
 
 def forged(bundle, chance):
     """Its checksum is right."""
-    part = chance.choice(["node", "node", "streams", "run", "sensors", "arrays", "rows", "notice"])
-    if part == "sensors":
-        bundle = bundle._replace(
-            sensors=json.dumps(mutated(json.loads(bundle.sensors), chance)).encode()
-        )
+    part = chance.choice([0, 0, 0, 1, 2, "regions", "arrays", "rows", "notice"])
+    if part == "regions":
+        figure = chance.choice([-0.5, 1e308, float("nan")])
+        row = RegionRow("a", chance.choice([-1, 2**62, 2**63 - 1]), figure, figure, figure)
+        bundle = bundle._replace(node=bundle.node._replace(regions=[row, row]))
     elif part == "arrays":
         arrays, place = list(bundle.arrays), chance.randrange(len(bundle.arrays))
         size = len(arrays[place])
@@ -273,10 +303,13 @@ def forged(bundle, chance):
         body = protocol.encode(
             fields | {key: chance.choice([*ODD_VALUES, "[]", "{}"]), "lost": "gone"}
         )
-        return struct.pack("<8sQQI", b"MONEQL1\n", len(body), 0, 0) + body
+        return HEAD.pack(b"MONEQL1\n", len(body), 0, 0) + body
     else:
-        plain = json.loads(typed_json.dumps(getattr(bundle, part)))
-        bundle = bundle._replace(**{part: mutated(plain, chance)})
+        lines, numbers = taken_apart(data := encode(bundle))
+        lines[part] = mutated(lines[part], chance)
+        text = "\n".join(map(json.dumps, lines)).encode()
+        head = HEAD.pack(data[:8], len(text), len(numbers), zlib.crc32(text + numbers))
+        return head + text + numbers
     return encode(bundle)
 
 
