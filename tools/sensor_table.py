@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from fake_meters import Rig
 from harness import available
@@ -13,7 +14,6 @@ from planted import Node
 from stub_libraries import build
 
 from moneq.backends import NAMES
-from moneq.backends.contract import load_backend
 from moneq.report.wording import small_quantity
 
 HEAD = """# Sensor table
@@ -29,6 +29,100 @@ MACHINES_HEAD = """## Sensors
 What `moneq sensors` finds on simulated machines. `N` stands for any number, and a row that covers
 several sensors is counted if any of them is. Where a driver does not state its period, moneq
 assumes 100 ms for a known power sensor and 1 s for the rest."""
+
+
+class BackendRow(NamedTuple):
+    """What the page's first table says of a back end."""
+
+    reads: str
+    needs: str
+    checked_against: str
+
+
+_AMD_NEEDS = (
+    "Nothing. The library is loaded only for a `gpu_metrics` table that moneq does not know."
+)
+BACKEND_ROWS = {
+    "powercap": BackendRow(
+        "RAPL, in `/sys/class/powercap`",
+        "Read access, which most kernels give to root alone",
+        "Linux 6.1's real `intel_rapl_msr` driver on simulated registers, and trees from the "
+        "tests of node_exporter, procfs and CEEMS",
+    ),
+    "msr": BackendRow(
+        "RAPL, in `/dev/cpu/N/msr_safe` or `/dev/cpu/N/msr`",
+        "The registers in msr_safe's allowlist, or read access and `CAP_SYS_RAWIO`",
+        "Linux 6.1's real `msr` driver on simulated Intel registers. msr_safe and AMD's registers "
+        "are simulated files. Addresses and units were compared with Linux 6.1.",
+    ),
+    "perf": BackendRow(
+        "RAPL, as the `power` events",
+        "`kernel.perf_event_paranoid` at 0 or lower, or at 2 or lower with `CAP_PERFMON`",
+        "Linux 6.1's real `rapl` driver, on simulated registers",
+    ),
+    "cray_pm": BackendRow(
+        "`/sys/cray/pm_counters`",
+        "Nothing",
+        "Simulated files in seven node layouts, and a tree from the tests of CEEMS",
+    ),
+    "emon": BackendRow(
+        "EMON, through `libmoneq_emon.so`",
+        "The shim, built by the site",
+        "The shim, compiled against a stub of IBM's header",
+    ),
+    "mic": BackendRow(
+        "`/sys/class/micras` on the card, or `libmicmgmt.so.0` on its host",
+        "MPSS",
+        "Simulated files and a stub library, both compared with MPSS's source",
+    ),
+    "nvml": BackendRow(
+        "`libnvidia-ml.so.1`",
+        "NVIDIA's driver",
+        "A stub library, compiled against NVIDIA's headers 13.5 and 11.8",
+    ),
+    "rocm_smi": BackendRow(
+        "AMD GPUs in `/sys/class/drm`, or `librocm_smi64`",
+        _AMD_NEEDS,
+        "Simulated tables 1.1 to 1.8, Debian's real library 5.2.3 on a simulated sysfs, and a "
+        "stub compiled against its header",
+    ),
+    "amd_smi": BackendRow(
+        "AMD GPUs in `/sys/class/drm`, or `libamd_smi`",
+        _AMD_NEEDS,
+        "Simulated tables 1.1 to 1.8, and a stub library with the layouts of ROCm 6 and 7",
+    ),
+    "level_zero": BackendRow(
+        "`libze_loader.so.1`",
+        "Intel's compute runtime",
+        "A stub library, compiled against Level Zero's header",
+    ),
+    "dcgm": BackendRow(
+        "`libdcgm.so.4` or `.3`",
+        "`MONEQ_GPU_ACTIVITY=1`, and a running `nv-hostengine` or root",
+        "A stub library, with the layouts of DCGM 4.6's headers",
+    ),
+    "hwmon": BackendRow(
+        "`/sys/class/hwmon`",
+        "Nothing, except read access for `amd_energy`",
+        "Linux 6.1's real `acpi_power_meter` driver on a simulated meter. For other chips, "
+        "simulated files, and trees from the tests of node_exporter and CEEMS.",
+    ),
+    "proc": BackendRow(
+        "The job's processes, and `/proc/stat`",
+        "Nothing",
+        "Real processes, and their own CPU clocks",
+    ),
+    "counters": BackendRow(
+        "The ranks' perf events, and cpufreq",
+        "`MONEQ_COUNTERS`, and `kernel.perf_event_paranoid` at 2 or lower",
+        "The kernel's real software events, and simulated hardware counters",
+    ),
+    "estimate": BackendRow(
+        "The job's CPU time, or the counters of `MONEQ_MODEL`",
+        "Nothing",
+        "Real processes. The watts have not been compared with a meter.",
+    ),
+}
 
 
 def markdown_table(headers, rows):
@@ -79,9 +173,7 @@ def sensor_rows(machine, folder, libraries):
 
 def page(folder, libraries):
     """Returns the page's text. `libraries` builds a stub library by name, and returns its path."""
-    backends = [
-        (f"`{b.name}`", b.reads, b.needs, b.checked_against) for b in map(load_backend, NAMES)
-    ]
+    backends = [(f"`{name}`", *BACKEND_ROWS[name]) for name in NAMES]
     sections = [
         HEAD.rstrip(),
         markdown_table(("Back end", "Reads", "Needs", "Checked against"), backends),

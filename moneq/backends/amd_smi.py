@@ -21,10 +21,6 @@ _STRUCT_BYTES = 512  # Its structs grow from one release to the next.
 class AmdSmi(AmdRoute):
     passing_errors = (*amd_gpus.PASSING_ERRNOS, -30)
     absent_errors = (*amd_gpus.ABSENT_ERRNOS, -1, -2, -40, -43)
-    reads = "AMD GPUs in `/sys/class/drm`, or `libamd_smi`"
-    checked_against = (
-        "Simulated tables 1.1 to 1.8, and a stub library with the layouts of ROCm 6 and 7"
-    )
 
     def library_devices(self, machine: Machine) -> list[AmdDie]:
         library = Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES)

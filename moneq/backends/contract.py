@@ -75,8 +75,6 @@ class Backend:
     access_remedy = "Ask your administrator for read access."
     failure_remedy = DRIVER_REMEDY
     fallback = ""  # What is done instead, if one of its sensors cannot be read.
-    # For the table in the docs.
-    reads = needs = checked_against = ""
 
     @property
     def route(self) -> str:

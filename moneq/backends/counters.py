@@ -17,9 +17,6 @@ _MEAN = "A mean over up to 16 of the CPUs that the ranks may use, busy or not."
 class Counters(Backend):
     refresh_s = 0.1  # Each read interrupts every running thread, once for each event.
     is_asked_for = True
-    reads = "The ranks' perf events, and cpufreq"
-    needs = "`MONEQ_COUNTERS`, and `kernel.perf_event_paranoid` at 2 or lower"
-    checked_against = "The kernel's real software events, and simulated hardware counters"
     access_remedy = (
         "Ask your administrator to set kernel.perf_event_paranoid to 2 or lower, or to 1 for "
         "context-switches and cpu-migrations."

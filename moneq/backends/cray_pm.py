@@ -23,9 +23,6 @@ _LIMITS = {
 class CrayPm(Backend):
     refresh_s = 0.1
     passing_errors = (errno.EAGAIN, errno.ENODATA, errno.EBADMSG)
-    reads = "`/sys/cray/pm_counters`"
-    needs = "Nothing"
-    checked_against = "Simulated files in seven node layouts, and a tree from the tests of CEEMS"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         folder = machine.path("/sys/cray/pm_counters")

@@ -51,9 +51,6 @@ class Dcgm(Backend):
     refresh_s = _POWER_WATCH_S
     is_gpu_vendor = True
     absent_errors = (errno.ENOSYS, errno.ENODATA, errno.EBADMSG)
-    reads = "`libdcgm.so.4` or `.3`"
-    needs = "`MONEQ_GPU_ACTIVITY=1`, and a running `nv-hostengine` or root"
-    checked_against = "A stub library, with the layouts of DCGM 4.6's headers"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         settings = machine.settings

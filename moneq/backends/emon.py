@@ -19,9 +19,6 @@ _WATTS, _VOLTS, _AMPS, _END = 1, 8, 22, 36
 class Emon(Backend):
     refresh_s = 0.56
     spans_hosts = True
-    reads = "EMON, through `libmoneq_emon.so`"
-    needs = "The shim, built by the site"
-    checked_against = "The shim, compiled against a stub of IBM's header"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         remedy = f"Only Blue Gene/Q has EMON. There, build it from {SHIM_SOURCE}."

@@ -60,9 +60,6 @@ class Estimate(Backend):
         "them."
     )
     fallback = "the job's CPU time is used"
-    reads = "The job's CPU time, or the counters of `MONEQ_MODEL`"
-    needs = "Nothing"
-    checked_against = "Real processes. The watts have not been compared with a meter."
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         refresh_s = self.refresh_s

@@ -29,12 +29,6 @@ class Hwmon(Backend):
     refresh_s = 1.0  # Most drivers keep a value this long, and a read can wake a core or a bus.
     # EPERM is amdgpu's answer while it sleeps. A lack of rights is EACCES.
     passing_errors = (*_NO_VALUE_ERRORS, *_BUS_ERRORS, errno.EPERM)
-    reads = "`/sys/class/hwmon`"
-    needs = "Nothing, except read access for `amd_energy`"
-    checked_against = (
-        "Linux 6.1's real `acpi_power_meter` driver on a simulated meter. For other chips, "
-        "simulated files, and trees from the tests of node_exporter and CEEMS."
-    )
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         found = _chips(machine)

@@ -51,9 +51,6 @@ class LevelZero(Backend):
     is_gpu_vendor = True
     passing_errors = (-_NOT_AVAILABLE,)
     absent_errors = (errno.ENOSYS, errno.ENODATA, -_UNSUPPORTED)
-    reads = "`libze_loader.so.1`"
-    needs = "Intel's compute runtime"
-    checked_against = "A stub library, compiled against Level Zero's header"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         library, found = _open(machine)

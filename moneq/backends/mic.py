@@ -36,9 +36,6 @@ _REMEDY = "Only the host of a Xeon Phi card has it. There, install MPSS and boot
 class Mic(Backend):
     refresh_s = 0.05
     passing_errors = (errno.ENODATA, errno.EBADMSG, errno.EIO, *range(-16, 0))
-    reads = "`/sys/class/micras` on the card, or `libmicmgmt.so.0` on its host"
-    needs = "MPSS"
-    checked_against = "Simulated files and a stub library, both compared with MPSS's source"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         folder = machine.path("/sys/class/micras")

@@ -32,12 +32,6 @@ _DISPUTED_UNIT = "Sources disagree on this model's DRAM unit. This is the one th
 
 
 class Msr(RaplRoute):
-    reads = "RAPL, in `/dev/cpu/N/msr_safe` or `/dev/cpu/N/msr`"
-    needs = "The registers in msr_safe's allowlist, or read access and `CAP_SYS_RAWIO`"
-    checked_against = (
-        "Linux 6.1's real `msr` driver on simulated Intel registers. msr_safe and AMD's registers "
-        "are simulated files. Addresses and units were compared with Linux 6.1."
-    )
     access_remedy = (
         "/dev/cpu/*/msr needs read access and CAP_SYS_RAWIO. Ask your administrator for "
         "msr_safe, with the RAPL unit and energy registers in its allowlist."

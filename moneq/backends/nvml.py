@@ -36,9 +36,6 @@ class Nvml(Backend):
     is_gpu_vendor = True
     passing_errors = tuple(-code for code in _PASSING)
     absent_errors = (errno.ENOSYS, *(-code for code in _UNSUPPORTED))
-    reads = "`libnvidia-ml.so.1`"
-    needs = "NVIDIA's driver"
-    checked_against = "A stub library, compiled against NVIDIA's headers 13.5 and 11.8"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         library, found = nvidia_gpus.open_nvml(machine)

@@ -20,9 +20,6 @@ _OTHER_ROUTES = "Use the powercap or the msr back end."
 
 
 class Perf(RaplRoute):
-    reads = "RAPL, as the `power` events"
-    needs = "`kernel.perf_event_paranoid` at 0 or lower, or at 2 or lower with `CAP_PERFMON`"
-    checked_against = "Linux 6.1's real `rapl` driver, on simulated registers"
     # At 3, their default, Debian's kernels refuse even a process that has CAP_PERFMON.
     access_remedy = (
         "Ask your administrator to set kernel.perf_event_paranoid to 0 or lower, "

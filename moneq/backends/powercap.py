@@ -18,12 +18,6 @@ _FIXED_DRAM_RANGE_UJ = 65712999613
 
 
 class Powercap(RaplRoute):
-    reads = "RAPL, in `/sys/class/powercap`"
-    needs = "Read access, which most kernels give to root alone"
-    checked_against = (
-        "Linux 6.1's real `intel_rapl_msr` driver on simulated registers, and trees from the tests "
-        "of node_exporter, procfs and CEEMS"
-    )
     access_remedy = (
         "Most kernels since late 2020 let only root read this counter. Ask your administrator "
         "for read access to /sys/class/powercap/intel-rapl*/energy_uj. On a machine of your "

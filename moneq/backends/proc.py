@@ -16,9 +16,6 @@ _BUSY_FIELDS = (1, 2, 3, 6, 7)
 class Proc(Backend):
     # The kernel counts load in steps of 10 ms, and /proc/stat is slow on a large node.
     refresh_s = 0.1
-    reads = "The job's processes, and `/proc/stat`"
-    needs = "Nothing"
-    checked_against = "Real processes, and their own CPU clocks"
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         threads = os.cpu_count() or 1

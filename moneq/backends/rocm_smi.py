@@ -18,11 +18,6 @@ _THREAD_ONLY_MUTEX = 0x400000000000000
 class RocmSmi(AmdRoute):
     passing_errors = (*amd_gpus.PASSING_ERRNOS, -16)
     absent_errors = (*amd_gpus.ABSENT_ERRNOS, -1, -2, -10, -13, -14, -15)
-    reads = "AMD GPUs in `/sys/class/drm`, or `librocm_smi64`"
-    checked_against = (
-        "Simulated tables 1.1 to 1.8, Debian's real library 5.2.3 on a simulated sysfs, and a "
-        "stub compiled against its header"
-    )
 
     def library_devices(self, machine: Machine) -> list[AmdDie]:
         library = Library(machine, self.name, amd_gpus.REMEDY, codes=_CODES)

@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT, available, measuring, sensors, slow_cases
 from machines import MACHINES
 from planted import set_text, write
+from sensor_table import BACKEND_ROWS
 
 from moneq.backends import BACKENDS, NAMES, Registration, entry_points
 from moneq.backends.contract import Backend, load_backend
@@ -149,7 +150,6 @@ def test_the_row_of_each_of_ours_agrees_with_its_class(name):
     assert BACKENDS[name].opt_in_setting in ("", *Settings._fields)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_of_ours_has_its_row_for_the_docs(name):
-    backend = load_backend(name)
-    assert all((backend.reads, backend.needs, backend.checked_against))
+def test_each_of_ours_has_its_row_for_the_docs():
+    assert tuple(BACKEND_ROWS) == NAMES
+    assert all(all(row) for row in BACKEND_ROWS.values())

@@ -60,9 +60,6 @@ class AmdRoute(Backend):
     refresh_s = 0.001
     is_gpu_vendor = True
     access_remedy = "Run it as root."
-    needs = (
-        "Nothing. The library is loaded only for a `gpu_metrics` table that moneq does not know."
-    )
 
     def library_devices(self, machine: Machine) -> list[AmdDie]:
         """Returns a die for each of the library's indexes, in order, or raises `Unavailable`."""
