@@ -1,7 +1,7 @@
 """Back ends find sensors, and say how to read them and what they mean.
 
-`BACKENDS` has what must be known of each before it is imported. A new back end is a module of
-this package and a row there.
+`BACKENDS` has what must be known of each before it is imported. A new back end is a row there,
+and a module of this package with a class that is named after it, as `CrayPm` is in cray_pm.py.
 """
 
 from types import SimpleNamespace
@@ -11,9 +11,8 @@ ALL_BACKENDS = "*"  # As a key of the intervals that a user has set.
 
 # Every rank imports this, and a NamedTuple takes longer to define than all the rest here.
 class Registration(SimpleNamespace):
-    """A back end's class, and the signs of its hardware that detection.py looks for."""
+    """What a back end offers, and the signs of its hardware that detection.py looks for."""
 
-    class_name: str
     sonames: tuple[str, ...] = ()  # Of its vendor's library, in order of preference.
     library_folder: str = ""  # Where that library lies if it is not on the loader's path.
     hardware_file: str = ""  # It exists only where the hardware does.
@@ -24,9 +23,8 @@ class Registration(SimpleNamespace):
     has_power_limits: bool = False
 
 
-def _amd(class_name: str, library: str, versions: tuple[str, ...]) -> Registration:
+def _amd(library: str, versions: tuple[str, ...]) -> Registration:
     return Registration(
-        class_name=class_name,
         sonames=(*(f"{library}.{version}" for version in versions), library),
         library_folder="{rocm}/lib",
         pci_vendor="0x1002",
@@ -38,16 +36,13 @@ def _amd(class_name: str, library: str, versions: tuple[str, ...]) -> Registrati
 
 # By the module's name, in order of preference.
 BACKENDS = {
-    "powercap": Registration(class_name="Powercap", has_power_limits=True),
-    "msr": Registration(class_name="Msr"),
-    "perf": Registration(class_name="Perf"),
-    "cray_pm": Registration(class_name="CrayPm"),
-    "emon": Registration(class_name="Emon", sonames=("libmoneq_emon.so",)),
-    "mic": Registration(
-        class_name="Mic", sonames=("libmicmgmt.so.0",), hardware_file="/sys/class/micras"
-    ),
+    "powercap": Registration(has_power_limits=True),
+    "msr": Registration(),
+    "perf": Registration(),
+    "cray_pm": Registration(),
+    "emon": Registration(sonames=("libmoneq_emon.so",)),
+    "mic": Registration(sonames=("libmicmgmt.so.0",), hardware_file="/sys/class/micras"),
     "nvml": Registration(
-        class_name="Nvml",
         sonames=("libnvidia-ml.so.1",),
         library_folder="/usr/lib/wsl/lib",
         hardware_file="/dev/nvidiactl",
@@ -55,20 +50,15 @@ BACKENDS = {
         pci_line=rb"^\w+\t10de",
         has_power_limits=True,
     ),
-    "rocm_smi": _amd("RocmSmi", "librocm_smi64.so", ("7", "6", "5", "1")),
-    "amd_smi": _amd("AmdSmi", "libamd_smi.so", ("26", "25", "24", "23")),
+    "rocm_smi": _amd("librocm_smi64.so", ("7", "6", "5", "1")),
+    "amd_smi": _amd("libamd_smi.so", ("26", "25", "24", "23")),
     "level_zero": Registration(
-        class_name="LevelZero",
-        sonames=("libze_loader.so.1",),
-        pci_vendor="0x8086",
-        pci_line=rb"\t(i915|xe)$",
+        sonames=("libze_loader.so.1",), pci_vendor="0x8086", pci_line=rb"\t(i915|xe)$"
     ),
-    "dcgm": Registration(
-        class_name="Dcgm", sonames=("libdcgm.so.4", "libdcgm.so.3"), opt_in_setting="gpu_activity"
-    ),
-    "hwmon": Registration(class_name="Hwmon"),
-    "proc": Registration(class_name="Proc"),
-    "counters": Registration(class_name="Counters", opt_in_setting="counters"),
-    "estimate": Registration(class_name="Estimate"),
+    "dcgm": Registration(sonames=("libdcgm.so.4", "libdcgm.so.3"), opt_in_setting="gpu_activity"),
+    "hwmon": Registration(),
+    "proc": Registration(),
+    "counters": Registration(opt_in_setting="counters"),
+    "estimate": Registration(),
 }
 NAMES = tuple(BACKENDS)

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends import ALL_BACKENDS, BACKENDS
+from moneq.backends import ALL_BACKENDS
 from moneq.backends.machine import BackendSettings, Machine
 from moneq.common.hardware import KINDS, NODE, PART_KINDS
 
@@ -99,7 +99,7 @@ class Backend:
 def load_backend(name: str) -> Backend:
     """Imports one of moneq's own back ends, and returns its only instance."""
     module = import_module(f"moneq.backends.{name}")
-    backend: Backend = getattr(module, BACKENDS[name].class_name)()
+    backend: Backend = getattr(module, name.title().replace("_", ""))()
     backend.name = name
     return backend
 
