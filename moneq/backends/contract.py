@@ -15,14 +15,14 @@ from moneq.backends.machine import BackendSettings, Machine
 from moneq.common.hardware import KINDS, NODE, PART_KINDS
 
 UNITS = ("J", "W", "V", "A", "degC", "Hz", "B", "rpm", "1")
-WHOLE_GPU = "*"
+WHOLE_GPU = "*"  # It stands for all the pieces of a GPU.
 DRIVER_REMEDY = "Check the driver's messages with dmesg."
 
 
 class GpuAssignment(NamedTuple):
     """How much of a GPU a process may use. Its sensors cover all of it."""
 
-    usable: tuple[str, ...]  # The pieces, named alike in every process. WHOLE_GPU stands for all.
+    usable: tuple[str, ...] = (WHOLE_GPU,)  # The pieces, named alike in every process.
     pieces: int = 1
     noun: str = ""  # For the pieces, such as "dies".
     warning: str = ""  # A warning, if moneq may have taken the wrong GPU for the job's.
@@ -30,6 +30,9 @@ class GpuAssignment(NamedTuple):
     @property
     def is_shared(self) -> bool:
         return WHOLE_GPU not in self.usable and 0 < len(set(self.usable)) < self.pieces
+
+
+GpuAssignments = dict[str, GpuAssignment]  # By device.
 
 
 class PowerLimit(NamedTuple):
@@ -84,10 +87,8 @@ class Backend:
         """Yields the sensors that exist, readable or not, or raises `Unavailable`."""
         raise NotImplementedError
 
-    def assign_gpus(
-        self, machine: Machine, variables: Mapping[str, str]
-    ) -> dict[str, GpuAssignment]:
-        """Returns, by device, what this process could use of each GPU with these variables."""
+    def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
+        """Returns what this process could use of each GPU with these variables."""
         return {}
 
     def power_limits(self, machine: Machine) -> Iterable[PowerLimit]:

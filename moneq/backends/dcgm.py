@@ -3,11 +3,11 @@
 import errno
 import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char, c_double, c_int, c_longlong, c_size_t, c_uint, c_ushort
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignment, Unavailable, chosen_interval_s
+from moneq.backends.contract import Unavailable, chosen_interval_s
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Fresh, Out
 from moneq.backends.support import gpus, nvidia_gpus
@@ -47,9 +47,8 @@ _ACTIVITY_WATCH_S = 1.0
 _CACHED = "DCGM's copy of NVML's value, which is up to 100 ms older."
 
 
-class Dcgm(Backend):
+class Dcgm(nvidia_gpus.NvidiaBackend):
     refresh_s = _POWER_WATCH_S
-    is_gpu_vendor = True
     absent_errors = (errno.ENOSYS, errno.ENODATA, errno.EBADMSG)
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
@@ -76,11 +75,6 @@ class Dcgm(Backend):
         except Unavailable as error:
             error.is_fault = True
             raise
-
-    def assign_gpus(
-        self, machine: Machine, variables: Mapping[str, str]
-    ) -> dict[str, GpuAssignment]:
-        return nvidia_gpus.assign(machine, variables)
 
 
 def _sensors(

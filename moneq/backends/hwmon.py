@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignment, Unavailable
+from moneq.backends.contract import Backend, GpuAssignment, GpuAssignments, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_text
 from moneq.common.hardware import device_name
 
@@ -49,9 +49,7 @@ class Hwmon(Backend):
         # Of two meters of the whole node, the first chip's is counted.
         yield from sorted(sensors, key=lambda sensor: not sensor.is_energy)
 
-    def assign_gpus(
-        self, machine: Machine, variables: Mapping[str, str]
-    ) -> dict[str, GpuAssignment]:
+    def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
         assignments = _assign_intel_gpus(machine, variables)
         if any(chip.driver == "amdgpu" for chip in _chips(machine)):
             # Most nodes have no such chip, and need not pay for the import.
@@ -73,7 +71,7 @@ def _chips(machine: Machine) -> list[_ChipFolder]:
     return sorted(chips, key=_natural_order)
 
 
-def _assign_intel_gpus(machine: Machine, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
+def _assign_intel_gpus(machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
     chips = [chip for chip in _chips(machine) if re.fullmatch(r"(i915|xe)(_gt\d+)?", chip.driver)]
     if not chips:
         return {}

@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignment, Unavailable
+from moneq.backends.contract import Backend, GpuAssignments, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out
 from moneq.backends.support import gpus, intel_gpus
@@ -59,9 +59,7 @@ class LevelZero(Backend):
                 yield from _draws(library, gpu, domain)
             yield from _statuses(library, gpu)
 
-    def assign_gpus(
-        self, machine: Machine, variables: Mapping[str, str]
-    ) -> dict[str, GpuAssignment]:
+    def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
         _, found = _open(machine)
         tiles = {gpu.address: len({d.tile for d in gpu.domains} - {None}) for gpu in found}
         return intel_gpus.assign(tiles, variables)

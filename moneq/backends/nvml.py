@@ -2,11 +2,11 @@
 
 import errno
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from ctypes import byref, c_uint, c_void_p
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignment, PowerLimit
+from moneq.backends.contract import PowerLimit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe, SampleWindow
 from moneq.backends.support import gpus, nvidia_gpus
@@ -31,9 +31,8 @@ _OLD_DRIVER = "A mean over 1 s on Ampere and later, except A100."
 _SUPERCHIP = "It is the whole superchip, with its CPU and memory."
 
 
-class Nvml(Backend):
+class Nvml(nvidia_gpus.NvidiaBackend):
     refresh_s = 0.1
-    is_gpu_vendor = True
     passing_errors = tuple(-code for code in _PASSING)
     absent_errors = (errno.ENOSYS, *(-code for code in _UNSUPPORTED))
 
@@ -44,11 +43,6 @@ class Nvml(Backend):
             yield from _statuses(library, gpu)
             if nvidia_gpus.uses_gpm(machine, library, gpu):
                 yield from _activities(library, gpu)
-
-    def assign_gpus(
-        self, machine: Machine, variables: Mapping[str, str]
-    ) -> dict[str, GpuAssignment]:
-        return nvidia_gpus.assign(machine, variables)
 
     def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
         library, found = nvidia_gpus.open_nvml(machine)

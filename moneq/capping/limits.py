@@ -5,14 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from moneq.backends import BACKENDS
-from moneq.backends.contract import (
-    WHOLE_GPU,
-    Backend,
-    GpuAssignment,
-    PowerLimit,
-    Unavailable,
-    load_backend,
-)
+from moneq.backends.contract import Backend, GpuAssignment, PowerLimit, Unavailable, load_backend
 from moneq.backends.machine import Machine
 from moneq.common.errors import cause
 from moneq.common.gpu_visibility import own_gpu_visibility
@@ -56,9 +49,8 @@ def search(settings: Settings) -> LimitSearch:
         if backend.route in routes:
             continue
         try:
-            result.found.extend(
-                call_with_timeout(_TIMEOUT_S, partial(_limits, backend, machine, variables))
-            )
+            find = partial(_limits, backend, machine, variables)
+            result.found.extend(call_with_timeout(_TIMEOUT_S, find))
             routes.add(backend.route)
         except Unavailable as error:
             result.unavailable[name] = error
@@ -74,6 +66,6 @@ def _limits(backend: Backend, machine: Machine, variables: Mapping[str, str]) ->
         raise Unavailable("its devices show no power limit", "Not every model has one.")
     assignments, found = backend.assign_gpus(machine, variables), []
     for limit in limits:
-        own = assignments.get(limit.device, GpuAssignment((WHOLE_GPU,)))
+        own = assignments.get(limit.device, GpuAssignment())
         found.append(FoundLimit(backend.name, limit, bool(own.usable), own.is_shared))
     return found

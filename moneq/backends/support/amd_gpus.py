@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignment, PowerLimit, Unavailable
+from moneq.backends.contract import Backend, GpuAssignment, GpuAssignments, PowerLimit, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out, Rate
 from moneq.backends.support import amd_sysfs, gpus
@@ -78,9 +78,7 @@ class AmdRoute(Backend):
                     card = device_name(cards[device.address])
                     yield sensor._replace(part_of=card, limits="The second die of a card.")
 
-    def assign_gpus(
-        self, machine: Machine, variables: Mapping[str, str]
-    ) -> dict[str, GpuAssignment]:
+    def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
         return _assign(_topology(self, machine), variables)
 
     def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
@@ -91,7 +89,7 @@ class AmdRoute(Backend):
                 yield device.limit
 
 
-def assign_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
+def assign_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
     """Returns what this process could use of each GPU, and loads no library for that."""
     devices = _sysfs_devices(machine)
     if not devices:
@@ -221,7 +219,7 @@ def _with_limits(sensor: Sensor, is_apu: bool, is_pair: bool) -> Sensor:
     return sensor._replace(may_wrap_at=2**32, read_within_s=3.0)
 
 
-def _assign(topology: _Topology, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
+def _assign(topology: _Topology, variables: Mapping[str, str]) -> GpuAssignments:
     devices, rocm_devices = topology.devices, topology.rocm_devices
     cards, chosen = _cards(devices), _visible(rocm_devices, variables)
     assignments = {}

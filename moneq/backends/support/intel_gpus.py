@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from moneq.backends.contract import WHOLE_GPU, GpuAssignment
+from moneq.backends.contract import WHOLE_GPU, GpuAssignment, GpuAssignments
 from moneq.backends.support import gpus
 from moneq.common.hardware import device_name
 
 INTEGRATED = "0000:00:02.0"
 
 
-def assign(tiles: Mapping[str, int], variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
+def assign(tiles: Mapping[str, int], variables: Mapping[str, str]) -> GpuAssignments:
     """Applies ZE_AFFINITY_MASK. `tiles` counts those of each GPU that the process may open."""
     addresses = sorted(tiles, key=lambda address: (address == INTEGRATED, address))
     mask = variables.get("ZE_AFFINITY_MASK", "").strip()

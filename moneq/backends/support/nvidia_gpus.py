@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import WHOLE_GPU, GpuAssignment, Unavailable
+from moneq.backends.contract import WHOLE_GPU, Backend, GpuAssignment, GpuAssignments, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import gpus
@@ -80,6 +80,37 @@ class NvidiaGpu(NamedTuple):
         return f"module-{int(domain[:3], 16)}" if is_placed else f"superchip-{self.address}"
 
 
+class NvidiaBackend(Backend):
+    """A back end for the GPUs that NVML lists."""
+
+    is_gpu_vendor = True
+
+    def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
+        """Applies CUDA_VISIBLE_DEVICES to the GPUs, and to the superchips that hold them."""
+        library, found = open_nvml(machine)
+        chosen = gpus.visible(
+            variables.get("CUDA_VISIBLE_DEVICES"),
+            [gpu.uuid for gpu in found],
+            lambda entry: _mig_parent(library, found, entry),
+        )
+        is_unsure = (
+            len({gpu.model for gpu in found}) > 1
+            and len(chosen) < len(found)
+            and any(one.entry.isdigit() for one in chosen)
+            and variables.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+        )
+        warning = _UNSURE_ORDER if is_unsure else ""
+        assignments = {}
+        for position, gpu in enumerate(found):
+            entries = (one.entry for one in chosen if one.position == position)
+            usable = tuple(entry if entry.startswith("MIG-") else WHOLE_GPU for entry in entries)
+            assignment = GpuAssignment(usable, _MAX_MIG_SLICES, "MIG slices", warning)
+            assignments[device_name(gpu.address)] = assignment
+            if gpu.module:
+                assignments[gpu.module] = assignment
+        return assignments
+
+
 def activity(gpu: NvidiaGpu, pipe: GpuPipe, probe: Probe, scale: float) -> Sensor:
     """Returns the sensor of the fraction of time for which a pipe is active."""
     return gpus.status(gpu.address, f"{pipe.name}_active", "1", probe, scale)._replace(
@@ -98,32 +129,6 @@ def uses_gpm(machine: Machine, library: Library, gpu: NvidiaGpu) -> bool:
     support = (c_uint * 2)(GPM_VERSION, 0)
     is_known = library.succeeds("nvmlGpmQueryDeviceSupport", c_void_p(gpu.handle), support)
     return is_known and bool(support[1])
-
-
-def assign(machine: Machine, variables: Mapping[str, str]) -> dict[str, GpuAssignment]:
-    """Applies CUDA_VISIBLE_DEVICES to the GPUs, and to the superchips that hold them."""
-    library, found = open_nvml(machine)
-    chosen = gpus.visible(
-        variables.get("CUDA_VISIBLE_DEVICES"),
-        [gpu.uuid for gpu in found],
-        lambda entry: _mig_parent(library, found, entry),
-    )
-    is_unsure = (
-        len({gpu.model for gpu in found}) > 1
-        and len(chosen) < len(found)
-        and any(one.entry.isdigit() for one in chosen)
-        and variables.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    )
-    warning = _UNSURE_ORDER if is_unsure else ""
-    assignments = {}
-    for position, gpu in enumerate(found):
-        entries = (one.entry for one in chosen if one.position == position)
-        usable = tuple(entry if entry.startswith("MIG-") else WHOLE_GPU for entry in entries)
-        assignment = GpuAssignment(usable, _MAX_MIG_SLICES, "MIG slices", warning)
-        assignments[device_name(gpu.address)] = assignment
-        if gpu.module:
-            assignments[gpu.module] = assignment
-    return assignments
 
 
 @cache
