@@ -9,13 +9,13 @@ from moneq.backends.contract import PowerLimit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import amd_gpus, amd_sysfs, gpus
-from moneq.backends.support.amd_gpus import AmdDie, AmdRoute
+from moneq.backends.support.amd_gpus import STRUCT_BYTES, AmdRoute
+from moneq.backends.support.amd_sysfs import AmdDie
 from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 10: "no permission", 34: "no driver"}
 _AMD_GPUS = 2
 _MAX_VALUE = 0xFFFE  # All ones, in 16 bits or in 32, means that there is no value.
-_STRUCT_BYTES = 512  # Its structs grow from one release to the next.
 
 
 class AmdSmi(AmdRoute):
@@ -44,21 +44,21 @@ def _device(library: Library, handle: c_void_p, index: int) -> AmdDie:
     amd_gpus.add_counter(device, library, "amdsmi_get_energy_count", word)
     # Every layout starts with the socket's power. Only ROCm 6 can have none there, and then the
     # average comes second.
-    info = (c_uint32 * (_STRUCT_BYTES // 4))()
+    info = (c_uint32 * (STRUCT_BYTES // 4))()
     if library.succeeds("amdsmi_get_power_info", handle, info):
         place = 1 if info[0] > _MAX_VALUE else 0
         if info[place] <= _MAX_VALUE:
             device.readings.append(info[place])
-        call = library.call("amdsmi_get_power_info", word, Out(), memory=bytes(_STRUCT_BYTES))
+        call = library.call("amdsmi_get_power_info", word, Out(), memory=bytes(STRUCT_BYTES))
         power = _valid(Field(call, "I", 4 * place))
         device.sensors.append(gpus.draw(device.address, "power-average", "W", power, 1))
     device.sensors.extend(_statuses(library, word, device.address))
-    return device._replace(limit=_limit(library, handle, device.address))
+    return device._replace(limit=_limit(library, word, device.address))
 
 
 def _statuses(library: Library, handle: int, address: str) -> Iterator[Sensor]:
     def field(what: str, code: str, *words: int, at: int = 0) -> Field:
-        memory = bytes(_STRUCT_BYTES)
+        memory = bytes(STRUCT_BYTES)
         call = library.call(f"amdsmi_get_{what}", handle, *words, Out(), memory=memory)
         return Field(call, code, at)
 
@@ -74,16 +74,9 @@ def _statuses(library: Library, handle: int, address: str) -> Iterator[Sensor]:
         yield gpus.status(address, name, "Hz", _valid(field("clock_info", "I", clock)), 1e6)
 
 
-def _limit(library: Library, handle: c_void_p, address: str) -> PowerLimit | None:
-    info = (c_uint64 * (_STRUCT_BYTES // 8))()  # The cap, two others, the lowest and the highest.
-    if not library.succeeds("amdsmi_get_power_cap_info", handle, 0, info) or not info[0]:
+def _limit(library: Library, handle: int, address: str) -> PowerLimit | None:
+    getter, setter = "amdsmi_get_power_cap_info", "amdsmi_set_power_cap"
+    info = (c_uint64 * (STRUCT_BYTES // 8))()  # The cap, two others, the lowest and the highest.
+    if not library.succeeds(getter, c_void_p(handle), 0, info) or not info[0]:
         return None
-
-    def read() -> int:
-        library.perform("amdsmi_get_power_cap_info", handle, 0, info)
-        return int(info[0])
-
-    def write(microwatts: int) -> None:
-        library.perform("amdsmi_set_power_cap", handle, 0, c_uint64(microwatts))
-
-    return amd_gpus.library_limit(address, info[3], info[4], read, write)
+    return amd_gpus.library_limit(library, getter, setter, handle, address, info[3], info[4])

@@ -8,7 +8,8 @@ from moneq.backends.contract import PowerLimit
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Element, Field, Out
 from moneq.backends.support import amd_gpus, amd_sysfs, gpus
-from moneq.backends.support.amd_gpus import AmdDie, AmdRoute
+from moneq.backends.support.amd_gpus import AmdRoute
+from moneq.backends.support.amd_sysfs import AmdDie
 from moneq.backends.support.library import Library
 
 _CODES = {1: "the value is not allowed", 2: "not supported", 4: "no permission", 8: "no driver"}
@@ -67,16 +68,9 @@ def _statuses(library: Library, index: int, address: str, is_rocm_6: bool) -> It
 
 
 def _limit(library: Library, index: int, address: str) -> PowerLimit | None:
-    highest, lowest, present = c_uint64(), c_uint64(), c_uint64()
-    if not library.succeeds("rsmi_dev_power_cap_get", index, 0, byref(present)) or not present:
+    getter, setter = "rsmi_dev_power_cap_get", "rsmi_dev_power_cap_set"
+    high, low, present = c_uint64(), c_uint64(), c_uint64()
+    if not library.succeeds(getter, index, 0, byref(present)) or not present:
         return None
-    library.succeeds("rsmi_dev_power_cap_range_get", index, 0, byref(highest), byref(lowest))
-
-    def read() -> int:
-        library.perform("rsmi_dev_power_cap_get", index, 0, byref(present))
-        return present.value
-
-    def write(microwatts: int) -> None:
-        library.perform("rsmi_dev_power_cap_set", index, 0, c_uint64(microwatts))
-
-    return amd_gpus.library_limit(address, lowest.value, highest.value, read, write)
+    library.succeeds("rsmi_dev_power_cap_range_get", index, 0, byref(high), byref(low))
+    return amd_gpus.library_limit(library, getter, setter, index, address, low.value, high.value)

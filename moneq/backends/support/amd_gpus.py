@@ -5,7 +5,7 @@ the application, and leave it broken. So they are loaded only where gpu_metrics 
 """
 
 import errno
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_float, c_uint16, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from moneq.backends.contract import Backend, GpuAssignment, GpuAssignments, Powe
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out, Rate
 from moneq.backends.support import amd_sysfs, gpus
-from moneq.backends.support.amd_sysfs import JOULES_PER_COUNT, RocmDevice
+from moneq.backends.support.amd_sysfs import JOULES_PER_COUNT, AmdDie, RocmDevice
 from moneq.backends.support.library import Library
 from moneq.common.hardware import MI300A, MI300A_LIMITS, PART_KINDS, device_name, pci_address
 
@@ -23,6 +23,7 @@ from moneq.common.hardware import MI300A, MI300A_LIMITS, PART_KINDS, device_name
 PASSING_ERRNOS = (errno.EPERM, errno.EBUSY, errno.EAGAIN, errno.EIO, errno.ETIME)
 ABSENT_ERRNOS = (errno.ENOENT, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.ENODATA)
 
+STRUCT_BYTES = 512  # libamd_smi's structs grow from one release to the next.
 REMEDY = "Only a node with AMD GPUs needs it. There, load ROCm's module or set ROCM_PATH."
 
 _TWO_DIE_MODELS = (0x7408, 0x740C, 0)  # MI250X, MI250, and any whose model is not known.
@@ -31,21 +32,6 @@ _LIMITS = {
     "power-instant": "The energy counter's steps, over the time between them.",
     "power-average": "The firmware's own figure, which is smoothed and lags.",
 }
-
-
-class AmdDie(NamedTuple):
-    """A die, from sysfs or from a library."""
-
-    address: str
-    model: int
-    readings: list[int]  # Its energy and power when it was found.
-    sensors: list[Sensor]
-    limit: PowerLimit | None
-    partitions: int = 1
-
-    @property
-    def reads_zero(self) -> bool:
-        return bool(self.readings) and not any(self.readings)
 
 
 class _Topology(NamedTuple):
@@ -91,7 +77,7 @@ class AmdRoute(Backend):
 
 def assign_from_sysfs(machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
     """Returns what this process could use of each GPU, and loads no library for that."""
-    devices = _sysfs_devices(machine)
+    devices = [die for die in amd_sysfs.dies(machine) if not die.is_integrated]
     if not devices:
         return {}
     return _assign(_Topology(devices, amd_sysfs.rocm_devices(machine)), variables)
@@ -106,7 +92,7 @@ def identify(
         # The bits that number a partition are left out.
         address = pci_address(pci.value >> 32, pci.value >> 8 & 0xFF, pci.value >> 3 & 0x1F)
     library.succeeds(model_function, c_void_p(handle), byref(model))
-    return AmdDie(address, model.value, [], [], None)
+    return AmdDie(address, model.value, [], [])
 
 
 def add_counter(device: AmdDie, library: Library, function: str, handle: int) -> None:
@@ -126,9 +112,17 @@ def add_counter(device: AmdDie, library: Library, function: str, handle: int) ->
 
 
 def library_limit(
-    address: str, lowest: int, highest: int, read: Callable[[], int], write: Callable[[int], None]
+    library: Library, getter: str, setter: str, handle: int, address: str, lowest: int, highest: int
 ) -> PowerLimit:
     """Returns a power limit that a library reads and writes in microwatts."""
+
+    def read() -> int:
+        answer = (c_uint64 * (STRUCT_BYTES // 8))()  # The limit, or a struct that starts with it.
+        library.perform(getter, c_void_p(handle), 0, answer)
+        return int(answer[0])
+
+    def write(microwatts: int) -> None:
+        library.perform(setter, c_void_p(handle), 0, c_uint64(microwatts))
 
     def shell_command(microwatts: int) -> str:
         return f"echo {microwatts} | sudo tee /sys/bus/pci/devices/{address}/hwmon/*/power1_cap"
@@ -140,25 +134,9 @@ def library_limit(
 
 
 @cache
-def _sysfs_devices(machine: Machine) -> list[AmdDie]:
-    return [
-        AmdDie(
-            die.address,
-            die.model,
-            die.readings,
-            list(amd_sysfs.sensors(die)),
-            amd_sysfs.power_limit(die),
-            amd_sysfs.partitions(die),
-        )
-        for die in amd_sysfs.dies(machine)
-        if not die.is_integrated
-    ]
-
-
-@cache
 def _topology(route: AmdRoute, machine: Machine) -> _Topology:
     dies = amd_sysfs.dies(machine)
-    devices = {device.address: device for device in _sysfs_devices(machine)}
+    devices = {die.address: die for die in dies if not die.is_integrated}
     if dies and not devices:
         raise Unavailable("the only AMD GPU is part of the processor", "Use RAPL or hwmon for it.")
     is_known = [bool(die.layout) for die in dies if die.address in devices]

@@ -38,13 +38,19 @@ _LAYOUTS = {
 }
 
 
-class SysfsDie(NamedTuple):
-    """One die of a GPU, which the driver calls a card."""
+class AmdDie(NamedTuple):
+    """One die of a GPU, from sysfs or from a library. The driver calls it a card."""
 
     address: str
-    folder: str
-    hwmon: str
-    table: bytes  # gpu_metrics, as it was found.
+    model: int
+    readings: list[int]  # Its energy and power when it was found.
+    sensors: list[Sensor]
+    limit: PowerLimit | None = None
+    # Only sysfs tells the rest.
+    partitions: int = 1
+    folder: str = ""
+    table: bytes = b""  # gpu_metrics, as it was found.
+    is_integrated: bool = False  # A PC's APU, whose power is the package's, which hwmon knows.
 
     @property
     def layout(self) -> _MetricsLayout | None:
@@ -54,23 +60,8 @@ class SysfsDie(NamedTuple):
         return layout if layout and len(self.table) >= layout.clock + 8 else None
 
     @property
-    def model(self) -> int:
-        text = read_text(f"{self.folder}/device")
-        return int(text, 16) if re.fullmatch("0x[0-9a-f]{4}", text) else 0
-
-    @property
-    def is_integrated(self) -> bool:
-        """Returns whether it is a PC's APU, whose power is the package's, which hwmon knows."""
-        return self.table[2:3] > b"\1" or read_text(f"{self.hwmon}/in1_label") == "vddnb"
-
-    @property
-    def readings(self) -> list[int]:
-        """Returns its energy and power, as far as it has them."""
-        files = (read_integer(f"{self.hwmon}/power1_{name}") for name in ("input", "average"))
-        found = [microwatts for microwatts in files if microwatts is not None]
-        if self.layout:
-            found += struct.unpack_from("<Q", self.table, self.layout.energy)
-        return found
+    def reads_zero(self) -> bool:
+        return bool(self.readings) and not any(self.readings)
 
 
 class RocmDevice(NamedTuple):
@@ -82,25 +73,37 @@ class RocmDevice(NamedTuple):
 
 
 @cache
-def dies(machine: Machine) -> list[SysfsDie]:
+def dies(machine: Machine) -> list[AmdDie]:
     """Returns every die that the driver shows, by PCI address."""
     root, found = machine.path("/sys/class/drm"), []
     for entry in list_folder(root):
         folder = f"{root}/{entry}/device"
         if re.fullmatch(r"card\d+", entry) and read_text(f"{folder}/vendor") == "0x1002":
             found.append(_die(os.path.realpath(folder)))
-    return sorted(found)
+    return sorted(found, key=lambda die: die.address)
 
 
-def _die(folder: str) -> SysfsDie:
+def _die(folder: str) -> AmdDie:
     address = os.path.basename(folder.removesuffix("/device"))
-    hwmon = "".join(list_folder(f"{folder}/hwmon")[:1])
+    hwmon = f"{folder}/hwmon/" + "".join(list_folder(f"{folder}/hwmon")[:1])
     try:
         with open(f"{folder}/gpu_metrics", "rb") as file:
             table = file.read(4096)
     except OSError:
         table = b""
-    return SysfsDie(address, folder, f"{folder}/hwmon/{hwmon}", table)
+    device_id = read_text(f"{folder}/device")
+    model = int(device_id, 16) if re.fullmatch("0x[0-9a-f]{4}", device_id) else 0
+    die = AmdDie(address, model, [], [], folder=folder, table=table)
+    if table[2:3] > b"\1" or read_text(f"{hwmon}/in1_label") == "vddnb":
+        return die._replace(is_integrated=True)
+    powers = (read_integer(f"{hwmon}/power1_{name}") for name in ("input", "average"))
+    die.readings.extend(microwatts for microwatts in powers if microwatts is not None)
+    if die.layout:
+        die.readings.extend(struct.unpack_from("<Q", table, die.layout.energy))
+    die.sensors.extend(_sensors(die, hwmon))
+    counts = {"DPX": 2, "TPX": 3, "QPX": 4, "CPX": 6 if model == MI300A else 8}
+    partitions = counts.get(read_text(f"{folder}/current_compute_partition"), 1)
+    return die._replace(limit=_power_limit(address, f"{hwmon}/power1_cap"), partitions=partitions)
 
 
 @cache
@@ -127,13 +130,7 @@ def rocm_devices(machine: Machine) -> list[RocmDevice]:
     return found
 
 
-def partitions(die: SysfsDie) -> int:
-    """Returns the number of compute partitions into which a die is split."""
-    counts = {"DPX": 2, "TPX": 3, "QPX": 4, "CPX": 6 if die.model == MI300A else 8}
-    return counts.get(read_text(f"{die.folder}/current_compute_partition"), 1)
-
-
-def sensors(die: SysfsDie) -> Iterator[Sensor]:
+def _sensors(die: AmdDie, hwmon: str) -> Iterator[Sensor]:
     """Yields a die's sensors, whether or not their files exist."""
     address, layout = die.address, die.layout
     if layout:
@@ -149,29 +146,27 @@ def sensors(die: SysfsDie) -> Iterator[Sensor]:
         if struct.unpack_from("<H", die.table, layout.watts)[0] not in (0, 0xFFFF):
             yield gpus.draw(address, "power-average", "W", word(layout.watts, 2), 1)
     for file in ("power1_input", "power1_average"):
-        yield gpus.draw(address, "power-average", "W", TextNumber(f"{die.hwmon}/{file}"), 1e-6)
+        yield gpus.draw(address, "power-average", "W", TextNumber(f"{hwmon}/{file}"), 1e-6)
 
     for channel in ("temp1", "temp2", "temp3"):
-        label = read_text(f"{die.hwmon}/{channel}_label").replace("mem", "memory")
+        label = read_text(f"{hwmon}/{channel}_label").replace("mem", "memory")
         if label in TEMPERATURES:
-            probe = TextNumber(f"{die.hwmon}/{channel}_input")
+            probe = TextNumber(f"{hwmon}/{channel}_input")
             yield gpus.status(address, f"{label}-temperature", "degC", probe, 1e-3)
     for name, unit, path, scale in (
         ("utilisation", "1", f"{die.folder}/gpu_busy_percent", 0.01),
         ("memory-utilisation", "1", f"{die.folder}/mem_busy_percent", 0.01),
         ("memory-used", "B", f"{die.folder}/mem_info_vram_used", 1),
         ("memory-total", "B", f"{die.folder}/mem_info_vram_total", 1),
-        ("power-limit", "W", f"{die.hwmon}/power1_cap", 1e-6),
+        ("power-limit", "W", f"{hwmon}/power1_cap", 1e-6),
     ):
         yield gpus.status(address, name, unit, TextNumber(path), scale)
     for name, file in (("clock", "pp_dpm_sclk"), ("memory-clock", "pp_dpm_mclk")):
         yield gpus.status(address, name, "Hz", MarkedLine(f"{die.folder}/{file}"), 1e6)
 
 
-def power_limit(die: SysfsDie) -> PowerLimit | None:
-    """Returns a die's power limit, if it has one."""
-    path = f"{die.hwmon}/power1_cap"
+def _power_limit(address: str, path: str) -> PowerLimit | None:
     if not read_integer(path):
         return None
     lowest, highest = read_integer(f"{path}_min"), read_integer(f"{path}_max") or None
-    return file_limit(die.address, "gpu", device_name(die.address), path, lowest, highest)
+    return file_limit(address, "gpu", device_name(address), path, lowest, highest)
