@@ -7,7 +7,6 @@ time, where this search takes under 2 ms.
 import os
 import re
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 
 from moneq.backends import NAMES
@@ -15,10 +14,10 @@ from moneq.backends import NAMES
 GROUP = "moneq.backends"
 
 
-def installed(path: Iterable[object] | None = None) -> dict[str, str]:
-    """Returns each plug-in's `module:object` by its name. The first on the path wins."""
+def installed() -> dict[str, str]:
+    """Returns each plug-in's `module:object` by its name. The first on `sys.path` wins."""
     plugins: dict[str, str] = {}
-    for folder in dict.fromkeys(sys.path if path is None else path):
+    for folder in dict.fromkeys(sys.path):
         if not isinstance(folder, str):
             continue
         with suppress(OSError):

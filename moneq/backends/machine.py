@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 MAX_CPU = 8191  # The most that Linux can be built for.
@@ -127,17 +129,9 @@ class Machine:
         return dict(sorted(locations.items()))
 
     def _cpuinfo(self) -> Iterator[dict[str, str]]:
-        block: dict[str, str] = {}
-        try:
-            with open(self.path("/proc/cpuinfo"), encoding="utf-8", errors="replace") as file:
-                for line in file:
-                    key, colon, value = line.partition(":")
-                    if colon:
-                        block[key.strip()] = value.strip()
-                    elif block:
-                        yield block
-                        block = {}
-        except OSError:
-            return
-        if block:
-            yield block
+        path = self.path("/proc/cpuinfo")
+        with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+            for is_entry, lines in groupby(file, key=lambda line: ":" in line):
+                if is_entry:
+                    pairs = (line.split(":", 1) for line in lines)
+                    yield {key.strip(): value.strip() for key, value in pairs}

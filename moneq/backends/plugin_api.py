@@ -55,24 +55,9 @@ class Sensor(SimpleNamespace):
         resolution: float = 0.0,
         limits: str = "",
     ) -> None:
-        super().__init__(
-            name=name,
-            kind=kind,
-            unit=unit,
-            probe=probe,
-            scale=scale,
-            wraps_at=wraps_at,
-            device=device,
-            part_of=part_of,
-            includes=includes,
-            is_summable=is_summable,
-            is_draw=is_draw,
-            zero_is_gap=zero_is_gap,
-            group=group,
-            refresh_s=refresh_s,
-            resolution=resolution,
-            limits=limits,
-        )
+        arguments = dict(locals())
+        del arguments["self"]
+        vars(self).update(arguments)
 
 
 class Backend:

@@ -154,7 +154,7 @@ def test_a_misspelt_back_end_is_answered_with_the_plug_ins_too(plugins):
     assert "estimate, fpga." in command("sensors", env={"MONEQ_BACKENDS": "fgpa"}).stderr
 
 
-def test_entry_points_are_read_as_the_standard_library_reads_them(tmp_path):
+def test_entry_points_are_read_as_the_standard_library_reads_them(tmp_path, monkeypatch):
     texts = [
         "[console_scripts]\na = b:c\n\n[moneq.backends]\none = pkg.mod:Cls\ntwo=mod\n[gui]\nx = y",
         "[moneq.backends]\r\n# old = gone:Gone\r\nthree = mod : outer.inner [extra]\r\n",
@@ -169,4 +169,7 @@ def test_entry_points_are_read_as_the_standard_library_reads_them(tmp_path):
         if point.group == entry_points.GROUP
     }
     assert len(expected) == 3
-    assert entry_points.installed([str(tmp_path), "/nonexistent", None]) == expected
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.path", [str(tmp_path), "/nonexistent", None])
+        found = entry_points.installed()
+    assert found == expected
