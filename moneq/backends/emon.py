@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 
 from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import Backend
@@ -14,6 +15,9 @@ SHIM_SOURCE = os.path.join(os.path.dirname(__file__), "emon_shim.c")
 
 # Where each array of doubles starts in the shim's struct reading.
 _WATTS, _VOLTS, _AMPS, _END = 1, 8, 22, 36
+_CARD_LIMITS = (
+    "It covers 32 compute nodes. The data is reported to lag by 6 to 7 s, which is not corrected."
+)
 
 
 class Emon(Backend):
@@ -29,25 +33,12 @@ class Emon(Backend):
         def double(index: int) -> Field:
             return Field(reading, "d", 8 * index)
 
-        yield Sensor(
-            "node-card",
-            "node",
-            "W",
-            double(0),
-            zero_is_gap=True,
-            limits="It covers 32 compute nodes. The data is reported to lag by 6 to 7 s, which "
-            "is not corrected.",
-        )
+        yield Sensor("node-card", "node", "W", double(0), zero_is_gap=True, limits=_CARD_LIMITS)
         for index, (domain, kind) in enumerate(DOMAINS.items()):
             old = "It reads 0 on cards with the old FPGA." if domain == "sram" else ""
-            power = Sensor(
-                domain, kind, "W", double(_WATTS + index), device=domain, part_of=NODE, limits=old
-            )
-            yield power
+            part = partial(Sensor, kind=kind, device=domain, part_of=NODE, limits=old)
+            yield part(domain, unit="W", probe=double(_WATTS + index))
             for supply in (0, 1):
                 for quantity, unit, start in (("voltage", "V", _VOLTS), ("current", "A", _AMPS)):
-                    yield power._replace(
-                        name=f"{domain}-dca{supply}-{quantity}",
-                        unit=unit,
-                        probe=double(start + 2 * index + supply),
-                    )
+                    probe = double(start + 2 * index + supply)
+                    yield part(f"{domain}-dca{supply}-{quantity}", unit=unit, probe=probe)

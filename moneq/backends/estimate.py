@@ -70,17 +70,9 @@ class Estimate(Backend):
             for sensor in model_estimate.sensors(machine, machine.settings.model):
                 yield sensor._replace(refresh_s=refresh_s)
         watts, source = _watts_per_thread(machine)
-        yield Sensor(
-            "job-cpu-estimate",
-            "cpu",
-            "J",
-            JobCpuTime(),
-            watts * 1e-9,
-            device="job",
-            refresh_s=refresh_s,
-            limits=f"Estimated as the job's CPU time at {watts:.4g} W per hardware thread "
-            f"({source}).",
-        )
+        limits = f"Estimated as the job's CPU time at {watts:.4g} W per hardware thread ({source})."
+        sensor = Sensor("job-cpu-estimate", "cpu", "J", JobCpuTime(), watts * 1e-9, device="job")
+        yield sensor._replace(refresh_s=refresh_s, limits=limits)
 
 
 def _watts_per_thread(machine: Machine) -> tuple[float, str]:

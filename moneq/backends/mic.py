@@ -15,7 +15,8 @@ from moneq.common.hardware import NODE
 # In the order of the driver's lines, which is not the one that PAPI gives them.
 _POWERS = ("tot0", "tot1", "inst", "imax", "pcie", "c2x3", "c2x4")
 _RAILS = {"vccp": "cpu", "vddg": "cpu", "vddq": "memory"}
-_TEMPERATURES = ("die", "board", "fanin", "fanout", "gddr", "vccp", "vddg", "vddq")
+# The line of each. Line 1 is the board's, which this chip never fills in.
+_TEMPERATURES = {"die": 0, "fanin": 2, "fanout": 3, "gddr": 4, "vccp": 5, "vddg": 6, "vddq": 7}
 _LIMITS = {"physical": "phys_limit", "high-mark": "hmrk", "low-mark": "lmrk"}
 # By the last word of a name: the unit, and what a raw count is in it.
 _SLOW_QUANTITIES = {
@@ -91,10 +92,9 @@ def _micras_probes(folder: str) -> dict[str, Probe]:
         probes[name] = TableCell(f"{folder}/power", line)
         if name in _RAILS:
             probes[f"{name}-rail-voltage"] = TableCell(f"{folder}/power", line, 2)
-    for line, name in enumerate(_TEMPERATURES):
-        if name != "board":  # This chip never fills it in.
-            value, status = (TableCell(f"{folder}/temp", line, field) for field in (0, 1))
-            probes[f"{name}-temperature"] = Checked(value, status, 0, _LAST_GOOD_STATUS)
+    for name, line in _TEMPERATURES.items():
+        value, status = (TableCell(f"{folder}/temp", line, field) for field in (0, 1))
+        probes[f"{name}-temperature"] = Checked(value, status, 0, _LAST_GOOD_STATUS)
     probes["core-clock"] = TableCell(f"{folder}/freq", 0)
     probes["gddr-clock"] = TableCell(f"{folder}/gfreq", 0)
     probes["core-voltage"] = TableCell(f"{folder}/volt", 0)
@@ -144,10 +144,9 @@ def _library_probes(library: Library, card: int) -> dict[str, Probe]:
         value, status = (power(f"mic_get_{getter}".format(w)) for w in ("readings", "sensor_sts"))
         probes[name] = checked(value, status, 0, _LAST_GOOD_STATUS)
     for name in _TEMPERATURES:
-        if name != "board":
-            value = thermal(f"mic_get_{name}_temp", "I" if name == "die" else "H")
-            is_valid = thermal(f"mic_is_{name}_temp_valid", "i")
-            probes[f"{name}-temperature"] = checked(value, is_valid, 1, 1)
+        value = thermal(f"mic_get_{name}_temp", "I" if name == "die" else "H")
+        is_valid = thermal(f"mic_is_{name}_temp_valid", "i")
+        probes[f"{name}-temperature"] = checked(value, is_valid, 1, 1)
     return probes | {
         "core-clock": cores("mic_get_cores_frequency"),
         "gddr-clock": memory("mic_get_memory_frequency"),

@@ -146,15 +146,5 @@ def _limit(library: Library, gpu: NvidiaGpu) -> PowerLimit | None:
     def shell_command(milliwatts: int) -> str:
         return f"sudo nvidia-smi -i {gpu.uuid or gpu.address} -pl {milliwatts / 1000:.10g}"
 
-    device = device_name(gpu.address)
-    return PowerLimit(
-        gpu.address,
-        "gpu",
-        device,
-        1e-3,
-        lowest.value,
-        highest.value or None,
-        read,
-        write,
-        shell_command,
-    )
+    device, allowed = device_name(gpu.address), (lowest.value, highest.value or None)
+    return PowerLimit(gpu.address, "gpu", device, 1e-3, *allowed, read, write, shell_command)

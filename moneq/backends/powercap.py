@@ -122,7 +122,6 @@ def _sensor(domain: str, location: str, path: str, machine: Machine) -> Sensor:
     elif highest_uj == _FIXED_DRAM_RANGE_UJ:
         limits = "The kernel rounds this unit up, so it reads 0.27% high."
     wraps_at = highest_uj + round(step_uj) if highest_uj else None
-    sensor = domain_sensor(
-        domain, location, TextNumber(f"{path}/energy_uj"), 1e-6, wraps_at, limits
-    )
+    probe = TextNumber(f"{path}/energy_uj")
+    sensor = domain_sensor(domain, location, probe, 1e-6, wraps_at, limits)
     return sensor._replace(resolution=step_uj * 1e-6)

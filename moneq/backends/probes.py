@@ -184,7 +184,7 @@ class Checked(NamedTuple):
 
 
 class Fresh(NamedTuple):
-    """A cached value, which holds for `patience_s` after its time stamp last changed."""
+    """A cached value, which holds for `max_age_s` after its time stamp last changed."""
 
     value: Checked
     stamp: Field

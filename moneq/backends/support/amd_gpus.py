@@ -127,10 +127,8 @@ def library_limit(
     def shell_command(microwatts: int) -> str:
         return f"echo {microwatts} | sudo tee /sys/bus/pci/devices/{address}/hwmon/*/power1_cap"
 
-    device = device_name(address)
-    return PowerLimit(
-        address, "gpu", device, 1e-6, lowest, highest or None, read, write, shell_command
-    )
+    device, allowed = device_name(address), (lowest, highest or None)
+    return PowerLimit(address, "gpu", device, 1e-6, *allowed, read, write, shell_command)
 
 
 @cache

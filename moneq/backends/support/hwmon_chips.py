@@ -202,15 +202,9 @@ def _ina3221(chip: Chip, channel: str, label: str, sensor: Sensor) -> list[Senso
     current = chip.files.get(f"curr{rail}_input")
     if rail not in ("1", "2", "3") or not current or not isinstance(sensor.probe, TextNumber):
         return [sensor]
-    power = Sensor(
-        chip.name(f"power{rail}", label),
-        "other",
-        "W",
-        Product(sensor.probe, TextNumber(current)),
-        1e-6,
-        group=chip.driver,
-        refresh_s=chip.refresh_s or _UNDOCUMENTED_REFRESH_S,
-    )
+    name, product = chip.name(f"power{rail}", label), Product(sensor.probe, TextNumber(current))
+    refresh_s = chip.refresh_s or _UNDOCUMENTED_REFRESH_S
+    power = Sensor(name, "other", "W", product, 1e-6, group=chip.driver, refresh_s=refresh_s)
     kind = _JETSON_RAILS.get(label)
     if kind == "node":
         return [power._replace(kind=kind, limits="It is the module, without its board."), sensor]

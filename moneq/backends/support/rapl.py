@@ -34,15 +34,7 @@ def domain_sensor(
     name = f"{domain}-{location}" if location else domain
     if domain == "psys":
         limits = "What the platform domain covers depends on the board."
-    return Sensor(
-        name=name,
-        kind=_KINDS.get(domain, "other"),
-        unit="J",
-        probe=probe,
-        scale=scale,
-        wraps_at=wraps_at,
-        device=name,
-        part_of=f"package-{location}" if domain in ("core", "uncore") else "",
-        is_summable=domain in ("package", "dram"),
-        limits=limits,
-    )
+    kind = _KINDS.get(domain, "other")
+    sensor = Sensor(name, kind, "J", probe, scale, wraps_at=wraps_at, device=name, limits=limits)
+    package = f"package-{location}" if domain in ("core", "uncore") else ""
+    return sensor._replace(part_of=package, is_summable=domain in ("package", "dram"))
