@@ -3,15 +3,14 @@
 That leads to the rank itself, or else it is the listener to which ranks without MPI will connect.
 """
 
+import _socket
 import os
 import resource
 import signal
-import socket
 from contextlib import suppress
 
 from moneq.agent import processes
-from moneq.agent.server.mpi import MpiServer
-from moneq.common.protocol import AGENT_FD
+from moneq.common.protocol import AGENT_FD, Channel
 
 
 def main() -> None:
@@ -24,14 +23,16 @@ def main() -> None:
     for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[variable] = "1"
 
-    channel = socket.socket(fileno=AGENT_FD)
+    channel = Channel(fileno=AGENT_FD)
     channel.setblocking(True)
-    processes.wake_on_traffic(channel)
-    if channel.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+    processes.wake_on_traffic(AGENT_FD)
+    if channel.getsockopt(_socket.SOL_SOCKET, _socket.SO_ACCEPTCONN):
         from moneq.agent.server.standalone import StandaloneServer
 
         StandaloneServer(channel).run()
     else:
+        from moneq.agent.server.mpi import MpiServer
+
         MpiServer(channel).run()
     from moneq.agent.saving.orphans import await_sweep
 

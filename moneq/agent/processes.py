@@ -3,7 +3,6 @@
 import fcntl
 import os
 import signal
-import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -75,10 +74,10 @@ def signal_on_traffic(descriptor: int, number: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def wake_on_traffic(channel: socket.socket) -> None:
+def wake_on_traffic(channel: int) -> None:
     """Has a rank's next request, or its death, resume this agent if it has been stopped."""
     with suppress(OSError):
-        signal_on_traffic(channel.fileno(), signal.SIGCONT)
+        signal_on_traffic(channel, signal.SIGCONT)
 
 
 def close_all_but(*kept: int) -> None:

@@ -2,9 +2,12 @@
 
 native/ipc/agent_connection.c is the ranks' side. Their messages are records, as in
 native/ipc/record.h. An agent and its workers send JSON in the same frames.
+
+The agent takes its sockets from `_socket`. The `socket` module adds little that it needs, and
+importing that would be 7% of its start.
 """
 
-import socket
+import _socket
 import struct
 from collections.abc import Iterator, Mapping
 
@@ -32,6 +35,7 @@ FAILURE = b"f"
 
 _HEAD = struct.Struct("<cQ")
 
+Channel = _socket.socket
 Bytes = bytes | bytearray | memoryview
 Fields = dict[str, object]  # Those of a record that is about to be encoded for a rank.
 
@@ -77,25 +81,36 @@ def encode(fields: Mapping[str, object]) -> bytes:
     )
 
 
-def send(channel: socket.socket, kind: bytes, body: Bytes, descriptor: int | None = None) -> None:
-    """Sends one message, and with it an open file if there is a `descriptor`."""
-    if descriptor is None:
-        channel.sendall(_HEAD.pack(kind, len(body)) + body)
+def accept(listener: Channel) -> Channel:
+    """Returns the next connection to a listening socket."""
+    return Channel(fileno=listener._accept()[0])  # type: ignore[attr-defined]
+
+
+def send(channel: Channel, kind: bytes, body: Bytes, file: int | None = None) -> None:
+    """Sends one message, and with it the descriptor of an open `file` if there is one."""
+    message = _HEAD.pack(kind, len(body)) + body
+    if file is None:
+        channel.sendall(message)
     else:
-        socket.send_fds(channel, [_HEAD.pack(kind, len(body)) + body], [descriptor])
+        send_descriptors(channel, message, file)
 
 
-def send_failure(channel: socket.socket, error: Exception) -> None:
+def send_descriptors(channel: Channel, data: bytes, *descriptors: int) -> None:
+    packed = struct.pack(f"{len(descriptors)}i", *descriptors)
+    channel.sendmsg([data], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)])
+
+
+def send_failure(channel: Channel, error: Exception) -> None:
     send(channel, FAILURE, cause(error).encode(errors="replace"))
 
 
-def receive(channel: socket.socket) -> tuple[bytes, bytearray]:
+def receive(channel: Channel) -> tuple[bytes, bytearray]:
     """Returns the next message's kind and body. Raises EOFError if the other side has gone."""
     kind, size = _HEAD.unpack(_receive_exactly(channel, _HEAD.size))
     return kind, _receive_exactly(channel, size)
 
 
-def _receive_exactly(channel: socket.socket, size: int) -> bytearray:
+def _receive_exactly(channel: Channel, size: int) -> bytearray:
     body = bytearray(size)
     rest = memoryview(body)
     while len(rest):

@@ -4,9 +4,9 @@ Such a rank starts one, which inherits its device cgroup. It does nothing but fo
 the node's agent, and ends when Initialize does.
 """
 
+import _socket
 import math
 import os
-import socket
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from moneq.backends.contract import Backend, load_backend
 from moneq.common.errors import Error
 from moneq.common.gpu_visibility import GpuVisibility
+from moneq.common.protocol import Channel, accept, send_descriptors
 
 if TYPE_CHECKING:
     from moneq.agent.reading.worker import WorkerStarter
@@ -45,10 +46,10 @@ class HelperSocket:
 
     def __init__(self) -> None:
         self.name = f"moneq-{os.urandom(16).hex()}"
-        self._channels: list[socket.socket] = []
-        self._listener = _socket()
+        self._channels: list[Channel] = []
+        self._listener = _new_channel()
         self._listener.bind(f"\0{self.name}")
-        self._listener.listen(socket.SOMAXCONN)
+        self._listener.listen(_socket.SOMAXCONN)
 
     def accept_all(self) -> dict[int, "WorkerStarter"]:
         """Returns the helpers by rank. All that will come have, as their ranks waited for that."""
@@ -56,7 +57,7 @@ class HelperSocket:
         self._listener.setblocking(False)
         with suppress(BlockingIOError):
             while True:
-                channel = self._listener.accept()[0]
+                channel = accept(self._listener)
                 self._channels.append(channel)
                 with suppress(OSError, ValueError):
                     if _is_ours(channel):
@@ -69,9 +70,9 @@ class HelperSocket:
             channel.close()
 
 
-def join(name: str, rank: int) -> socket.socket:
+def join(name: str, rank: int) -> Channel:
     """Connects this helper to the node's agent, and tells it which rank it is for."""
-    channel = _socket()
+    channel = _new_channel()
     channel.connect(f"\0{name}")
     if not _is_ours(channel):
         raise Error("the node's first agent belongs to another user")
@@ -79,29 +80,31 @@ def join(name: str, rank: int) -> socket.socket:
     return channel
 
 
-def serve(channel: socket.socket) -> None:
+def serve(channel: Channel) -> None:
     """Forks a worker for each request, until the agent closes the channel."""
     from moneq.agent.reading import worker_main
 
     while True:
-        name, descriptors, _, _ = socket.recv_fds(channel, 64, 2)
+        name, ancillary, _, _ = channel.recvmsg(64, _socket.CMSG_LEN(struct.calcsize("2i")))
         if not name:
             return
+        descriptors = struct.unpack("2i", ancillary[0][2])
         worker_main.fork(load_backend(name.decode()), *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def _ask_for_worker(helper: socket.socket, backend: Backend, channel: int, parent_pipe: int) -> int:
-    socket.send_fds(helper, [backend.name.encode()], [channel, parent_pipe])
+def _ask_for_worker(helper: Channel, backend: Backend, channel: int, parent_pipe: int) -> int:
+    send_descriptors(helper, backend.name.encode(), channel, parent_pipe)
     return 0
 
 
-def _socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def _new_channel() -> Channel:
+    return Channel(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
 
 
-def _is_ours(channel: socket.socket) -> bool:
+def _is_ours(channel: Channel) -> bool:
     """Returns whether the peer is this user. Anyone on the node can connect to such a socket."""
-    _, user, _ = struct.unpack("iII", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    credentials = channel.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    _, user, _ = struct.unpack("iII", credentials)
     return bool(user == os.geteuid())

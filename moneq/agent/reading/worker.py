@@ -1,12 +1,12 @@
 """The agent's side of a worker. Whatever becomes of that process, nothing here waits for long."""
 
+import _socket
 import os
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
 
 from moneq.agent.reading.streams import EDGE_TIMEOUT_S, StreamConfig
@@ -50,10 +50,10 @@ class BackendWorker:
         self.exit_reason = ""  # What became of it, if it was lost.
         self.cpu_s = 0.0
         self._stream_count = 0
-        self._channel, theirs = socket.socketpair()
+        self._channel, theirs = _socket.socketpair()
         their_end, our_end = os.pipe()
         self._parent_pipe = open(our_end, "wb")  # noqa: SIM115
-        with theirs, open(their_end, "rb"):
+        with closing(theirs), open(their_end, "rb"):
             self._pid = start(backend, theirs.fileno(), their_end)
 
     def ask(
@@ -150,7 +150,7 @@ def _fatal_signal(child: int) -> int:
     return 0
 
 
-def _is_readable(channel: socket.socket) -> bool:
+def _is_readable(channel: protocol.Channel) -> bool:
     poller = select.poll()  # select cannot take a descriptor above 1023.
     poller.register(channel, select.POLLIN)
     return bool(poller.poll(0))

@@ -7,7 +7,6 @@ import gc
 import os
 import resource
 import signal
-import socket
 import warnings
 from contextlib import suppress
 
@@ -40,7 +39,7 @@ def fork(backend: Backend, channel: int, parent_pipe: int) -> int:
         processes.signal_on_traffic(parent_pipe, signal.SIGKILL)
         with suppress(OSError), open("/proc/self/comm", "w") as title:  # For top and dmesg.
             title.write(f"moneq-{backend.name}")
-        _WorkerServer(backend).serve(socket.socket(fileno=channel))
+        _WorkerServer(backend).serve(protocol.Channel(fileno=channel))
     finally:
         os._exit(0)
 
@@ -52,7 +51,7 @@ class _WorkerServer:
         self._sources: dict[str, OpenSensor] = {}  # By the sensor's name.
         self._streams = LocalStreams([])
 
-    def serve(self, channel: socket.socket) -> None:
+    def serve(self, channel: protocol.Channel) -> None:
         channel.setblocking(True)
         while True:
             kind, body = protocol.receive(channel)

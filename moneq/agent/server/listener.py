@@ -6,14 +6,13 @@ native/session/standalone.c is their side.
 import os
 import re
 import select
-import socket
 from collections.abc import Iterator
 from contextlib import suppress
 
 from moneq.agent import processes
 from moneq.agent.server.handshake import Handshake, RankInfo
 from moneq.common import protocol
-from moneq.common.protocol import Fields, Record
+from moneq.common.protocol import Channel, Fields, Record
 
 _MESSAGE_TIMEOUT_S = 5.0
 
@@ -21,9 +20,9 @@ _MESSAGE_TIMEOUT_S = 5.0
 class RankConnection:
     """One process that has connected, and what it has said so far."""
 
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: Channel) -> None:
         channel.settimeout(_MESSAGE_TIMEOUT_S)
-        processes.wake_on_traffic(channel)
+        processes.wake_on_traffic(channel.fileno())
         self.channel = channel
         self.process_info = Record([])
         self.handshake: Handshake | None = None
@@ -48,7 +47,7 @@ class RankConnection:
 class Listener:
     """Answers each HELLO, and closes once all of the launcher's processes here have sent one."""
 
-    def __init__(self, listening: socket.socket) -> None:
+    def __init__(self, listening: Channel) -> None:
         self._socket = listening
         self._folder = ""
         self._greeted: set[int] = set()
@@ -80,7 +79,7 @@ class Listener:
             connection = by_descriptor.get(descriptor)
             if connection is None:
                 with suppress(OSError):
-                    self.connections.append(RankConnection(self._socket.accept()[0]))
+                    self.connections.append(RankConnection(protocol.accept(self._socket)))
                 continue
             try:
                 kind, body = protocol.receive(connection.channel)
@@ -111,9 +110,8 @@ class Listener:
 
 def job_size(process_info: Record) -> int:
     """Returns the job's number of processes, or 0 if the launcher does not say."""
-    return (
-        process_info.number("size") if re.fullmatch("[0-9]{1,9}", process_info.text("size")) else 0
-    )
+    size = process_info.text("size")
+    return int(size) if re.fullmatch("[0-9]{1,9}", size) else 0
 
 
 def local_size(text: str, node: str) -> int | None:

@@ -3,7 +3,6 @@
 import json
 import os
 import select
-import socket
 from contextlib import suppress
 
 from moneq.agent import processes
@@ -16,7 +15,7 @@ from moneq.agent.server.node import NodeSetup, RecordingNode
 from moneq.common import protocol
 from moneq.common.diagnostics import Diagnostic, messages, setup_problem
 from moneq.common.errors import Error
-from moneq.common.protocol import Fields, Record
+from moneq.common.protocol import Channel, Fields, Record
 from moneq.store import staging
 from moneq.store.run_info import NodeClock, RunInfo, node_from_record
 
@@ -24,14 +23,14 @@ from moneq.store.run_info import NodeClock, RunInfo, node_from_record
 class MpiServer:
     """Serves one rank, which acts for all the ranks of its node."""
 
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._handshake: Handshake | None = None
         self._rank: processes.RankProcess | None = None
         self._rank_end: list[int] = []
         self._setup: NodeSetup | None = None
         self._node: SpoolOwner | None = None
-        self._node_agent: socket.socket | None = None  # If this is a cgroup helper.
+        self._node_agent: Channel | None = None  # If this is a cgroup helper.
         self._publisher = via_mpi.Publisher()
         self._bundle_file: int | None = None  # To go with the next reply.
 

@@ -1,7 +1,6 @@
 """Serves a run without MPI, in which every process of the node talks to the agent."""
 
 import math
-import socket
 import time
 from contextlib import closing
 
@@ -14,7 +13,7 @@ from moneq.backends import entry_points
 from moneq.common import protocol
 from moneq.common.diagnostics import Code, Diagnostic, messages, setup_problem
 from moneq.common.errors import Error
-from moneq.common.protocol import Fields
+from moneq.common.protocol import Channel, Fields
 from moneq.store.run_info import NodeClock, RunInfo, node_to_record, this_node
 
 # Which GPUs are the job's depends on all its ranks. But a program may call Initialize on only
@@ -33,7 +32,7 @@ _TWINS = (
 class StandaloneServer:
     """Waits for the node's ranks, opens the run, serves them until they end, and saves it."""
 
-    def __init__(self, listening: socket.socket) -> None:
+    def __init__(self, listening: Channel) -> None:
         self._listener = Listener(listening)
         self._present: dict[RankConnection, RankInfo] = {}  # The ranks that the run starts with.
         self._is_strict = False
