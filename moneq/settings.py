@@ -16,9 +16,7 @@ MIN_INTERVAL_S = 0.001
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*"
 _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "min": 60.0, "h": 3600.0}
 _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MAX_TEXT_LENGTH = 4096
 
 
@@ -147,9 +145,9 @@ def _watts(value: object) -> float:
 
 
 def _switch(value: object) -> bool:
-    if _text(value) not in _SWITCH:
+    if _text(value) not in _ON + _OFF:
         raise ValueError
-    return _SWITCH[_text(value)]
+    return _text(value) in _ON
 
 
 def _path(value: object) -> str:
@@ -172,7 +170,7 @@ def _folder(value: object) -> str:
 def _counters(value: object) -> list[str] | bool:
     from moneq.backends.support import perf_events
 
-    if _text(value) in _SWITCH:
+    if _text(value) in _ON + _OFF:
         return _switch(value)
     names = {item: perf_events.canonical(item) for item in _items(value)}
     for item, name in names.items():

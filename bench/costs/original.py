@@ -15,7 +15,7 @@ from support.native import build
 from support.results import ResultTable, mpich_tools, verdict
 
 import moneq
-from moneq.agent.saving.via_mpi import Publisher, import_writer
+from moneq.agent.saving.publishing import Publisher, import_writer
 
 RUN_S, INTERVAL_S = 202.7, 0.56
 MAX_SHARE = 0.001

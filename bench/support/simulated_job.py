@@ -38,7 +38,6 @@ def _record(folder: str, samples: int) -> Spool:
 
     sources = [
         OpenSensor(
-            backend,
             with_defaults(
                 Sensor(f"domain-{n}", "cpu", "W", milliwatts, 1e-3, device=f"d{n}"), backend
             ),

@@ -26,9 +26,8 @@ _MAX_TRIES = 8
 
 def own_entry(ranks: int, sysroot: str) -> NodeEntry:
     """Returns this node's entry for the registry."""
-    return NodeEntry(
-        ranks, _digest([os.uname().nodename, processes.boot_id(), os.path.realpath(sysroot)])
-    )
+    machine = [os.uname().nodename, processes.boot_id(), os.path.realpath(sysroot)]
+    return NodeEntry(ranks, _digest(machine))
 
 
 def join_or_post(own: RunInfo, process_info: Record, node: int, entry: NodeEntry) -> RunInfo:
@@ -135,16 +134,12 @@ def _is_full(run: RunInfo) -> bool:
 
 def _job_key(process_info: Record) -> str:
     # Hydra puts no id in the environment, but each of its proxies is told where mpiexec listens.
-    words = (
-        processes.command_of(process_info.number("launcher"))
-        if process_info.text("launcher")
-        else []
-    )
+    launcher = process_info.text("launcher")
+    words = processes.command_of(int(launcher)) if launcher else []
     address = words[words.index("--control-port") + 1 :][:1] if "--control-port" in words else []
     batch = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")]
-    return _digest(
-        [str(os.geteuid()), process_info.text("size"), *process_info.all("job"), *address, *batch]
-    )
+    job = [process_info.text("size"), *process_info.all("job")]
+    return _digest([str(os.geteuid()), *job, *address, *batch])
 
 
 def _digest(texts: list[str]) -> str:

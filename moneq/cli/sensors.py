@@ -78,7 +78,7 @@ def _check(inventory: Inventory, settings: Settings) -> SensorCheck:
     summary = "There is no power sensor to test."
     if tested:
         summary = f"{tested - failed} of {tested} power sensors passed."
-    in_use = {source.backend.name for source in inventory.sources}
+    in_use = {source.sensor.backend for source in inventory.sources}
     lacking = {failure.backend for failure in inventory.failures} - in_use
     if silent := [name for name in settings.backends or () if name in lacking]:
         summary += f" MONEQ_BACKENDS names {', '.join(silent)}, which gave no sensor."

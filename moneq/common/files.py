@@ -78,7 +78,6 @@ def _empty(folder: int) -> None:
         return
     from concurrent.futures import ThreadPoolExecutor
 
+    shares = [entries[first::_REMOVAL_THREADS] for first in range(_REMOVAL_THREADS)]
     with ThreadPoolExecutor(_REMOVAL_THREADS) as pool:  # Each removal waits for a disk or a server.
-        pool.map(
-            remove_all, (entries[first::_REMOVAL_THREADS] for first in range(_REMOVAL_THREADS))
-        )
+        pool.map(remove_all, shares)

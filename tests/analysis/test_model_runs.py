@@ -15,7 +15,6 @@ from simulation import MS, START_NS, Node, described, write
 
 import moneq
 from moneq.accounting.sensor import Sensor
-from moneq.agent.reading.trial import OpenSensor
 from moneq.analysis.model.prediction import Trials, predict
 from moneq.analysis.model.windows import window_rows
 from moneq.backends.contract import Backend, with_defaults
@@ -32,11 +31,11 @@ class Counters(Backend):
 def record(built, monkeypatch):
     """Writes a run from each node's phases. A phase has seconds, and rates or watts by name."""
 
-    def source(backend, sensor, *rest):
+    def declared(sensor, backend):
         backend = Counters() if sensor.unit == "Hz" else backend
-        return OpenSensor(backend, with_defaults(sensor._replace(refresh_s=0.0), backend), *rest)
+        return with_defaults(sensor._replace(refresh_s=0.0), backend)
 
-    monkeypatch.setattr(simulation, "OpenSensor", source)
+    monkeypatch.setattr(simulation, "with_defaults", declared)
 
     def bundle(phases, number, nodes, steps):
         sums, now = Counter(), dict(phases[0][1])

@@ -44,9 +44,7 @@ class Node:
     def __init__(self, built, sensors, ranks=1, memory=2**24):
         folder, backend = tempfile.mkdtemp(dir="."), Meter()
         sources = [
-            OpenSensor(
-                backend, with_defaults(sensor, backend), _sampler.CallableReader(sensor.probe, 1), 1
-            )
+            OpenSensor(with_defaults(sensor, backend), _sampler.CallableReader(sensor.probe, 1), 1)
             for sensor in sensors
         ]
         self.spool = Spool(folder, plans(sources, Settings()), SpoolSizes(ranks, 0, 10_000, memory))

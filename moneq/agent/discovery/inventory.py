@@ -36,7 +36,7 @@ class Inventory(NamedTuple):
 
     @property
     def is_estimated(self) -> bool:
-        return any(source.backend.is_estimate for source in self.in_total)
+        return any(source.sensor.is_estimate for source in self.in_total)
 
     def remedy(self) -> str:
         """Returns how to get a measurement, for a node that has none."""
@@ -45,10 +45,9 @@ class Inventory(NamedTuple):
                 return str(reason)
         return "Run `moneq sensors` to see how to get a measurement."
 
-    def inventory_notes(self) -> InventoryNotes:
-        return InventoryNotes(
-            self.remedy(), list(map(without_probe, self.unread)), self.device_warnings
-        )
+    def notes(self) -> InventoryNotes:
+        unread = list(map(without_probe, self.unread))
+        return InventoryNotes(self.remedy(), unread, self.device_warnings)
 
 
 def first_total(results: list[BackendResult]) -> NodeTotal:

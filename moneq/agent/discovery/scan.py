@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,11 @@ from moneq.agent.discovery import cgroup_helper
 from moneq.agent.discovery.gpu_assignment import JobGpus
 from moneq.agent.discovery.inventory import Inventory, first_total, make_inventory
 from moneq.agent.reading import trial
-from moneq.agent.reading.trial import FAULT_REMEDY, BackendResult, UnavailableReason
+from moneq.agent.reading.trial import FAULT_REMEDY, BackendResult, OpenSensor, UnavailableReason
 from moneq.backends import detection
-from moneq.backends.contract import Backend, load_backend
+from moneq.backends.contract import Backend, Unavailable, load_backend
 from moneq.backends.machine import Machine, NeedsWorker
-from moneq.common.errors import cause
+from moneq.common.errors import Error, cause
 from moneq.common.gpu_visibility import GpuVisibility, own_gpu_visibility
 from moneq.common.timeout import call_with_timeout
 from moneq.settings import Settings
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 # Ranks wait 30 s for the agent. A back end that hangs gets half of what is left of this.
 _TOTAL_TIMEOUT_S = 16.0
 _MIN_TIMEOUT_S = 1.0
+_WORKER_TRIAL_TIMEOUT_S = 6.0
+_WORKER_REMEDY = "Check the driver's messages with dmesg, or leave it out of MONEQ_BACKENDS."
 
 
 def take_inventory(
@@ -91,7 +94,7 @@ class Discovery:
         for route in self._own_results:
             own = {rank: seen[route] for rank, seen in by_helper.items() if route in seen}
             for rank, result in own.items():
-                gpus.add(route, self._assignments_of_ranks(rank, result))
+                gpus.add(route, self._assignments(rank, result))
             results.append(_joined(list(own.values())))
         results = [_marked(result, gpus) for result in results]
         if not first_total(results).is_measured:
@@ -109,9 +112,8 @@ class Discovery:
             lacks_helpers=not starters.keys() >= set(self.helper_ranks),
         )
 
-    def _assignments_of_ranks(
-        self, helper: int, result: BackendResult
-    ) -> list[trial.GpuAssignments]:
+    def _assignments(self, helper: int, result: BackendResult) -> list[trial.GpuAssignments]:
+        """Returns the assignments of the ranks that a helper stands for."""
         pairs = zip(self._visibilities, self._helper_of_rank, strict=True)
         theirs = [visibility.variables for visibility, rank in pairs if rank == helper]
         each = zip(self._environments, result.assignments, strict=False)
@@ -124,13 +126,12 @@ class Discovery:
         by_helper: dict[int, dict[str, BackendResult]] = {rank: {} for rank in sorted(starters)}
 
         def look(rank: int) -> None:
+            seen, starter = by_helper[rank], starters[rank]
             for route, found in self._own_results.items():
                 if route in self._cgroup_routes:
-                    by_helper[rank][route] = self._best_route(self._routes[route], starters[rank])
+                    seen[route] = self._best_route(self._routes[route], starter)
                 elif any(found.assignments):  # This agent reads them all, from sysfs.
-                    by_helper[rank][route] = self._try_in_worker(
-                        found.backend, starters[rank], only_assign=True
-                    )
+                    seen[route] = self._try_in_worker(found.backend, starter, only_assign=True)
 
         threads = [threading.Thread(target=look, args=(rank,)) for rank in by_helper]
         for thread in threads:
@@ -152,29 +153,39 @@ class Discovery:
             return None
 
     def _try(self, backend: Backend, starter: "WorkerStarter | None") -> BackendResult:
-        if starter:
-            return self._try_in_worker(backend, starter)
-        try:
-            return trial.try_backend(
-                backend, self._machine, self._environments, self._job_pids, self._timeout_s()
-            )
-        except NeedsWorker:
-            return self._try_in_worker(backend, None)
+        if not starter:
+            with suppress(NeedsWorker):
+                return trial.try_backend(
+                    backend, self._machine, self._environments, self._job_pids, self._timeout_s()
+                )
+        return self._try_in_worker(backend, starter)
 
     def _try_in_worker(
         self, backend: Backend, starter: "WorkerStarter | None", only_assign: bool = False
     ) -> BackendResult:
-        from moneq.agent.reading import worker_main, worker_trial  # Only for a vendor's library.
-        from moneq.agent.reading.worker import BackendWorker
+        """Does as `trial.try_backend`. With `only_assign` it learns the GPUs, and reads nothing."""
+        # Only a vendor's library needs these.
+        from moneq.agent.reading.worker import DISCOVER, TRY, BackendWorker
+        from moneq.agent.reading.worker_main import DiscoverReply, DiscoverRequest, TrialReply, fork
 
         try:
-            worker = BackendWorker(backend, starter or worker_main.fork)
+            worker = BackendWorker(backend, starter or fork)
         except OSError as error:
             return trial.failed(backend, error)
         self._workers.append(worker)
-        return worker_trial.try_backend(
-            worker, self._settings, self._environments, self._timeout_s(), only_assign
-        )
+        request = DiscoverRequest(self._settings._asdict(), self._environments)
+        try:
+            found = worker.ask(DISCOVER, request, DiscoverReply, self._timeout_s())
+            if found.unavailable or only_assign:
+                return BackendResult(backend, [], found.unavailable, found.assignments)
+            reply = worker.ask(TRY, None, TrialReply, _WORKER_TRIAL_TIMEOUT_S)
+        except Error as error:
+            return trial.failed(backend, Unavailable(str(error), _WORKER_REMEDY, is_fault=True))
+        sources = [
+            OpenSensor(sensor, _sampler.Reader(), value, worker=worker)
+            for sensor, value in zip(reply.sensors, reply.first_values, strict=True)
+        ]
+        return BackendResult(backend, sources, reply.unavailable, found.assignments)
 
     def _best_route(
         self, routes: list[Backend], starter: "WorkerStarter | None" = None
@@ -197,15 +208,12 @@ class Discovery:
         )
         self._unavailable += [reason for found in results for reason in found.unavailable]
         failed = [found.backend for found in results if not found.sources]
-        self._unavailable += [
-            UnavailableReason(
-                backend.name,
-                f"not used, since {best.backend.name} reads the same {backend.route_to} counters",
-                f"Set MONEQ_BACKENDS={backend.name},proc to try this route.",
-            )
-            for backend in routes
-            if backend is not best.backend and backend not in failed
-        ]
+        used = best.backend
+        for backend in routes:
+            if backend is not used and backend not in failed:
+                text = f"not used, since {used.name} reads the same {backend.route_to} counters"
+                remedy = f"Set MONEQ_BACKENDS={backend.name},proc to try this route."
+                self._unavailable.append(UnavailableReason(backend.name, text, remedy))
         return best
 
     def _timeout_s(self) -> float:

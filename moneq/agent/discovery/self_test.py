@@ -39,9 +39,8 @@ class SelfTestResult(NamedTuple):
 
 def examine(sources: list[OpenSensor], settings: Settings) -> list[SelfTestResult]:
     """Runs the self-test, and returns a verdict for each power or energy sensor."""
-    spool = make_recorder(
-        sources, settings._replace(interval=None), 1, f"moneq-check-{os.urandom(6).hex()}", []
-    )
+    name = f"moneq-check-{os.urandom(6).hex()}"
+    spool = make_recorder(sources, settings._replace(interval=None), 1, name, [])
     try:
         spool.start()
         time.sleep(REST_S)

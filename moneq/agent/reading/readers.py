@@ -25,7 +25,7 @@ class SensorOpener:
     """Opens one back end's sensors. Those of a group share the reads that serve several."""
 
     def __init__(self, job_pids: Sequence[int]) -> None:
-        self._job_pids = job_pids
+        self._pids = job_pids
         self._snapshots: dict[tuple[object, ...], Any] = {}
 
     def open(self, sensor: Sensor) -> tuple[Sensor, _sampler.Reader]:
@@ -51,28 +51,24 @@ class SensorOpener:
                 table = self._shared(group, _sampler.TableSnapshot, probe.path)
                 return _sampler.WordReader(table, probe.head, probe.offset, probe.size)
             case probes.MarkedLine():
-                return _sampler.MarkedLineReader(
-                    self._shared(group, _sampler.TableSnapshot, probe.path)
-                )
+                table = self._shared(group, _sampler.TableSnapshot, probe.path)
+                return _sampler.MarkedLineReader(table)
             case probes.ScanFile():
-                scan = self._shared(
-                    group, _sampler.ScanSnapshot, probe.counter_path, probe.startup_path
-                )
+                paths = probe.counter_path, probe.startup_path
+                scan = self._shared(group, _sampler.ScanSnapshot, *paths)
                 return _sampler.ScanReader(scan, probe.path)
             case probes.FileBits():
                 return _sampler.BitsReader(probe.path, probe.offset, probe.bits)
             case probes.PerfCounter():
                 return _sampler.PerfReader(probe.pmu, probe.config, probe.cpu)
             case probes.JobCpuTime():
-                return _sampler.JobCpuReader(self._job_pids)
+                return _sampler.JobCpuReader(self._pids)
             case probes.JobMemory():
-                return _sampler.JobMemoryReader(self._job_pids)
+                return _sampler.JobMemoryReader(self._pids)
             case probes.JobEvent():
-                return _sampler.JobEventReader(
-                    self._job_pids, probe.pmu, probe.config, probe.in_kernel
-                )
+                return _sampler.JobEventReader(self._pids, probe.pmu, probe.config, probe.in_kernel)
             case probes.JobFrequency():
-                return _frequency(probe, processes.cpus_of(self._job_pids))
+                return _frequency(probe, processes.cpus_of(self._pids))
             case probes.Modelled():
                 model = self._shared(group, self._model, probe.model)
                 return _sampler.ModelReader(model, probe.is_energy)
@@ -84,14 +80,12 @@ class SensorOpener:
                 return self._field(probe, group, multiplier)
             case probes.Element():
                 call = self._shared(group, self._call, probe.call, group)
-                index, count = (
-                    self._field(f, group) for f in (probe.index_field, probe.count_field)
-                )
+                index = self._field(probe.index_field, group)
+                count = self._field(probe.count_field, group)
                 return _sampler.ElementReader(call, probe.offset, index, count)
             case probes.Rate():
-                counter, clock = (
-                    self._reader(part, group) for part in (probe.counter, probe.clock)
-                )
+                counter = self._reader(probe.counter, group)
+                clock = self._reader(probe.clock, group)
                 return _sampler.RateReader(counter, clock, probe.tick_ns)
             case probes.Product():
                 return _sampler.ProductReader(*(self._reader(part, group) for part in probe))

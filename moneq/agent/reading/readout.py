@@ -39,9 +39,8 @@ def readings(sources: Sequence[OpenSensor]) -> list[SensorReadout]:
         if position in starts:
             first, begun = starts[position]
             value = (value - first) / (time.monotonic() - begun)
-        found.append(
-            SensorReadout(value if _window_s(source.sensor) else source.first_value, cost_s)
-        )
+        shown = value if _window_s(source.sensor) else source.first_value
+        found.append(SensorReadout(shown, cost_s))
     return found
 
 

@@ -30,10 +30,7 @@ class StreamConfig(NamedTuple):
     resolution_j: float
 
     def open(
-        self,
-        channels: Sequence[_sampler.Channel],
-        timers: _sampler.RegionTimers,
-        exists: bool = False,
+        self, channels: Sequence[_sampler.Channel], timers: _sampler.RegionTimers, exists: bool
     ) -> _sampler.Stream:
         return _sampler.Stream(channels=channels, timers=timers, exists=exists, **self._asdict())
 

@@ -36,7 +36,6 @@ FAULT_REMEDY = "Report this to the back end's author, or leave it out of MONEQ_B
 class OpenSensor(NamedTuple):
     """A sensor that is open, and will be sampled."""
 
-    backend: Backend
     sensor: Sensor
     reader: _sampler.Reader
     first_value: float  # NaN if it gave none.
@@ -92,9 +91,8 @@ def try_backend(
     It raises only if the back end needs a worker, since a broken one is to cost only itself.
     """
     try:
-        sensors, assignments = call_with_timeout(
-            timeout_s, partial(declared, backend, machine, environments)
-        )
+        declare = partial(declared, backend, machine, environments)
+        sensors, assignments = call_with_timeout(timeout_s, declare)
         return tried(backend, sensors, job_pids)._replace(assignments=assignments)
     except NeedsWorker:
         raise
@@ -152,9 +150,8 @@ class _Trial:
                 self._note_failure(sensor, error)
         for sensor, reader in opened:
             earlier = self._sources.get(sensor.name)
-            is_hung = (
-                self._backend.is_gpu_vendor and self._hangs[sensor.device] >= _MAX_HANGS_PER_GPU
-            )
+            has_hung = self._hangs[sensor.device] >= _MAX_HANGS_PER_GPU
+            is_hung = has_hung and self._backend.is_gpu_vendor
             if not is_hung and (not earlier or math.isnan(earlier.first_value)):
                 self._try(sensor, reader)
         for _, reader in opened:
@@ -171,7 +168,7 @@ class _Trial:
         return BackendResult(self._backend, sources, list((lacking | self._unavailable).values()))
 
     def _try(self, sensor: Sensor, reader: _sampler.Reader) -> None:
-        source = OpenSensor(self._backend, sensor, reader, math.nan)
+        source = OpenSensor(sensor, reader, math.nan)
         try:
             raw = self._first_read(sensor, reader)
         except OSError as error:
@@ -210,21 +207,18 @@ class _Trial:
             time.sleep(0.001)
 
     def _note_failure(self, sensor: Sensor, error: OSError, may_pass: bool = False) -> None:
-        why = cause(error)
-        if error.errno in _NO_NUMBER:
-            why = "it holds no number"
-        remedy = self._backend.failure_remedy
+        backend = self._backend
+        why = "it holds no number" if error.errno in _NO_NUMBER else cause(error)
+        remedy = backend.failure_remedy
         if may_pass:
             remedy = "It is sampled all the same, in case this passes."
         elif isinstance(error, PermissionError):
-            remedy = self._backend.access_remedy
+            remedy = backend.access_remedy
         elif callable(sensor.probe):
             remedy = FAULT_REMEDY
-        reason = f"cannot read {sensor.name} from {probes.origin(sensor.probe)} ({why})"
-        is_absent = not may_pass and error.errno in self._backend.absent_errors
-        (self._absent if is_absent else self._unavailable).setdefault(
-            sensor.name,
-            UnavailableReason(
-                self._backend.name, reason, remedy, sensor, not may_pass, self._backend.fallback
-            ),
+        text = f"cannot read {sensor.name} from {probes.origin(sensor.probe)} ({why})"
+        known = UnavailableReason(
+            backend.name, text, remedy, sensor, not may_pass, backend.fallback
         )
+        is_absent = not may_pass and error.errno in backend.absent_errors
+        (self._absent if is_absent else self._unavailable).setdefault(sensor.name, known)

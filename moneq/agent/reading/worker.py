@@ -22,7 +22,7 @@ WorkerStarter = Callable[[Backend, int, int], int]
 DISCOVER, TRY, READ, ATTACH = b"1", b"2", b"3", b"4"
 
 _DEATH_TIMEOUT_S = 0.25
-_ANSWER_TIMEOUT_S = EDGE_TIMEOUT_S + 1
+_TIMEOUT_S = EDGE_TIMEOUT_S + 1  # For an answer.
 
 
 class AttachRequest(NamedTuple):
@@ -57,11 +57,7 @@ class BackendWorker:
             self._pid = start(backend, theirs.fileno(), their_end)
 
     def ask(
-        self,
-        kind: bytes,
-        request: object,
-        reply: type[_Reply],
-        timeout_s: float = _ANSWER_TIMEOUT_S,
+        self, kind: bytes, request: object, reply: type[_Reply], timeout_s: float = _TIMEOUT_S
     ) -> _Reply:
         """Returns the answer to a request, or raises Error with the worker's exit reason."""
         self._send(kind, request)
@@ -88,8 +84,11 @@ class BackendWorker:
 
     def has_died(self) -> bool:
         """Returns whether it is lost. It is silent between requests, so input means its end."""
-        if not self._parent_pipe.closed and _is_readable(self._channel):
-            self._lose(self._crash())
+        if not self._parent_pipe.closed:
+            poller = select.poll()  # select cannot take a descriptor above 1023.
+            poller.register(self._channel, select.POLLIN)
+            if poller.poll(0):
+                self._lose(self._crash())
         return bool(self.exit_reason)
 
     def close(self) -> None:
@@ -98,7 +97,7 @@ class BackendWorker:
 
     def _await_edge(self) -> list[int]:
         try:
-            reply = self._receive(EdgeReply, _ANSWER_TIMEOUT_S)
+            reply = self._receive(EdgeReply, _TIMEOUT_S)
         except Error:
             return list(range(self._stream_count))
         self.cpu_s = reply.cpu_s
@@ -106,7 +105,7 @@ class BackendWorker:
 
     def _send(self, kind: bytes, request: object) -> None:
         with suppress(OSError):  # The answer that does not come tells the rest.
-            self._channel.settimeout(_ANSWER_TIMEOUT_S)
+            self._channel.settimeout(_TIMEOUT_S)
             protocol.send(self._channel, kind, typed_json.dumps(request).encode())
 
     def _receive(self, reply: type[_Reply], timeout_s: float) -> _Reply:
@@ -148,9 +147,3 @@ def _fatal_signal(child: int) -> int:
                 return os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0
             time.sleep(0.001)
     return 0
-
-
-def _is_readable(channel: protocol.Channel) -> bool:
-    poller = select.poll()  # select cannot take a descriptor above 1023.
-    poller.register(channel, select.POLLIN)
-    return bool(poller.poll(0))

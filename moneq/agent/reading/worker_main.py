@@ -9,19 +9,35 @@ import resource
 import signal
 import warnings
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from moneq import _sampler
 from moneq.accounting.sensor import Sensor
 from moneq.agent import processes
 from moneq.agent.reading import readers, trial
 from moneq.agent.reading.streams import LocalStreams
-from moneq.agent.reading.trial import OpenSensor
+from moneq.agent.reading.trial import GpuAssignments, OpenSensor, UnavailableReason
 from moneq.agent.reading.worker import ATTACH, DISCOVER, READ, TRY, AttachRequest, EdgeReply
-from moneq.agent.reading.worker_trial import DiscoverReply, DiscoverRequest, TrialReply
 from moneq.backends.contract import Backend, Unavailable
 from moneq.backends.machine import Machine
 from moneq.common import protocol, typed_json
 from moneq.settings import Settings
+
+
+class DiscoverRequest(NamedTuple):
+    settings: dict[str, Any]  # The fields of Settings.
+    environments: list[dict[str, str]]
+
+
+class DiscoverReply(NamedTuple):
+    assignments: list[GpuAssignments]
+    unavailable: list[UnavailableReason]  # If there is one, the whole back end is unavailable.
+
+
+class TrialReply(NamedTuple):
+    sensors: list[Sensor]
+    first_values: list[float]
+    unavailable: list[UnavailableReason]
 
 
 def fork(backend: Backend, channel: int, parent_pipe: int) -> int:

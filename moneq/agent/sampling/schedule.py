@@ -38,7 +38,7 @@ def plans(sources: list[OpenSensor], settings: Settings) -> list[StreamPlan]:
     """Groups the sensors into streams, and chooses the pace of each."""
     groups: dict[object, list[OpenSensor]] = {}
     for source in sources:
-        key = (source.backend.name, source.sensor.group, source.worker)
+        key = (source.sensor.backend, source.sensor.group, source.worker)
         groups.setdefault(key, []).append(source)
     return [_plan(group, settings) for group in groups.values()]
 
@@ -48,7 +48,7 @@ def _plan(sources: list[OpenSensor], settings: Settings) -> StreamPlan:
     refresh_s = min(sensor.refresh_s for sensor in sensors)
     default_s = max(refresh_s, _MIN_DEFAULT_INTERVAL_S)
     has_energy = any(sensor.is_energy for sensor in sensors)
-    row_s = chosen_interval_s(settings, sources[0].backend.name, default_s, has_energy)
+    row_s = chosen_interval_s(settings, sensors[0].backend, default_s, has_energy)
     if any(sensor.is_activity for sensor in sensors):
         row_s = max(row_s, refresh_s)
 
@@ -61,7 +61,5 @@ def _plan(sources: list[OpenSensor], settings: Settings) -> StreamPlan:
     samples_per_row = min(math.ceil(row_s / safe_s), int(row_s / MIN_INTERVAL_S + 1e-6))
     interval_s = row_s / samples_per_row
     rest = min(max(_MAX_REST_S / interval_s, _MAX_REST_TICKS), safe_s / interval_s - 1)
-    has_counter = any(sensor.is_counter for sensor in sensors)
-    return StreamPlan(
-        sources, interval_s, samples_per_row, max(int(rest), 0), 0.0 if has_counter else refresh_s
-    )
+    reusable_s = 0.0 if any(sensor.is_counter for sensor in sensors) else refresh_s
+    return StreamPlan(sources, interval_s, samples_per_row, max(int(rest), 0), reusable_s)

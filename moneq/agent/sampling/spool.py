@@ -12,7 +12,6 @@ from moneq.agent.reading import readers
 from moneq.agent.reading.streams import EDGE_TIMEOUT_S, StreamConfig
 from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.sampling.schedule import StreamPlan
-from moneq.backends.contract import Backend
 from moneq.common import files
 
 USUAL_PLACES = ("/dev/shm", "/tmp")
@@ -100,19 +99,13 @@ class Spool:
         self.exit_reasons: dict[str, str] = {}  # Of the back ends whose workers were lost.
         self._late: set[_sampler.Stream] = set()
         self._stream_configs = _stream_configs(folder, plans, sizes.memory)
-        self.streams = [
-            config.open(
-                [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources],
-                self.timers,
-                exists,
-            )
-            for plan, config in zip(plans, self._stream_configs, strict=True)
-        ]
-        self.columns = [
-            SensorColumn(plan, stream, number)
-            for plan, stream in zip(plans, self.streams, strict=True)
-            for number in range(len(plan.sources))
-        ]
+        self.streams: list[_sampler.Stream] = []
+        self.columns: list[SensorColumn] = []
+        for plan, config in zip(plans, self._stream_configs, strict=True):
+            channels = [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources]
+            stream = config.open(channels, self.timers, exists)
+            self.streams.append(stream)
+            self.columns += [SensorColumn(plan, stream, n) for n in range(len(channels))]
 
     def state(self) -> SpoolState:
         streams = [
@@ -135,17 +128,14 @@ class Spool:
         """Opens a spool that another process has filled."""
         plans = []
         for own in state.streams:
-            sources = [
-                OpenSensor(Backend(), sensor, _sampler.Reader(), 0.0) for sensor in own.sensors
-            ]
+            sources = [OpenSensor(sensor, _sampler.Reader(), 0.0) for sensor in own.sensors]
             pace = own.interval_s, own.samples_per_row, own.longest_rest, own.reusable_s
             plans.append(StreamPlan(sources, *pace))
         spool = cls(folder, plans, state.sizes, exists=True)
         spool.start_ns, spool.end_ns = state.start_ns, state.end_ns
         spool.agent_cpu_s, spool.exit_reasons = state.agent_cpu_s, state.exit_reasons
-        spool._late = {
-            s for s, own in zip(spool.streams, state.streams, strict=True) if own.is_late
-        }
+        streams = zip(spool.streams, state.streams, strict=True)
+        spool._late = {stream for stream, own in streams if own.is_late}
         return spool
 
     def total(self) -> NodeTotal:

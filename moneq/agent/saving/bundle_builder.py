@@ -26,8 +26,8 @@ from moneq.store.run_info import NodeInfo
 class BundleBuilder:
     """Reads the spool's sums once, as they are now."""
 
-    def __init__(self, node: NodeInfo, inventory_notes: InventoryNotes, spool: Spool) -> None:
-        self._node, self._inventory_notes, self._spool = node, inventory_notes, spool
+    def __init__(self, node: NodeInfo, notes: InventoryNotes, spool: Spool) -> None:
+        self._node, self._notes, self._spool = node, notes, spool
         self._total = total = spool.total()
         end_ns, timers = spool.reach_ns(total), spool.timers
         self.duration_s = (end_ns - spool.start_ns) / 1e9
@@ -227,7 +227,7 @@ class BundleBuilder:
             row,
             regions=list(map(self._region_row, self._by_slot, self._energies)),
             by_kind_j=total.by_kind_j(),
-            missing=total.missing(self._inventory_notes.unread),
+            missing=total.missing(self._notes.unread),
             diagnostics=diagnostics,
             is_metered=total.is_metered,
             origin_unix_s=clock.origin_unix_s,
@@ -243,7 +243,7 @@ class BundleBuilder:
         total, spool = self._total, self._spool
         counted = [total.sensors[position] for position in total.counted]
         if total.is_estimated:
-            text = f"no power was measured. {counted[0].limits} {self._inventory_notes.remedy}"
+            text = f"no power was measured. {counted[0].limits} {self._notes.remedy}"
             yield Diagnostic(Code.ESTIMATED, text)
         yield from self._node.diagnostics
         for text in spool.timers.faults():
@@ -259,7 +259,7 @@ class BundleBuilder:
         yield from checks.contradicted_whole(total, checks.SELF_TEST_REMEDY)
         yield from checks.extrapolation(total)
         for sensor in counted:
-            for text in self._inventory_notes.device_warnings.get(sensor.device, ()):
+            for text in self._notes.device_warnings.get(sensor.device, ()):
                 yield Diagnostic(Code.DEVICE_SHARED, text)
         yield from checks.shared_node(total, spool.agent_cpu_s, os.cpu_count() or 1)
         yield from ending

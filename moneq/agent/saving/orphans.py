@@ -13,7 +13,7 @@ from moneq.agent import processes
 from moneq.agent.sampling import spool
 from moneq.agent.sampling.spool import MANIFEST, Spool
 from moneq.agent.saving import via_files
-from moneq.agent.saving.outcome import SaveOutcome
+from moneq.agent.saving.publishing import SaveOutcome
 from moneq.agent.saving.spool_owner import SpoolOwner, read_manifest
 from moneq.backends.machine import list_folder
 from moneq.common.diagnostics import Code, Diagnostic
@@ -85,7 +85,7 @@ class RecoveryAgent(SpoolOwner):
         """Reopens the spool. `is_shown` is set if a rank tells the user why the agent is gone."""
         manifest = orphan.manifest
         reopened = Spool.reopen(orphan.folder, manifest.spool)
-        super().__init__(manifest.node, manifest.inventory_notes, reopened, manifest.ranks)
+        super().__init__(manifest.node, manifest.notes, reopened, manifest.ranks)
         self._why, self._is_shown = why, is_shown
 
     def stop(self) -> bytes:

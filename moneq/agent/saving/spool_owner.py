@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from moneq.agent import processes
 from moneq.agent.discovery.inventory import InventoryNotes
+from moneq.agent.processes import RankProcess, boot_id
 from moneq.agent.sampling.spool import MANIFEST, VERSION, Spool, SpoolState, remove
-from moneq.agent.saving.outcome import SaveOutcome
+from moneq.agent.saving.publishing import SaveOutcome
 from moneq.common import private_files, typed_json
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
@@ -26,8 +26,8 @@ class Manifest(NamedTuple):
     host: str
     boot_id: str
     node: NodeInfo
-    ranks: dict[int, processes.RankProcess]
-    inventory_notes: InventoryNotes
+    ranks: dict[int, RankProcess]
+    notes: InventoryNotes
     spool: SpoolState
 
 
@@ -49,20 +49,14 @@ class SpoolOwner:
     needs_review = False
 
     def __init__(
-        self,
-        node_info: NodeInfo,
-        inventory_notes: InventoryNotes,
-        spool: Spool,
-        ranks: dict[int, processes.RankProcess],
+        self, node: NodeInfo, notes: InventoryNotes, spool: Spool, ranks: dict[int, RankProcess]
     ) -> None:
-        self.node_info, self.inventory_notes, self.spool = node_info, inventory_notes, spool
+        self.node_info, self.notes, self.spool = node, notes, spool
         self.ranks = ranks  # By the index of their slots.
 
     def write_manifest(self) -> None:
-        host, boot_id = os.uname().nodename, processes.boot_id()
-        manifest = Manifest(
-            host, boot_id, self.node_info, self.ranks, self.inventory_notes, self.spool.state()
-        )
+        host, state = os.uname().nodename, self.spool.state()
+        manifest = Manifest(host, boot_id(), self.node_info, self.ranks, self.notes, state)
         data = typed_json.dumps({"version": VERSION, "manifest": manifest}).encode()
         path = os.path.join(self.spool.folder, MANIFEST)
         with suppress(OSError):  # The spool is full, so checkpoints must do.
@@ -71,7 +65,7 @@ class SpoolOwner:
     def bundle_builder(self) -> "BundleBuilder":
         from moneq.agent.saving.bundle_builder import BundleBuilder
 
-        return BundleBuilder(self.node_info, self.inventory_notes, self.spool)
+        return BundleBuilder(self.node_info, self.notes, self.spool)
 
     def stop(self) -> bytes:
         """Ends the recording, and returns the node's bundle."""

@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from moneq.agent import rendezvous
 from moneq.agent.sampling.spool import remove as remove_spool
-from moneq.agent.saving.outcome import SaveOutcome
-from moneq.agent.saving.via_mpi import import_writer, outcome_of
+from moneq.agent.saving.publishing import SaveOutcome, import_writer
 from moneq.common import private_files
 from moneq.common.errors import Error, cause
 from moneq.common.files import remove
@@ -78,14 +77,13 @@ def _merge_if_last(run: RunInfo, node: int, is_adopted: bool) -> SaveOutcome:
         import_writer()
         from moneq.store.write.merge import merge
 
-        published = merge(folder, output)
+        return SaveOutcome(merge(folder, output))
     except Exception as error:
         if not os.path.lexists(folder):
             return SaveOutcome()
         problem = f"cannot write {output} ({cause(error)})."
         remedy = f"The data is in {folder}. Mend that, and {recover} {_OTHER_PLACE}"
         return SaveOutcome(error=f"{problem} {remedy}")
-    return outcome_of(published) if published else SaveOutcome()
 
 
 def _touch(path: str) -> bool:

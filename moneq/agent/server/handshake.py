@@ -36,9 +36,8 @@ class RankInfo(NamedTuple):
         """Parses a rank's answers to `Handshake.questions`."""
         devices = sorted(answers.all("device"))
         has_files = devices or answers.all("denied_device")
-        visibility = GpuVisibility(
-            answers.variables("gpu_variable"), devices if has_files else None
-        )
+        variables = answers.variables("gpu_variable")
+        visibility = GpuVisibility(variables, devices if has_files else None)
         return cls(answers.number("rank"), answers.number("pid"), visibility)
 
 
@@ -62,12 +61,11 @@ class Handshake:
 
     def describe(self, ranks: int, is_strict: bool, problems: list[Diagnostic]) -> RunInfo | None:
         """Describes the run for all its nodes. Returns None if its file can be written nowhere."""
-        words = self.process_info.all("word") or processes.command_of(
-            self.process_info.number("pid")
-        )
+        process = self.process_info
+        words = process.all("word") or processes.command_of(process.number("pid"))
         run_id, output = os.urandom(6).hex(), None
-        if not self.process_info.text("wants_no_file"):
-            program = self.process_info.text("program") or next(iter(words), "")
+        if not process.text("wants_no_file"):
+            program = process.text("program") or next(iter(words), "")
             output = output_path.choose(self.settings.output, program, run_id, problems)
             if not output:
                 return None

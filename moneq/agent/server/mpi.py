@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from moneq.agent import processes
 from moneq.agent.discovery import cgroup_helper
-from moneq.agent.saving import via_mpi
+from moneq.agent.saving.publishing import Publisher
 from moneq.agent.saving.spool_owner import SpoolOwner
 from moneq.agent.server import bgq_domains, output_path
 from moneq.agent.server.handshake import Handshake, RankInfo, fields_for_agents, fields_for_ranks
@@ -31,7 +31,7 @@ class MpiServer:
         self._setup: NodeSetup | None = None
         self._node: SpoolOwner | None = None
         self._node_agent: Channel | None = None  # If this is a cgroup helper.
-        self._publisher = via_mpi.Publisher()
+        self._publisher = Publisher()
         self._bundle_file: int | None = None  # To go with the next reply.
 
     def run(self) -> None:
@@ -84,9 +84,8 @@ class MpiServer:
         if kind == protocol.START_HELPER:
             cpus = list(map(int, request.text("cpus").split()))
             processes.take_cpu_set([request.number("pid")], cpus)
-            self._node_agent = cgroup_helper.join(
-                request.text("helper_socket"), request.number("rank")
-            )
+            name, rank = request.text("helper_socket"), request.number("rank")
+            self._node_agent = cgroup_helper.join(name, rank)
             return {}
         if kind == protocol.HELLO:
             return self._greet(request)

@@ -11,6 +11,7 @@ from moneq.agent.discovery.inventory import Inventory
 from moneq.agent.discovery.scan import Discovery
 from moneq.agent.sampling import spool
 from moneq.agent.sampling.recorder import make_recorder
+from moneq.agent.saving import publishing
 from moneq.agent.saving.spool_owner import SpoolOwner
 from moneq.agent.server.handshake import Handshake, RankInfo
 from moneq.common.diagnostics import Code, Diagnostic, setup_problem
@@ -49,16 +50,13 @@ class NodeSetup:
             )
         if handshake.process_info.text("is_unjoined"):
             node_info = node_info.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _UNJOINED))
-        self.node_info, self.handshake, self.rank_infos = node_info, handshake, rank_infos
+        self.node_info, self.handshake = node_info, handshake
         pids = [rank_info.pid for rank_info in rank_infos]
         self.ranks = {index: processes.RankProcess.of(pid) for index, pid in enumerate(pids)}
         self.has_chosen_cpus = processes.take_cpu_set(pids, handshake.settings.agent_cpus)
-        self._discovery = Discovery(
-            handshake.settings,
-            processes.with_descendants(pids),
-            plugins,
-            [rank_info.visibility for rank_info in rank_infos],
-        )
+        self.visibilities = [rank_info.visibility for rank_info in rank_infos]
+        job_pids = processes.with_descendants(pids)
+        self._discovery = Discovery(handshake.settings, job_pids, plugins, self.visibilities)
         self.helper_ranks = self._discovery.helper_ranks
         self._helper_socket = cgroup_helper.HelperSocket() if self.helper_ranks else None
 
@@ -83,8 +81,7 @@ class RecordingNode(SpoolOwner):
     def __init__(self, setup: NodeSetup, expects_more: bool = False) -> None:
         handshake = setup.handshake
         node_info = setup.node_info._replace(is_wrapped=handshake.is_wrapper)
-        ranks = setup.ranks
-        self._visibilities = [rank_info.visibility for rank_info in setup.rank_infos]
+        ranks, self._visibilities = setup.ranks, setup.visibilities
         self._checkpoints: Checkpoints | None = None
         shown = handshake.process_info.all("reported")
         self._shown = [setup_problem(text)._replace(is_shown=True) for text in shown]
@@ -97,7 +94,7 @@ class RecordingNode(SpoolOwner):
             self._sources, handshake.settings, len(ranks), name, self.problems, spares
         )
         self.recorder.timers.announce_total(bool(inventory.in_total), inventory.is_estimated)
-        super().__init__(node_info, inventory.inventory_notes(), self.recorder, ranks)
+        super().__init__(node_info, inventory.notes(), self.recorder, ranks)
         has_choice = sum(s.sensor.is_countable for s in self._sources) > len(inventory.in_total)
         # Ranks have been told that the live total is an estimate, so it stays one.
         self._may_recount = has_choice and not inventory.is_estimated
@@ -119,12 +116,12 @@ class RecordingNode(SpoolOwner):
     def start_background_work(self) -> None:
         """Starts what the ranks need not wait for."""
         # Now, since the installation may be out of reach by the time that the run must be saved.
-        from moneq.agent.saving import bundle_builder, checkpoints, orphans, via_mpi  # noqa: F401
+        from moneq.agent.saving import bundle_builder, checkpoints, orphans  # noqa: F401
 
         if self.node_info.run.output:
             self._checkpoints = checkpoints.Checkpoints(self.node_info, self._checkpoint)
             if self.node_info.number == 0:
-                via_mpi.preload()
+                publishing.preload()
         orphans.sweep(self.recorder.folder)
 
     def end_checkpoints(self) -> bool:
@@ -148,20 +145,17 @@ class RecordingNode(SpoolOwner):
             try:
                 source.reader.follow(rank_info.pid)
             except OSError as error:
-                self._warn_of_late_rank(
-                    f"{source.sensor.name} lacks a rank that came late ({cause(error)})."
-                )
+                text = f"{source.sensor.name} lacks a rank that came late ({cause(error)})."
+                self.warn(Code.LATE_RANK, text)
         has_gpus = any(source.sensor.kind == "gpu" for source in self._sources)
         if has_gpus and rank_info.visibility not in self._visibilities:
-            self._warn_of_late_rank(
-                "a rank called Initialize too late for its own GPUs to be counted. Call it "
-                "before any long work."
-            )
+            text = "a rank called Initialize too late for its own GPUs to be counted."
+            self.warn(Code.LATE_RANK, f"{text} Call it before any long work.")
         self.write_manifest()
         return index
 
-    def _warn_of_late_rank(self, text: str) -> None:
-        self.node_info = self.node_info.with_diagnostics(Diagnostic(Code.LATE_RANK, text))
+    def warn(self, code: Code, text: str) -> None:
+        self.node_info = self.node_info.with_diagnostics(Diagnostic(code, text))
 
     def stop(self) -> bytes:
         self.recorder.stop()

@@ -100,9 +100,8 @@ class StandaloneServer:
                 node_info = node_info.with_diagnostics(Diagnostic(Code.COUNTED_TWICE, _TWINS))
         node = None
         try:
-            node = self._prepare(
-                NodeSetup(node_info, handshake, rank_infos, entry_points.installed())
-            )
+            setup = NodeSetup(node_info, handshake, rank_infos, entry_points.installed())
+            node = self._prepare(setup)
         finally:
             if not node and not is_whole_job:
                 rendezvous.withdraw(run, node_info.number, entry)
@@ -140,13 +139,9 @@ class StandaloneServer:
 
     def _turn_away(self, has_no_file: bool) -> None:
         problems, lowest = messages(self._problems, self._is_strict), self._lowest()
-        answer: Fields = {
-            "strict": self._is_strict,
-            "has_no_file": has_no_file,
-            "problem": problems,
-        }
+        answer = {"strict": self._is_strict, "has_no_file": has_no_file, "problem": problems}
         for connection in self._present:
-            connection.reply(answer | {"is_reporter": connection is lowest})
+            connection.reply({**answer, "is_reporter": connection is lowest})
 
     def _start(self, node: RecordingNode, notes: list[str]) -> None:
         run = node.node_info.run
@@ -218,7 +213,7 @@ class StandaloneServer:
                 f"only {came} of the node's {expected} processes called Initialize. The others' "
                 "own GPUs and CPU time are left out. Call it in all of them."
             )
-            node.node_info = node.node_info.with_diagnostics(Diagnostic(Code.RANKS_ABSENT, text))
+            node.warn(Code.RANKS_ABSENT, text)
         # A rank detaches before it says so, and the last one must be there to hear the outcome.
         deadline = time.monotonic() + _REVIEW_S
         node.recorder.stop()
@@ -253,9 +248,5 @@ def _clock(run: RunInfo) -> NodeClock:
     monotonic_ns, unix_s = time.monotonic_ns(), time.time()
     origin_unix_s = run.origin_unix_s or unix_s
     error_s = 0.0 if run.nodes == 1 else math.nan
-    return NodeClock(
-        origin_ns=monotonic_ns - round((unix_s - origin_unix_s) * 1e9),
-        origin_unix_s=origin_unix_s,
-        offset_s=error_s,
-        error_s=error_s,
-    )
+    origin_ns = monotonic_ns - round((unix_s - origin_unix_s) * 1e9)
+    return NodeClock(origin_ns, origin_unix_s, offset_s=error_s, error_s=error_s)

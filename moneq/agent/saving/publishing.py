@@ -1,13 +1,13 @@
-"""On the writer's node: the job's bundles arrive in pieces, and leave as one file."""
+"""Publishes the run's file on the writer's node, and tells the ranks what came of saving."""
 
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from moneq.agent.imports import import_installed
-from moneq.agent.saving.outcome import SaveOutcome
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.files import remove
+from moneq.common.protocol import Fields
 from moneq.store import staging
 
 if TYPE_CHECKING:
@@ -29,13 +29,22 @@ def preload() -> None:
     threading.Thread(target=load, daemon=True).start()
 
 
-def outcome_of(published: "Published") -> SaveOutcome:
-    failures = tuple(published.failures)
-    return SaveOutcome(published.path, published.summary, failures, published.is_complete)
+class SaveOutcome(NamedTuple):
+    """What came of saving. It is empty if another node made the file, or none is wanted."""
+
+    published: "Published | None" = None
+    error: str | None = None  # What went wrong, and how to recover the data.
+    pending: str | None = None  # Where the data waits for the nodes that are still running.
+
+    def fields(self) -> Fields:
+        if not (file := self.published):
+            return {"problem": self.error or self.pending, "has_failed": bool(self.error)}
+        described = {"path": file.path, "summary": file.summary, "is_complete": file.is_complete}
+        return {**described, "failure": file.failures}
 
 
 class Publisher:
-    """Writes the run's file from the bundles that the ranks gather."""
+    """Writes the run's file from the bundles that the ranks gather, which come in pieces."""
 
     def __init__(self) -> None:
         self._stream = bytearray()
@@ -61,7 +70,7 @@ class Publisher:
         writer, self._writer = self._writer, None
         published = writer.publish()
         remove(*self._used)
-        return outcome_of(published)
+        return SaveOutcome(published)
 
     def _best_of_lost_node(self, lost: "Bundle") -> "Bundle":
         """Returns what a lost node had saved, or else its lost-node record."""
