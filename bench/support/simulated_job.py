@@ -47,7 +47,7 @@ def _record(folder: str, samples: int) -> Spool:
         for n in range(SENSORS)
     ]
     sizes = SpoolSizes(RANKS_PER_NODE, 0, Settings().tag_limit, Settings().memory)
-    spool = Spool(folder, plans(sources, Settings()), sizes)
+    spool = Spool(folder, sources, plans(sources, Settings()), sizes)
     (stream,) = spool.streams
     _core.attach(spool.timers_path, 0)
     for name in REGIONS:

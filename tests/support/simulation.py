@@ -47,7 +47,8 @@ class Node:
             OpenSensor(with_defaults(sensor, backend), _sampler.CallableReader(sensor.probe, 1), 1)
             for sensor in sensors
         ]
-        self.spool = Spool(folder, plans(sources, Settings()), SpoolSizes(ranks, 0, 10_000, memory))
+        sizes = SpoolSizes(ranks, 0, 10_000, memory)
+        self.spool = Spool(folder, sources, plans(sources, Settings()), sizes)
         self.spool.start_ns = START_NS
         self._ranks = []
         for index in range(ranks):

@@ -15,9 +15,9 @@ _UNSEEN_GPUS = Sensor("GPUs", "gpu", "J")
 class InventoryNotes(NamedTuple):
     """What a bundle needs of the inventory."""
 
-    remedy: str
-    unread: list[Sensor]
-    device_warnings: dict[str, list[str]]
+    remedy: str  # How to get a measurement, for a node that has none.
+    unread: list[Sensor]  # Sensors that the total might need.
+    device_warnings: dict[str, list[str]]  # By device. They matter if it is counted.
 
 
 class Inventory(NamedTuple):
@@ -26,8 +26,7 @@ class Inventory(NamedTuple):
     sources: list[OpenSensor]
     unavailable: list[UnavailableReason]  # All of them, for `moneq sensors`.
     failures: list[UnavailableReason]  # Those that cost this run something it should have had.
-    unread: list[Sensor]  # Sensors that the total might need.
-    device_warnings: dict[str, list[str]]  # By device. They matter if it is counted.
+    notes: InventoryNotes
 
     @property
     def in_total(self) -> list[OpenSensor]:
@@ -37,17 +36,6 @@ class Inventory(NamedTuple):
     @property
     def is_estimated(self) -> bool:
         return any(source.sensor.is_estimate for source in self.in_total)
-
-    def remedy(self) -> str:
-        """Returns how to get a measurement, for a node that has none."""
-        for reason in self.unavailable:
-            if reason.sensor and reason.sensor.is_countable and not reason.sensor.is_estimate:
-                return str(reason)
-        return "Run `moneq sensors` to see how to get a measurement."
-
-    def notes(self) -> InventoryNotes:
-        unread = list(map(without_probe, self.unread))
-        return InventoryNotes(self.remedy(), unread, self.device_warnings)
 
 
 def first_total(results: list[BackendResult]) -> NodeTotal:
@@ -91,10 +79,13 @@ def make_inventory(
                 is_failure = result.backend.is_asked_for
             if is_wanted or is_failure:
                 failures.append(reason)
-    return Inventory(
-        [source._replace(counted=i in total.counted) for i, source in enumerate(sources)],
-        load_failures + unavailable,
-        list(dict.fromkeys(failures)),
-        unread,
-        device_warnings,
-    )
+    sources = [source._replace(counted=i in total.counted) for i, source in enumerate(sources)]
+    notes = InventoryNotes(_remedy(unavailable), list(map(without_probe, unread)), device_warnings)
+    return Inventory(sources, load_failures + unavailable, list(dict.fromkeys(failures)), notes)
+
+
+def _remedy(unavailable: list[UnavailableReason]) -> str:
+    for reason in unavailable:
+        if reason.sensor and reason.sensor.is_countable and not reason.sensor.is_estimate:
+            return str(reason)
+    return "Run `moneq sensors` to see how to get a measurement."

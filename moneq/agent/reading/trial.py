@@ -93,7 +93,7 @@ def try_backend(
     try:
         declare = partial(declared, backend, machine, environments)
         sensors, assignments = call_with_timeout(timeout_s, declare)
-        return tried(backend, sensors, job_pids)._replace(assignments=assignments)
+        return Trial(backend, job_pids).run(sensors)._replace(assignments=assignments)
     except NeedsWorker:
         raise
     except (Exception, SystemExit) as error:
@@ -125,12 +125,9 @@ def declared(
     return sensors, [backend.assign_gpus(machine, variables) for variables in environments]
 
 
-def tried(backend: Backend, sensors: list[Sensor], job_pids: Sequence[int]) -> BackendResult:
-    """Opens the sensors, and reads each once."""
-    return _Trial(backend, job_pids).run(sensors)
+class Trial:
+    """Opens a back end's sensors, and reads each once."""
 
-
-class _Trial:
     def __init__(self, backend: Backend, job_pids: Sequence[int]) -> None:
         self._backend = backend
         self._opener = readers.SensorOpener(job_pids)

@@ -105,7 +105,7 @@ class _WorkerServer:
         return DiscoverReply(assignments, [])
 
     def _try(self) -> TrialReply:
-        result = trial.tried(self._backend, self._declared, [])
+        result = trial.Trial(self._backend, []).run(self._declared)
         self._sources = {source.sensor.name: source for source in result.sources}
         return TrialReply(
             [readers.without_probe(source.sensor) for source in result.sources],

@@ -26,13 +26,15 @@ if TYPE_CHECKING:
 class Recorder(Spool):
     """A spool that this process and its workers sample into."""
 
-    def __init__(self, folder: str, plans: list[StreamPlan], sizes: SpoolSizes) -> None:
-        super().__init__(folder, plans, sizes)
+    def __init__(
+        self, folder: str, sources: list[OpenSensor], plans: list[StreamPlan], sizes: SpoolSizes
+    ) -> None:
+        super().__init__(folder, sources, plans, sizes)
         spool.lock(folder, is_new=True)  # For as long as this process lives.
         self._stopped_ns = 0
         numbers: dict[BackendWorker | None, list[int]] = {None: []}
         for number, plan in enumerate(plans):
-            numbers.setdefault(plan.sources[0].worker, []).append(number)
+            numbers.setdefault(self._worker_of(plan), []).append(number)
         self._workers = [worker for worker in numbers if worker]
         self._samplers: dict[LocalStreams | BackendWorker, list[_sampler.Stream]] = {}
         for worker, own in numbers.items():
@@ -41,11 +43,14 @@ class Recorder(Spool):
             if worker:
                 self._attach(worker, own)
 
+    def _worker_of(self, plan: StreamPlan) -> "BackendWorker | None":
+        return self._sources[plan.sensors[0].full_name].worker
+
     def _attach(self, worker: "BackendWorker", numbers: list[int]) -> None:
         from moneq.agent.reading.worker import AttachRequest
 
         sizes, configs = self.sizes, [self._stream_configs[number] for number in numbers]
-        names = [[s.sensor.name for s in self.plans[number].sources] for number in numbers]
+        names = [[sensor.name for sensor in self.plans[number].sensors] for number in numbers]
         slots = sizes.ranks + sizes.spares
         worker.attach(AttachRequest(self.timers_path, slots, sizes.tag_limit, configs, names))
 
@@ -99,7 +104,7 @@ class Recorder(Spool):
         return time.monotonic_ns()
 
     def _is_stuck(self, plan: StreamPlan, stream: _sampler.Stream, now_ns: int) -> bool:
-        if plan.sources[0].worker:
+        if self._worker_of(plan):
             return super()._is_stuck(plan, stream, now_ns)
         return stream.reading_times()[0] > EDGE_TIMEOUT_S
 
@@ -119,7 +124,7 @@ def make_recorder(
         try:
             _make_folder(folder, may_make_place=place == settings.spool)
             try:
-                recorder = Recorder(folder, plans(sources, settings), sizes)
+                recorder = Recorder(folder, sources, plans(sources, settings), sizes)
             except BaseException:
                 remove_folder(folder)
                 raise

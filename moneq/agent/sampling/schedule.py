@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from moneq import _sampler
+from moneq.accounting.sensor import Sensor
 from moneq.agent.reading.trial import OpenSensor
 from moneq.backends.contract import chosen_interval_s
 from moneq.settings import MIN_INTERVAL_S, Settings
@@ -16,7 +17,7 @@ _MAX_REST_S, _MAX_REST_TICKS = 1.0, 7
 class StreamPlan(NamedTuple):
     """How one group of a back end's sensors is sampled."""
 
-    sources: list[OpenSensor]
+    sensors: list[Sensor]
     interval_s: float
     samples_per_row: int
     longest_rest: int
@@ -25,26 +26,25 @@ class StreamPlan(NamedTuple):
     @property
     def refresh_s(self) -> float:
         """The refresh time of its slowest energy counter, or else of its slowest power sensor."""
-        sensors = [source.sensor for source in self.sources if source.sensor.is_energy]
+        sensors = [sensor for sensor in self.sensors if sensor.is_energy]
         counters = [sensor for sensor in sensors if sensor.is_counter]
         return max((sensor.refresh_s for sensor in counters or sensors), default=0.0)
 
     @property
     def resolution_j(self) -> float:
-        return max((s.sensor.resolution for s in self.sources if s.sensor.unit == "J"), default=0.0)
+        return max((s.resolution for s in self.sensors if s.unit == "J"), default=0.0)
 
 
 def plans(sources: list[OpenSensor], settings: Settings) -> list[StreamPlan]:
     """Groups the sensors into streams, and chooses the pace of each."""
-    groups: dict[object, list[OpenSensor]] = {}
+    groups: dict[object, list[Sensor]] = {}
     for source in sources:
         key = (source.sensor.backend, source.sensor.group, source.worker)
-        groups.setdefault(key, []).append(source)
+        groups.setdefault(key, []).append(source.sensor)
     return [_plan(group, settings) for group in groups.values()]
 
 
-def _plan(sources: list[OpenSensor], settings: Settings) -> StreamPlan:
-    sensors = [source.sensor for source in sources]
+def _plan(sensors: list[Sensor], settings: Settings) -> StreamPlan:
     refresh_s = min(sensor.refresh_s for sensor in sensors)
     default_s = max(refresh_s, _MIN_DEFAULT_INTERVAL_S)
     has_energy = any(sensor.is_energy for sensor in sensors)
@@ -62,4 +62,4 @@ def _plan(sources: list[OpenSensor], settings: Settings) -> StreamPlan:
     interval_s = row_s / samples_per_row
     rest = min(max(_MAX_REST_S / interval_s, _MAX_REST_TICKS), safe_s / interval_s - 1)
     reusable_s = 0.0 if any(sensor.is_counter for sensor in sensors) else refresh_s
-    return StreamPlan(sources, interval_s, samples_per_row, max(int(rest), 0), reusable_s)
+    return StreamPlan(sensors, interval_s, samples_per_row, max(int(rest), 0), reusable_s)

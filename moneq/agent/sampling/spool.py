@@ -6,9 +6,9 @@ import os
 from typing import NamedTuple
 
 from moneq import _sampler
-from moneq.accounting.sensor import Sensor, SensorStats
+from moneq.accounting.sensor import SensorStats
 from moneq.accounting.totals import NodeTotal
-from moneq.agent.reading import readers
+from moneq.agent.reading.readers import channel, without_probe
 from moneq.agent.reading.streams import EDGE_TIMEOUT_S, StreamConfig
 from moneq.agent.reading.trial import OpenSensor
 from moneq.agent.sampling.schedule import StreamPlan
@@ -17,7 +17,7 @@ from moneq.common import files
 USUAL_PLACES = ("/dev/shm", "/tmp")
 MANIFEST = "manifest"
 # Raise it with any change to the manifest, or to the layout of the spool's other files.
-VERSION = 6
+VERSION = 7
 
 
 class SpoolSizes(NamedTuple):
@@ -35,22 +35,12 @@ class SensorColumn(NamedTuple):
     number: int  # Among the stream's sensors.
 
 
-class StreamState(NamedTuple):
-    """A stream's plan as the manifest keeps it, and whether the stream was given up."""
-
-    sensors: list[Sensor]
-    interval_s: float
-    samples_per_row: int
-    longest_rest: int
-    reusable_s: float
-    is_late: bool
-
-
 class SpoolState(NamedTuple):
     """All that another process needs to reopen a spool, besides its files."""
 
     sizes: SpoolSizes
-    streams: list[StreamState]
+    plans: list[StreamPlan]
+    late: list[int]  # The numbers of the streams that were given up.
     start_ns: int
     end_ns: int
     agent_cpu_s: float
@@ -87,9 +77,15 @@ class Spool:
     """Maps the files of a spool, which it creates unless it `exists`."""
 
     def __init__(
-        self, folder: str, plans: list[StreamPlan], sizes: SpoolSizes, exists: bool = False
+        self,
+        folder: str,
+        sources: list[OpenSensor],
+        plans: list[StreamPlan],
+        sizes: SpoolSizes,
+        exists: bool = False,
     ) -> None:
         self.folder, self.plans, self.sizes = folder, plans, sizes
+        self._sources = {source.sensor.full_name: source for source in sources}
         self.timers_path = os.path.join(folder, "clocks")
         self.timers = _sampler.RegionTimers(
             self.timers_path, sizes.ranks, sizes.tag_limit, exists, sizes.spares
@@ -102,40 +98,27 @@ class Spool:
         self.streams: list[_sampler.Stream] = []
         self.columns: list[SensorColumn] = []
         for plan, config in zip(plans, self._stream_configs, strict=True):
-            channels = [readers.channel(s.sensor, s.reader, s.counted) for s in plan.sources]
+            own = (self._sources[sensor.full_name] for sensor in plan.sensors)
+            channels = [channel(s.sensor, s.reader, s.counted) for s in own]
             stream = config.open(channels, self.timers, exists)
             self.streams.append(stream)
             self.columns += [SensorColumn(plan, stream, n) for n in range(len(channels))]
 
     def state(self) -> SpoolState:
-        streams = [
-            StreamState(
-                [readers.without_probe(source.sensor) for source in plan.sources],
-                plan.interval_s,
-                plan.samples_per_row,
-                plan.longest_rest,
-                plan.reusable_s,
-                stream in self._late,
-            )
-            for plan, stream in zip(self.plans, self.streams, strict=True)
-        ]
+        plans = [p._replace(sensors=list(map(without_probe, p.sensors))) for p in self.plans]
+        late = [number for number, stream in enumerate(self.streams) if stream in self._late]
         return SpoolState(
-            self.sizes, streams, self.start_ns, self.end_ns, self.agent_cpu_s, self.exit_reasons
+            self.sizes, plans, late, self.start_ns, self.end_ns, self.agent_cpu_s, self.exit_reasons
         )
 
     @classmethod
     def reopen(cls, folder: str, state: SpoolState) -> "Spool":
         """Opens a spool that another process has filled."""
-        plans = []
-        for own in state.streams:
-            sources = [OpenSensor(sensor, _sampler.Reader(), 0.0) for sensor in own.sensors]
-            pace = own.interval_s, own.samples_per_row, own.longest_rest, own.reusable_s
-            plans.append(StreamPlan(sources, *pace))
-        spool = cls(folder, plans, state.sizes, exists=True)
+        sources = [OpenSensor(s, _sampler.Reader(), 0.0) for p in state.plans for s in p.sensors]
+        spool = cls(folder, sources, state.plans, state.sizes, exists=True)
         spool.start_ns, spool.end_ns = state.start_ns, state.end_ns
         spool.agent_cpu_s, spool.exit_reasons = state.agent_cpu_s, state.exit_reasons
-        streams = zip(spool.streams, state.streams, strict=True)
-        spool._late = {stream for stream, own in streams if own.is_late}
+        spool._late = {spool.streams[number] for number in state.late}
         return spool
 
     def total(self) -> NodeTotal:
@@ -166,7 +149,7 @@ class Spool:
         if stream in self._late or (not self.end_ns and self._is_stuck(plan, stream, now_ns)):
             span_ns = now_ns - self.start_ns
         return SensorStats(
-            plan.sources[column.number].sensor,
+            plan.sensors[column.number],
             sums["latest"],
             sums["integral"],
             sums["peak"],
@@ -184,7 +167,7 @@ class Spool:
 def _stream_configs(folder: str, plans: list[StreamPlan], memory: int) -> list[StreamConfig]:
     # Memory goes by bytes per second, so that all timelines fill at the same time.
     rates = [
-        _sampler.bytes_per_row(len(plan.sources)) / (plan.interval_s * plan.samples_per_row)
+        _sampler.bytes_per_row(len(plan.sensors)) / (plan.interval_s * plan.samples_per_row)
         for plan in plans
     ]
     return [

@@ -62,7 +62,7 @@ class BundleBuilder:
         """Returns the bundle. `ending` says why it is not that of a whole run, if it is not."""
         spool, origin_ns = self._spool, self._node.clock.origin_ns
         has_gaps = [
-            any(stream.sums(column)["gaps"] for column in range(len(plan.sources)))
+            any(stream.sums(column)["gaps"] for column in range(len(plan.sensors)))
             for plan, stream in zip(spool.plans, spool.streams, strict=True)
         ]
         limit = downsampling.node_limit(self._node) if has_timelines else 0
@@ -83,7 +83,7 @@ class BundleBuilder:
         diagnostics = [*self._diagnostics(ending)]
         if has_timelines and not budget.is_whole:
             diagnostics.append(downsampling.DOWNSAMPLED)
-        sensors = [[sensor_row(source.sensor) for source in plan.sources] for plan in spool.plans]
+        sensors = [list(map(sensor_row, plan.sensors)) for plan in spool.plans]
         return bundle.encode(
             Bundle(
                 self._node.run,

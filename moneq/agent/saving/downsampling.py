@@ -35,7 +35,7 @@ def budget(spool: Spool, limit: int, ranks: int, has_gaps: list[bool]) -> Budget
     rows = [stream.row_count for stream in spool.streams]
     widths = []
     for plan, is_gapped in zip(spool.plans, has_gaps, strict=True):
-        *dense, gaps = schema.timeline_row_bytes(len(plan.sources))
+        *dense, gaps = schema.timeline_row_bytes(len(plan.sensors))
         widths.append(sum(dense) + (gaps if is_gapped else 0))
     calls = [spool.timers.call_count(index) for index in range(ranks)]
     row_bytes = sum(count * width for count, width in zip(rows, widths, strict=True))

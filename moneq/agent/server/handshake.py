@@ -49,9 +49,8 @@ class Handshake:
         if not process_info.text("program"):  # Only Python has a path to give.
             add_installed_path()
         keywords = json.loads(process_info.text("keywords") or "{}")
-        resolved = settings.resolve(keywords, process_info.variables("setting"))
-        self.settings, self.problems = resolved.settings, resolved.problems
-        self.overrides = resolved.overrides
+        variables = process_info.variables("setting")
+        self.settings, self.problems, self.overrides = settings.resolve(keywords, variables)
         self.is_wrapper = bool(process_info.text("is_wrapper"))
 
     def questions(self) -> Fields:

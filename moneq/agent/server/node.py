@@ -94,7 +94,7 @@ class RecordingNode(SpoolOwner):
             self._sources, handshake.settings, len(ranks), name, self.problems, spares
         )
         self.recorder.timers.announce_total(bool(inventory.in_total), inventory.is_estimated)
-        super().__init__(node_info, inventory.notes(), self.recorder, ranks)
+        super().__init__(node_info, inventory.notes, self.recorder, ranks)
         has_choice = sum(s.sensor.is_countable for s in self._sources) > len(inventory.in_total)
         # Ranks have been told that the live total is an estimate, so it stays one.
         self._may_recount = has_choice and not inventory.is_estimated
@@ -178,14 +178,14 @@ def _problems(setup: NodeSetup, inventory: Inventory) -> Iterator[Diagnostic]:
             "allocation.",
             "the agent shares the job's CPUs",
         )
-    is_strict = setup.node_info.run.is_strict
+    is_strict, remedy = setup.node_info.run.is_strict, inventory.notes.remedy
     if not inventory.in_total:
         yield setup_problem(
             "no power sensor can be read, so no energy is recorded. Add estimate to "
-            f"MONEQ_BACKENDS for an estimate. {inventory.remedy()}"
+            f"MONEQ_BACKENDS for an estimate. {remedy}"
         )
     elif inventory.is_estimated and is_strict and not setup.handshake.settings.backends:
         yield setup_problem(
-            f"no power sensor can be read. {inventory.remedy()} To accept an estimate, "
+            f"no power sensor can be read. {remedy} To accept an estimate, "
             "set MONEQ_BACKENDS=estimate,proc."
         )
