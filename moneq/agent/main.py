@@ -6,16 +6,15 @@ That leads to the rank itself, or else it is the listener to which ranks without
 import _socket
 import os
 import resource
-import signal
 from contextlib import suppress
 
-from moneq.agent import processes
+from moneq.agent.processes import JOB_SIGNALS, close_all_but, signal, wake_on_traffic
 from moneq.common.protocol import AGENT_FD, Channel
 
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, (*processes.JOB_SIGNALS, signal.SIGALRM))
-    processes.close_all_but(AGENT_FD)
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*JOB_SIGNALS, signal.SIGALRM))
+    close_all_but(AGENT_FD)
     with suppress(OSError, ValueError):  # It keeps a file open for each of the job's processes.
         _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
@@ -25,7 +24,7 @@ def main() -> None:
 
     channel = Channel(fileno=AGENT_FD)
     channel.setblocking(True)
-    processes.wake_on_traffic(AGENT_FD)
+    wake_on_traffic(AGENT_FD)
     if channel.getsockopt(_socket.SOL_SOCKET, _socket.SO_ACCEPTCONN):
         from moneq.agent.server.standalone import StandaloneServer
 

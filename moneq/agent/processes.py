@@ -2,12 +2,16 @@
 
 import fcntl
 import os
-import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from moneq.backends.machine import list_folder, read_text
+
+if TYPE_CHECKING:
+    import signal as signal
+else:  # The same names, without the enumerations that would be 2% of the agent's start.
+    import _signal as signal
 
 # Batch systems send these to every process of a job. The program may catch them and still
 # finalize, so the agent goes by its ranks alone, and takes them as a warning.

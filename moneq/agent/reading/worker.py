@@ -3,12 +3,12 @@
 import _socket
 import os
 import select
-import signal
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
 
+from moneq.agent.processes import signal
 from moneq.agent.reading.streams import EDGE_TIMEOUT_S, StreamConfig
 from moneq.backends.contract import Backend
 from moneq.common import protocol, typed_json

@@ -6,14 +6,13 @@ It samples into the node's spool, so what it had read outlives it.
 import gc
 import os
 import resource
-import signal
 import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from moneq import _sampler
 from moneq.accounting.sensor import Sensor
-from moneq.agent import processes
+from moneq.agent.processes import close_all_but, signal, signal_on_traffic
 from moneq.agent.reading import readers, trial
 from moneq.agent.reading.streams import LocalStreams
 from moneq.agent.reading.trial import GpuAssignments, OpenSensor, UnavailableReason
@@ -50,9 +49,9 @@ def fork(backend: Backend, channel: int, parent_pipe: int) -> int:
         gc.freeze()  # The agent's garbage must not close descriptors that have been reused.
         for descriptor in (1, 2):  # Libraries print, even about hardware that is just absent.
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        processes.close_all_but(channel, parent_pipe)
+        close_all_but(channel, parent_pipe)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        processes.signal_on_traffic(parent_pipe, signal.SIGKILL)
+        signal_on_traffic(parent_pipe, signal.SIGKILL)
         with suppress(OSError), open("/proc/self/comm", "w") as title:  # For top and dmesg.
             title.write(f"moneq-{backend.name}")
         _WorkerServer(backend).serve(protocol.Channel(fileno=channel))

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from moneq.agent.discovery.inventory import InventoryNotes
 from moneq.agent.processes import RankProcess, boot_id
 from moneq.agent.sampling.spool import MANIFEST, VERSION, Spool, SpoolState, remove
-from moneq.agent.saving.publishing import SaveOutcome
 from moneq.common import private_files, typed_json
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
@@ -18,6 +17,7 @@ from moneq.store.run_info import NodeInfo
 
 if TYPE_CHECKING:  # The first sample need not wait for what saves the data.
     from moneq.agent.saving.bundle_builder import BundleBuilder
+    from moneq.agent.saving.publishing import SaveOutcome
 
 
 class Manifest(NamedTuple):
@@ -94,13 +94,13 @@ class SpoolOwner:
             time.sleep(0.005 if waited_s < 1 else 0.1)
         return True
 
-    def save_via_files(self) -> SaveOutcome:
+    def save_via_files(self) -> "SaveOutcome":
         """Saves the run without a gather, or discards a spool that has nothing to save."""
-        from moneq.agent.saving import via_files
+        from moneq.agent.saving import publishing, via_files
 
         if not self.spool.start_ns or not self.node_info.run.output:
             self.discard()
-            return SaveOutcome()
+            return publishing.SaveOutcome()
         bundle = self.stop()
         self.end_checkpoints()
         return via_files.save(bundle, self.node_info, self.spool.folder, self.is_adopted)

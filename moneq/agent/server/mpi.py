@@ -4,10 +4,11 @@ import json
 import os
 import select
 from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from moneq.agent import processes
 from moneq.agent.discovery import cgroup_helper
-from moneq.agent.saving.publishing import Publisher
 from moneq.agent.saving.spool_owner import SpoolOwner
 from moneq.agent.server import bgq_domains, output_path
 from moneq.agent.server.handshake import Handshake, RankInfo, fields_for_agents, fields_for_ranks
@@ -18,6 +19,9 @@ from moneq.common.errors import Error
 from moneq.common.protocol import Channel, Fields, Record
 from moneq.store import staging
 from moneq.store.run_info import NodeClock, RunInfo, node_from_record
+
+if TYPE_CHECKING:
+    from moneq.agent.saving.publishing import Publisher
 
 
 class MpiServer:
@@ -31,8 +35,13 @@ class MpiServer:
         self._setup: NodeSetup | None = None
         self._node: SpoolOwner | None = None
         self._node_agent: Channel | None = None  # If this is a cgroup helper.
-        self._publisher = Publisher()
         self._bundle_file: int | None = None  # To go with the next reply.
+
+    @cached_property
+    def _publisher(self) -> "Publisher":
+        from moneq.agent.saving.publishing import Publisher  # The first sample need not wait.
+
+        return Publisher()
 
     def run(self) -> None:
         with suppress(EOFError, OSError):

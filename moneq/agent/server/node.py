@@ -11,7 +11,6 @@ from moneq.agent.discovery.inventory import Inventory
 from moneq.agent.discovery.scan import Discovery
 from moneq.agent.sampling import spool
 from moneq.agent.sampling.recorder import make_recorder
-from moneq.agent.saving import publishing
 from moneq.agent.saving.spool_owner import SpoolOwner
 from moneq.agent.server.handshake import Handshake, RankInfo
 from moneq.common.diagnostics import Code, Diagnostic, setup_problem
@@ -116,7 +115,7 @@ class RecordingNode(SpoolOwner):
     def start_background_work(self) -> None:
         """Starts what the ranks need not wait for."""
         # Now, since the installation may be out of reach by the time that the run must be saved.
-        from moneq.agent.saving import bundle_builder, checkpoints, orphans  # noqa: F401
+        from moneq.agent.saving import bundle_builder, checkpoints, orphans, publishing  # noqa: F401
 
         if self.node_info.run.output:
             self._checkpoints = checkpoints.Checkpoints(self.node_info, self._checkpoint)
