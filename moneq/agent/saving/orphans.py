@@ -45,12 +45,15 @@ class OrphanSpool:
     def exists(self) -> bool:
         return os.path.exists(os.path.join(self.folder, MANIFEST))
 
+    def has_processes(self) -> bool:
+        """Returns whether any rank is alive, even if it has left the run."""
+        return self._is_this_boot and any(rank.is_alive() for rank in self.manifest.ranks.values())
+
     def has_ranks(self) -> bool:
         """Returns whether any rank is still in the run."""
-        ranks = self.manifest.ranks
-        if self._is_this_boot and any(rank.is_alive() for rank in ranks.values()):
+        if self.has_processes():
             with suppress(OSError, *_DAMAGE):  # Its region timers go only after its ranks have.
-                return any(map(RecoveryAgent(self).is_running, ranks))
+                return any(map(RecoveryAgent(self).is_running, self.manifest.ranks))
         return False
 
     def bundle(self) -> bytes:
@@ -163,7 +166,9 @@ def _clear(folder: str) -> None:
                     spool.remove(folder)
         return
     orphan = OrphanSpool(folder)
-    if not orphan.is_local or orphan.has_ranks():
+    # A rank in Finalize has left, but is about to hand a dead agent's spool to a recovery agent.
+    may_be_adopted = not orphan.manifest.spool.end_ns and orphan.has_processes()
+    if not orphan.is_local or may_be_adopted or orphan.has_ranks():
         return
     with claim(folder) as is_free:
         if not is_free or not orphan.exists():
