@@ -109,3 +109,11 @@ def messages(diagnostics: Iterable[Diagnostic], is_strict: bool = False) -> list
 def as_error(diagnostics: Iterable[Diagnostic]) -> Error:
     """Returns one error for them all, for a caller that takes none of their fallbacks."""
     return Error("\n".join(messages(diagnostics, is_strict=True)))
+
+
+def from_nodes(text: str, first: str, count: int, nodes: int) -> str:
+    """Returns a message that `count` of the job's nodes share, naming them unless that is all."""
+    if count >= nodes:
+        return text
+    others = f" and {count - 1} more" if count > 1 else ""
+    return f"on {first}{others}: {text}"

@@ -14,11 +14,3 @@ def cause(error: BaseException) -> str:
     if isinstance(error, Error):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def from_nodes(text: str, first: str, count: int, nodes: int) -> str:
-    """Returns a message that `count` of the job's nodes share, naming them unless that is all."""
-    if count >= nodes:
-        return text
-    others = f" and {count - 1} more" if count > 1 else ""
-    return f"on {first}{others}: {text}"

@@ -38,6 +38,13 @@ static int ask_to_save(session *run, int64_t timeout_ms, record *outcome)
     return has_answered;
 }
 
+static int has_saved_bundle(const session *run)
+{
+    int node = (int)record_number(&run->run_info, "node");
+    FORMATTED(path, BUNDLE_PATH, record_text(&run->run_info, "parts"), node);
+    return access(path, F_OK) == 0;
+}
+
 /* Without MPI every rank of a node finds its agent dead, and only one of them must act on it. */
 static int is_first_to_find(session *run)
 {
@@ -48,9 +55,7 @@ static int is_first_to_find(session *run)
     if (mark >= 0 || errno == EEXIST)
         return mark >= 0;
     /* The spool is gone. Either a recovery agent has saved it already, or something wiped it. */
-    int node = (int)record_number(&run->run_info, "node");
-    FORMATTED(bundle_path, BUNDLE_PATH, record_text(&run->run_info, "parts"), node);
-    return run->is_monitor && access(bundle_path, F_OK) != 0 &&
+    return run->is_monitor && !has_saved_bundle(run) &&
            access(record_text(&run->run_info, "output"), F_OK) != 0;
 }
 
@@ -85,7 +90,8 @@ void save_via_files(session *run, int64_t timeout_ms, record *outcome)
         record_format(outcome, "problem",
                       "%s. To get what is left, run `moneq recover` on %s, on this node.", why,
                       record_text(&run->run_info, "output"));
-        if (is_standalone && record_get(&run->run_info, "run"))
+        /* The agent may have died after it saved the node, and that bundle must stay. */
+        if (is_standalone && record_get(&run->run_info, "run") && !has_saved_bundle(run))
             save_lost_node_record(run, why);
     }
     if (is_standalone)

@@ -12,7 +12,7 @@ from moneq import _sampler
 from moneq.accounting.sensor import Sensor
 from moneq.agent.reading import readers
 from moneq.backends import contract, probes
-from moneq.backends.contract import Backend, GpuAssignment, Unavailable
+from moneq.backends.contract import Backend, GpuAssignments, Unavailable
 from moneq.backends.machine import Machine, NeedsWorker
 from moneq.common.errors import cause
 from moneq.common.timeout import CallTimeout, call_with_timeout
@@ -20,7 +20,6 @@ from moneq.common.timeout import CallTimeout, call_with_timeout
 if TYPE_CHECKING:  # A node with no vendor's library need not load it.
     from moneq.agent.reading.worker import BackendWorker
 
-GpuAssignments = dict[str, GpuAssignment]  # By device.
 
 # A Xeon Phi's driver waits 1 s for the card.
 READ_TIMEOUT_S = 1.5

@@ -15,9 +15,9 @@ from moneq.accounting.sensor import Sensor
 from moneq.agent.processes import close_all_but, signal, signal_on_traffic
 from moneq.agent.reading import readers, trial
 from moneq.agent.reading.streams import LocalStreams
-from moneq.agent.reading.trial import GpuAssignments, OpenSensor, UnavailableReason
+from moneq.agent.reading.trial import OpenSensor, UnavailableReason
 from moneq.agent.reading.worker import ATTACH, DISCOVER, READ, TRY, AttachRequest, EdgeReply
-from moneq.backends.contract import Backend, Unavailable
+from moneq.backends.contract import Backend, GpuAssignments, Unavailable
 from moneq.backends.machine import Machine
 from moneq.common import protocol, typed_json
 from moneq.settings import Settings

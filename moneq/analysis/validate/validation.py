@@ -13,7 +13,7 @@ from moneq.analysis.validate.alternative_totals import SensorSum, alternative_to
 from moneq.analysis.validate.pair_curves import read_curves
 from moneq.analysis.validate.pair_fit import FittedValue, PairFit, fit_pair
 from moneq.analysis.validate.pairing import SensorPair, pair_sensors
-from moneq.common.errors import from_nodes
+from moneq.common.diagnostics import from_nodes
 from moneq.store.read.run import Run
 
 _LOSS_TOLERANCE = 0.001  # A share of the run. With more, two sums are not of the same time.

@@ -9,8 +9,7 @@ import numpy as np
 
 from moneq.accounting import uncertainty
 from moneq.accounting.uncertainty import RegionError
-from moneq.common.diagnostics import Code, Diagnostic, Severity
-from moneq.common.errors import from_nodes
+from moneq.common.diagnostics import Code, Diagnostic, Severity, from_nodes
 from moneq.common.text import some_of
 from moneq.store.node_summary import NodeSummary
 from moneq.store.read.arrays import Floats, Integers

@@ -385,6 +385,30 @@ def test_a_node_whose_agent_is_killed_warns_once_and_keeps_what_it_had():
     assert (summary["energy_j"], summary["complete"]) == (joules(30), False)
 
 
+def test_a_rank_that_cannot_recover_its_spool_leaves_a_saved_bundle_alone():
+    source = """
+        from harness import agents
+        from moneq.store.bundle import decode
+        moneq.Initialize(output="out/run.h5", checkpoint="100ms")
+        work()
+        if RANK == 0:
+            (staged,) = Path("out").glob("*.parts")
+            saved = staged / "node-0.checkpoint"
+            wait_until(lambda: saved.exists() and decode(saved.read_bytes()).node.row.energy_j > 9)
+            for pid in agents():
+                if b"node0\\0" in Path(f"/proc/{pid}/environ").read_bytes():
+                    os.kill(pid, 9)
+            saved.rename(staged / "node-0.bundle")
+            next(Path(os.environ["MONEQ_SPOOL"]).glob("moneq-*-0/manifest")).write_text("")
+            moneq.Finalize()
+        meet("left")
+        if RANK == 1:
+            moneq.Finalize()
+    """
+    LaunchedJob(source, sizes=(1, 1)).finish()
+    assert report("out/run.h5")["energy_j"] == joules(30)
+
+
 def test_a_problem_on_every_node_is_printed_once():
     job = LaunchedJob(MEASURE, env={"MONEQ_MEMORY": "lots"}).finish()
     assert job.stderr.count("MONEQ_MEMORY='lots'") == 1
