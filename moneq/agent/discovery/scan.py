@@ -14,7 +14,7 @@ from moneq.agent.discovery.inventory import Inventory, first_total, make_invento
 from moneq.agent.reading import trial
 from moneq.agent.reading.trial import FAULT_REMEDY, BackendResult, OpenSensor, UnavailableReason
 from moneq.backends import detection
-from moneq.backends.contract import Backend, Unavailable, load_backend
+from moneq.backends.contract import Backend, GpuAssignments, Unavailable, load_backend
 from moneq.backends.machine import Machine, NeedsWorker
 from moneq.common.errors import Error, cause
 from moneq.common.gpu_visibility import GpuVisibility, own_gpu_visibility
@@ -112,7 +112,7 @@ class Discovery:
             lacks_helpers=not starters.keys() >= set(self.helper_ranks),
         )
 
-    def _assignments(self, helper: int, result: BackendResult) -> list[trial.GpuAssignments]:
+    def _assignments(self, helper: int, result: BackendResult) -> list[GpuAssignments]:
         """Returns the assignments of the ranks that a helper stands for."""
         pairs = zip(self._visibilities, self._helper_of_rank, strict=True)
         theirs = [visibility.variables for visibility, rank in pairs if rank == helper]
