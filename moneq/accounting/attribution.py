@@ -6,7 +6,22 @@ was in a region. The rules here turn those sums into the regions' shares of the 
 """
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import NamedTuple
+
+
+class Split(str, Enum):
+    """A convention by which some of a run's energy was split. The file keeps these names."""
+
+    OTHER_JOBS = "other-jobs"  # A shared node went by CPU time, the job's against the others'.
+    OTHER_GPUS = "other-gpus"  # A GPU was others' while only their processes were on it.
+    SUSPENDED = "suspended"  # Nothing was the job's while it was stopped.
+    DEVICES = "devices"  # A device went to just those of a node's ranks that own it.
+    CPU_TIME = "cpu-time"  # Several ranks shared a device by their CPU time.
+    EQUAL = "equal"  # Several ranks shared a device equally.
+    THREADS = "threads"  # A rank's threads and child processes shared its energy by CPU time.
+    FOLLOWED = "followed"  # Ranks in no region followed the others into theirs.
+    TAGGING_RANKS = "tagging-ranks"  # Only in format 1: a node went equally to ranks that tagged.
 
 
 class RegionEnergy(NamedTuple):

@@ -11,7 +11,7 @@ from math import nan
 from typing import Annotated, Any, NamedTuple
 
 FORMAT = "moneq"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 TEXT = "text"  # UTF-8, as wide as the table's longest.
 
@@ -59,6 +59,9 @@ class Attributes(NamedTuple):
     duration_s: Seconds = nan
     energy_j: Joules = nan
     untagged_j: Joules = nan
+    measured_j: Annotated[Joules, Since(2)] = nan
+    others_j: Annotated[Joules, Since(2)] = nan
+    split: Annotated[Text, Since(2)] = ""  # A comma list of moneq.accounting.attribution.Split.
 
 
 class WarningRow(NamedTuple):
@@ -82,6 +85,12 @@ class RegionRow(NamedTuple):
     fitted_power_w: Watts = nan
     fitted_low_w: Watts = nan
     fitted_high_w: Watts = nan
+    followed_j: Annotated[Joules, Since(2)] = nan
+    apportioned_j: Annotated[Joules, Since(2)] = nan
+    kind: Annotated[Text, Since(2)] = "tag"
+    min_time_s: Annotated[Seconds, Since(2)] = nan
+    mean_time_s: Annotated[Seconds, Since(2)] = nan
+    slowest_rank: Annotated[Number, Since(2)] = -1
 
 
 class NodeRow(NamedTuple):
@@ -97,6 +106,8 @@ class NodeRow(NamedTuple):
     clock_offset_s: Seconds = nan
     clock_error_s: Seconds = nan
     shared: Flag = False
+    measured_j: Annotated[Joules, Since(2)] = nan
+    others_j: Annotated[Joules, Since(2)] = nan
 
 
 class SensorRow(NamedTuple):
@@ -119,6 +130,8 @@ class SensorRow(NamedTuple):
 class RankNodeRow(NamedTuple):
     rank: Number = 0
     node: NodeNumber = 0
+    energy_j: Annotated[Joules, Since(2)] = nan
+    cpu_time_s: Annotated[Seconds, Since(2)] = nan
 
 
 class NodeSensorRow(NamedTuple):
@@ -133,6 +146,8 @@ class NodeSensorRow(NamedTuple):
     gaps: Count = 0
     resets: Count = 0
     lost_s: Seconds = nan
+    others_j: Annotated[Joules, Since(2)] = nan
+    splits: Annotated[Flag, Since(2)] = False
 
 
 class NodeRegionRow(NamedTuple):
@@ -164,6 +179,8 @@ class RankRegionRow(NamedTuple):
     calls: Count = 0
     time_s: Seconds = nan
     self_s: Seconds = nan
+    energy_j: Annotated[Joules, Since(2)] = nan
+    self_j: Annotated[Joules, Since(2)] = nan
 
 
 class CallRow(NamedTuple):
@@ -172,6 +189,28 @@ class CallRow(NamedTuple):
     thread: Number = 0
     start_s: Seconds = nan
     end_s: Seconds = nan
+    left_open: Annotated[Flag, Since(2)] = False
+
+
+class RankSensorRow(NamedTuple):
+    rank: Annotated[Number, Since(2)] = 0
+    sensor: Annotated[SensorNumber, Since(2)] = 0
+    energy_j: Annotated[Joules, Since(2)] = nan
+
+
+class RankCpuRow(NamedTuple):
+    rank: Annotated[Number, Since(2)] = 0
+    first_cpu: Annotated[Number, Since(2)] = 0
+    last_cpu: Annotated[Number, Since(2)] = 0
+
+
+class PathRow(NamedTuple):
+    parent: Annotated[Number, Since(2)] = -1  # An earlier row of this table, or -1 at the top.
+    region: Annotated[RegionNumber, Since(2)] = 0
+    calls: Annotated[Count, Since(2)] = 0
+    time_s: Annotated[Seconds, Since(2)] = nan
+    energy_j: Annotated[Joules, Since(2)] = nan
+    self_j: Annotated[Joules, Since(2)] = nan
 
 
 class StreamRow(NamedTuple):
@@ -211,12 +250,15 @@ LONG_TABLES = {
     "sensor_regions": columns_of(SensorRegionRow),
     "counter_regions": columns_of(CounterRegionRow),
     "rank_regions": columns_of(RankRegionRow),
+    "rank_sensors": columns_of(RankSensorRow),
+    "rank_cpus": columns_of(RankCpuRow),
     "calls": columns_of(CallRow),
 }
 TABLES = {
     "warnings": columns_of(WarningRow),
     "kinds": columns_of(KindRow),
     "regions": columns_of(RegionRow),
+    "paths": columns_of(PathRow),
     "nodes": columns_of(NodeRow),
     "sensors": columns_of(SensorRow),
     **LONG_TABLES,
