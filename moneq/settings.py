@@ -18,6 +18,7 @@ _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "min": 60.0, "h": 3600.0}
 _BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _MAX_TEXT_LENGTH = 4096
+_LABEL_NAME = r"\w[\w.-]*"
 
 
 class Settings(NamedTuple):
@@ -39,6 +40,8 @@ class Settings(NamedTuple):
     gpu_activity: bool | None = None  # None for where it takes nothing from other profilers.
     model: str | None = None
     agent_cpus: list[int] | None = None
+    scope: str = "job"  # Or "node", which gives the job all that the sensors saw.
+    labels: dict[str, str] | None = None
 
 
 class Setting(NamedTuple):
@@ -189,6 +192,31 @@ def _model(value: object) -> str:
     return path
 
 
+def _scope(value: object) -> str:
+    if _text(value) not in ("job", "node"):
+        raise ValueError
+    return _text(value)
+
+
+def _labels(value: object) -> dict[str, str]:
+    if isinstance(value, str):
+        # A comma ends a value only before the next name, so that `grid=4,4` is one label.
+        items = re.split(rf",(?=\s*{_LABEL_NAME}\s*=)", value.strip(", "))
+        value = dict(item.split("=", 1) for item in items)
+    if not isinstance(value, Mapping):
+        raise ValueError
+    labels = {}
+    for name, own in value.items():
+        is_name = isinstance(name, str) and re.fullmatch(_LABEL_NAME, name.strip())
+        if not is_name or own is None or isinstance(own, bytes):
+            raise ValueError
+        labels[name.strip()] = str(own).strip()
+    text = "".join([*labels, *labels.values()])
+    if len(text) > _MAX_TEXT_LENGTH or not text.isprintable():
+        raise ValueError
+    return labels
+
+
 _COUNTER_FORMS = "1, or up to 16 perf events, such as cycles,instructions,LLC-load-misses,r01c2"
 _SWITCH_FORMS = "1 or 0 (or true, false, yes, no, on, off)"
 
@@ -272,6 +300,15 @@ SETTINGS: dict[str, Setting] = {
         "LIST",
         "the CPUs that the sampler runs on, such as 63 or 62-63,126-127",
     ),
+    "scope": Setting(
+        _scope, "job or node", "job|node", "node gives the job all of a shared node's energy"
+    ),
+    "labels": Setting(
+        _labels,
+        "names with printable values, such as solver=cg,n=512, in up to 4096 characters",
+        "NAME=VALUE",
+        "a label to keep with the run, such as n=512. It can be repeated",
+    ),
     "strict": Setting(_switch, _SWITCH_FORMS, "", "make no sensor, or any failure, an error"),
     "quiet": Setting(_switch, _SWITCH_FORMS, "", "print no summary"),
 }
@@ -318,7 +355,12 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Reso
             fallback = "keyword" if name in keywords else "default"
             problems.append(_problem(str(error), f"the {fallback} is used"))
             continue
-        if name in keywords and keywords[name] != value:
+        if name == "labels" and name in keywords:  # Each label is a setting by itself.
+            value = keywords[name] | value
+            is_override = not keywords[name].items() <= value.items()
+        else:
+            is_override = name in keywords and keywords[name] != value
+        if is_override:
             overrides.append(f"{variable}={text!r} overrides the keyword {name}.")
         values[name] = value
     if "output" not in values and (prefix := environment.get("MonEQ_PREFIX", "").strip()):

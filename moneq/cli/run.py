@@ -36,7 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each option overrides a variable: --tag-limit is MONEQ_TAG_LIMIT, and so on."
     for name, setting in settings.SETTINGS.items():
         flags = [*_SHORT.get(name, ()), f"--{name.replace('_', '-')}"]
-        if setting.metavar:
+        if name == "labels":
+            flags, about = ["--label", *flags], setting.about
+            parser.add_argument(
+                *flags, dest=name, action="append", metavar=setting.metavar, help=about
+            )
+        elif setting.metavar:
             parser.add_argument(*flags, metavar=setting.metavar, help=setting.about)
         else:
             parser.add_argument(*flags, action="store_const", const="1", help=setting.about)
@@ -47,13 +52,10 @@ def run(arguments: argparse.Namespace) -> int:
     command = without_separator(arguments.words)
     if not command:
         arguments.refuse("give a program, as in: moneq run -- ./solver input.dat")
-    for name in settings.SETTINGS:
-        if (text := getattr(arguments, name)) is not None:
-            try:
-                settings.parse(name, text, f"--{name.replace('_', '-')}")
-            except ValueError as error:
-                arguments.refuse(str(error))
-            os.environ[f"MONEQ_{name.upper()}"] = text  # The program does not get these.
+    try:
+        os.environ.update(_variables(arguments))  # The program does not get these.
+    except ValueError as error:
+        arguments.refuse(str(error))
 
     child = Child(command)
     inherited = _inherited_descriptors()
@@ -70,6 +72,32 @@ def run(arguments: argparse.Namespace) -> int:
         say(str(error))
         return outcome or 1
     return outcome
+
+
+def _variables(arguments: argparse.Namespace) -> dict[str, str]:
+    """Returns the variables that the options stand for. A bad value is a ValueError."""
+    variables = {}
+    for name in settings.SETTINGS:
+        if (text := getattr(arguments, name)) is None:
+            continue
+        if name == "labels":
+            text = _with_inherited_labels(text)
+        settings.parse(name, text, f"--{name.replace('_', '-')}")
+        variables[f"MONEQ_{name.upper()}"] = text
+    return variables
+
+
+def _with_inherited_labels(options: list[str]) -> str:
+    """Returns the variable's labels and then the options', so that the options' win."""
+    for text in options:
+        settings.parse("labels", text, "--label")
+    if inherited := os.environ.get("MONEQ_LABELS", "").strip():
+        try:
+            settings.parse("labels", inherited, "MONEQ_LABELS")
+            options = [inherited, *options]
+        except ValueError as error:
+            say(f"{error} Instead, only the options' labels are used.")
+    return ",".join(text.strip(", ") for text in options)
 
 
 def _open_run(command: list[str]) -> None:

@@ -29,8 +29,8 @@ def initialize(comm: "Comm | None" = None, **settings: object) -> None:
 
     `comm` defaults to COMM_WORLD if the program has imported mpi4py.MPI. The settings are
     output, interval, backends, memory, tag_limit, timeline_limit, checkpoint, spool, sysroot,
-    strict, quiet, estimate_watts, model, counters, gpu_activity and agent_cpus. A variable such
-    as MONEQ_OUTPUT overrides its keyword.
+    strict, quiet, estimate_watts, model, counters, gpu_activity, agent_cpus, scope and labels.
+    A variable such as MONEQ_OUTPUT overrides its keyword.
     """
     communicator = _communicator(comm)
     fields, refusal = process_info.of_program(), None

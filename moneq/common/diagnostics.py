@@ -26,6 +26,8 @@ class Code(str, Enum):
     ESTIMATED = "estimated"
     EXTRAPOLATED = "extrapolated"
     NODE_SHARED = "node-shared"
+    NODE_SUSPENDED = "node-suspended"  # The job was stopped for a while.
+    GPU_OF_OTHERS = "gpu-of-others"  # A counted GPU ran only other jobs' processes for a while.
     DEVICE_SHARED = "device-shared"  # A counted device is only in part the job's.
     COUNTED_TWICE = "counted-twice"
     HOSTS_UNMEASURED = "hosts-unmeasured"  # The node is a card of several hosts.

@@ -4,7 +4,7 @@ The agent uses this before its first sample, so it cannot wait for a library to 
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
@@ -51,6 +51,8 @@ def _converter(kind: Any) -> _Converter:
         return lambda value: {key_type(key): item(own) for key, own in _expect(dict, value).items()}
     if origin is UnionType and arguments[1:] == (NoneType,):
         return lambda value: None if value is None else item(value)
+    if origin is Sequence:
+        return lambda value: tuple(map(item, _expect(list, value)))
     assert origin is list or arguments[1:] == (...,), f"{kind} has no form in JSON"
     return lambda value: origin(map(item, _expect(list, value)))
 

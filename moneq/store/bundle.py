@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
+from math import nan
 from typing import NamedTuple
 
 from moneq.accounting.uncertainty import RegionError
@@ -32,13 +33,22 @@ _ERROR_COLUMNS = (
     Column("region", "<i4", "", "regions", 0, 1),
     *(Column(name, "<f8", "", "", 0.0, 1) for name in RegionError._fields),
 )
-TABLES = schema.LONG_TABLES | {"errors": _ERROR_COLUMNS}
+# The fields of a PathSums. The file keeps the tree that is made of their sums.
+_PATH_COLUMNS = (
+    Column("key", "<i8", "", "", 0, 2),
+    Column("parent_key", "<i8", "", "", 0, 2),
+    Column("region", "<i4", "", "regions", 0, 2),
+    Column("calls", "<i8", "", "", 0, 2),
+    Column("time_s", "<f8", "s", "", nan, 2),
+    Column("self_j", "<f8", "J", "", nan, 2),
+)
+TABLES = schema.LONG_TABLES | {"errors": _ERROR_COLUMNS, "path_sums": _PATH_COLUMNS}
 DAMAGED = "the bundle is damaged"
 
-_MAGIC, _LOST_NODE_MAGIC = b"MONEQB2\n", b"MONEQL1\n"
+_MAGIC, _LOST_NODE_MAGIC = b"MONEQB3\n", b"MONEQL1\n"
 _HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32 of both
-# The six fields after the name in a RegionRow. As JSON, they would slow a large job's Finalize.
-_REGION_SUMS = struct.Struct("<qddd??")
+# The numbers that a node has in a RegionRow. As JSON, they would slow a large job's Finalize.
+_REGION_SUMS = struct.Struct("<qddd??dd")
 _ROW_BYTES = [schema.row_layout(columns).size for columns in TABLES.values()]
 _MAX_NODES, _MAX_RANKS, _MAX_COUNT = 2**20, 2**31 - 1, 2**62
 
@@ -62,17 +72,20 @@ class _Contents(NamedTuple):
 
     node: NodeSummary  # Without its regions.
     region_names: list[str]
+    region_kinds: dict[int, str]  # Of those that are no tags, by their numbers.
     streams: list[StreamRate]
     array_bytes: list[int]
     is_big_endian: bool
 
 
 def encode(bundle: Bundle) -> bytes:
-    node, names = bundle.node._replace(regions=[]), [row.name for row in bundle.node.regions]
-    sums = b"".join([_REGION_SUMS.pack(*row[1:7]) for row in bundle.node.regions])
-    arrays = [sums, *bundle.arrays]
+    node, regions = bundle.node._replace(regions=[]), bundle.node.regions
+    names = [row.name for row in regions]
+    kinds = {number: row.kind for number, row in enumerate(regions) if row.kind != RegionRow().kind}
+    sums = [_REGION_SUMS.pack(*row[1:7], row.followed_j, row.apportioned_j) for row in regions]
+    arrays = [b"".join(sums), *bundle.arrays]
     sizes = [len(array) for array in arrays]
-    contents = _Contents(node, names, bundle.streams, sizes, bundle.is_big_endian)
+    contents = _Contents(node, names, kinds, bundle.streams, sizes, bundle.is_big_endian)
     text = f"{typed_json.dumps(contents)}\n{typed_json.dumps(bundle.run)}\n".encode()
     text += bundle.sensors
     checksum = zlib.crc32(text)
@@ -149,13 +162,17 @@ def _from_lost_node_record(fields: Record) -> Bundle:
 
 def _from_lines(text: bytes, array_data: memoryview) -> Bundle:
     first_line, run, sensors = text.split(b"\n")
-    node, names, streams, array_bytes, is_big_endian = typed_json.loads(_Contents, first_line)
+    contents = typed_json.loads(_Contents, first_line)
+    node, names, kinds, streams, array_bytes, is_big_endian = contents
     edges = accumulate(array_bytes, initial=0)
     arrays = [array_data[start:end] for start, end in pairwise(edges)]
     if sum(map(len, arrays)) != len(array_data):
         raise Error(DAMAGED)
     named = zip(names, _REGION_SUMS.iter_unpack(arrays.pop(0)), strict=True)
-    node.regions.extend([RegionRow(name, *sums) for name, sums in named])
+    # The uncertainty and the fit, which come between, are the job's alone.
+    node.regions.extend([RegionRow(n, *s[:6], nan, nan, nan, nan, *s[6:]) for n, s in named])
+    for number, kind in kinds.items():
+        node.regions[number] = node.regions[number]._replace(kind=kind)
     return Bundle(_run(run), node, sensors, streams, arrays, is_big_endian)
 
 

@@ -1,6 +1,7 @@
 """What one node adds to the job's sums, whether an agent recorded it or a log did."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
@@ -19,6 +20,7 @@ class NodeSummary(NamedTuple):
     is_metered: bool = False  # Its total is that of a whole-node meter.
     is_lost: bool = False  # Nothing is known of it but its name and its ranks.
     origin_unix_s: float = math.nan
+    split: Sequence[str] = ()  # Each moneq.accounting.attribution.Split that it used.
 
 
 def sensor_row(sensor: Sensor) -> SensorRow:

@@ -14,6 +14,16 @@ from moneq.store.node_registry import NodeEntry, entries
 _HOSTS_PER_CARD = 32
 
 
+class Job(NamedTuple):
+    """Which batch job a run was, and whose. What is not known is empty."""
+
+    id: str = ""
+    step: str = ""
+    user: str = ""
+    account: str = ""
+    cluster: str = ""
+
+
 class RunInfo(NamedTuple):
     """The description of a run, which one agent makes for all."""
 
@@ -28,6 +38,7 @@ class RunInfo(NamedTuple):
     # Only for such a run: the file in which its agents find this description, and its start.
     descriptor_path: str = ""
     origin_unix_s: float | None = None
+    job: Job = Job()
 
     @property
     def staging_folder(self) -> str:

@@ -14,6 +14,7 @@ FORMAT = "moneq"
 FORMAT_VERSION = 2
 
 TEXT = "text"  # UTF-8, as wide as the table's longest.
+UNKNOWN_STATUS = -1  # In place of an exit status, which is otherwise as a shell gives it.
 
 
 class Stored(NamedTuple):
@@ -39,9 +40,11 @@ Joules = Annotated[float, Stored("<f8", "J")]
 Watts = Annotated[float, Stored("<f8", "W")]
 Events = Annotated[float, Stored("<f8", "events")]
 InSensorUnit = Annotated[float, Stored("<f8", "the sensor's")]
+Amount = Annotated[float, Stored("<f8")]
 NodeNumber = Annotated[int, Stored("<i4", row_of="nodes")]
 RegionNumber = Annotated[int, Stored("<i4", row_of="regions")]
 SensorNumber = Annotated[int, Stored("<i4", row_of="sensors")]
+FunctionNumber = Annotated[int, Stored("<i4", row_of="functions")]
 
 
 class Attributes(NamedTuple):
@@ -62,10 +65,29 @@ class Attributes(NamedTuple):
     measured_j: Annotated[Joules, Since(2)] = nan
     others_j: Annotated[Joules, Since(2)] = nan
     split: Annotated[Text, Since(2)] = ""  # A comma list of moneq.accounting.attribution.Split.
+    mpi_j: Annotated[Joules, Since(2)] = nan
+    labels: Annotated[Text, Since(2)] = "{}"  # As JSON.
+    job: Annotated[Text, Since(2)] = "{}"  # As JSON: the fields of moneq.store.run_info.Job.
+    exit_status: Annotated[Number, Since(2)] = UNKNOWN_STATUS
 
 
 class WarningRow(NamedTuple):
     text: Text = ""
+    code: Annotated[Text, Since(2)] = "unknown"
+    severity: Annotated[Text, Since(2)] = "warning"
+
+
+class SourceRow(NamedTuple):
+    """A log that was imported."""
+
+    file: Annotated[Text, Since(2)] = ""  # Its name, without the folder.
+    format: Annotated[Text, Since(2)] = ""
+    backend: Annotated[Text, Since(2)] = ""  # That of the sensors which came from it.
+
+
+class WorkRow(NamedTuple):
+    name: Annotated[Text, Since(2)] = ""
+    amount: Annotated[Amount, Since(2)] = nan
 
 
 class KindRow(NamedTuple):
@@ -108,6 +130,7 @@ class NodeRow(NamedTuple):
     shared: Flag = False
     measured_j: Annotated[Joules, Since(2)] = nan
     others_j: Annotated[Joules, Since(2)] = nan
+    exit_status: Annotated[Number, Since(2)] = UNKNOWN_STATUS
 
 
 class SensorRow(NamedTuple):
@@ -213,6 +236,20 @@ class PathRow(NamedTuple):
     self_j: Annotated[Joules, Since(2)] = nan
 
 
+class FunctionRow(NamedTuple):
+    name: Annotated[Text, Since(2)] = ""
+    library: Annotated[Text, Since(2)] = ""
+    time_s: Annotated[Seconds, Since(2)] = nan  # Summed over the threads.
+    energy_j: Annotated[Joules, Since(2)] = nan  # Without the functions that it called.
+
+
+class StackRow(NamedTuple):
+    parent: Annotated[Number, Since(2)] = -1  # An earlier row of this table, or -1 at the top.
+    function: Annotated[FunctionNumber, Since(2)] = 0
+    energy_j: Annotated[Joules, Since(2)] = nan
+    self_j: Annotated[Joules, Since(2)] = nan
+
+
 class StreamRow(NamedTuple):
     node: NodeNumber = 0
     timeline: Number = 0
@@ -259,6 +296,10 @@ TABLES = {
     "kinds": columns_of(KindRow),
     "regions": columns_of(RegionRow),
     "paths": columns_of(PathRow),
+    "functions": columns_of(FunctionRow),
+    "stacks": columns_of(StackRow),
+    "work": columns_of(WorkRow),
+    "sources": columns_of(SourceRow),
     "nodes": columns_of(NodeRow),
     "sensors": columns_of(SensorRow),
     **LONG_TABLES,

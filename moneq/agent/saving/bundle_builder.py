@@ -90,7 +90,7 @@ class BundleBuilder:
                 self._summary([d._replace(text=redact(d.text)) for d in diagnostics]),
                 typed_json.dumps(sensors).encode(),
                 rates,
-                [tables[name] for name in bundle.TABLES] + timelines,
+                [tables.get(name, b"") for name in bundle.TABLES] + timelines,
             )
         )
 

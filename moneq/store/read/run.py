@@ -13,10 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moneq.accounting.sensor import Sensor
+from moneq.common import typed_json
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
 from moneq.store.node_summary import sensor_from_row
+from moneq.store.read import format_1
 from moneq.store.read.arrays import Table
 from moneq.store.read.hdf5 import opened, read_attributes, read_table
+from moneq.store.run_info import Job
 from moneq.store.schema import SensorRow
 
 
@@ -48,6 +52,11 @@ class Run:
     sensor_regions = _read_on_first_use("sensor_regions")
     counter_regions = _read_on_first_use("counter_regions")
     rank_regions = _read_on_first_use("rank_regions")
+    rank_sensors = _read_on_first_use("rank_sensors")
+    rank_cpus = _read_on_first_use("rank_cpus")
+    paths = _read_on_first_use("paths")
+    functions = _read_on_first_use("functions")
+    stacks = _read_on_first_use("stacks")
     calls = _read_on_first_use("calls")
     streams = _read_on_first_use("streams")
 
@@ -64,7 +73,18 @@ class Run:
             self.start_unix_s, self.duration_s = attributes.start_unix_s, attributes.duration_s
             self.energy_j, self.untagged_j = attributes.energy_j, attributes.untagged_j
             self.by_kind_j: dict[str, float] = dict(read_table(file, "kinds").tolist())
-            self.warnings: list[str] = read_table(file, "warnings")["text"].tolist()
+            self.measured_j, self.others_j = attributes.measured_j, attributes.others_j
+            self.split = [split for split in attributes.split.split(",") if split]
+            self.mpi_j = attributes.mpi_j
+            self.labels: dict[str, str] = typed_json.loads(dict[str, str], attributes.labels)
+            self.job: dict[str, str] = Job()._asdict()
+            self.job |= typed_json.loads(dict[str, str], attributes.job)
+            self.exit_status = attributes.exit_status if attributes.exit_status >= 0 else None
+            self.work: dict[str, float] = dict(read_table(file, "work").tolist())
+            self.sources = read_table(file, "sources")
+            warnings = read_table(file, "warnings")
+            self.warnings: list[str] = warnings["text"].tolist()
+            self.diagnostics = list(map(_diagnostic, warnings["code"], self.warnings))
             self.regions = read_table(file, "regions")
             self.nodes = read_table(file, "nodes")
             self.sensors = read_table(file, "sensors")
@@ -93,6 +113,10 @@ class Run:
             raise KeyError(f"{name!r} names no one sensor. Use one of {', '.join(names)}.")
         sensor: np.void = found[0]
         return sensor
+
+
+def _diagnostic(code: str, text: str) -> Diagnostic:
+    return format_1.diagnostic(text) if code == Code.UNKNOWN else Diagnostic(Code(code), text)
 
 
 @contextmanager

@@ -104,6 +104,8 @@ class BundleWriter:
         self._batch, self._batch_bytes = [], 0
         errors = tables.pop("errors")
         self._totals.add_errors(errors["region"], {n: errors[n] for n in RegionError._fields})
+        self._totals.add_paths(tables.pop("path_sums"))
+        self._totals.add_rank_regions(tables["rank_regions"])
         self._ranks += len(tables["rank_nodes"])
         for name, rows in tables.items():
             self._file.add_rows(name, rows)
@@ -116,10 +118,15 @@ class BundleWriter:
             run_id=run.id,
             command=run.command,
             settings=json.dumps(run.settings),
+            labels=json.dumps(run.settings.get("labels") or {}),
+            job=json.dumps(run.job._asdict()),
             ranks=max(run.ranks, self._ranks),
             complete=sums.complete and not any(d.means_incomplete for d in self._diagnostics),
         )
-        self._file.finish(attributes, totals.nodes, totals.regions(), totals.by_kind_j, diagnostics)
+        regions, paths = totals.regions(), totals.paths()
+        self._file.finish(
+            attributes, totals.nodes, regions, totals.by_kind_j, diagnostics, paths=paths.tolist()
+        )
 
 
 def _renumbered(batch: list[_NodeRows], first_node: int) -> dict[str, NDArray[np.void]]:

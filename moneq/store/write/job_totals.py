@@ -8,12 +8,15 @@ from functools import reduce
 import numpy as np
 
 from moneq.accounting import uncertainty
+from moneq.accounting.attribution import Split
 from moneq.accounting.uncertainty import RegionError
 from moneq.common.diagnostics import Code, Diagnostic, Severity, from_nodes
 from moneq.common.text import some_of
 from moneq.store.node_summary import NodeSummary
-from moneq.store.read.arrays import Floats, Integers
-from moneq.store.schema import Attributes, NodeRow, RegionRow
+from moneq.store.rank_times import RankTimes
+from moneq.store.read.arrays import Floats, Integers, Table
+from moneq.store.schema import UNKNOWN_STATUS, Attributes, NodeRow, RegionRow
+from moneq.store.write.path_totals import PathTotals
 
 _MAX_CALLS = 2**63 - 1
 _MAX_NAMED_NODES = 16
@@ -49,16 +52,20 @@ class _RegionSums:
     """These change in place, as a new row for each node's would slow a large job's Finalize."""
 
     number: int
+    kind: str
     calls: int = 0
     time_s: float = math.nan
     energy_j: float = math.nan
     self_j: float = math.nan
     too_short: bool = False
     left_open: bool = False
+    followed_j: float = math.nan
+    apportioned_j: float = math.nan
 
     def row(self, name: str) -> RegionRow:
         figures = min(self.calls, _MAX_CALLS), self.time_s, self.energy_j, self.self_j
-        return RegionRow(name, *figures, self.too_short, self.left_open)
+        row = RegionRow(name, *figures, self.too_short, self.left_open, kind=self.kind)
+        return row._replace(followed_j=self.followed_j, apportioned_j=self.apportioned_j)
 
 
 class JobTotals:
@@ -71,6 +78,8 @@ class JobTotals:
         self._metered_nodes, self._start_unix_s = 0, math.nan
         self._lost_nodes: list[str] = []
         self._missing: set[str] = set()
+        self._split: set[str] = set()
+        self._paths, self._rank_times = PathTotals(), RankTimes()
         self._regions: dict[str, _RegionSums] = {}
         # For each region: how many errors it has, and the sum of each of their fields.
         self._error_sums = np.zeros((1 + len(RegionError._fields), 0))
@@ -83,6 +92,7 @@ class JobTotals:
         for kind, energy_j in node.by_kind_j.items():
             self.by_kind_j[kind] = self.by_kind_j.get(kind, 0.0) + energy_j
         self._missing.update(node.missing)
+        self._split.update(node.split)
         if node.is_lost:
             self._lost_nodes.append(node.row.name)
         else:
@@ -94,12 +104,14 @@ class JobTotals:
     def add_region(self, more: RegionRow) -> int:
         """Adds to the region of that name, and returns its number."""
         if not (sums := self._regions.get(more.name)):
-            sums = self._regions[more.name] = _RegionSums(len(self._regions))
+            sums = self._regions[more.name] = _RegionSums(len(self._regions), more.kind)
         sums.calls += more.calls
         if more.time_s > sums.time_s or math.isnan(sums.time_s):
             sums.time_s = more.time_s
         sums.energy_j = _add_known(sums.energy_j, more.energy_j)
         sums.self_j = _add_known(sums.self_j, more.self_j)
+        sums.followed_j = _add_known(sums.followed_j, more.followed_j)
+        sums.apportioned_j = _add_known(sums.apportioned_j, more.apportioned_j)
         sums.too_short |= more.too_short
         sums.left_open |= more.left_open
         return sums.number
@@ -115,9 +127,20 @@ class JobTotals:
             for name, values in fields.items():
                 sums[1 + RegionError._fields.index(name)] += np.bincount(regions, values, count)
 
+    def add_paths(self, rows: Table) -> None:
+        """Adds rows of the bundle's table `path_sums`, with the file's numbers for regions."""
+        self._paths.add(rows)
+
+    def add_rank_regions(self, rows: Table) -> None:
+        """Adds rows of `rank_regions`, with the file's numbers. Each must be added only once."""
+        self._rank_times.add(rows)
+
+    def paths(self) -> Table:
+        return self._paths.table()
+
     def regions(self) -> list[RegionRow]:
         """Returns the regions, with an uncertainty and a fit for those that have errors."""
-        rows = [sums.row(name) for name, sums in self._regions.items()]
+        rows = self._rank_times.filled_in([sums.row(name) for name, sums in self._regions.items()])
         for number, (count, *sums) in enumerate(self._error_sums.T.tolist()):
             if count:
                 row, error = rows[number], RegionError(*sums)
@@ -136,6 +159,10 @@ class JobTotals:
             duration_s=max([0.0, *(node.duration_s for node in self.nodes)]),
             energy_j=reduce(_add_known, (node.energy_j for node in self.nodes), math.nan),
             untagged_j=reduce(_add_known, (node.untagged_j for node in self.nodes), math.nan),
+            measured_j=reduce(_add_known, (node.measured_j for node in self.nodes), math.nan),
+            others_j=reduce(_add_known, (node.others_j for node in self.nodes), math.nan),
+            split=",".join(split for split in Split if split in self._split),
+            exit_status=max((node.exit_status for node in self.nodes), default=UNKNOWN_STATUS),
         )
 
     def diagnostics(self, of_the_job: Iterable[Diagnostic]) -> list[Diagnostic]:

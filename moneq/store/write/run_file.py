@@ -128,17 +128,27 @@ class RunFileWriter:
         regions: Sequence[RegionRow],
         by_kind_j: Mapping[str, float],
         diagnostics: Iterable[Diagnostic],
+        **others: Sequence[Sequence[Any]],
     ) -> None:
-        """Writes the job's sums, and returns when the file is on the disk."""
+        """Writes the job's sums, and returns when the file is on the disk.
+
+        `others` has rows for the schema's other short tables, such as `paths` and `sources`.
+        """
         self.flush(is_last=True)
         file = self._file
         file.require_group("timelines")
-        write_table(file, "warnings", [schema.WarningRow(d.message()) for d in diagnostics])
-        write_table(file, "kinds", list(map(KindRow._make, by_kind_j.items())))
-        write_table(file, "regions", regions)
-        write_table(file, "nodes", nodes)
-        write_table(file, "sensors", self._sensors)
-        write_table(file, "streams", self._streams)
+        warnings = [schema.WarningRow(d.message(), d.code, d.severity) for d in diagnostics]
+        tables: dict[str, Sequence[Sequence[Any]]] = {
+            **{name: () for name in schema.TABLES if name not in schema.LONG_TABLES},
+            "warnings": warnings,
+            "kinds": list(map(KindRow._make, by_kind_j.items())),
+            "regions": regions,
+            "nodes": nodes,
+            "sensors": self._sensors,
+            "streams": self._streams,
+        }
+        for name, rows in (tables | others).items():
+            write_table(file, name, rows)
         values: dict[str, Any] = {"format": schema.FORMAT, "format_version": schema.FORMAT_VERSION}
         for name, value in (values | attributes._asdict()).items():
             file.attrs[name] = to_attribute(value) if isinstance(value, str) else value
