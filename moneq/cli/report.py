@@ -1,4 +1,4 @@
-"""Show a run's energy by region, node and sensor."""
+"""Show a run's energy by region, rank, node and sensor."""
 
 import argparse
 from functools import partial
@@ -34,8 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         elif not arguments.json:
             print(run_text(recorded))
         if arguments.json:
-            writing = partial(track, doing="writing", unit="nodes", total=len(recorded.nodes))
-            for line in run_json_lines(recorded, writing):
+            for line in run_json_lines(recorded, lambda own, *size: track(own, "writing", *size)):
                 print(line)
 
 

@@ -24,6 +24,9 @@ def headline(run: Run) -> str:
     else:
         power = quantity(run.energy_j / run.duration_s if run.duration_s else math.nan, "W")
         how = "estimated" if run.estimated else f"({_coverage(run)})"
+        if run.others_j > 0:
+            whole = quantity(run.measured_j, "J")
+            how = f"apportioned, of {whole} {how if run.estimated else f'measured {how}'},"
         line = f"{quantity(run.energy_j, 'J')} {how} in {duration}, mean {power}, {size}"
     missing = f"; missing {', '.join(run.missing)}" if run.missing else ""
     return printable(f"{line}{missing}{'' if run.complete else '; incomplete'}")

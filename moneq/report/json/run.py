@@ -1,37 +1,86 @@
 """The JSON of `moneq report --json`. Its keys are public."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from moneq.analysis.call_paths import tree_rows
+from moneq.analysis.ranks import RowsByRank
+from moneq.analysis.regions import mean_power_w
 from moneq.report.json.encoding import JsonObject, finite_or_none, streamed_lines
 from moneq.store.read.arrays import Table
 from moneq.store.read.run import Run, counts_by_region
 from moneq.store.summary import by_energy
 
-_BATCH_NODES = 256
+# Wraps entries as they are written. It also gets what they are, and how many.
+Tracker = Callable[[Iterator[JsonObject], str, int], Iterable[JsonObject]]
+
+_BATCH_NODES = _BATCH_RANKS = 256
 _RUN_KEYS = ("complete", "estimated", "missing", "command", "ranks", "duration_s")
-_TOTAL_KEYS = ("energy_j", "untagged_j", "by_kind_j", "warnings")
+_ORIGIN_KEYS = ("start_unix_s", "exit_status", "labels")
+_TOTAL_KEYS = ("energy_j", "measured_j", "others_j", "untagged_j", "by_kind_j", "split", "warnings")
+_SOURCE_KEYS = ("file", "format", "backend")
 _SENSOR_KEYS = ("backend", "name", "kind", "unit")
-_SUM_KEYS = ("counted", "energy_j", "mean", "peak", "samples", "gaps", "resets", "missed_ticks")
-_NODE_KEYS = ("name", "energy_j", "estimated", "duration_s", "cpu_time_s", "clock_offset_s")
-_REGION_KEYS = ("name", "calls", "time_s", "energy_j", "self_j", "too_short", "left_open")
+_SUM_KEYS = ("counted", "energy_j", "others_j", "mean", "peak")
+_SAMPLE_KEYS = ("samples", "gaps", "resets", "missed_ticks")
+_NODE_KEYS = ("name", "energy_j", "measured_j", "others_j", "estimated", "duration_s")
+_NODE_TIME_KEYS = ("cpu_time_s", "clock_offset_s")
+_REGION_KEYS = ("name", "kind", "calls", "time_s", "energy_j", "self_j", "too_short", "left_open")
 _BOUND_KEYS = ("uncertainty_j", "fitted_power_w", "fitted_low_w", "fitted_high_w")
+_SPLIT_KEYS = ("apportioned_j", "followed_j", "min_time_s", "mean_time_s", "slowest_rank")
+_RANK_KEYS = ("rank", "node", "energy_j", "cpu_time_s")
+_DEVICE_KEYS = ("device", "kind", "backend", "name")
+_CALL_KEYS = ("calls", "time_s", "energy_j", "self_j")
 
 
 def run_json(run: Run) -> JsonObject:
     """Returns the whole report as one JSON object."""
-    return _summary(run) | {"nodes": list(_nodes(run))}
+    return _summary(run) | {"nodes": list(_nodes(run)), "by_rank": list(_ranks(run))}
 
 
-def run_json_lines(
-    run: Run, track: Callable[[Iterator[JsonObject]], Iterable[JsonObject]]
-) -> Iterable[str]:
-    """Gives a large job one line for each node, which is quicker and needs little memory."""
-    if len(run.nodes) <= _BATCH_NODES:
+def run_json_lines(run: Run, track: Tracker) -> Iterable[str]:
+    """Gives a large job one line for each node and rank, which is quicker and takes less memory."""
+    if len(run.nodes) <= _BATCH_NODES and len(run.rank_nodes) <= _BATCH_RANKS:
         return [json.dumps(run_json(run), indent=2)]
-    return streamed_lines(_summary(run), {"nodes": track(_nodes(run))})
+
+    def ranks() -> Iterator[JsonObject]:  # Its progress must not start before the nodes' ends.
+        yield from track(_ranks(run), "ranks", len(run.rank_nodes))
+
+    nodes = track(_nodes(run), "nodes", len(run.nodes))
+    return streamed_lines(_summary(run), {"nodes": nodes, "by_rank": ranks()})
+
+
+def _summary(run: Run) -> JsonObject:
+    keys = _RUN_KEYS + _ORIGIN_KEYS + _TOTAL_KEYS
+    return {key: finite_or_none(getattr(run, key)) for key in keys} | {
+        "diagnostics": [
+            {"code": one.code.value, "severity": one.severity.value, "text": one.text}
+            for one in run.diagnostics
+        ],
+        "job": {key: value or None for key, value in run.job.items()},
+        "sources": _records(run.sources, _SOURCE_KEYS),
+        "regions": _regions(run),
+        "tree": list(_tree(run)),
+    }
+
+
+def _regions(run: Run) -> list[JsonObject]:
+    regions = _records(run.regions, _REGION_KEYS + _BOUND_KEYS + _SPLIT_KEYS)
+    powers_w, counted = mean_power_w(run.regions).tolist(), counts_by_region(run)
+    for region, power_w, counts in zip(regions, powers_w, counted, strict=True):
+        region |= {"mean_power_w": finite_or_none(power_w), "counts": counts}
+        if region["slowest_rank"] < 0:
+            region["slowest_rank"] = None
+    return [regions[number] for number in by_energy(run)]
+
+
+def _tree(run: Run) -> Iterator[JsonObject]:
+    path: list[str] = []
+    for row in tree_rows(run):
+        path = [*path[: row.depth], run.regions["name"][row.region]]
+        yield {"path": path} | {key: finite_or_none(getattr(row, key)) for key in _CALL_KEYS}
 
 
 def _nodes(run: Run) -> Iterator[JsonObject]:
@@ -41,19 +90,41 @@ def _nodes(run: Run) -> Iterator[JsonObject]:
     batches = np.split(in_order, np.searchsorted(in_order["node"], firsts[1:]))
     for first, batch in zip(firsts, batches, strict=False):
         rows = run.nodes[first : first + _BATCH_NODES]
-        nodes = [{**node, "sensors": []} for node in _records(rows, _NODE_KEYS)]
-        for sums in _records(batch, ("node", "sensor", *_SUM_KEYS)):
+        nodes = [{**node, "sensors": []} for node in _records(rows, _NODE_KEYS + _NODE_TIME_KEYS)]
+        for sums in _records(batch, ("node", "sensor", *_SUM_KEYS, *_SAMPLE_KEYS)):
             node, sensor = nodes[sums.pop("node") - first], sensors[sums.pop("sensor")]
             is_integrated = sensor["unit"] == "W" and sums["energy_j"] is not None
             node["sensors"].append(sensor | sums | {"integrated": is_integrated})
         yield from nodes
 
 
-def _summary(run: Run) -> JsonObject:
-    order, counted = by_energy(run), counts_by_region(run)
-    regions = zip(order, _records(run.regions[order], _REGION_KEYS + _BOUND_KEYS), strict=True)
-    summary = {key: finite_or_none(getattr(run, key)) for key in _RUN_KEYS + _TOTAL_KEYS}
-    return summary | {"regions": [row | {"counts": counted[number]} for number, row in regions]}
+def _ranks(run: Run) -> Iterator[JsonObject]:
+    devices = _records(run.sensors, _DEVICE_KEYS)
+    names = _records(run.regions, ("name",))
+    cpus, sensors, regions = map(RowsByRank, (run.rank_cpus, run.rank_sensors, run.rank_regions))
+    in_order = run.rank_nodes[np.argsort(run.rank_nodes["rank"], kind="stable")]
+    for first in range(0, len(in_order), _BATCH_RANKS):
+        ranks = _records(in_order[first : first + _BATCH_RANKS], _RANK_KEYS)
+        ends = ranks[0]["rank"], ranks[-1]["rank"]
+        ranges = defaultdict(list)
+        for rank, *own in cpus.of(*ends)[["rank", "first_cpu", "last_cpu"]].tolist():
+            ranges[rank].append(own)
+        owned = _by_rank(sensors.of(*ends), "sensor", devices, ("energy_j",))
+        entered = _by_rank(regions.of(*ends), "region", names, _CALL_KEYS)
+        for entry in ranks:
+            rank = entry["rank"]
+            yield entry | {"cpus": ranges[rank], "devices": owned[rank], "regions": entered[rank]}
+
+
+def _by_rank(
+    rows: Table, column: str, described: list[JsonObject], keys: tuple[str, ...]
+) -> dict[int, list[JsonObject]]:
+    """Returns each rank's rows, costliest first. `described` has what each `column` stands for."""
+    rows, found = rows[np.argsort(-rows["energy_j"], kind="stable")], defaultdict(list)
+    owners = rows[["rank", column]].tolist()
+    for (rank, number), figures in zip(owners, _records(rows, keys), strict=True):
+        found[rank].append(described[number] | figures)
+    return found
 
 
 def _records(table: Table, keys: tuple[str, ...]) -> list[JsonObject]:
