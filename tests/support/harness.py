@@ -72,14 +72,14 @@ def execute(command, status=0, env=None, timeout=90, **options):
     return result
 
 
-def program(source, ranks=0, nodes=1, env=None, mpi=True, **options):
-    """Runs `source` as program.py, under mpiexec if it has `ranks`."""
+def program(source, ranks=0, nodes=1, env=None, mpi=True, before=(), **options):
+    """Runs `source` as program.py, after the words `before`, under mpiexec if it has `ranks`."""
     launcher, split = launch(ranks, nodes) if ranks else ([], {})
     prelude = PRELUDE + (MPI_PRELUDE if ranks and mpi else "")
     Path(options.get("cwd", "."), "program.py").write_text(prelude + textwrap.dedent(source))
     # Freed memory is then overwritten, which shows up a buffer that MPI is still using.
     env = {"PYTHONPATH": SUPPORT, "PYTHONMALLOC": "debug", **split, **(env or {})}
-    return execute([*launcher, sys.executable, "program.py"], env=env, **options)
+    return execute([*launcher, *before, sys.executable, "program.py"], env=env, **options)
 
 
 def command(*words, before=(), **options):
@@ -105,6 +105,16 @@ def report(path="run.h5"):
 def regions(summary, key="energy_j"):
     """Returns one figure of each region in a report, by the region's name."""
     return {region["name"]: region[key] for region in summary["regions"]}
+
+
+def paths(summary, key="energy_j"):
+    """Returns one figure of each call path in a report, by its names joined with slashes."""
+    return {"/".join(row["path"]): row[key] for row in summary["tree"]}
+
+
+def by_rank(summary, key="energy_j"):
+    """Returns one figure of each rank in a report, in the order of the ranks."""
+    return [row[key] for row in sorted(summary["by_rank"], key=lambda row: row["rank"])]
 
 
 def sensors(summary, node=0):

@@ -2,7 +2,9 @@
 
 import os
 import struct
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import moneq
@@ -156,6 +158,71 @@ class Node:
             write(folder / "events" / f"{event}.unit", "Joules")
 
 
+class BusyNode:
+    """In a `with` block, a node's load and power follow the real CPU time of its processes.
+
+    Those are the ones that have called `plug_in`. Another job keeps `neighbours` threads busy.
+    """
+
+    def __init__(self, node, idle_w=0, busy_w=0, neighbours=0, shows_load=True):
+        self.neighbours = neighbours
+        self._node, self._idle_w, self._busy_w = node, idle_w, busy_w
+        self._shows_load = shows_load
+        self._cpu_s, self._neighbours_s = {}, 0.0
+        self._begun_s = self._latest_s = time.monotonic()
+        self._has_ended = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+        for folder in ("plugged", "proc"):
+            (node.root / folder).mkdir(exist_ok=True)
+
+    def __enter__(self):
+        self._update()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._has_ended.set()
+        self._thread.join()
+
+    def _run(self):
+        while not self._has_ended.wait(0.002):
+            self._update()
+
+    def _update(self):
+        for pid in os.listdir(self._node.root / "plugged"):
+            with suppress(OSError):  # It has ended.
+                self._cpu_s[pid] = time.clock_gettime(~int(pid) << 3 | 2)  # clock_getcpuclockid
+        now_s = time.monotonic()
+        self._neighbours_s += self.neighbours * (now_s - self._latest_s)
+        self._latest_s = now_s
+        busy_s = sum(self._cpu_s.values()) + self._neighbours_s
+        if self._shows_load:
+            ticks = round(busy_s * os.sysconf("SC_CLK_TCK"))
+            overwrite(self._node.root / "proc/stat", b"cpu  %-12d 0 0 0 0 0 0 0 0 0\n" % ticks)
+        if self._idle_w or self._busy_w:
+            joules = self._idle_w * (now_s - self._begun_s) + self._busy_w * busy_s
+            self._node["intel-rapl:0"].set(10**9 + round(joules * 1e6))
+
+
+def plug_in():
+    """Makes this process's CPU time count in the test's `BusyNode`."""
+    Path(os.environ["MONEQ_SYSROOT"], "plugged", str(os.getpid())).touch()
+
+
+def compute(seconds):
+    """Keeps this thread busy until it has used that much CPU time."""
+    end_s = time.thread_time() + seconds
+    while time.thread_time() < end_s:
+        pass
+
+
+def meet(name, parties):
+    """Waits until that many threads or processes have come. Unlike MPI's barrier, it sleeps."""
+    os.makedirs(folder := f"meetings/{name}", exist_ok=True)
+    Path(folder, str(threading.get_native_id())).touch()
+    wait_until(lambda: len(os.listdir(folder)) >= parties)
+
+
 def wait_until(condition, timeout_s=60):
     """Polls until `condition()` is true, and fails if that takes too long."""
     deadline = time.monotonic() + timeout_s
@@ -179,6 +246,14 @@ def _add_and_await(zone, joules):
     before = moneq.read().energy_j
     zone.add(joules)
     wait_until(lambda: moneq.read().energy_j >= before + joules * 0.9)
+
+
+def burn_together(name, parties, joules=0):
+    """Plants energy while all parties are in this call. Only one of them may give `joules`."""
+    meet(f"before {name}", parties)
+    if joules:
+        burn(first_package(), joules)
+    meet(f"after {name}", parties)
 
 
 def first_package():
