@@ -6,6 +6,7 @@ import os
 from moneq.cli.progress import track
 from moneq.client.messages import say
 from moneq.common.text import printable
+from moneq.store.schema import TABLES
 
 _TABLE_SUFFIXES = (".csv", ".parquet")
 _SUFFIXES = (*_TABLE_SUFFIXES, ".otf2", ".json", ".txt")
@@ -16,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE", help="the HDF5 file of a run")
     about = f"the file to write, whose suffix is the format: {', '.join(_SUFFIXES)}"
     add("-o", "--output", metavar="OUT", required=True, help=about)
-    about = "what a .csv or .parquet file holds (default: samples)"
-    add("--table", choices=("samples", "regions", "nodes"), default="samples", help=about)
+    about = f"what a .csv or .parquet file holds: samples (the default), {', '.join(TABLES)}"
+    add("--table", metavar="NAME", choices=("samples", *TABLES), default="samples", help=about)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -11,6 +11,7 @@ from moneq import settings
 from moneq.cli.child_process import CannotRun, Child, shell_status, without_separator
 from moneq.client import _core, api, process_info
 from moneq.client.messages import say
+from moneq.common import exit_status
 from moneq.common.errors import Error
 
 _SHORT = {"output": ["-o"], "quiet": ["-q"]}
@@ -61,6 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
     inherited = _inherited_descriptors()
     _open_run(command)
     outcome = child.interruption() or _run_to_the_end(child, inherited)
+    if timers := _core.result("clocks"):  # They are in the spool.
+        exit_status.note(os.path.dirname(timers), shell_status(outcome))
     if outcome < 0:
         _core.leave_run(_FAILED_TIMEOUT_MS)
         _die_of(-outcome)

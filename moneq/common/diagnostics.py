@@ -8,7 +8,7 @@ from moneq.common.errors import Error
 
 
 class Code(str, Enum):
-    """What a diagnostic is about."""
+    """What a diagnostic is about. Files keep these names, so none may change."""
 
     # The job
     SETUP = "setup"  # Initialize could not do what was asked for.
@@ -50,7 +50,7 @@ class Code(str, Enum):
     NOT_COUNTED = "not-counted"
     CALLS_APPROXIMATE = "calls-approximate"
 
-    UNKNOWN = "unknown"  # A file of format 1 keeps only the text.
+    UNKNOWN = "unknown"  # A file has a later version's code, or one of format 1 has a rare text.
 
 
 class Severity(str, Enum):
@@ -84,10 +84,11 @@ class Diagnostic(NamedTuple):
     subject: str = ""
     fallback: str = ""  # What moneq does instead. Strict mode does not go on, and leaves it out.
     is_shown: bool = False  # A rank has already printed it.
+    is_error: bool = False  # A file says so. That counts even if the code is unknown.
 
     @property
     def severity(self) -> Severity:
-        return Severity.ERROR if self.code in _ERRORS else Severity.WARNING
+        return Severity.ERROR if self.is_error or self.code in _ERRORS else Severity.WARNING
 
     @property
     def means_incomplete(self) -> bool:

@@ -50,7 +50,7 @@ _HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32
 # The numbers that a node has in a RegionRow. As JSON, they would slow a large job's Finalize.
 _REGION_SUMS = struct.Struct("<qddd??dd")
 _ROW_BYTES = [schema.row_layout(columns).size for columns in TABLES.values()]
-_MAX_NODES, _MAX_RANKS, _MAX_COUNT = 2**20, 2**31 - 1, 2**62
+_MAX_NODES, _MAX_RANKS, _MAX_COUNT, _MAX_STATUS = 2**20, 2**31 - 1, 2**62, 255
 
 
 class StreamRate(NamedTuple):
@@ -182,6 +182,7 @@ def _has_sane_counts(bundle: Bundle) -> bool:
     counts += [stream.samples_per_row for stream in bundle.streams]
     return (
         0 <= min(counts) <= max(counts) <= _MAX_COUNT
+        and -1 <= bundle.node.row.exit_status <= _MAX_STATUS
         and 0 <= bundle.run.ranks <= _MAX_RANKS
         and 0 <= bundle.run.nodes <= _MAX_NODES
     )

@@ -8,7 +8,7 @@ from moneq.accounting.sensor import Sensor
 from moneq.common.diagnostics import Diagnostic
 from moneq.store.schema import NodeRow, RegionRow, SensorRow
 
-_SENSOR_TEXTS = ("backend", "name", "kind", "unit", "device", "part_of", "limits", "model")
+_SENSOR_TEXTS = ("backend", "name", "kind", "unit", "device", "part_of", "limits", "model", "meter")
 
 
 class NodeSummary(NamedTuple):
@@ -31,6 +31,7 @@ def sensor_row(sensor: Sensor) -> SensorRow:
         wraps_at=float(sensor.wraps_at * sensor.scale) if sensor.wraps_at else math.nan,
         refresh_s=float(sensor.refresh_s),
         includes=",".join(sensor.includes),
+        summable=bool(sensor.is_summable),
     )
 
 
@@ -40,5 +41,6 @@ def sensor_from_row(row: SensorRow) -> Sensor:
         includes=tuple(filter(None, row.includes.split(","))),
         resolution=row.resolution,
         refresh_s=row.refresh_s,
+        is_summable=row.summable,
         is_estimate=row.backend == "estimate",
     )

@@ -10,11 +10,12 @@ from functools import cache
 from math import nan
 from typing import Annotated, Any, NamedTuple
 
+from moneq.common.exit_status import UNKNOWN as UNKNOWN_STATUS
+
 FORMAT = "moneq"
 FORMAT_VERSION = 2
 
 TEXT = "text"  # UTF-8, as wide as the table's longest.
-UNKNOWN_STATUS = -1  # In place of an exit status, which is otherwise as a shell gives it.
 
 
 class Stored(NamedTuple):
@@ -131,6 +132,7 @@ class NodeRow(NamedTuple):
     measured_j: Annotated[Joules, Since(2)] = nan
     others_j: Annotated[Joules, Since(2)] = nan
     exit_status: Annotated[Number, Since(2)] = UNKNOWN_STATUS
+    mpi_j: Annotated[Joules, Since(2)] = nan
 
 
 class SensorRow(NamedTuple):
@@ -148,6 +150,12 @@ class SensorRow(NamedTuple):
     column: Number = 0
     model: Text = ""
     includes: Text = ""
+    meter: Annotated[Text, Since(2)] = ""
+    summable: Annotated[Flag, Since(2)] = True
+    window_s: Annotated[Seconds, Since(2)] = nan
+    lag_s: Annotated[Seconds, Since(2)] = nan
+    plausible_low_w: Annotated[Watts, Since(2)] = nan
+    plausible_high_w: Annotated[Watts, Since(2)] = nan
 
 
 class RankNodeRow(NamedTuple):
@@ -155,6 +163,7 @@ class RankNodeRow(NamedTuple):
     node: NodeNumber = 0
     energy_j: Annotated[Joules, Since(2)] = nan
     cpu_time_s: Annotated[Seconds, Since(2)] = nan
+    mpi_j: Annotated[Joules, Since(2)] = nan
 
 
 class NodeSensorRow(NamedTuple):
@@ -305,6 +314,8 @@ TABLES = {
     **LONG_TABLES,
     "streams": columns_of(StreamRow),
 }
+# A file leaves these out if they have no rows, since each would add to a small job's Finalize.
+OPTIONAL_TABLES = {name for name, columns in TABLES.items() if columns[0].since > 1}
 
 # The datasets of a timeline. All but the first have a column for each sensor.
 TIMELINE_ARRAYS = {"time_s": "<f8", "value": "<f8", "peak": "<f4", "gaps": "<u4"}

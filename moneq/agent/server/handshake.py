@@ -10,7 +10,7 @@ from moneq._version import VERSION
 from moneq.agent import processes
 from moneq.agent.imports import add_installed_path
 from moneq.agent.redaction import redact_command
-from moneq.agent.server import output_path
+from moneq.agent.server import batch_job, output_path
 from moneq.backends import entry_points
 from moneq.common import gpu_visibility, typed_json
 from moneq.common.diagnostics import Diagnostic
@@ -69,8 +69,8 @@ class Handshake:
             if not output:
                 return None
         command = shlex.join(redact_command(words))
-        settings = self.settings._asdict()
-        return RunInfo(run_id, output or "", command, settings, VERSION, ranks, is_strict)
+        settings, job = self.settings._asdict(), batch_job.identify(os.environ)
+        return RunInfo(run_id, output or "", command, settings, VERSION, ranks, is_strict, job=job)
 
 
 def fields_for_ranks(run: RunInfo) -> Fields:

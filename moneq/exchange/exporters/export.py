@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import BinaryIO
 
 from moneq.common.errors import Error
@@ -12,18 +13,18 @@ from moneq.exchange.exporters.trace import Trace
 from moneq.store.publish import replacing
 from moneq.store.read.run import Run
 from moneq.store.read.series import Node
-from moneq.store.read.tables import sample_batches, whole
+from moneq.store.read.tables import batches, headers, sample_batches
 
 
 def export_table(run: Run, nodes: Iterable[Node], table: str, path: str, suffix: str) -> None:
     """Writes one of the run's tables as CSV or Parquet."""
-    batches = sample_batches(nodes) if table == "samples" else [whole(run, table)]
+    parts = sample_batches(nodes) if table == "samples" else batches(run, table)
     if suffix == ".csv":
-        with _replacing_export(path, tables.is_csv_export) as draft:
-            tables.write_csv(draft, batches)
+        with _replacing_export(path, partial(tables.is_csv_export, headers(run))) as draft:
+            tables.write_csv(draft, parts)
     else:
         with _replacing_export(path, tables.is_parquet_export) as draft:
-            tables.write_parquet(draft, batches, summarise(run))
+            tables.write_parquet(draft, parts, summarise(run))
 
 
 def export_trace(run: Run, nodes: Iterable[Node], path: str, suffix: str) -> list[str]:

@@ -20,10 +20,16 @@ class ExportSummary(NamedTuple):
     duration_s: float | None
     energy_j: float | None
     warnings: list[str]
+    measured_j: float | None
+    others_j: float | None
+    split: list[str]
+    labels: dict[str, str]
+    job: dict[str, str]
+    exit_status: int | None
 
 
 def summarise(run: Run, export_warnings: Sequence[str] = ()) -> ExportSummary:
-    figures = (run.start_unix_s, run.duration_s, run.energy_j)
-    start_s, duration_s, energy_j = (None if math.isnan(value) else value for value in figures)
-    facts = headline(run), run.command, run.complete, run.estimated, run.missing
-    return ExportSummary(*facts, start_s, duration_s, energy_j, [*export_warnings, *run.warnings])
+    facts = {key: getattr(run, key) for key in ExportSummary._fields if key != "headline"}
+    facts |= {"headline": headline(run), "warnings": [*export_warnings, *run.warnings]}
+    unknown = [key for key, own in facts.items() if isinstance(own, float) and math.isnan(own)]
+    return ExportSummary(**facts | dict.fromkeys(unknown))

@@ -12,13 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moneq.common.extras import needed_for
+from moneq.common.text import printable
 from moneq.exchange.exporters.summary import ExportSummary
 from moneq.store.read.tables import Columns
 
-_CSV_HEADER = re.compile(
-    rb"(node,backend,sensor,kind,unit,counted,estimated|name,calls,time_s,energy_j,self_j"
-    rb"|name,complete,estimated,tagging_ranks)[\w,]*\r\n"
-)
+_LEADING_COLUMNS = 5  # Each version's export of a table begins with the same.
 _MAX_HEADER_BYTES = 2**12
 
 
@@ -31,8 +29,14 @@ def write_csv(path: str, batches: Iterable[Columns]) -> None:
             writer.writerows(zip(*map(_cells, batch.values()), strict=True))
 
 
-def is_csv_export(file: BinaryIO) -> bool:
-    return bool(_CSV_HEADER.match(file.read(_MAX_HEADER_BYTES)))
+def is_csv_export(headers: Iterable[list[str]], file: BinaryIO) -> bool:
+    """Returns whether it has one of `headers`, or an earlier version's, with fewer columns."""
+    line = file.readline(_MAX_HEADER_BYTES).decode(errors="replace")
+    found = line.removesuffix("\r\n").split(",")
+    return line.endswith("\r\n") and any(
+        found[:_LEADING_COLUMNS] == own[:_LEADING_COLUMNS] and set(found) <= set(own)
+        for own in headers
+    )
 
 
 def is_parquet_export(file: BinaryIO) -> bool:
@@ -72,7 +76,10 @@ def _cells(values: NDArray[Any]) -> Iterable[Any]:
 
 @cache
 def _inert(text: str) -> str:
-    """Marks a cell that starts like a formula, which a spreadsheet would run however quoted."""
+    """Marks a cell that starts like a formula, which a spreadsheet would run however quoted.
+
+    It also escapes what would steer a terminal that shows the file, but keeps tabs and new lines.
+    """
     if text.startswith(("\t", "\r")) or text.lstrip().startswith(tuple("=+-@")):
         text = f"'{text}"
-    return text.replace("\0", "\\x00")
+    return re.sub(r"[^\t\r\n]+", lambda piece: printable(piece[0]), text)

@@ -46,23 +46,36 @@ def read_attributes(file: h5py.File) -> schema.Attributes:
 
 def read_table(file: h5py.File, name: str, part: slice = slice(None)) -> Table:
     """Reads a table, or a part of it. A column that is newer than the file has its default."""
-    if not (columns := _stored(file, schema.TABLES[name])):
+    if name in schema.OPTIONAL_TABLES and name not in file:
         return table(name, 0)
     stored = file[name][part]
     rows = table(name, len(stored))
-    for column in columns:
+    for column in _stored(file, schema.TABLES[name]):
         values: Any = stored[column.name]
         if column.type == schema.TEXT:
             values = [bytes(text).decode(errors="replace") for text in values]
         elif column.row_of and np.any((values < 0) | (values >= len(file[column.row_of]))):
             raise ValueError(f"{name} refers to a row that {column.row_of} lacks")
+        elif column.name == "parent" and np.any((values < -1) | (values >= np.arange(len(rows)))):
+            raise ValueError(f"{name} has a row whose parent does not come before it")
         rows[column.name] = values
     return rows
 
 
+def read_slabs(file: h5py.File, name: str, size: int) -> Iterator[Table]:
+    """Yields a long table in parts, and at least one."""
+    for start in range(0, max(len(file.get(name, ())), 1), size):
+        yield read_table(file, name, slice(start, start + size))
+
+
+def format_version(file: h5py.File) -> int:
+    return int(file.attrs["format_version"])
+
+
 def _stored(file: h5py.File, columns: Sequence[schema.Column]) -> list[schema.Column]:
     """Returns those of the columns that the file's format version has."""
-    return [c for c in columns if c.since == 1 or c.since <= file.attrs["format_version"]]
+    version = format_version(file) if columns[-1].since > 1 else 1  # Later ones come last.
+    return [column for column in columns if column.since <= version]
 
 
 def _open(path: str, stack: ExitStack) -> h5py.File:
@@ -93,7 +106,7 @@ def _check_signature(path: str) -> None:
 def _check_format(path: str, file: h5py.File) -> None:
     if str(file.attrs.get("format")) != schema.FORMAT:
         raise Error(f"{path} {_NOT_OURS}")
-    version = int(file.attrs["format_version"])
+    version = format_version(file)
     if version > schema.FORMAT_VERSION:
         raise Error(
             f"{path} has format version {version}, and this moneq reads up to version "

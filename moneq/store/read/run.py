@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 
 from moneq.accounting.sensor import Sensor
 from moneq.common import typed_json
-from moneq.common.diagnostics import Code, Diagnostic
+from moneq.common.diagnostics import Code, Diagnostic, Severity
 from moneq.common.errors import Error
 from moneq.store.node_summary import sensor_from_row
 from moneq.store.read import format_1
 from moneq.store.read.arrays import Table
-from moneq.store.read.hdf5 import opened, read_attributes, read_table
+from moneq.store.read.hdf5 import format_version, opened, read_attributes, read_slabs, read_table
 from moneq.store.run_info import Job
 from moneq.store.schema import SensorRow
+
+_SLAB_ROWS = 2**18
 
 
 @dataclass(frozen=True, eq=False)  # No tuple, since unpacking would fix the number of its fields.
@@ -64,31 +66,39 @@ class Run:
         given = os.fsdecode(path)
         self.path = os.path.abspath(given)
         with opened(given) as file:
-            attributes = read_attributes(file)
-            self.run_id, self.command = attributes.run_id, attributes.command
-            self.settings: dict[str, Any] = json.loads(attributes.settings)
-            self.ranks = attributes.ranks
-            self.complete, self.estimated = attributes.complete, attributes.estimated
-            self.missing = [kind for kind in attributes.missing.split(",") if kind]
-            self.start_unix_s, self.duration_s = attributes.start_unix_s, attributes.duration_s
-            self.energy_j, self.untagged_j = attributes.energy_j, attributes.untagged_j
-            self.by_kind_j: dict[str, float] = dict(read_table(file, "kinds").tolist())
-            self.measured_j, self.others_j = attributes.measured_j, attributes.others_j
-            self.split = [split for split in attributes.split.split(",") if split]
-            self.mpi_j = attributes.mpi_j
-            self.labels: dict[str, str] = typed_json.loads(dict[str, str], attributes.labels)
-            self.job: dict[str, str] = Job()._asdict()
-            self.job |= typed_json.loads(dict[str, str], attributes.job)
-            self.exit_status = attributes.exit_status if attributes.exit_status >= 0 else None
-            self.work: dict[str, float] = dict(read_table(file, "work").tolist())
-            self.sources = read_table(file, "sources")
-            warnings = read_table(file, "warnings")
-            self.warnings: list[str] = warnings["text"].tolist()
-            self.diagnostics = list(map(_diagnostic, warnings["code"], self.warnings))
-            self.regions = read_table(file, "regions")
-            self.nodes = read_table(file, "nodes")
-            self.sensors = read_table(file, "sensors")
-            self.node_sensors = read_table(file, "node_sensors")
+            self._read_sums(file)
+
+    def _read_sums(self, file: h5py.File) -> None:
+        attributes, warnings = read_attributes(file), read_table(file, "warnings")
+        self.warnings: list[str] = warnings["text"].tolist()
+        self.diagnostics = [_diagnostic(*row) for row in warnings.tolist()]
+        self.by_kind_j: dict[str, float] = dict(read_table(file, "kinds").tolist())
+        self.work: dict[str, float] = dict(read_table(file, "work").tolist())
+        self.sources = read_table(file, "sources")
+        self.regions = read_table(file, "regions")
+        self.nodes = read_table(file, "nodes")
+        self.sensors = read_table(file, "sensors")
+        self.node_sensors = read_table(file, "node_sensors")
+        if format_version(file) == 1:
+            attributes = format_1.attributes(attributes, self.nodes)
+            self.diagnostics = list(map(format_1.diagnostic, self.warnings))
+            format_1.fill_in_shares(self.nodes, self.node_sensors)
+            format_1.fill_in_times(self.regions, read_slabs(file, "rank_regions", _SLAB_ROWS))
+
+        self.run_id, self.command = attributes.run_id, attributes.command
+        self.settings: dict[str, Any] = json.loads(attributes.settings)
+        self.labels = typed_json.loads(dict[str, str], attributes.labels)
+        self.job: dict[str, str] = Job()._asdict()
+        self.job |= typed_json.loads(dict[str, str], attributes.job)
+        self.exit_status = attributes.exit_status if attributes.exit_status >= 0 else None
+        self.ranks = attributes.ranks
+        self.complete, self.estimated = attributes.complete, attributes.estimated
+        self.missing = [kind for kind in attributes.missing.split(",") if kind]
+        self.split = [split for split in attributes.split.split(",") if split]
+        self.start_unix_s, self.duration_s = attributes.start_unix_s, attributes.duration_s
+        self.energy_j, self.untagged_j = attributes.energy_j, attributes.untagged_j
+        self.measured_j, self.others_j = attributes.measured_j, attributes.others_j
+        self.mpi_j = attributes.mpi_j
 
     def timeline(self, sensor: str, node: int = 0) -> Timeline:
         """Returns the samples of a sensor, named as `package-0` or as `powercap/package-0`."""
@@ -115,8 +125,10 @@ class Run:
         return sensor
 
 
-def _diagnostic(code: str, text: str) -> Diagnostic:
-    return format_1.diagnostic(text) if code == Code.UNKNOWN else Diagnostic(Code(code), text)
+def _diagnostic(text: str, code: str, severity: str) -> Diagnostic:
+    """A later moneq may write a code that this one lacks, with no new format version."""
+    known = Code(code) if code in set(Code) else Code.UNKNOWN
+    return Diagnostic(known, text, is_error=severity == Severity.ERROR)
 
 
 @contextmanager
@@ -126,6 +138,14 @@ def reopened(run: Run) -> Iterator[h5py.File]:
         if file.attrs["run_id"] != run.run_id:
             raise Error(f"{run.path} now holds another run. Load this one from its numbered name.")
         yield file
+
+
+def carried_over(run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the attributes and the short tables that stay as they are when a log is added."""
+    with reopened(run) as file:
+        stored = read_attributes(file)._asdict()
+        tables = {name: read_table(file, name).tolist() for name in ("work", "functions", "stacks")}
+    return {name: stored[name] for name in ("labels", "job", "exit_status", "mpi_j")}, tables
 
 
 def sensors_of(run: Run) -> list[Sensor]:

@@ -112,7 +112,8 @@ class BundleWriter:
 
     def _finish(self, diagnostics: list[Diagnostic]) -> None:
         self._add_batch()
-        run, totals, sums = self._run, self._totals, self._totals.attributes()
+        run, totals = self._run, self._totals
+        sums = totals.attributes(not any(one.means_incomplete for one in self._diagnostics))
         attributes = sums._replace(
             moneq_version=run.version,
             run_id=run.id,
@@ -121,7 +122,6 @@ class BundleWriter:
             labels=json.dumps(run.settings.get("labels") or {}),
             job=json.dumps(run.job._asdict()),
             ranks=max(run.ranks, self._ranks),
-            complete=sums.complete and not any(d.means_incomplete for d in self._diagnostics),
         )
         regions, paths = totals.regions(), totals.paths()
         self._file.finish(
@@ -190,7 +190,8 @@ def _keep_the_fuller(draft: Run, path: str) -> Conflict:
 def _coverage(run: Run) -> dict[int, _Coverage]:
     """Returns that of each node by its lowest rank, as two files may number their nodes apart."""
     rows = np.bincount(run.streams["node"], run.streams["rows"], len(run.nodes))
-    lowest = {node: rank for rank, node in sorted(run.rank_nodes.tolist(), reverse=True)}
+    ranks = run.rank_nodes[["rank", "node"]].tolist()
+    lowest = {node: rank for rank, node in sorted(ranks, reverse=True)}
     nodes = run.nodes[["duration_s", "complete"]].tolist()
     return {
         lowest[number]: _Coverage(duration_s, is_complete, int(rows[number]))

@@ -66,6 +66,10 @@ class GrowingArray:
         self._rows = self._chunk_rows = 0
         self._held = b""
 
+    @property
+    def has_rows(self) -> bool:
+        return self._rows > 0
+
     def write(self, blocks: Sequence[Bytes], is_last: bool) -> None:
         data = memoryview(b"".join([self._held, *blocks]))
         start, rows = self._rows, len(data) // self.row_bytes

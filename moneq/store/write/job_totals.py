@@ -4,18 +4,21 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from moneq.accounting import uncertainty
 from moneq.accounting.attribution import Split
 from moneq.accounting.uncertainty import RegionError
+from moneq.common import exit_status
 from moneq.common.diagnostics import Code, Diagnostic, Severity, from_nodes
 from moneq.common.text import some_of
 from moneq.store.node_summary import NodeSummary
-from moneq.store.rank_times import RankTimes
 from moneq.store.read.arrays import Floats, Integers, Table
-from moneq.store.schema import UNKNOWN_STATUS, Attributes, NodeRow, RegionRow
+from moneq.store.read.rank_times import RankTimes
+from moneq.store.schema import Attributes, NodeRow, RegionRow
 from moneq.store.write.path_totals import PathTotals
 
 _MAX_CALLS = 2**63 - 1
@@ -62,10 +65,11 @@ class _RegionSums:
     followed_j: float = math.nan
     apportioned_j: float = math.nan
 
-    def row(self, name: str) -> RegionRow:
+    def row(self, name: str, times: dict[str, Any]) -> RegionRow:
         figures = min(self.calls, _MAX_CALLS), self.time_s, self.energy_j, self.self_j
+        shares = {"followed_j": self.followed_j, "apportioned_j": self.apportioned_j}
         row = RegionRow(name, *figures, self.too_short, self.left_open, kind=self.kind)
-        return row._replace(followed_j=self.followed_j, apportioned_j=self.apportioned_j)
+        return row._replace(**shares, **times)
 
 
 class JobTotals:
@@ -140,29 +144,37 @@ class JobTotals:
 
     def regions(self) -> list[RegionRow]:
         """Returns the regions, with an uncertainty and a fit for those that have errors."""
-        rows = self._rank_times.filled_in([sums.row(name) for name, sums in self._regions.items()])
+        times = self._rank_times.columns(len(self._regions))
+        rows = [
+            sums.row(name, {column: own[sums.number].item() for column, own in times.items()})
+            for name, sums in self._regions.items()
+        ]
         for number, (count, *sums) in enumerate(self._error_sums.T.tolist()):
             if count:
                 row, error = rows[number], RegionError(*sums)
-                fitted = uncertainty.fitted_power(error, row.energy_j, row.time_s)
+                time_s = row.time_s if math.isnan(row.mean_time_s) else row.mean_time_s
+                fitted = uncertainty.fitted_power(error, row.energy_j, time_s)
                 bound_j = uncertainty.bound_j(error)
                 rows[number] = row._replace(uncertainty_j=bound_j, **fitted._asdict())
         return rows
 
-    def attributes(self) -> Attributes:
+    def attributes(self, has_all_nodes: bool = True) -> Attributes:
         """Returns the file's attributes, as far as they are sums over the nodes."""
+        nodes = self.nodes
+        is_complete = has_all_nodes and all(node.complete for node in nodes)
+        sums: dict[str, Any] = {
+            column: reduce(_add_known, map(attrgetter(column), nodes), math.nan)
+            for column in ("energy_j", "untagged_j", "measured_j", "others_j", "mpi_j")
+        }
         return Attributes(
-            complete=all(node.complete for node in self.nodes),
-            estimated=any(node.estimated for node in self.nodes),
+            complete=is_complete,
+            estimated=any(node.estimated for node in nodes),
             missing=",".join(sorted(self._missing)),
             start_unix_s=self._start_unix_s,
-            duration_s=max([0.0, *(node.duration_s for node in self.nodes)]),
-            energy_j=reduce(_add_known, (node.energy_j for node in self.nodes), math.nan),
-            untagged_j=reduce(_add_known, (node.untagged_j for node in self.nodes), math.nan),
-            measured_j=reduce(_add_known, (node.measured_j for node in self.nodes), math.nan),
-            others_j=reduce(_add_known, (node.others_j for node in self.nodes), math.nan),
+            duration_s=max([0.0, *(node.duration_s for node in nodes)]),
             split=",".join(split for split in Split if split in self._split),
-            exit_status=max((node.exit_status for node in self.nodes), default=UNKNOWN_STATUS),
+            exit_status=exit_status.worst((node.exit_status for node in nodes), is_complete),
+            **sums,
         )
 
     def diagnostics(self, of_the_job: Iterable[Diagnostic]) -> list[Diagnostic]:

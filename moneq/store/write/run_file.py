@@ -114,7 +114,9 @@ class RunFileWriter:
 
     def flush(self, is_last: bool = False) -> None:
         for name, batch in self._batches.items():
-            self._long_tables[name].write(batch, is_last)
+            array = self._long_tables[name]
+            if array.has_rows or any(batch) or name not in schema.OPTIONAL_TABLES:
+                array.write(batch, is_last)
             batch.clear()
         for timeline in self._timelines.values() if is_last else self._unflushed:
             timeline.flush(is_last)
@@ -139,7 +141,6 @@ class RunFileWriter:
         file.require_group("timelines")
         warnings = [schema.WarningRow(d.message(), d.code, d.severity) for d in diagnostics]
         tables: dict[str, Sequence[Sequence[Any]]] = {
-            **{name: () for name in schema.TABLES if name not in schema.LONG_TABLES},
             "warnings": warnings,
             "kinds": list(map(KindRow._make, by_kind_j.items())),
             "regions": regions,
@@ -148,7 +149,8 @@ class RunFileWriter:
             "streams": self._streams,
         }
         for name, rows in (tables | others).items():
-            write_table(file, name, rows)
+            if rows or name not in schema.OPTIONAL_TABLES:
+                write_table(file, name, rows)
         values: dict[str, Any] = {"format": schema.FORMAT, "format_version": schema.FORMAT_VERSION}
         for name, value in (values | attributes._asdict()).items():
             file.attrs[name] = to_attribute(value) if isinstance(value, str) else value
