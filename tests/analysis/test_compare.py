@@ -8,10 +8,12 @@ import time
 import h5py
 import numpy as np
 import pytest
-from harness import measuring
+from export_runs import Clock, calls, job, recorded
+from harness import TESTS, measuring
 from in_process import command
+from page_runs import with_others
 from scipy import stats
-from simulation import MS, START_NS, Node, described, write
+from simulation import MS, START_NS, Node, counter, described, write
 
 import moneq
 from moneq.accounting.sensor import Sensor
@@ -235,6 +237,45 @@ def test_a_shared_node_is_named_as_a_cause_of_change(record):
         file["nodes"][...] = nodes
     warnings = compare([alone], [(path, moneq.load(path))]).warnings
     assert "other programs' energy is in run1.h5, as nodes were shared." in warnings
+
+
+def on_two_ranks(built, tags, watts=60):
+    clock = Clock()
+    package = counter(lambda: round(watts * 1000 * clock.now_ms))
+    return job([recorded(built, [package], clock, range(0, 1001, 10), tags, ranks=2)], ranks=2)
+
+
+def test_a_region_on_ranks_that_are_out_of_step_has_a_power_that_the_node_could_draw(built):
+    tags = calls(("solve", 0, 200)) + calls(("solve", 0, 900), rank=1)
+    sides = [[(f"{watts}.h5", on_two_ranks(built, tags, watts))] for watts in (60, 66)]
+    comparison = compare(*sides)
+    (solve,) = comparison.regions
+    assert (solve.power_w.baseline.mean, solve.power_w.new.mean) == pytest.approx((60, 66))
+    assert solve.time_s.baseline.mean == pytest.approx(0.9)
+    # Most of it is split by convention, which is said, and is not taken for noise.
+    assert (solve.apportioned, solve.energy_j.stands_out) == (True, None)
+    assert "cannot tell, apportioned" in comparison_text(comparison)
+
+
+def test_an_apportioned_side_is_compared_by_the_jobs_share_and_says_so(built):
+    alone = on_two_ranks(built, ())
+    on_two_ranks(built, (), watts=66)
+    comparison = compare([("alone.h5", alone)], [("shared.h5", with_others(400.0))])
+    assert (comparison.baseline.apportioned, comparison.new.apportioned) == (False, True)
+    assert comparison_text(comparison).startswith("Total apportioned energy rose by 10.00%")
+    (warning,) = comparison.warnings
+    assert warning.startswith("the energy of shared.h5 is apportioned.")
+
+
+def test_runs_that_were_split_by_different_rules_say_so(record):
+    old = "old.h5", moneq.load(TESTS / "samples/format-1.h5")
+    new = record("new.h5", ("solve", 200, 1), nodes=[["cpu", "memory"]])
+
+    def is_told(*sides):
+        return any("split by different rules. In old.h5," in w for w in compare(*sides).warnings)
+
+    assert [is_told([old], [new]), is_told([new], [old])] == [True, True]
+    assert [is_told([old], [old]), is_told([new], [new])] == [False, False]
 
 
 def test_names_stay_text_and_a_region_says_which_runs_have_it(record):

@@ -174,6 +174,13 @@ def test_programs_are_held_out_whole_and_a_copy_of_a_run_counts_once(record):
     assert len(model("fit", "runs", "--group", "run")["groups"]) == 4
 
 
+def test_a_fit_says_that_its_power_is_not_the_jobs_share(record):
+    record("runs/shared.h5", loads(0), others_j=500.0)
+    warnings = model("fit", "runs")["warnings"]
+    assert "other programs' energy is in runs/shared.h5, as nodes were shared." in warnings
+    assert not any("apportioned" in text for text in warnings)
+
+
 def test_runs_that_cannot_be_fitted_are_refused_with_the_cause(record):
     record("a.h5", loads(0), steps=10)
     record("guess.h5", loads(1), estimated=True)

@@ -1,5 +1,6 @@
 """Simulated runs to draw, and ways to give their files what a simulation does not."""
 
+import json
 from typing import NamedTuple
 
 import h5py
@@ -9,6 +10,7 @@ from simulation import MS, START_NS
 
 import moneq
 from moneq.accounting.sensor import Sensor
+from moneq.store.read.arrays import table
 
 HOSTILE = (
     "</script><script>alert(1)",
@@ -87,9 +89,27 @@ def amend(attributes=(), **tables):
     return moneq.load("run.h5")
 
 
+def refill(name, count, **columns):
+    """Gives a table of run.h5 that has no text `count` new rows."""
+    with h5py.File("run.h5", "r+") as file:
+        file.pop(name, None)
+        file[name] = table(name, count, **columns)
+    return moneq.load("run.h5")
+
+
+def with_others(others_j):
+    """Lets other jobs have spent this much more on each node of run.h5, by its sums alone."""
+    run = moneq.load("run.h5")
+    in_all_j = sum(np.broadcast_to(others_j, len(run.nodes)))
+    totals = {"measured_j": run.energy_j + in_all_j, "others_j": in_all_j, "split": "other-jobs"}
+    nodes = {"measured_j": run.nodes["energy_j"] + others_j, "others_j": others_j, "shared": True}
+    return amend(totals, nodes=nodes)
+
+
 def hostile_job(built):
-    """Returns a run whose regions, sensors, hosts, command and limits have HOSTILE's names."""
+    """Returns a run with HOSTILE's names for every text that a user or a machine can choose."""
     planted = [steady(10, name, more={"limits": name}) for name in HOSTILE]
     calls = [(name, number / 4, (number + 1) / 4) for number, name in enumerate(HOSTILE)]
     job(built, [planted] * len(HOSTILE), calls=calls)
-    return amend({"command": " ".join(HOSTILE)}, nodes={"name": np.array(HOSTILE, "S")})
+    texts = {"labels": json.dumps({n: n for n in HOSTILE}), "job": json.dumps({"id": HOSTILE[1]})}
+    return amend({"command": " ".join(HOSTILE), **texts}, nodes={"name": np.array(HOSTILE, "S")})

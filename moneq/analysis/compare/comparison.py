@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
+from moneq.accounting.attribution import Split
 from moneq.analysis.compare.coverage import NamedRun, coverage_warnings, shared_coverage
+from moneq.analysis.regions import is_apportioned, mean_time_s, sampling_bound_j
 from moneq.common.extras import needed_for
 from moneq.common.text import plural, some_of
 from moneq.store.read.run import Run
@@ -42,6 +44,7 @@ class Changes:
 class RegionChanges(Changes):
     name: str
     too_short: bool
+    apportioned: bool
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Side:
     files: list[str]
     nodes: list[int]  # Each size that occurs.
     ranks: list[int]
+    apportioned: bool
 
 
 @dataclass
@@ -77,7 +81,7 @@ def compare(
     before, after = _distinct(baseline), _distinct(new)
     covers = shared_coverage(before + after)
     sides = [[run for _, run in side] for side in (before, after)]
-    total = _changes(*([_figures(run.energy_j, run.duration_s) for run in runs] for runs in sides))
+    total = _changes(*(list(map(_total_figures, runs)) for runs in sides))
     rise = total.energy_j.change or 0.0
     return Comparison(
         baseline=_side(before),
@@ -89,7 +93,11 @@ def compare(
         total=total,
         untagged_j=_change(*([_Figure(run.untagged_j) for run in runs] for runs in sides)),
         regions=_regions(sides),
-        warnings=[*_input_warnings(baseline, new), *coverage_warnings(before + after)],
+        warnings=[
+            *_input_warnings(baseline, new),
+            *coverage_warnings(before + after),
+            *_rule_warnings(before + after),
+        ],
     )
 
 
@@ -117,20 +125,34 @@ def _input_warnings(baseline: Sequence[NamedRun], new: Sequence[NamedRun]) -> It
         yield f"on both sides, which hides a change: {some_of(both, quote='')}."
 
 
+def _rule_warnings(runs: Sequence[NamedRun]) -> Iterator[str]:
+    old = [name for name, run in runs if Split.TAGGING_RANKS in run.split]
+    if old and any(len(run.paths) for _, run in runs):  # Only the newer rules give call paths.
+        yield (
+            f"the runs were split by different rules. In {some_of(old, quote='')}, of format 1, "
+            "the ranks that tagged shared a node equally, so a region may differ with no change in "
+            "the program. Repeat those runs to compare regions."
+        )
+
+
 def _side(side: Sequence[NamedRun]) -> Side:
     nodes, ranks = {len(run.nodes) for _, run in side}, {run.ranks for _, run in side}
-    return Side([name for name, _ in side], sorted(nodes), sorted(ranks))
+    apportioned = any(run.others_j > 0 for _, run in side)
+    return Side([name for name, _ in side], sorted(nodes), sorted(ranks), apportioned)
 
 
 def _regions(sides: list[list[Run]]) -> list[RegionChanges]:
     """Returns each region's changes. Those whose joules changed most come first."""
     by_region: dict[str, list[list[list[_Figure]]]] = {}  # Then by side, run and quantity.
-    too_short = set()
+    too_short, apportioned = set(), set()
     for side, runs in enumerate(sides):
         for run in runs:
-            too_short.update(run.regions["name"][run.regions["too_short"]])
-            columns = ["name", "energy_j", "time_s", "uncertainty_j"]
-            for name, *sums in run.regions[columns].tolist():
+            rows = run.regions
+            too_short.update(rows["name"][rows["too_short"]])
+            apportioned.update(rows["name"][is_apportioned(rows)])
+            # A convention is no noise, and would hide every change. The verdict names it instead.
+            columns = rows["energy_j"], rows["time_s"], mean_time_s(rows), sampling_bound_j(rows)
+            for name, *sums in zip(rows["name"], *(c.tolist() for c in columns), strict=True):
                 by_region.setdefault(name, [[], []])[side].append(_figures(*sums))
 
     def moved_j(region: RegionChanges) -> float:
@@ -138,19 +160,28 @@ def _regions(sides: list[list[Run]]) -> list[RegionChanges]:
         return abs((after.mean if after else 0.0) - (before.mean if before else 0.0))
 
     regions = [
-        RegionChanges(**vars(_changes(*figures)), name=name, too_short=name in too_short)
+        RegionChanges(
+            **vars(_changes(*figures)),
+            name=name,
+            too_short=name in too_short,
+            apportioned=name in apportioned,
+        )
         for name, figures in by_region.items()
     ]
     return sorted(regions, key=moved_j, reverse=True)
 
 
-def _figures(energy_j: float, time_s: float, bound_j: float = math.nan) -> list[_Figure]:
-    """Returns a run's quantities, in the order of `Changes`."""
+def _total_figures(run: Run) -> list[_Figure]:
+    return _figures(run.energy_j, run.duration_s, run.duration_s, 0.0)
+
+
+def _figures(energy_j: float, time_s: float, mean_s: float, bound_j: float) -> list[_Figure]:
+    """Returns a run's quantities, in the order of `Changes`. `time_s` is the slowest rank's."""
     bound_j = bound_j if math.isfinite(bound_j) else 0.0
     return [
         _Figure(energy_j, bound_j),
         _Figure(time_s),
-        _Figure(energy_j / time_s, bound_j / time_s) if time_s else _Figure(math.nan),
+        _Figure(energy_j / mean_s, bound_j / mean_s) if mean_s else _Figure(math.nan),
         _Figure(energy_j * time_s, bound_j * time_s),
     ]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from moneq.accounting.sensor import Sensor
 from moneq.analysis.parts import MODULE, part_kind
+from moneq.common.diagnostics import Code
 from moneq.common.errors import Error
 from moneq.common.hardware import NODE
 from moneq.common.text import plural, printable, some_of
@@ -73,8 +74,11 @@ def shared_coverage(runs: Sequence[NamedRun], opening: str = "cannot compare") -
     return str(expected)
 
 
-def coverage_warnings(runs: Sequence[NamedRun]) -> Iterator[str]:
-    """Yields what does not rule a comparison out, but may explain a change."""
+def coverage_warnings(runs: Sequence[NamedRun], of_sensors: bool = False) -> Iterator[str]:
+    """Yields what does not rule a comparison out, but may explain a change.
+
+    `of_sensors` is for a caller that takes what the sensors read, and not the job's share.
+    """
     routes = {_backends(run): name for name, run in runs}
     if len(routes) > 1:
         listed = "; ".join(f"{route} in {name}" for route, name in routes.items())
@@ -82,8 +86,20 @@ def coverage_warnings(runs: Sequence[NamedRun]) -> Iterator[str]:
     if lacking := [name for name, run in runs if _lost_share(run)]:
         worst = max(_lost_share(run) for _, run in runs)
         yield f"gaps cost {some_of(lacking, quote='')} up to {worst:.2%} of the energy."
-    if shared := [name for name, run in runs if run.nodes["shared"].any()]:
+    apportioned = [name for name, run in runs if run.others_j > 0 and not of_sensors]
+    if apportioned:
+        yield (
+            f"the energy of {some_of(apportioned, quote='')} is apportioned. It is the job's share "
+            "of what was measured, by a convention, and changes with the load of other jobs."
+        )
+    if shared := [name for name, run in runs if _was_shared(run) and name not in apportioned]:
         yield f"other programs' energy is in {some_of(shared, quote='')}, as nodes were shared."
+
+
+def _was_shared(run: Run) -> bool:
+    # With MONEQ_SCOPE=node nothing is apportioned, and only the warning tells.
+    is_told = any(one.code == Code.NODE_SHARED for one in run.diagnostics)
+    return bool(is_told or run.others_j > 0 or run.nodes["shared"].any())
 
 
 def _why_unusable(run: Run) -> str:
@@ -130,7 +146,7 @@ def _lost_share(run: Run) -> float:
     """Returns the share of the energy that gaps cost, at each sensor's mean power."""
     counted = run.node_sensors[run.node_sensors["counted"]]
     lost_j = float(np.nansum(counted["lost_s"] * counted["mean"]))
-    return lost_j / (run.energy_j + lost_j)
+    return lost_j / (run.measured_j + lost_j)
 
 
 def _coverage(run: Run) -> _RunCoverage:

@@ -32,7 +32,7 @@ def observations(
     is_power, kind = request.target == "power", request.power or "total"
     if kind not in KINDS:
         raise refusal(f'a run has no power "{kind}". Give --power one of {", ".join(KINDS)}.')
-    runs, warnings = _checked(given, "cannot fit", is_power)
+    runs, warnings = _checked(given, "cannot fit", is_power, of_sensors=True)
     names = _inputs(runs, request, warnings)
     if is_power:
         most = min(_MAX_WINDOWS // len(runs), _MAX_WINDOWS_PER_RUN)
@@ -85,7 +85,7 @@ def trials(given: Sequence[NamedRun]) -> Trials:
 
 
 def _checked(
-    given: Sequence[NamedRun], opening: str, needs_energy: bool
+    given: Sequence[NamedRun], opening: str, needs_energy: bool, of_sensors: bool = False
 ) -> tuple[list[NamedRun], list[str]]:
     firsts: dict[str, NamedRun] = {}
     for name, run in given:
@@ -102,7 +102,7 @@ def _checked(
         warnings.append(f"left out {plural(repeats, 'file')}, as the same run was given before.")
     if needs_energy:
         shared_coverage(runs, opening)
-        warnings += coverage_warnings(runs)
+        warnings += coverage_warnings(runs, of_sensors)
         if missing := runs[0][1].missing:
             warnings.append(f"the runs' totals lack {' and '.join(missing)} power.")
     return runs, warnings

@@ -1,5 +1,7 @@
 """The text of `moneq compare`."""
 
+from collections.abc import Sequence
+
 from moneq.analysis.compare.comparison import Change, Comparison, RunStats, Side
 from moneq.common.text import plural, printable, quantity, share, some_of
 from moneq.report.text.layout import bullets, join_sections, table
@@ -16,6 +18,7 @@ _SPREAD = (
     "SD is the standard deviation over a side's runs. The true change lies within the margin at\n"
     "95% confidence. A region's margin is at least its uncertainty from sampling."
 )
+_APPORTIONED = "An apportioned figure is in part split by convention. No margin covers that part."
 _NO_SPREAD = "One run a side shows no spread. Give three or more to tell a change from noise."
 
 
@@ -25,6 +28,8 @@ def comparison_text(comparison: Comparison) -> str:
     if (hidden := len(comparison.regions) - _MAX_REGIONS) > 0:
         rest = plural(hidden, "other region")
         legend = f"The largest changes in joules. --json has {rest}.\n{legend}"
+    if any(region.apportioned for region in comparison.regions[:_MAX_REGIONS]):
+        legend += f"\n{_APPORTIONED}"
     tables = [_table(comparison, key) for key in _QUANTITIES]
     warnings = bullets("Warnings", comparison.warnings)
     return join_sections([_heading(comparison), *tables, legend, warnings])
@@ -34,7 +39,8 @@ def outcome(comparison: Comparison) -> str:
     """Says in a sentence what became of the total energy."""
     energy, limit = comparison.total.energy_j, comparison.fail_over
     change = energy.change or 0.0
-    words = "total estimated energy " if comparison.estimated else "total energy "
+    how = flags(estimated=comparison.estimated, apportioned=_is_apportioned(comparison))
+    words = " ".join(["total", *how, "energy "])
     words += f"{'rose' if change > 0 else 'fell'} by {abs(change):.2%}" if change else "is the same"
     if energy.margin is not None:
         words += f", {'beyond' if energy.stands_out else 'within'} the noise of {energy.margin:.2%}"
@@ -42,6 +48,10 @@ def outcome(comparison: Comparison) -> str:
         verdict = "over" if comparison.failed else "not over"
         words += f". That is {verdict} the limit of {limit * 100:+g}%"
     return f"{words}."
+
+
+def _is_apportioned(comparison: Comparison) -> bool:
+    return comparison.baseline.apportioned or comparison.new.apportioned
 
 
 def _has_spread(comparison: Comparison) -> bool:
@@ -65,6 +75,7 @@ def _side(side: Side) -> str:
         return f"{counts[0]} to {largest}" if len(counts) > 1 else largest
 
     size = f"{sizes(side.nodes, 'node')}, {sizes(side.ranks, 'rank')}"
+    size += ", apportioned" if side.apportioned else ""
     return f"{plural(len(side.files), 'run')} on {size} ({some_of(side.files, quote='')})"
 
 
@@ -73,19 +84,20 @@ def _table(comparison: Comparison, key: str) -> str:
     is_of_energy = key != "time_s"
     runs = len(comparison.baseline.files) + len(comparison.new.files)
 
-    def row(name: str, change: Change, is_short: bool = False) -> list[str]:
+    def row(name: str, change: Change, notes: Sequence[str] = ()) -> list[str]:
         return [
             name,
             *_cells(change.baseline, unit),
             *_cells(change.new, unit),
             "-" if change.change is None else f"{change.change:+.1%}",
             "-" if change.margin is None else f"{change.margin:.1%}",
-            ", ".join(_verdicts(change, runs) + flags(too_short=is_short and is_of_energy)),
+            ", ".join([*_verdicts(change, runs), *(notes if is_of_energy else ())]),
         ]
 
     rows = [row("(total)", getattr(comparison.total, key))]
     for region in comparison.regions[:_MAX_REGIONS]:
-        rows.append(row(region.name or '""', getattr(region, key), region.too_short))
+        notes = flags(too_short=region.too_short, apportioned=region.apportioned)
+        rows.append(row(region.name or '""', getattr(region, key), notes))
     if key == "energy_j" and comparison.regions:
         rows.append(row("(untagged)", comparison.untagged_j))
     title = energy_title(title, comparison.estimated and is_of_energy)
