@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moneq.store.read.arrays import Floats, Integers, Table
-from moneq.store.read.hdf5 import read_table
+from moneq.store.read.hdf5 import read_slabs
 from moneq.store.read.run import Run, reopened
 from moneq.store.summary import by_energy
 
@@ -83,11 +83,6 @@ def _devices_j(run: Run, rows: Table) -> dict[str, float]:
 
 def _rows_of(run: Run, table: str, ranks: Integers) -> Table:
     """Reads a table in slabs, since that of a million ranks would not fit in memory."""
-    kept: list[Table] = []
     with reopened(run) as file:
-        while True:
-            start = len(kept) * _SLAB_ROWS
-            rows = read_table(file, table, slice(start, start + _SLAB_ROWS))
-            kept.append(rows[np.isin(rows["rank"], ranks)])
-            if len(rows) < _SLAB_ROWS:
-                return np.concatenate(kept)
+        slabs = read_slabs(file, table, _SLAB_ROWS)
+        return np.concatenate([rows[np.isin(rows["rank"], ranks)] for rows in slabs])

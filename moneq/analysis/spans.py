@@ -21,10 +21,15 @@ class Spans(NamedTuple):
 
 def inside(calls: Table) -> Spans:
     """Returns when a rank is in each region. Recursion, or two threads in one, counts once."""
-    region, time_s, depth = _sweep(Spans(calls["region"], calls["start_s"], calls["end_s"]))
+    return merged(Spans(calls["region"], calls["start_s"], calls["end_s"]))
+
+
+def merged(spans: Spans) -> Spans:
+    """Joins the spans of each owner that overlap or touch."""
+    owner, time_s, depth = _sweep(spans)
     is_end = depth == 0
     is_start = np.roll(is_end, 1)
-    return Spans(region[is_start], time_s[is_start], time_s[is_end])
+    return Spans(owner[is_start], time_s[is_start], time_s[is_end])
 
 
 def stacked(ranks: Sequence[Spans]) -> tuple[Spans, Integers]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from harness import joules
-from page_runs import Planted, amend, job, spike, steady
+from page_runs import Planted, amend, job, refill, spike, steady, with_others
 from seeds import seeds
 
 from moneq.analysis.overview.envelope import envelope
@@ -103,6 +103,27 @@ def test_a_region_is_marked_by_the_share_of_ranks_inside(built):
     assert (share.max(), integral(view, share)) == pytest.approx((1, 0.5))
     late = overview(amend(calls={"start_s": [0.5, 0.75]}))
     assert late.regions[0][late.edges_s.searchsorted([0.4, 0.6, 0.9])] == pytest.approx([0, 0.5, 1])
+
+
+def test_a_lane_counts_each_rank_once_and_only_ranks_that_enter_its_region(built):
+    job(built, [[steady(100)]] * 3, calls=[("solve", 0, 1), ("write", 1, 2)])
+    # Three threads of rank 0 solve, and then rank 1 does. Only rank 2 writes.
+    spans = {"start_s": [0, 0, 0.1, 0.5, 1], "end_s": [0.5, 0.5, 0.4, 1, 2]}
+    view = overview(refill("calls", 5, rank=[0, 0, 0, 1, 2], region=[0, 0, 0, 0, 1], **spans))
+    bins = view.edges_s.searchsorted([0.2, 0.7, 1.5])
+    assert view.regions[0][bins] == pytest.approx([0.5, 0.5, 0])
+    assert view.regions[1][bins] == pytest.approx([0, 0, 1])
+
+
+def test_a_call_that_was_never_ended_has_a_lane_to_the_end(built):
+    view = overview(job(built, [[steady(100)]], calls=[("solve", 0.5, 99)]))
+    assert integral(view, view.regions[0]) == pytest.approx(1.5)
+
+
+def test_nodes_are_set_against_each_other_by_what_was_measured(built):
+    job(built, [[steady(100)], [steady(100)], [steady(40)]])
+    found = spread(with_others(np.array([0, 0, 120.0])))
+    assert (found.power_w, found.is_outlier.any()) == (pytest.approx([100] * 3), False)
 
 
 def test_a_device_is_drawn_once_and_a_limit_is_no_power(built):

@@ -7,6 +7,7 @@ from export_runs import Clock, calls, job, recorded, steady
 from fake_gpus import ACTIVITY, nvidia
 from harness import measuring
 from logs import has
+from page_runs import amend, refill
 from pytest import approx  # noqa: PT013
 from roofline_logs import PIPES, figures, refusal, roofline, shown
 from seeds import seeds
@@ -125,7 +126,8 @@ def test_regions_past_the_log_of_calls_are_named(built):
     ticks = [("tick", n / 2, n / 2 + 0.25) for n in range(10_001)]
     job([node(built, calls(*ticks, ("late", 6000, 8000)))])
     found = roofline("run.h5")
-    assert has(found, "cut short", '"tick", "late"', "MONEQ_TAG_LIMIT")
+    assert has(found, "cut short", 'of "tick" are', "MONEQ_TAG_LIMIT")
+    assert regions(found)["late"]["memory_bound"] == 0
     assert has(found, "too short", '"tick"')
     assert regions(found)["tick"]["memory_bound"] == 1
 
@@ -168,6 +170,34 @@ def test_activity_that_a_vendors_library_gave_has_its_roofline(rig, install, mon
     assert has(found, "left out 1 GPU")
 
 
+def two_gpus(built):
+    """Rank 0 is in `stencil` and rank 1 in `dgemm`, and each keeps a GPU of its own busy."""
+    clock, tags = Clock(), calls(("stencil", 0, 1000)) + calls(("dgemm", 0, 1000), rank=1)
+    sensors = [*gpu(clock, lambda _: STENCIL), *gpu(clock, lambda _: DGEMM, "0000:08:00.0")]
+    run = job([recorded(built, sensors, clock, range(0, 1001, 100), tags, ranks=2)], ranks=2)
+    counters = np.flatnonzero(run.sensors["unit"] == "J")
+    return refill("rank_sensors", 2, rank=[0, 1], sensor=counters, energy_j=[200, 400])
+
+
+def test_a_gpus_activity_goes_to_the_regions_of_the_rank_that_owns_it(built):
+    two_gpus(built)
+    stencil, dgemm = map(regions(roofline("run.h5", "--gpu", "a100-40")).get, ("stencil", "dgemm"))
+    assert (stencil["memory_bound"], dgemm["memory_bound"]) == (1, 0)
+    assert (stencil["flop_per_j"], dgemm["flop_per_j"]) == approx((0.97e12 / 200, 17.55e12 / 400))
+
+
+@pytest.mark.parametrize(
+    ("others_j", "memory_bound", "words"),
+    [(400, 1, "left out 1 GPU that only other jobs used"), (100, 0.5, "was not the job's")],
+)
+def test_other_jobs_work_on_a_gpu_is_left_out_or_told(built, others_j, memory_bound, words):
+    is_second = np.isclose(two_gpus(built).node_sensors["energy_j"], 400)
+    amend(node_sensors={"others_j": is_second * float(others_j)})
+    found = roofline("run.h5")
+    assert found["memory_bound"] == approx(memory_bound)
+    assert has(found, words)
+
+
 def test_run_without_activity_is_told_how_to_record_it(built):
     steady(built)
     assert "MONEQ_GPU_ACTIVITY=1" in refusal("run.h5")
@@ -175,14 +205,25 @@ def test_run_without_activity_is_told_how_to_record_it(built):
 
 @seeds(5)
 def test_a_row_is_attributed_to_a_region_by_the_ranks_and_time_inside_it(built, seed):
-    chance, is_inside, tags = np.random.default_rng(seed), np.zeros((3, 2, 1000), bool), []
-    for rank, region in np.ndindex(3, 2):
+    chance, is_inside, tags = np.random.default_rng(seed), np.zeros((4, 2, 1000), bool), []
+    for rank, region in [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0)]:
         for start, end in np.sort(chance.choice(1000, 8, replace=False)).reshape(-1, 2).tolist():
             is_inside[rank, region, start:end] = True
             tags += calls((str(region), start, end), rank=rank)
-    own = RowAttributor(job([node(built, tags, times_ms=range(0, 1001, 100), ranks=4)], ranks=4))
-    own.select(0)
-    names, owner, row, share = own.shares(np.arange(2, 19) / 20)
-    found = np.zeros((2, 16))
-    found[np.array(names, int)[owner], row] = share
-    assert found == approx(is_inside.mean(0).reshape(2, 20, 50).mean(2)[:, 2:18])
+    job([node(built, tags, times_ms=range(0, 1001, 100), ranks=4)], ranks=4)
+
+    def check(run, expected):
+        own = RowAttributor(run)
+        own.select(0)
+        names, owner, row, share = own.shares(np.arange(2, 19) / 20, [0])
+        found = np.zeros((2, 16))
+        found[np.array(names, int)[owner], row] = share
+        assert found == approx(expected.reshape(2, 20, 50).mean(2)[:, 2:18])
+
+    is_tagged, never_enters = is_inside.any(1, keepdims=True), ~is_inside.any(2, keepdims=True)
+    led = is_inside.sum(0) / is_tagged.sum(0).clip(1)
+    by_rank = is_inside + (never_enters & ~is_tagged) * led
+    check(refill("rank_sensors", 0), by_rank.mean(0))
+    for owners in ([0], [3], [1, 2]):
+        check(refill("rank_sensors", len(owners), rank=owners), by_rank[owners].mean(0))
+    check(amend({"split": "tagging-ranks"}, nodes={"tagging_ranks": 3}), is_inside[:3].mean(0))

@@ -10,6 +10,7 @@ from fake_meters import Cray, Rig
 from harness import measuring, report, sensors
 from in_process import command
 from machines import MACHINES, W, amdgpu_dies, ex_a100, grace_socket
+from page_runs import amend, job, steady
 
 import moneq
 from moneq.analysis.validate.validation import validate
@@ -206,3 +207,9 @@ def test_without_scipy_it_gives_the_install_line(rig, monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.fft", None)
     with pytest.raises(moneq.Error, match=r'needs scipy.*pip install "moneq\[all\]"'):
         validated(rig, 0.4)
+
+
+def test_a_total_is_set_against_what_was_measured_and_not_the_jobs_share(built):
+    job(built, [[steady(300, "node", "node"), steady(150, more={"part_of": "node"})]])
+    found = validate(amend(nodes={"energy_j": 100.0, "others_j": 500.0}))
+    assert [total.ratio for total in found.totals] == pytest.approx([1, 0.5])

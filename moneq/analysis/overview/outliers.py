@@ -1,4 +1,4 @@
-"""Finds how the nodes' mean powers differ, and which nodes stand out."""
+"""Finds how the nodes' measured mean powers differ, and which nodes stand out."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class PowerSpread(NamedTuple):
 def spread(run: Run) -> PowerSpread | None:
     """Returns the spread of the nodes' powers, if there are several and some have a power."""
     duration_s = run.nodes["duration_s"]
-    power_w = run.nodes["energy_j"] / np.where(duration_s > 0, duration_s, np.nan)
+    power_w = run.nodes["measured_j"] / np.where(duration_s > 0, duration_s, np.nan)
     if len(power_w) < 2 or not (power_w > 0).any():
         return None
     median_w = float(np.nanmedian(power_w))

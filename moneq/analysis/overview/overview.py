@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moneq.accounting.attribution import sharing_ranks
 from moneq.analysis.overview.envelope import Envelope, EnvelopePool, envelope
 from moneq.analysis.overview.plot_lines import PlotLine, lines_by_unit
-from moneq.analysis.spans import occupancy
-from moneq.store.read.arrays import Floats
+from moneq.analysis.spans import Spans, merged, occupancy
+from moneq.store.read.arrays import Floats, Integers
 from moneq.store.read.run import Run, call_slabs
 from moneq.store.read.samples import Samples, samples
 from moneq.store.summary import by_energy
@@ -30,8 +29,8 @@ class Overview(NamedTuple):
     total_w: Envelope | None  # Of all counted sensors. Its extremes are the sums of theirs.
     lines: dict[str, list[tuple[PlotLine, Envelope]]]  # By unit. Each is pooled over the nodes.
     node_w: Floats  # Nodes by wider bins.
-    regions: dict[int, Floats]  # For the costliest, the share of the tagging ranks inside.
-    logged_calls: int
+    regions: dict[int, Floats]  # For the costliest, the share of its ranks that are inside.
+    logged_calls: Integers  # For each region.
 
 
 def overview(run: Run, track: Tracker = iter, most_bins: int = _BINS[-1]) -> Overview:
@@ -137,15 +136,17 @@ def _bridged(level: Floats) -> Floats:
     return bridged
 
 
-def _region_shares(run: Run, edges_s: Floats) -> tuple[dict[int, Floats], int]:
+def _region_shares(run: Run, edges_s: Floats) -> tuple[dict[int, Floats], Integers]:
     inside = {region: np.zeros(len(edges_s) - 1) for region in by_energy(run)[:_MARKED_REGIONS]}
-    ranks, logged = set(), 0
+    ranks = {region: set[int]() for region in inside}
+    logged = np.zeros(len(run.regions), int)
     for calls in call_slabs(run, _SLAB_CALLS):
-        logged += len(calls)
-        ranks.update(np.unique(calls["rank"]).tolist())
+        logged += np.bincount(calls["region"], minlength=len(logged))
         for region, sums in inside.items():
             own = calls[calls["region"] == region]
-            sums += occupancy(edges_s, own["start_s"], own["end_s"])
-    # Threads, or a region inside itself, can have a rank there twice.
-    shares = {r: (sums / sharing_ranks(len(ranks))).clip(0, 1) for r, sums in inside.items()}
-    return {region: shares[region] for region in inside if inside[region].any()}, logged
+            # A rank counts once, however many of its threads and child processes are inside.
+            rank, starts_s, ends_s = merged(Spans(own["rank"], own["start_s"], own["end_s"]))
+            sums += occupancy(edges_s, starts_s, ends_s)
+            ranks[region].update(np.unique(rank).tolist())
+    # A rank whose calls lie in two slabs can still be there twice.
+    return {r: (own / len(ranks[r])).clip(0, 1) for r, own in inside.items() if own.any()}, logged

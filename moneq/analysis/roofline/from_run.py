@@ -18,12 +18,14 @@ from moneq.store.read.series import Node, Series, by_node
 _RECORDERS = ("dcgm", "nvml")
 _BATCH_ROWS = 2**16
 _MIG_SLICES = ("gpu-i-", "gpu-ci-")
+_NEXT_TO_NOTHING = 0.01  # Of a GPU's energy.
 
 
 class _GpuSeries(NamedTuple):
     activities: dict[str, Series]  # By `FIELDS`.
     draws: list[Series]
     is_counted: bool
+    sensors: list[int]  # Those of its energy, as rows of `Run.sensors`.
 
     @property
     def first(self) -> Series:
@@ -49,7 +51,8 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[GpuBatch]:
     logged = {m: _fields_of(working[working["model"] == m]) for m in set(run.sensors["model"])}
     streams = run.streams[["node", "timeline", "interval_s", "samples_per_row"]].tolist()
     steps = {(node, timeline): step for node, timeline, *step in streams}
-    uncounted, max_merged = 0, 1
+    others = _others_shares(sums)
+    uncounted, foreign, mixed, max_merged = 0, 0, 0, 1
     for node in by_node(run):
         gpus = _gpus(node)
         # As in the run's total. Under a whole-node meter, nothing tells whose a GPU is.
@@ -59,6 +62,11 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[GpuBatch]:
         if gpus:
             regions.select(node.number)
         for gpu in gpus:
+            of_others = max((others.get((node.number, n), 0.0) for n in gpu.sensors), default=0.0)
+            if of_others > 1 - _NEXT_TO_NOTHING:
+                foreign += 1
+                continue
+            mixed += of_others > _NEXT_TO_NOTHING
             sensor, time_s = gpu.first.sensor, gpu.first.timeline.time_s
             interval_s, merged = steps[node.number, sensor.timeline]
             max_merged, model = max(max_merged, merged), sensor.model
@@ -77,12 +85,19 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[GpuBatch]:
                     np.full(len(own_s) - 1, sensor.name.startswith(_MIG_SLICES)),
                     model,
                     np.diff(own_s) / interval_s if is_recorded else None,
-                    regions=regions.shares(own_s),
+                    regions=regions.shares(own_s, gpu.sensors),
                 )
     if not run.complete:
         warnings.append("the run is incomplete, so this covers only part of it.")
     if uncounted:
         warnings.append(f"left out {plural(uncounted, 'GPU')} that the run's total does not count.")
+    if foreign:
+        warnings.append(f"left out {plural(foreign, 'GPU')} that only other jobs used.")
+    if mixed:
+        warnings.append(
+            f"part of the energy of {plural(mixed, 'GPU')} was not the job's, so some samples may "
+            "be of other jobs' work. Repeat the run on GPUs of its own."
+        )
     if max_merged > 1:
         warnings.append(
             f"the timeline was halved, so a sample here is the mean of up to {max_merged} and "
@@ -90,6 +105,13 @@ def _batches(run: Run, warnings: list[str]) -> Iterator[GpuBatch]:
             "MONEQ_TIMELINE_LIMIT, and run again."
         )
     warnings += regions.warnings()
+
+
+def _others_shares(sums: Table) -> dict[tuple[int, int], float]:
+    """Returns the part of a sensor's energy that is not the job's, by node and sensor."""
+    sums = sums[sums["others_j"] > 0]
+    shares = (sums["others_j"] / sums["energy_j"]).tolist()
+    return dict(zip(sums[["node", "sensor"]].tolist(), shares, strict=True))
 
 
 def _gpus(node: Node) -> list[_GpuSeries]:
@@ -110,7 +132,8 @@ def _gpus(node: Node) -> list[_GpuSeries]:
             seen |= own
             related = [series for series in energies if names(series) & own]
             draws = [series for series in related if _is_of_whole_gpu(series)]
-            gpus.append(_GpuSeries(activities, draws, any(series.counted for series in related)))
+            is_counted = any(series.counted for series in related)
+            gpus.append(_GpuSeries(activities, draws, is_counted, [one.number for one in draws]))
     return gpus
 
 

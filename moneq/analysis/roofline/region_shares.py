@@ -1,18 +1,31 @@
-"""Attributes each row of a timeline to regions, by the rule for a node's energy."""
+"""Attributes each row of a GPU's timeline to regions, by the rules for that GPU's energy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from moneq.accounting.attribution import sharing_ranks
+from moneq.accounting.attribution import Split
 from moneq.accounting.uncertainty import SAMPLES_PER_CALL
 from moneq.analysis import spans
+from moneq.analysis.ranks import RowsByRank
 from moneq.analysis.roofline.samples import RowShares
+from moneq.analysis.spans import Spans
 from moneq.common.text import some_of
-from moneq.store.read.arrays import Floats
+from moneq.store.read.arrays import Floats, Integers
 from moneq.store.read.run import Run
 
 _MIN_SHARE = 1e-6  # Less is the rounding of an edge that meets a row's.
+
+
+class _Pieces(NamedTuple):
+    """Spans that are cut at the edges of rows. In each, the same ranks are inside a region."""
+
+    region: Integers
+    row: Integers
+    start_s: Floats
+    end_s: Floats
+    ranks: Integers  # How many.
 
 
 class RowAttributor:
@@ -22,41 +35,73 @@ class RowAttributor:
         self._run, self._names = run, run.regions["name"]
         self._longest_row_s = 0.0
         self._ranks: dict[int, list[int]] = {}
-        for rank, node in run.rank_nodes.tolist():
+        for rank, node in run.rank_nodes[["rank", "node"]].tolist():
             self._ranks.setdefault(node, []).append(rank)
-        self._order = np.argsort(run.calls["rank"], kind="stable")
-        self._callers = run.calls["rank"][self._order].astype(int)
+        self._calls, self._devices = RowsByRank(run.calls), RowsByRank(run.rank_sensors)
 
     def select(self, node: int) -> None:
-        inside = [
-            spans.inside(self._run.calls[rows])
-            for rank in self._ranks.get(node, ())
-            if len(rows := self._order[slice(*self._callers.searchsorted([rank, rank + 1]))])
-        ]
-        self._stacked = spans.stacked(inside) if inside else None
-        self._sharing = sharing_ranks(max(self._run.nodes["tagging_ranks"][node], len(inside)))
+        self._node, self._node_ranks = node, self._ranks.get(node, [])
+        calls = {rank: self._calls.of(rank) for rank in self._node_ranks}
+        self._inside = {rank: spans.inside(own) for rank, own in calls.items() if len(own)}
 
-    def shares(self, edges_s: Floats) -> RowShares | None:
-        """Returns the regions' shares of the rows between `edges_s`, if the node has calls."""
-        if not self._stacked:
+    def shares(self, edges_s: Floats, sensors: Sequence[int] = ()) -> RowShares | None:
+        """Returns the regions' shares of the rows between `edges_s`, if the node has calls.
+
+        `sensors` are the GPU's rows of `Run.sensors`. Their owners share each row equally.
+        """
+        if not self._inside:
             return None
-        (region, start_s, end_s), ranks_inside = self._stacked
-        share = ranks_inside / self._sharing
         lengths_s = np.diff(edges_s)
         self._longest_row_s = max(self._longest_row_s, float(np.median(lengths_s)))
-        first = edges_s[1:].searchsorted(start_s, "right")
-        sizes = (edges_s[:-1].searchsorted(end_s) - first).clip(0)
-        # An entry for each row that each span overlaps.
-        span = np.repeat(np.arange(len(sizes)), sizes)
-        row = np.arange(len(span)) + (first - np.cumsum(sizes) + sizes)[span]
-        time_s = np.minimum(end_s[span], edges_s[row + 1]) - np.maximum(start_s[span], edges_s[row])
-        present, owner = np.unique(region, return_inverse=True)
-        cells, indices = np.unique(owner[span] * len(lengths_s) + row, return_inverse=True)
-        owner, row = np.divmod(cells, len(lengths_s))
-        seconds = np.bincount(indices, time_s * share[span], len(cells))
+        owners, sharing = self._owners(sensors)
+        parts = list(self._followed(owners, edges_s))
+        if tagging := [self._inside[rank] for rank in owners if rank in self._inside]:
+            own = _pieces(tagging, edges_s)
+            parts.append((own.region, own.row, (own.end_s - own.start_s) * own.ranks))
+        region, row, rank_s = map(np.concatenate, zip(*parts, strict=True))
+        cells, indices = np.unique(region.astype(int) * len(lengths_s) + row, return_inverse=True)
+        region, row = np.divmod(cells, len(lengths_s))
+        seconds = np.bincount(indices, rank_s, len(cells)) / sharing
         is_kept = seconds > _MIN_SHARE * lengths_s[row]
-        owner, row, names = owner[is_kept], row[is_kept], self._names[present].tolist()
+        present, owner = np.unique(region[is_kept], return_inverse=True)
+        row, names = row[is_kept], self._names[present].tolist()
         return RowShares(names, owner, row, seconds[is_kept] / lengths_s[row])
+
+    def _owners(self, sensors: Sequence[int]) -> tuple[list[int], int]:
+        """Returns the ranks that share the GPU, and the number of its equal parts."""
+        if Split.TAGGING_RANKS in self._run.split:  # The log may lack some of those ranks.
+            tagging_ranks = self._run.nodes["tagging_ranks"][self._node]
+            return list(self._inside), max(tagging_ranks, len(self._inside))
+        ranks, wanted = self._node_ranks, set(sensors)
+        owners = [r for r in ranks if wanted & set(self._devices.of(r)["sensor"].tolist())] or ranks
+        return owners, len(owners)
+
+    def _followed(
+        self, owners: list[int], edges_s: Floats
+    ) -> Iterator[tuple[Integers, Integers, Floats]]:
+        """Yields the regions, rows and seconds that each owner gives while it is in no region."""
+        if Split.TAGGING_RANKS in self._run.split:
+            return
+        entered = {rank: set(own.owner.tolist()) for rank, own in self._inside.items()}
+        regions = set[int]().union(*entered.values())
+        if not (followers := [rank for rank in owners if entered.get(rank) != regions]):
+            return
+        pieces = _pieces(list(self._inside.values()), edges_s)
+        tagged = {
+            rank: spans.merged(own._replace(owner=np.zeros_like(own.owner)))
+            for rank, own in self._inside.items()
+        }
+        _, starts_s, ends_s = map(np.concatenate, zip(*tagged.values(), strict=True))
+        steps_s = np.unique(np.concatenate([starts_s, ends_s, edges_s[[0, -1]] + [-1, 1]]))
+        # A follower goes in equal parts with each of the ranks that are in some region.
+        part_s = np.diff(steps_s) / spans.occupancy(steps_s, starts_s, ends_s).clip(1)
+        for rank in followers:
+            is_free = 1 - spans.occupancy(steps_s, *tagged[rank][1:]) if rank in tagged else 1
+            so_far_s = np.append(0, np.cumsum(part_s * is_free))
+            is_foreign = ~np.isin(pieces.region, list(entered.get(rank, ())))
+            region, row, start_s, end_s, ranks = (column[is_foreign] for column in pieces)
+            seconds = np.interp(end_s, steps_s, so_far_s) - np.interp(start_s, steps_s, so_far_s)
+            yield region, row, seconds * ranks
 
     def warnings(self) -> Iterator[str]:
         calls, count = self._run.calls, len(self._names)
@@ -73,3 +118,14 @@ class RowAttributor:
                 f"too short for the samples: {some_of(short)}. Calls under two samples long get "
                 "their neighbours' activity. Tag a longer part."
             )
+
+
+def _pieces(inside: Sequence[Spans], edges_s: Floats) -> _Pieces:
+    (region, start_s, end_s), ranks = spans.stacked(inside)
+    first = edges_s[1:].searchsorted(start_s, "right")
+    sizes = (edges_s[:-1].searchsorted(end_s) - first).clip(0)
+    # An entry for each row that each span overlaps.
+    span = np.repeat(np.arange(len(sizes)), sizes)
+    row = np.arange(len(span)) + (first - np.cumsum(sizes) + sizes)[span]
+    ends_s = np.maximum(start_s[span], edges_s[row]), np.minimum(end_s[span], edges_s[row + 1])
+    return _Pieces(region[span], row, *ends_s, ranks[span])

@@ -184,7 +184,7 @@ def _possible_total(run: Run, sums: list[tuple[NodeGroup, SensorSum]]) -> Possib
         lost_s = max(lost_s, float(np.nan_to_num(group.values(total.sensors, "lost_s")).max()))
     mean_w = _ratio(energy_j, nodes["duration_s"].sum())
     # An estimate is nothing to hold a measurement against.
-    ratio = None if nodes["estimated"].any() else _ratio(energy_j, nodes["energy_j"].sum())
+    ratio = None if nodes["estimated"].any() else _ratio(energy_j, nodes["measured_j"].sum())
     return PossibleTotal(total.name, total.sources, len(nodes), energy_j, mean_w, ratio, lost_s)
 
 
