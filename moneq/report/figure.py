@@ -10,10 +10,11 @@ import numpy as np
 
 from moneq.analysis.overview.outliers import PowerSpread, spread
 from moneq.analysis.overview.overview import Overview, Tracker, overview
+from moneq.analysis.regions import is_apportioned
 from moneq.common.extras import needed_for
 from moneq.report import plots
 from moneq.report.plots import ALARM, FAINT, INK, Plot, RegionLane
-from moneq.report.wording import clipped, energy_title
+from moneq.report.wording import clipped, energy_title, flags, power_title
 from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run
 from moneq.store.summary import by_energy, headline
@@ -120,7 +121,7 @@ def _heat_map(run: Run, view: Overview, powers: PowerSpread, axes: Axes) -> None
     extent = (view.edges_s[0], view.edges_s[-1], len(rows) - 0.5, -0.5)
     image = axes.imshow(view.node_w[rows], aspect="auto", extent=extent, interpolation="nearest")
     axes.figure.colorbar(image, axes.inset_axes((1.05, 0, 0.02, 1)), label="W")
-    title = energy_title("Power by node", run.estimated)
+    title = power_title("Power by node", run)
     if len(rows) < len(run.nodes):
         title += f", the {len(rows)} oddest among their neighbours"
     if len(odd := np.flatnonzero(powers.is_outlier[rows])):
@@ -135,7 +136,10 @@ def _heat_map(run: Run, view: Overview, powers: PowerSpread, axes: Axes) -> None
 def _regions(run: Run, lanes: list[RegionLane], axes: Axes) -> None:
     order, colours = by_energy(run)[:_MAX_BARS], {lane.region: lane.colour for lane in lanes}
     shown = run.regions[order]
-    names = [clipped(r["name"], 20) + (" (too short)" if r["too_short"] else "") for r in shown]
+    names = []
+    for region, is_split in zip(shown, is_apportioned(shown), strict=True):
+        notes = ", ".join(flags(too_short=region["too_short"], apportioned=is_split))
+        names.append(clipped(region["name"], 20) + (f" ({notes})" if notes else ""))
     energies_j, own_j = ([*shown[column], run.untagged_j] for column in ("energy_j", "self_j"))
     fills = [*(colours.get(region, FAINT) for region in order), FAINT]
     factor = _bars(axes, [*names, "(untagged)"], energies_j, own_j, fills)

@@ -9,7 +9,7 @@ from moneq.analysis.overview.envelope import Envelope
 from moneq.analysis.overview.overview import Overview
 from moneq.analysis.overview.plot_lines import QUANTITIES
 from moneq.common.text import plural
-from moneq.report.wording import clipped, energy_title
+from moneq.report.wording import clipped, power_title
 from moneq.store.read.arrays import Floats
 from moneq.store.read.run import Run
 
@@ -57,7 +57,7 @@ class RegionLane(NamedTuple):
     label: str
     colour: str
     share: Floats
-    spans_s: list[tuple[float, float]]  # Where it is the innermost that most ranks are in.
+    spans_s: list[tuple[float, float]]  # Where it is the innermost that most of its ranks are in.
 
 
 def kind_colour(kind: str, number: int = 0) -> str:
@@ -83,7 +83,7 @@ def time_plots(run: Run, view: Overview) -> list[Plot]:
     if view.total_w and (len(run.nodes) > 1 or sum(line.is_counted for line, _ in power) > 1):
         label = f"{plural(len(run.nodes), 'node')} (the band is a bound)"
         total = PlotCurve(label, INK, view.total_w)
-        plots.append(_plot(energy_title("Total power", run.estimated), "W", [total]))
+        plots.append(_plot(power_title("Total power", run), "W", [total]))
     devices: dict[str, dict[str, int]] = {}
     for unit, lines in view.lines.items():
         curves, spares = list[PlotCurve](), iter(_SPARE_COLOURS)
@@ -94,7 +94,7 @@ def time_plots(run: Run, view: Overview) -> list[Plot]:
                 colour = next(spares, FAINT)
             note = " (not counted)" if unit == "W" and not line.is_counted else ""
             curves.append(PlotCurve(clipped(line.title, 48) + note, colour, envelope))
-        title = energy_title("Power by device", run.estimated) if unit == "W" else QUANTITIES[unit]
+        title = power_title("Power by device", run) if unit == "W" else QUANTITIES[unit]
         plots.append(_plot(title, unit, curves))
     return plots
 

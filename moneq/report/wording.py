@@ -1,16 +1,32 @@
 """Words and figures that the text, the pages and the figure have in common."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
+from moneq.accounting.attribution import Split
 from moneq.common.text import printable, some_of
 
 if TYPE_CHECKING:  # `moneq sensors` needs neither numpy nor h5py.
     from moneq.store.read.run import Run
 
 NO_REGIONS = 'No regions. Put `with moneq.tag("name"):` around the parts that matter.'
+BY_CONVENTION = (
+    "By convention: the part that was apportioned, and not measured. The region shared a device "
+    "with ranks that were elsewhere, or with other jobs."
+)
+_SPLITS: dict[str, str] = {
+    Split.OTHER_JOBS: "among jobs by CPU time",
+    Split.OTHER_GPUS: "GPUs to the jobs that used them",
+    Split.SUSPENDED: "nothing to the job while it was stopped",
+    Split.DEVICES: "devices to the ranks that own them",
+    Split.CPU_TIME: "among ranks by CPU time",
+    Split.EQUAL: "equally among a device's ranks",
+    Split.THREADS: "among threads by CPU time",
+    Split.FOLLOWED: "ranks in no region follow the others",
+    Split.TAGGING_RANKS: "equally among a node's ranks that tagged",
+}
 _SMALL_PREFIXES = ("", "m", "µ", "n")
 
 
@@ -26,6 +42,11 @@ def energy_title(title: str, is_estimated: bool) -> str:
     return f"{title} (estimated)" if is_estimated else title
 
 
+def power_title(title: str, run: "Run") -> str:
+    """Marks the title of what the sensors read, which may be more than the job's share."""
+    return energy_title(f"{title}, of all jobs" if run.others_j > 0 else title, run.estimated)
+
+
 def flags(**is_set: object) -> list[str]:
     """Returns the keywords that are true, with spaces for their underscores."""
     return [name.replace("_", " ") for name, value in is_set.items() if value]
@@ -36,6 +57,24 @@ def start_time(run: "Run") -> str:
     if math.isnan(run.start_unix_s):
         return ""
     return f"{datetime.fromtimestamp(run.start_unix_s, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def origin_lines(run: "Run") -> Iterator[str]:
+    """Yields what is known of a run beside its command and its start."""
+    if run.exit_status:
+        yield f"Exit status: {run.exit_status}"
+    if run.job["id"]:
+        yield "Job: " + ", ".join(f"{key} {value}" for key, value in run.job.items() if value)
+    if run.labels:
+        yield "Labels: " + ", ".join(f"{key}={value}" for key, value in run.labels.items())
+    if logs := run.sources[["file", "format"]].tolist():
+        yield "Imported from: " + ", ".join(f"{name} ({form})" for name, form in logs)
+
+
+def split_line(run: "Run") -> str:
+    """Says by which conventions the energy was split, or nothing if it needed none."""
+    rules = [_SPLITS.get(name, name) for name in run.split]
+    return f"Split by convention: {'; '.join(rules)}" if rules else ""
 
 
 def sensor_limits(texts_by_name: Iterable[tuple[str, str]]) -> list[str]:

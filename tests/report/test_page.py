@@ -8,7 +8,7 @@ import pytest
 import simulation
 from browser import complaints, resize, visit
 from harness import command, execute, measuring
-from page_runs import HOSTILE, Planted, amend, bundle, hostile_job, job, spike, steady
+from page_runs import HOSTILE, Planted, amend, bundle, hostile_job, job, spike, steady, with_others
 from planted import burn, wait_until
 
 import moneq
@@ -111,6 +111,48 @@ def test_the_page_has_the_planted_joules_and_the_outlier(browser, show, built):
     assert browser.execute_script(heat) == pytest.approx([300, 300, 500, 300])
     dots = browser.find_elements("css selector", "#nodes .point")
     assert [dot.is_displayed() and dot.size["width"] for dot in dots] == [6, 6, 9, 6]
+
+
+@in_browser
+def test_the_page_indents_the_call_tree_and_tells_whose_energy_it_was(browser, show, built):
+    calls = [("solve", 0.5, 1.5), ("halo", 1, 1.25), ("halo", 1.5, 1.6)]
+    job(built, [[steady(100)], [steady(300)]], calls=calls)
+    with_others(100.0)
+    words = show(amend({"exit_status": 3}, regions={"apportioned_j": [100.0, 0]}))
+    for fact in ("800.0 J apportioned, of 1000 J measured", "Split by convention: among jobs"):
+        assert fact in words
+    assert "Exit status: 3" in words
+    assert [flag.text for flag in browser.find_elements("css selector", "header .flag")] == [
+        "Apportioned"
+    ]
+    assert "Total power, of all jobs" in traces(browser)
+    assert [row["By convention"] for row in rows(browser, "regions")] == ["25.0%", "0.0%", ""]
+    assert [(row["Call path"], row["Share"], row["Self"]) for row in rows(browser, "tree")] == [
+        ("solve", "50.0%", "300.0 J"),
+        ("halo", "12.5%", "100.0 J"),
+        ("halo", "5.0%", "40.00 J"),
+        ("(untagged)", "45.0%", "360.0 J"),
+    ]
+    outer, inner, other = (
+        n.rect["x"] for n in browser.find_elements("css selector", "#tree .name")
+    )
+    assert outer == other < inner - 10
+    assert rows(browser, "imbalance")[0]["Mean power"] == "400.0 W"
+    assert rows(browser, "rank-regions") == [
+        {"Rank": "0", "solve": "100.0 J", "halo": "35.00 J"},
+        {"Rank": "1", "solve": "300.0 J", "halo": "105.0 J"},
+    ]
+    assert "package 600.0 J" in browser.find_element("id", "ranks").text
+    assert [(row["Energy"], row["The job's"]) for row in rows(browser, "nodes")] == [
+        ("300.0 J", "200.0 J"),
+        ("700.0 J", "600.0 J"),
+    ]
+
+
+def test_the_page_names_the_regions_whose_lanes_end_early(built):
+    job(built, [[steady(100)]], calls=[("tick", 0, 0.5), ("solve", 1, 2)])
+    page = run_page(amend(regions={"calls": [5000, 1]}))
+    assert 'only the first 1 of the 5,000 calls of "tick", so' in page
 
 
 @in_browser

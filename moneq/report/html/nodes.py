@@ -13,7 +13,7 @@ from moneq.report.html import shell
 from moneq.report.html.shell import Content, badges, chart, note, packed, quoted, table, tag
 from moneq.report.json.encoding import JsonObject
 from moneq.report.plots import ALARM, FAINT, INK, node_ticks
-from moneq.report.wording import clipped, energy_title, flags
+from moneq.report.wording import clipped, flags, power_title
 from moneq.store.read.run import Run
 
 _MAX_ROWS = 200  # Each then has two pixels.
@@ -44,7 +44,7 @@ def nodes_section(run: Run, view: Overview) -> Element | None:
     parts.append(note(*_legend(len(power_w), len(rows))))
     if len(power_w) >= _MIN_HISTOGRAM_NODES:
         parts.append(chart(_histogram(powers)))
-    title = energy_title("Power by node", run.estimated)
+    title = power_title("Power by node", run)
     return shell.section("nodes", title, *parts, *_listing(run, powers))
 
 
@@ -150,10 +150,10 @@ def _listing(run: Run, powers: PowerSpread) -> list[Content]:
     distance_w = abs(powers.power_w - powers.median_w)
     # The furthest from the median are first. Flagged ones come after outliers, and before the cut.
     order = np.lexsort((-distance_w, ~is_flagged, ~powers.is_outlier)).tolist()
-    headers = (">Node", "Host", ">Energy", ">Mean", ">From the median", "Counts", "Note")
+    headers = (">Node", "Host", ">Energy", ">The job's", ">Mean", ">From the median")
     rest = len(order) - _MAX_LISTED
     return [
-        table(headers, [_row(run, powers, number) for number in order[:_MAX_LISTED]]),
+        table((*headers, "Counts", "Note"), [_row(run, powers, n) for n in order[:_MAX_LISTED]]),
         note(f"`moneq report --json` has the other {rest:,}.") if rest > 0 else None,
     ]
 
@@ -166,7 +166,8 @@ def _row(run: Run, powers: PowerSpread, number: int) -> list[Content]:
     return [
         str(number),
         tag("span.name", clipped(node["name"], 80)),
-        quantity(node["energy_j"], "J"),
+        quantity(node["measured_j"], "J"),
+        quantity(node["energy_j"], "J") if run.others_j > 0 else None,
         quantity(powers.power_w[number], "W"),
         ("+" if excess_w > 0 else "") + share(excess_w, powers.median_w),
         " + ".join(sorted(set(kinds))),

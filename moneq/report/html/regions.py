@@ -1,4 +1,4 @@
-"""The page's table of regions, with a bar for each."""
+"""The page's table of regions and its call tree, with a bar for each row."""
 
 import math
 from collections.abc import Iterator
@@ -6,14 +6,17 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from moneq.accounting.attribution import Split
+from moneq.analysis.call_paths import is_nested, tree_rows
+from moneq.analysis.regions import is_apportioned
 from moneq.common.text import quantity, share
 from moneq.report.html.shell import Content, badges, note, section, table, tag
 from moneq.report.plots import FAINT, RegionLane
-from moneq.report.wording import NO_REGIONS, clipped, energy_title, flags
+from moneq.report.wording import BY_CONVENTION, NO_REGIONS, clipped, energy_title, flags
 from moneq.store.read.run import Run
 from moneq.store.summary import by_energy
 
-_MAX_REGIONS = 250
+_MAX_REGIONS = _MAX_PATHS = 250
 
 
 def regions_section(run: Run, lanes: list[RegionLane]) -> Element | None:
@@ -24,36 +27,77 @@ def regions_section(run: Run, lanes: list[RegionLane]) -> Element | None:
     reach_j = run.regions["energy_j"] + np.nan_to_num(run.regions["uncertainty_j"], posinf=0)
     top_j = float(np.fmax.reduce(reach_j, initial=run.untagged_j))
     shown, rest = order[:_MAX_REGIONS], order[_MAX_REGIONS:]
-    rows = [_row(run, run.regions[number], colours.get(number, FAINT), top_j) for number in shown]
+    has_convention = bool(is_apportioned(run.regions).any())
+    rows = [_row(run, run.regions[n], colours.get(n, FAINT), top_j, has_convention) for n in shown]
     if rest:
         self_j = run.regions["self_j"][rest].sum()
         rows.append(_remainder(run, f"({len(rest):,} more)", self_j, top_j))
     rows.append(_remainder(run, "(untagged)", run.untagged_j, top_j))
-    headers = ("Region", "Note", "", ">Energy", ">Uncertainty", ">Share", ">Self", ">Time")
-    listing = table((*headers, ">Calls", ">Fitted power"), rows)
-    return section("regions", title, listing, note(*_legend(run)))
+    headers = ("Region", "Note", "", ">Energy", ">Uncertainty", ">By convention", ">Share")
+    listing = table((*headers, ">Self", ">Time", ">Calls", ">Fitted power"), rows)
+    return section("regions", title, listing, note(*_legend(run, has_convention)))
 
 
-def _legend(run: Run) -> Iterator[str]:
+def tree_section(run: Run, lanes: list[RegionLane]) -> Element | None:
+    """Returns None if no region was opened in another."""
+    if not is_nested(run):
+        return None
+    colours, rows = {lane.region: lane.colour for lane in lanes}, list[list[Content]]()
+
+    def figures(energy_j: float, self_j: float, colour: str = FAINT) -> list[Content]:
+        joules, of_total = quantity(energy_j, "J"), share(energy_j, run.energy_j)
+        return [
+            bar(energy_j, self_j, colour, run.energy_j),
+            joules,
+            of_total,
+            quantity(self_j, "J"),
+        ]
+
+    for row in tree_rows(run, _MAX_PATHS):
+        indent = f"margin-left:{row.depth * 1.25}em"
+        if row.region is None:
+            name = tag("i.name", f"({row.paths:,} more)", style=indent)
+            rows.append([name, *figures(row.energy_j, row.self_j), None, None])
+        else:
+            name = tag("span.name", clipped(run.regions["name"][row.region], 160), style=indent)
+            energies = figures(row.energy_j, row.self_j, colours.get(row.region, FAINT))
+            rows.append([name, *energies, quantity(row.time_s, "s"), f"{row.calls:,}"])
+    rows.append([tag("i", "(untagged)"), *figures(run.untagged_j, run.untagged_j), None, None])
+    listing = table(("Call path", "", ">Energy", ">Share", ">Self", ">Time", ">Calls"), rows)
+    legend = note(
+        "A row is its self plus the rows under it, and the outermost rows add up to the total.",
+        "`moneq report --json` has every path." if len(run.paths) > _MAX_PATHS else "",
+    )
+    return section("tree", energy_title("Call tree", run.estimated), listing, legend)
+
+
+def _legend(run: Run, has_convention: bool) -> Iterator[str]:
     if any(run.regions["self_j"] < 0.999 * run.regions["energy_j"]):
         yield "The pale part of a bar is in inner regions, and the rest is the region's self."
     if not np.isnan(run.regions["uncertainty_j"]).all():
         yield "The uncertainty is a 95% bound on the error from sampling and sensor steps."
+        if Split.TAGGING_RANKS in run.split:
+            yield "The error of the split among ranks is not in it."
+    if has_convention:
+        yield f"All that is split by convention is added to it. {BY_CONVENTION}"
     if not np.isnan(run.regions["fitted_power_w"]).all():
         yield "Power is fitted, with a 95% interval, for regions too short for the sensors."
     if len(run.regions) > _MAX_REGIONS:
         yield "`moneq report` lists every region."
 
 
-def _row(run: Run, region: np.void, colour: str, top_j: float) -> list[Content]:
+def _row(
+    run: Run, region: np.void, colour: str, top_j: float, has_convention: bool
+) -> list[Content]:
     energy_j, uncertainty_j = region["energy_j"], region["uncertainty_j"]
     fitted = [quantity(region[f"fitted_{name}_w"], "W") for name in ("power", "low", "high")]
     return [
         tag("span.name", clipped(region["name"], 160)),
         badges(flags(too_short=region["too_short"], left_open=region["left_open"])),
-        _bar(energy_j, region["self_j"], uncertainty_j, colour, top_j),
+        bar(energy_j, region["self_j"], colour, top_j, uncertainty_j),
         quantity(energy_j, "J"),
         None if math.isnan(uncertainty_j) else f"± {quantity(uncertainty_j, 'J')}",
+        share(region["apportioned_j"], energy_j) if has_convention else None,
         share(energy_j, run.energy_j),
         quantity(region["self_j"], "J"),
         quantity(region["time_s"], "s"),
@@ -63,13 +107,13 @@ def _row(run: Run, region: np.void, colour: str, top_j: float) -> list[Content]:
 
 
 def _remainder(run: Run, name: str, energy_j: float, top_j: float) -> list[Content]:
-    bar, joules = _bar(energy_j, energy_j, math.nan, FAINT, top_j), quantity(energy_j, "J")
-    figures = (joules, None, share(energy_j, run.energy_j), joules)
-    return [tag("i", name), None, bar, *figures, None, None, None]
+    joules = quantity(energy_j, "J")
+    figures = (joules, None, None, share(energy_j, run.energy_j), joules)
+    return [tag("i", name), None, bar(energy_j, energy_j, FAINT, top_j), *figures, None, None, None]
 
 
-def _bar(
-    energy_j: float, self_j: float, uncertainty_j: float, colour: str, top_j: float
+def bar(
+    energy_j: float, self_j: float, colour: str, top_j: float, uncertainty_j: float = math.nan
 ) -> Element | None:
     if not top_j > 0 or math.isnan(energy_j):
         return None

@@ -7,9 +7,11 @@ import numpy as np
 
 from moneq.analysis.overview.overview import Tracker, overview
 from moneq.common.text import quantity, share
+from moneq.report import wording
 from moneq.report.html import shell
 from moneq.report.html.nodes import nodes_section
-from moneq.report.html.regions import regions_section
+from moneq.report.html.ranks import imbalance_section, ranks_section
+from moneq.report.html.regions import regions_section, tree_section
 from moneq.report.html.shell import Content, bullets, note, section, swatch, table, tag
 from moneq.report.html.timelines import timelines_section
 from moneq.report.plots import kind_colour, region_lanes
@@ -28,22 +30,28 @@ def run_page(run: Run, track: Tracker = iter) -> str:
     parts: list[Content] = [_heading(run)]
     if run.warnings:
         parts.append(section("warnings", "Warnings", bullets(run.warnings, "moneq report")))
-    parts += [regions_section(run, lanes), timelines_section(run, view, lanes)]
-    parts += [nodes_section(run, view), _sensors(run)]
+    parts += [regions_section(run, lanes), tree_section(run, lanes)]
+    parts += [timelines_section(run, view, lanes), nodes_section(run, view)]
+    parts += [imbalance_section(run), ranks_section(run), _sensors(run)]
     return shell.page(f"moneq: {clipped(run.command, 60)}", parts, "timelines.js")
 
 
 def _heading(run: Run) -> Element:
     command, start = tag("code", clipped(run.command, shell.MAX_TEXT_LENGTH)), start_time(run)
     origin = tag("p.note", command, f", started {start}" if start else None)
+    lines = filter(None, [*wording.origin_lines(run), wording.split_line(run)])
+    facts = [tag("p.note", clipped(line, shell.MAX_TEXT_LENGTH)) for line in lines]
     alerts = [tag("p.alert", tag("span.flag", flag), text) for flag, text in _alerts(run)]
-    return tag("header", tag("h1", headline(run)), origin, *alerts, *_kinds(run))
+    return tag("header", tag("h1", headline(run)), origin, *facts, *alerts, *_kinds(run))
 
 
 def _alerts(run: Run) -> Iterator[tuple[str, str]]:
     if run.estimated:
         count = f"{run.nodes['estimated'].sum():,} of {len(run.nodes):,} nodes"
         yield "Estimated", f"Power was not measured on {count}. Do not publish it as measured."
+    if run.others_j > 0:
+        others = quantity(run.others_j, "J")
+        yield "Apportioned", f"The total is the job's share by convention. It leaves out {others}."
     if run.missing:
         yield f"Missing {', '.join(run.missing)}", "The total lacks that energy."
     if not run.complete:
@@ -71,8 +79,8 @@ def _sensors(run: Run) -> Element | None:
     if not order:
         return None
     rows = [_sensor_row(run.sensors[n], sums[firsts == n]) for n in order[:_MAX_SENSORS]]
-    headers = ("Sensor", "Kind", "Counted", ">Nodes", ">Energy", ">Mean", ">Peak", ">Updates")
-    parts: list[Content] = [table((*headers, ">Resolution", ">Missed", ">Gaps"), rows)]
+    headers = ("Sensor", "Kind", "Counted", ">Nodes", ">Energy", ">Not the job's", ">Mean", ">Peak")
+    parts: list[Content] = [table((*headers, ">Updates", ">Resolution", ">Missed", ">Gaps"), rows)]
     if rest := len(order) - len(rows):
         parts.append(note(f"`moneq report --json` has the other {rest:,}."))
     if limits := sensor_limits(run.sensors[["name", "limits"]].tolist()):

@@ -89,7 +89,9 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[Content]]) -> Element:
         for column, header in enumerate(headers)
         if any(row[column] not in (None, "") for row in rows)
     }
-    head = tag("tr", *(tag(f"th{style}", headers[i].lstrip(">")) for i, style in shown.items()))
+    head = tag(
+        "tr", *(tag(f"th{style}", headers[i].removeprefix(">")) for i, style in shown.items())
+    )
     body = (tag("tr", *(tag(f"td{style}", row[i]) for i, style in shown.items())) for row in rows)
     return tag("div.scroll", tag("table", tag("thead", head), tag("tbody", *body)), tabindex="0")
 

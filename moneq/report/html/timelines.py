@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from moneq.analysis.overview.overview import Overview
+from moneq.common.text import some_of
 from moneq.report.html.shell import chart, note, packed, quoted, section, swatch, tag
 from moneq.report.json.encoding import JsonObject
 from moneq.report.plots import Plot, RegionLane, time_plots
@@ -40,14 +41,17 @@ def _line_legend(run: Run, view: Overview) -> Iterator[str]:
 
 
 def _lane_legend(run: Run, view: Overview, lanes: list[RegionLane]) -> Iterator[str]:
-    logged, calls = view.logged_calls, sum(run.regions["calls"].tolist())
+    is_cut = view.logged_calls < run.regions["calls"]
     if lanes:
-        yield "A lane's height is the share of the tagging ranks in that region."
+        yield "A lane's height is the share of the region's ranks that are inside it."
     if 0 < len(lanes) < len(run.regions):
         yield f"Of {len(run.regions):,} regions, {len(lanes)} of the costliest are marked."
-    if logged < calls:
-        yield f"The file has only {logged:,} of {calls:,} single calls,"
-        yield "so the others are not marked. Energies are not affected."
+    if is_cut.any():
+        logged, calls = view.logged_calls[is_cut].sum(), sum(run.regions["calls"][is_cut].tolist())
+        # A backtick would turn the rest of the note into code.
+        names = [clipped(name, 48).replace("`", "'") for name in run.regions["name"][is_cut]]
+        yield f"The file has only the first {logged:,} of the {calls:,} calls of {some_of(names)},"
+        yield "so the later ones are not marked. Energies are not affected."
 
 
 def _lanes(view: Overview, lanes: list[RegionLane]) -> Element:

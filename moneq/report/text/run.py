@@ -2,26 +2,36 @@
 
 import math
 import re
+import textwrap
 
 import numpy as np
 
+from moneq.accounting.attribution import Split
+from moneq.analysis.call_paths import is_nested, tree_rows
+from moneq.analysis.ranks import rank_listing
+from moneq.analysis.regions import is_apportioned
 from moneq.common.text import plural, printable, quantity, share
-from moneq.report.text.layout import bullets, join_sections, table
-from moneq.report.wording import NO_REGIONS, energy_title, flags, sensor_limits, start_time
+from moneq.report import rank_tables, wording
+from moneq.report.rank_tables import Cells
+from moneq.report.text.layout import bullets, join_sections, table, without_empty_columns
+from moneq.report.wording import NO_REGIONS, clipped, energy_title, flags, sensor_limits, start_time
 from moneq.store.read.arrays import Table
 from moneq.store.read.run import Run, counts_by_region
 from moneq.store.summary import by_energy, headline
 
-_MAX_NODES = 16
-_FITTED = ">Fitted power"
-_WITHIN = "Within: a 95% bound on the error from sampling. The sensors' own error is not in it."
+_MAX_NODES = _MAX_RANKS = 16
+_MAX_PATHS, _MAX_IMBALANCED, _MAX_REGION_COLUMNS = 40, 20, 6
+_SAMPLING = "Within: a 95% bound on the error from sampling"
+_NOT_WITHIN = "The sensors' own error is not in it."
 # In a sensor's name: a PCI address, or the number of one of several chips.
 _DEVICE = re.compile(r"^\w{4}:\w\w:\w\w\.\w(?=/)|(?<=-)\d+(?=/)")
 
 
 def run_text(run: Run) -> str:
     limits = sensor_limits(run.sensors[["name", "limits"]].tolist())
-    tables = _regions(run), _counts(run), _nodes(run), _sensors(run)
+    imbalance = _noted(rank_tables.imbalance(run, _MAX_IMBALANCED))
+    tables = [_regions(run), _tree(run), _counts(run), imbalance, *_ranks(run)]
+    tables += [_nodes(run), _sensors(run)]
     lists = bullets("Sensor limits", limits), bullets("Warnings", run.warnings)
     return join_sections([_heading(run), *tables, *lists])
 
@@ -30,15 +40,20 @@ def _heading(run: Run) -> str:
     lines = [headline(run), f"Command: {run.command}"]
     if start := start_time(run):
         lines.append(f"Started: {start}")
+    lines += wording.origin_lines(run)
     if len(run.by_kind_j) > 1:
         kinds = (f"{kind} {quantity(joules, 'J')}" for kind, joules in run.by_kind_j.items())
         lines.append(f"By kind: {', '.join(kinds)}")
+    if split := wording.split_line(run):
+        lines.append(split)
     return "\n".join(map(printable, lines))
 
 
 def _regions(run: Run) -> str:
     if not len(run.regions):
         return NO_REGIONS
+    has_convention = bool(is_apportioned(run.regions).any())
+    has_fit = not np.isnan(run.regions["fitted_power_w"]).all()
     rows = [
         [
             region["name"] or '""',
@@ -46,22 +61,66 @@ def _regions(run: Run) -> str:
             quantity(region["time_s"], "s"),
             quantity(region["energy_j"], "J"),
             _margin(region["uncertainty_j"], region["energy_j"], "J"),
+            share(region["apportioned_j"], region["energy_j"]) if has_convention else "",
             share(region["energy_j"], run.energy_j),
             quantity(region["self_j"], "J"),
-            _fitted(region),
+            _fitted(region) if has_fit else "",
             ", ".join(flags(too_short=region["too_short"], left_open=region["left_open"])),
         ]
         for region in run.regions[by_energy(run)]
     ]
     untagged, of_total = quantity(run.untagged_j, "J"), share(run.untagged_j, run.energy_j)
-    rows.append(["(untagged)", "", "", untagged, "", of_total, untagged, "", ""])
+    rows.append(["(untagged)", "", "", untagged, "", "", of_total, untagged, "", ""])
     energy = energy_title(">Energy", run.estimated)
-    headers = ["Region", ">Calls", ">Time", energy, ">Within", ">Share", ">Self", _FITTED, "Note"]
-    if np.isnan(run.regions["fitted_power_w"]).all():
-        column = headers.index(_FITTED)
-        for cells in (headers, *rows):
-            del cells[column]
-    return f"{table(headers, rows)}\n{_WITHIN}"
+    headers = ["Region", ">Calls", ">Time", energy, ">Within", ">By convention", ">Share", ">Self"]
+    listing = table(*without_empty_columns([*headers, ">Fitted power", "Note"], rows))
+    return f"{listing}\n{_region_legend(run, has_convention)}"
+
+
+def _region_legend(run: Run, has_convention: bool) -> str:
+    if has_convention:
+        within = f"{_SAMPLING}, plus all that is split by convention. {_NOT_WITHIN}"
+        return "\n".join(textwrap.fill(text, 100) for text in (within, wording.BY_CONVENTION))
+    if Split.TAGGING_RANKS in run.split:
+        return f"{_SAMPLING}. It leaves out the sensors' error, and the split's."
+    return f"{_SAMPLING}. {_NOT_WITHIN}"
+
+
+def _tree(run: Run) -> str:
+    if not is_nested(run):
+        return ""
+    rows, indents = [], []
+    for row in tree_rows(run, _MAX_PATHS):
+        if row.region is None:
+            cells = [f"({plural(row.paths, 'more path')})", "", ""]
+        else:
+            name = clipped(run.regions["name"][row.region], 60)
+            cells = [name, str(row.calls), quantity(row.time_s, "s")]
+        rows.append([*cells, *_path_figures(run, row.energy_j, row.self_j)])
+        indents.append(2 * row.depth)
+    rows.append(["(untagged)", "", "", *_path_figures(run, run.untagged_j, run.untagged_j)])
+    energy = energy_title(">Energy", run.estimated)
+    lines = table(("Call tree", ">Calls", ">Time", energy, ">Share", ">Self"), rows, indents)
+    if len(run.paths) > _MAX_PATHS:
+        lines += f"\nThese are the costliest. --json has all {len(run.paths)} paths."
+    return lines
+
+
+def _path_figures(run: Run, energy_j: float, self_j: float) -> tuple[str, str, str]:
+    return quantity(energy_j, "J"), share(energy_j, run.energy_j), quantity(self_j, "J")
+
+
+def _ranks(run: Run) -> list[str]:
+    if not (listing := rank_listing(run, _MAX_RANKS, _MAX_REGION_COLUMNS)):
+        return []
+    by_region = rank_tables.by_rank_and_region(run, listing, name_width=14)
+    return [_noted(rank_tables.by_rank(run, listing)), _noted(by_region)]
+
+
+def _noted(cells: Cells | None) -> str:
+    if not cells:
+        return ""
+    return "\n".join([table(*without_empty_columns(cells.headers, cells.rows)), *cells.notes])
 
 
 def _counts(run: Run) -> str:
@@ -104,13 +163,15 @@ def _nodes(run: Run) -> str:
             number,
             node["name"],
             quantity(node["energy_j"], "J"),
+            quantity(node["measured_j"], "J") if run.others_j > 0 else "",
             quantity(node["energy_j"] / (node["duration_s"] or math.nan), "W"),
             quantity(node["cpu_time_s"], "s"),
             ", ".join(flags(estimated=node["estimated"], incomplete=not node["complete"])),
         )
         for number, node in zip(shown, run.nodes[shown], strict=True)
     ]
-    lines = table((">Node", "Host", ">Energy", ">Mean", ">CPU time", "Note"), rows)
+    headers = (">Node", "Host", ">Energy", ">Of measured", ">Mean", ">CPU time", "Note")
+    lines = table(*without_empty_columns(headers, rows))
     if hidden := len(run.nodes) - len(shown):
         lines += f"\nThe highest and the lowest. --json has the {plural(hidden, 'other node')}."
     return lines
@@ -126,8 +187,8 @@ def _sensors(run: Run) -> str:
         alike = sensor["backend"], _DEVICE.sub("*", sensor["name"]), sensor["kind"], sensor["unit"]
         groups.setdefault((number,) if has_energy[number] else alike, []).append(number)
     rows = [_sensor_row(run, numbers) for numbers in groups.values()]
-    headers = ("Sensor", "Kind", "Counted", ">Nodes", ">Energy", ">Mean", ">Samples", ">Missed")
-    lines = table((*headers, ">Gaps"), rows)
+    headers = ("Sensor", "Kind", "Counted", ">Nodes", ">Energy", ">Not the job's", ">Mean")
+    lines = table(*without_empty_columns((*headers, ">Samples", ">Missed", ">Gaps"), rows))
     if any(len(set(run.sensors["name"][numbers])) > 1 for numbers in groups.values()):
         lines += "\nA row with * is the mean over several devices. --json has each."
     return lines
@@ -137,7 +198,7 @@ def _sensor_row(run: Run, numbers: list[int]) -> tuple[object, ...]:
     sensor, names = run.sensors[numbers[0]], set(run.sensors["name"][numbers])
     name = _DEVICE.sub("*", sensor["name"]) if len(names) > 1 else sensor["name"]
     sums = run.node_sensors[np.isin(run.node_sensors["sensor"], numbers)]
-    energy, mean, _ = sensor_figures(sensor, sums)
+    energy, others, mean, _ = sensor_figures(sensor, sums)
     counted = "yes, integrated" if sensor["unit"] == "W" else "yes"
     return (
         f"{sensor['backend']}/{name}",
@@ -145,15 +206,17 @@ def _sensor_row(run: Run, numbers: list[int]) -> tuple[object, ...]:
         counted if sums["counted"].any() else "no",
         len(np.unique(sums["node"])),
         energy,
+        others,
         mean,
         *(sums[count].sum() for count in ("samples", "missed_ticks", "gaps")),
     )
 
 
-def sensor_figures(sensor: np.void, sums: Table) -> tuple[str, str, str]:
-    """Returns a sensor's energy, mean and peak, each over the nodes on which it is known."""
+def sensor_figures(sensor: np.void, sums: Table) -> tuple[str, str, str, str]:
+    """Returns a sensor's energy, others' part, mean and peak, over the nodes that know each."""
     unit = "W" if sensor["unit"] == "J" else sensor["unit"]
     energies_j, means = (sums[name][~np.isnan(sums[name])] for name in ("energy_j", "mean"))
     energy = quantity(energies_j.sum() if len(energies_j) else math.nan, "J")
     mean = quantity(means.mean() if len(means) else math.nan, unit)
-    return energy, mean, quantity(np.fmax.reduce(sums["peak"]), unit)
+    others = quantity(others_j, "J") if (others_j := np.nansum(sums["others_j"])) > 0 else ""
+    return energy, others, mean, quantity(np.fmax.reduce(sums["peak"]), unit)
