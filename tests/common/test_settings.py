@@ -46,6 +46,14 @@ def test_the_table_describes_every_setting():
         ("counters", " CPU-Cycles, llc_load_misses,cycles,", ["cycles", "LLC-load-misses"]),
         ("gpu_activity", "off", False),
         ("agent_cpus", "0", [0]),
+        ("scope", " Node\r", "node"),
+        ("labels", "solver=CG, n = 512,", {"solver": "CG", "n": "512"}),
+        (
+            "labels",
+            "grid=4,4,flags=-O2 -DN=3,none=",
+            {"grid": "4,4", "flags": "-O2 -DN=3", "none": ""},
+        ),
+        ("labels", "maillé.x-1=é", {"maillé.x-1": "é"}),
         ("agent_cpus", "126 - 127, 62-63,63\r", [62, 63, 126, 127]),
     ],
 )
@@ -54,7 +62,23 @@ def test_values_are_read_as_people_type_them(name, text, value):
     assert parse_keywords({name: text}) == parse_keywords({name: value}) == {name: value}
 
 
+def test_labels_of_keywords_become_text_and_are_overridden_name_by_name():
+    keywords = parse_keywords({"labels": {"n": 512, "note": "a,b=c"}})
+    settings, _, overrides = resolve(keywords, {"MONEQ_LABELS": "site=x"})
+    assert (settings.labels, overrides) == ({"n": "512", "note": "a,b=c", "site": "x"}, [])
+    settings, _, overrides = resolve(keywords, {"MONEQ_LABELS": "n=1"})
+    assert (settings.labels, len(overrides)) == ({"n": "1", "note": "a,b=c"}, 1)
+
+
+@pytest.mark.parametrize("labels", [["n"], {1: 2}, {"a b": 1}, {"n": None}, {"n": "x" * 5000}])
+def test_labels_that_are_no_names_and_texts_are_refused(labels):
+    with pytest.raises(ValueError, match="Use names with printable values"):
+        parse_keywords({"labels": labels})
+
+
 BAD = [
+    *[("scope", text, "job or node") for text in ("rank", "1")],
+    *[("labels", text, "solver=cg") for text in ("fast", "=1", ",", "a b=1", "n=\x1b[2J")],
     *[("interval", text, "10ms") for text in ("fast", "0", "-1", "0.1ms", "0,5", "nan", "1e999")],
     *[("interval", text, "powercap=1ms") for text in ("rapl=1ms", "=1ms", "msr=", "1,2")],
     *[("backends", text, "powercap, msr") for text in ("rapl", ",", "proc;msr")],

@@ -66,7 +66,7 @@ def test_unlike_nodes_keep_their_own_numbers_across_batches_and_chunks(built, mo
     picks = chance.choices(range(len(kinds)), k=40)
     run = write(recordings[pick].bundle(described(40, 40), n) for n, pick in enumerate(picks))
 
-    assert run.rank_nodes.tolist() == [(n, n) for n in range(40)]
+    assert run.rank_nodes[["rank", "node"]].tolist() == [(n, n) for n in range(40)]
     for number, kind in enumerate(kinds[pick] for pick in picks):
         tick_j, last = sum(range(kind["width"] + 1)), kind["width"] - 1
         assert run.nodes["energy_j"][number] == pytest.approx(tick_j * (kind["samples"] - 1))
@@ -192,6 +192,7 @@ def taken_apart(data):
 def test_a_regions_sums_travel_whole_and_add_only_its_name_to_the_json(built):
     plain = decode(recorded(built, names=()).bundle())
     rows = [RegionRow("a", 2**40, 0.1, 2.5, 1.5, too_short=True), RegionRow("b", left_open=True)]
+    rows[0] = rows[0]._replace(followed_j=0.5, apportioned_j=0.25)
     data = encode(plain._replace(node=plain.node._replace(regions=rows)))
     assert repr(decode(data).node.regions) == repr(rows)
     text_bytes = [HEAD.unpack_from(one)[1] for one in (encode(plain), data)]
@@ -244,7 +245,7 @@ def test_a_bundle_that_is_cut_or_has_any_byte_changed_is_refused(built):
 
 def test_another_versions_bundle_is_called_that(built):
     with pytest.raises(moneq.Error, match="another version"):
-        decode(recorded(built).bundle().replace(b"MONEQB2", b"MONEQB1"))
+        decode(recorded(built).bundle().replace(b"MONEQB3", b"MONEQB2"))
 
 
 ODD_VALUES = [

@@ -4,8 +4,7 @@ import pytest
 
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.store.node_summary import NodeSummary
-from moneq.store.read import format_1
-from moneq.store.schema import NodeRow, RegionRow
+from moneq.store.schema import NodeRow
 from moneq.store.write.job_totals import JobTotals
 
 
@@ -47,11 +46,3 @@ def test_what_one_node_has_printed_is_no_news_unless_it_fails_strict_mode(code, 
 def test_errors_come_before_warnings():
     warning, error = Diagnostic(Code.NODE_SHARED, "shared."), Diagnostic(Code.SENSOR_GAP, "gap.")
     assert texts([warning, error]) == ["gap.", "shared."]
-
-
-def test_the_reader_of_format_1_knows_the_warnings_that_an_import_renews():
-    totals, short = JobTotals("Sample more often"), [RegionRow("a", too_short=True)]
-    for is_metered in (True, False):
-        totals.add_node(NodeSummary(NodeRow("n"), short, {}, [], [], is_metered))
-    codes = [format_1.diagnostic(one.text).code for one in totals.diagnostics([])]
-    assert codes == [Code.PARTLY_METERED, Code.TOO_SHORT]

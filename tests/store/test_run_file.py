@@ -14,7 +14,9 @@ from harness import ROOT, TESTS, command, execute, joules, measuring, program, r
 from planted import await_sample, burn
 
 import moneq
-from moneq.store.schema import TABLES
+from moneq.accounting.attribution import Split
+from moneq.common.diagnostics import Code
+from moneq.store.schema import TABLES, Attributes
 
 SAMPLE = TESTS / "samples/format-1.h5"
 
@@ -27,7 +29,7 @@ def test_plain_h5py_finds_the_run_its_units_and_its_samples(package):
         env={"API_TOKEN": "hunter2"},
     )
     with h5py.File("run.h5") as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == ("moneq", 1)
+        assert (file.attrs["format"], file.attrs["format_version"]) == ("moneq", 2)
         assert file.attrs["command"].endswith(" program.py")
         assert json.loads(file.attrs["settings"])["interval"] == {"*": 0.005}
         assert begun < file.attrs["start_unix_s"] < time.time()
@@ -115,7 +117,7 @@ def point_nowhere(file):
         (lambda path: path.write_bytes(SAMPLE.read_bytes()[:5]), "truncated"),
         (lambda path: path.write_bytes(SAMPLE.read_bytes()[:2000]), "truncated"),
         (lambda path: path.write_bytes(SAMPLE.read_bytes()[:-1]), "truncated"),
-        (edited(lambda file: file.attrs.update(format_version=2)), "version 2.*Upgrade"),
+        (edited(lambda file: file.attrs.update(format_version=3)), "version 3.*Upgrade"),
         (edited(lambda file: file.attrs.update(format_version="new")), "damaged"),
         (edited(lambda file: file.pop("regions")), "damaged"),
         (edited(point_nowhere), "damaged"),
@@ -147,8 +149,9 @@ def test_a_flipped_bit_never_changes_a_number_unnoticed():
     assert refused
 
 
-def test_the_format_page_names_every_table_column_and_attribute():
+def test_the_format_page_names_every_table_column_attribute_and_code():
     page = (ROOT / "docs/reference/format.md").read_text()
-    with h5py.File(SAMPLE) as file:
-        names = {*file.attrs, *TABLES, *(c.name for table in TABLES.values() for c in table)}
+    names = {"format", "format_version", *Attributes._fields, *TABLES}
+    names |= {column.name for table in TABLES.values() for column in table}
+    names |= {one.value for one in (*Code, *Split)}
     assert [name for name in sorted(names) if f"`{name}`" not in page] == []
