@@ -47,8 +47,8 @@ DAMAGED = "the bundle is damaged"
 
 _MAGIC, _LOST_NODE_MAGIC = b"MONEQB3\n", b"MONEQL1\n"
 _HEAD = struct.Struct("<8sQQI")  # magic, bytes of JSON, bytes of arrays, CRC-32 of both
-# The numbers that a node has in a RegionRow. As JSON, they would slow a large job's Finalize.
-_REGION_SUMS = struct.Struct("<qddd??dd")
+# A RegionRow's fields between its name and its kind. As JSON, they would slow a large Finalize.
+_REGION_SUMS = struct.Struct("<qddd??6d")
 _ROW_BYTES = [schema.row_layout(columns).size for columns in TABLES.values()]
 _MAX_NODES, _MAX_RANKS, _MAX_COUNT, _MAX_STATUS = 2**20, 2**31 - 1, 2**62, 255
 
@@ -82,7 +82,7 @@ def encode(bundle: Bundle) -> bytes:
     node, regions = bundle.node._replace(regions=[]), bundle.node.regions
     names = [row.name for row in regions]
     kinds = {number: row.kind for number, row in enumerate(regions) if row.kind != RegionRow().kind}
-    sums = [_REGION_SUMS.pack(*row[1:7], row.followed_j, row.apportioned_j) for row in regions]
+    sums = [_REGION_SUMS.pack(*row[1:13]) for row in regions]
     arrays = [b"".join(sums), *bundle.arrays]
     sizes = [len(array) for array in arrays]
     contents = _Contents(node, names, kinds, bundle.streams, sizes, bundle.is_big_endian)
@@ -169,8 +169,7 @@ def _from_lines(text: bytes, array_data: memoryview) -> Bundle:
     if sum(map(len, arrays)) != len(array_data):
         raise Error(DAMAGED)
     named = zip(names, _REGION_SUMS.iter_unpack(arrays.pop(0)), strict=True)
-    # The uncertainty and the fit, which come between, are the job's alone.
-    node.regions.extend([RegionRow(n, *s[:6], nan, nan, nan, nan, *s[6:]) for n, s in named])
+    node.regions.extend([RegionRow(name, *sums) for name, sums in named])
     for number, kind in kinds.items():
         node.regions[number] = node.regions[number]._replace(kind=kind)
     return Bundle(_run(run), node, sensors, streams, arrays, is_big_endian)

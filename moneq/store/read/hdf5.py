@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -40,7 +40,8 @@ def opened(path: str) -> Iterator[h5py.File]:
 
 def read_attributes(file: h5py.File) -> schema.Attributes:
     """Reads the root's attributes. One that is newer than the file has its default."""
-    stored = _stored(file, schema.ATTRIBUTES)
+    version = format_version(file)
+    stored = [column for column in schema.ATTRIBUTES if column.since <= version]
     return schema.Attributes(**{c.name: type(c.default)(file.attrs[c.name]) for c in stored})
 
 
@@ -50,7 +51,9 @@ def read_table(file: h5py.File, name: str, part: slice = slice(None)) -> Table:
         return table(name, 0)
     stored = file[name][part]
     rows = table(name, len(stored))
-    for column in _stored(file, schema.TABLES[name]):
+    for column in schema.TABLES[name]:
+        if column.name not in stored.dtype.names and column.since > format_version(file):
+            continue
         values: Any = stored[column.name]
         if column.type == schema.TEXT:
             values = [bytes(text).decode(errors="replace") for text in values]
@@ -70,12 +73,6 @@ def read_slabs(file: h5py.File, name: str, size: int) -> Iterator[Table]:
 
 def format_version(file: h5py.File) -> int:
     return int(file.attrs["format_version"])
-
-
-def _stored(file: h5py.File, columns: Sequence[schema.Column]) -> list[schema.Column]:
-    """Returns those of the columns that the file's format version has."""
-    version = format_version(file) if columns[-1].since > 1 else 1  # Later ones come last.
-    return [column for column in columns if column.since <= version]
 
 
 def _open(path: str, stack: ExitStack) -> h5py.File:

@@ -2,38 +2,35 @@
 
 import numpy as np
 
-from moneq.accounting.call_tree import TOP
+from moneq.store.bundle import TABLES
 from moneq.store.read.arrays import Floats, Integers, Table, table
-
-_AT_THE_TOP = -1
 
 
 class PathTotals:
     def __init__(self) -> None:
-        # These are sorted by key. The rows have no parent or energy until the end.
-        self._keys, self._parent_keys = np.empty(0, np.int64), np.empty(0, np.int64)
-        self._rows = table("paths", 0)
+        # The fields of a PathSums, sorted by key. As fields of one array, they would sum slowly.
+        self._sums = {column.name: np.empty(0, column.type) for column in TABLES["path_sums"]}
 
     def add(self, rows: Table) -> None:
         """Adds rows that have the fields of `accounting.call_tree.PathSums`."""
-        keys = np.ascontiguousarray(rows["key"])
+        keys = rows["key"].copy()
         if (is_new := (places := self._find(keys)) < 0).any():
             self._insert(rows[is_new])
             places = self._find(keys)
-        np.add.at(self._rows["calls"], places, rows["calls"])
-        np.fmax.at(self._rows["time_s"], places, rows["time_s"])
-        _add_known_at(self._rows["self_j"], places, rows["self_j"])
+        np.add.at(self._sums["calls"], places, rows["calls"].copy())
+        np.fmax.at(self._sums["time_s"], places, rows["time_s"].copy())
+        _add_known_at(self._sums["self_j"], places, rows["self_j"].copy())
 
     def table(self) -> Table:
         """Returns the table `paths`: one level after another, each by parent and then by region."""
-        parents = np.where(self._parent_keys == TOP, _AT_THE_TOP, self._find(self._parent_keys))
-        rows, levels = self._rows.copy(), []
-        numbers = np.full(len(rows), _AT_THE_TOP)  # In the result.
-        done = 0
+        parents = self._find(self._sums["parent_key"])  # No path has the key of the top.
+        own = {column: self._sums[column] for column in ("region", "calls", "time_s", "self_j")}
+        rows, levels, done = table("paths", len(parents), **own), [], 0
+        numbers = np.full(len(rows), -1)  # In the result.
         while len(left := np.flatnonzero(numbers < 0)):
             level = left[(parents[left] < 0) | (numbers[parents[left]] >= 0)]
             if not len(level):  # Only damaged data has a loop. Its energy still counts.
-                level, parents[left] = left, _AT_THE_TOP
+                level, parents[left] = left, -1
             rows["parent"][level] = np.where(parents[level] < 0, -1, numbers[parents[level]])
             level = level[np.lexsort((rows["region"][level], rows["parent"][level]))]
             numbers[level] = done + np.arange(len(level))
@@ -47,17 +44,16 @@ class PathTotals:
 
     def _find(self, keys: Integers) -> Integers:
         """Returns where each key is, or -1."""
-        if not len(self._keys):
+        if not len(known := self._sums["key"]):
             return np.full(len(keys), -1)
-        places = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)
-        return np.where(self._keys[places] == keys, places, -1)
+        places = known.searchsorted(keys).clip(max=len(known) - 1)
+        return np.where(known[places] == keys, places, -1)
 
     def _insert(self, rows: Table) -> None:
         keys, first = np.unique(rows["key"], return_index=True)
-        places, rows = self._keys.searchsorted(keys), rows[first]
-        self._keys = np.insert(self._keys, places, keys)
-        self._parent_keys = np.insert(self._parent_keys, places, rows["parent_key"])
-        self._rows = np.insert(self._rows, places, table("paths", len(rows), region=rows["region"]))
+        places, rows = self._sums["key"].searchsorted(keys), rows[first]
+        rows["calls"], rows["time_s"], rows["self_j"] = 0, np.nan, np.nan
+        self._sums = {name: np.insert(own, places, rows[name]) for name, own in self._sums.items()}
 
 
 def _add_known_at(sums: Floats, places: Integers, more: Floats) -> None:
