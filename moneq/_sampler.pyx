@@ -16,7 +16,7 @@ from libc.stdint cimport (
     INT64_MAX, int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
 )
 from libc.stdio cimport SEEK_END, snprintf
-from libc.stdlib cimport strtoll
+from libc.stdlib cimport qsort, strtoll
 from libc.string cimport memcmp, memcpy, memmove, memset, strchr, strerror, strrchr
 from posix.dlfcn cimport RTLD_LAZY, dlerror, dlopen
 from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_EXCL, O_NONBLOCK, O_RDONLY, O_RDWR, open as open_fd
@@ -25,13 +25,12 @@ from posix.mman cimport (
     mmap, munmap,
 )
 from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit, setrlimit
-from posix.signal cimport SIG_SETMASK, sigaddset, sigemptyset, sigfillset, sigset_t
+from posix.signal cimport SIG_SETMASK, kill, sigaddset, sigemptyset, sigfillset, sigset_t
 from posix.stat cimport fstat, struct_stat
-from posix.time cimport clock_gettime, timer_delete, timespec
+from posix.time cimport CLOCK_PROCESS_CPUTIME_ID, clock_gettime, timer_delete, timespec
 from posix.types cimport clockid_t, off_t, pid_t, timer_t
 from posix.unistd cimport (
-    _SC_CLK_TCK, _SC_PAGESIZE, close, ftruncate, getpid, lseek, pread, read as read_fd, sysconf,
-    usleep,
+    _SC_CLK_TCK, _SC_PAGESIZE, close, getpid, lseek, pread, read as read_fd, sysconf, usleep,
 )
 
 from collections import namedtuple
@@ -50,10 +49,18 @@ include "_sampler_parts/readers/model.pxi"
 include "_sampler_parts/poll.pxi"
 include "_sampler_parts/timeline.pxi"
 include "_sampler_parts/timeline_export.pxi"
+include "_sampler_parts/regions/layout.pxi"
+include "_sampler_parts/regions/call_export.pxi"
+include "_sampler_parts/attribution/job_load.pxi"
 include "_sampler_parts/regions/region_timers.pxi"
+include "_sampler_parts/attribution/cells.pxi"
 include "_sampler_parts/regions/scan.pxi"
-include "_sampler_parts/regions/attribution.pxi"
-include "_sampler_parts/regions/error_sums.pxi"
+include "_sampler_parts/attribution/shares.pxi"
+include "_sampler_parts/attribution/threads.pxi"
+include "_sampler_parts/attribution/following.pxi"
+include "_sampler_parts/attribution/remainders.pxi"
+include "_sampler_parts/attribution/attributor.pxi"
+include "_sampler_parts/attribution/error_sums.pxi"
 include "_sampler_parts/regions/edge_samples.pxi"
 include "_sampler_parts/stream_file.pxi"
 
@@ -75,6 +82,7 @@ cdef class Stream(StreamFile):
     counter: if its reads are slow, those younger than this serve as the last sample. `slot` is
     its place in the node's live total. `refresh_ns` and `resolution_j` are the steps of its power
     and energy sensors. If they have a counter that is fast enough, tags can ask for samples.
+    `part_slots` and `wholes` say which sensors lie inside a meter, as Remainders takes them.
 
     If the file `exists`, another process made it with the same arguments. Either can then sample,
     and both see the sums.
@@ -100,7 +108,7 @@ cdef class Stream(StreamFile):
         self, path, channels, RegionTimers timers not None, *,
         int64_t interval_ns, size_t timeline_bytes, uint64_t samples_per_row=1,
         uint64_t longest_rest=0, int64_t reusable_ns=0, uint32_t slot=0, bint exists=False,
-        int64_t refresh_ns=0, double resolution_j=0,
+        int64_t refresh_ns=0, double resolution_j=0, part_slots=(), wholes=(),
     ):
         cdef Channel channel
         self.longest_rest, self.reusable_ns = longest_rest, reusable_ns
@@ -108,7 +116,7 @@ cdef class Stream(StreamFile):
         refresh_ns = refresh_ns or interval_ns
         StreamFile.__init__(
             self, path, self.channels, timers, interval_ns, timeline_bytes, samples_per_row,
-            slot, exists, refresh_ns, resolution_j,
+            slot, exists, refresh_ns, resolution_j, dict(part_slots), dict(wholes),
         )
         self.scratch = Memory(self.columns * sizeof(input_t))
         self.inputs = <input_t *>self.scratch.start
@@ -130,6 +138,9 @@ cdef class Stream(StreamFile):
         for column in range(self.columns):
             (<Reader>self.inputs[column].reader).finish()
         return is_fresh
+
+    cdef inline void note_lateness(self, int64_t now_ns) noexcept nogil:
+        self.late_ns = now_ns - self.reads_ended_ns - self.header.interval_ns
 
     cdef inline int64_t end_reads(self) noexcept nogil:
         cdef int64_t now_ns = moneq_now_ns()
@@ -162,6 +173,7 @@ cdef class Stream(StreamFile):
         """Takes the sample that a tag has requested, if the budget allows it."""
         cdef int64_t now_ns = moneq_now_ns()
         if self.listener.accepts(now_ns, self.header.latest_ns):
+            self.note_lateness(now_ns)
             self.reads_began_ns = now_ns
             self.read_energy_counters()
             now_ns = self.end_reads()
@@ -189,6 +201,7 @@ cdef class Stream(StreamFile):
     cdef void sample_last(self) noexcept nogil:
         cdef int64_t now_ns = moneq_now_ns()
         cdef bint is_fresh
+        self.note_lateness(now_ns)
         if self.reads_ns < SLOW_READS_NS or now_ns - self.reads_ended_ns >= self.reusable_ns:
             self.reads_began_ns = now_ns
             is_fresh = self.read_with_retries()
@@ -207,6 +220,7 @@ cdef class Stream(StreamFile):
     cdef inline bint tick(self) noexcept nogil:
         """Takes one regular sample, and returns whether the run goes on."""
         self.reads_began_ns = moneq_now_ns()
+        self.note_lateness(self.reads_began_ns)
         if self.listener is not None:
             self.listener.renew(self.reads_began_ns)
         cdef bint is_fresh = self.read_inputs()

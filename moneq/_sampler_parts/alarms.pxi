@@ -6,6 +6,11 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_create(pthread_t *, void *, void *(*)(void *) noexcept nogil, void *)
     int pthread_join(pthread_t thread, void **result)
     int pthread_kill(pthread_t thread, int signal)
+    ctypedef struct pthread_mutex_t:
+        pass
+    int pthread_mutex_init(pthread_mutex_t *mutex, void *attributes)
+    int pthread_mutex_lock(pthread_mutex_t *mutex)
+    int pthread_mutex_unlock(pthread_mutex_t *mutex)
     int pthread_sigmask(int how, const sigset_t *signals, sigset_t *before)
 
 

@@ -1,8 +1,10 @@
-# A stream's file in the spool: header, accumulators, regions' energy, error sums and timeline.
+# A stream's file in the spool: header, accumulators, owners, error sums, timeline and cells.
 
 
 cdef enum:
     MIN_ROWS = 9
+    # A sample at an edge is close to a tick, whose CPU times serve it, unless ticks are far apart.
+    MIN_EDGE_LOAD_NS = 20000000
 
 
 ctypedef struct header_t:
@@ -13,6 +15,8 @@ ctypedef struct header_t:
     uint64_t missed_ticks
     int64_t stale_ns  # The longest time for which the device repeated one scan.
     uint32_t is_ending
+    uint32_t owners_version
+    uint32_t has_split_threads
 
 
 @cython.final
@@ -21,13 +25,14 @@ cdef class Channel:
 
     cdef Reader reader
     cdef accumulator_t accumulator
+    cdef sharing_t sharing
 
     def __init__(
         self, Reader reader not None, *, double scale, bint is_counter, bint is_energy,
         bint counted=False, wraps_at=None, double lowest=-INFINITY, double highest=INFINITY,
-        may_wrap_at=None, bint is_events=False, bint is_mean=False,
+        may_wrap_at=None, bint is_events=False, bint is_mean=False, sharing_t sharing=BY_WEIGHT,
     ):
-        self.reader = reader
+        self.reader, self.sharing = reader, sharing
         self.accumulator.scale, self.accumulator.counted = scale, counted
         self.accumulator.is_counter, self.accumulator.is_energy = is_counter, is_energy
         self.accumulator.is_events, self.accumulator.is_mean = is_events, is_mean
@@ -46,12 +51,18 @@ def bytes_per_row(size_t channels):
     return row_bytes(channels)
 
 
+cdef inline size_t whole_lines(size_t size) noexcept:
+    return (size + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES * CACHE_LINE_BYTES
+
+
 @cython.internal
 cdef class StreamFile:
     """Records the readings that a Stream takes, and gives their sums."""
 
     cdef Memory spool
+    cdef RegionTimers timers
     cdef SampleAttributor attributor
+    cdef Remainders remainders
     cdef ErrorSums error_sums
     cdef size_t columns, capacity
     cdef header_t *header
@@ -59,46 +70,88 @@ cdef class StreamFile:
     cdef timeline_t *timeline
     cdef moneq_live_share *live
     cdef list attributed_columns  # Those of the power and energy sensors, and then those of events.
+    cdef list whole_columns  # Their remainders are attributed after those.
     cdef bint has_ticked  # Only then do its counters have a power to show.
+    cdef int64_t late_ns  # How late its thread woke for this sample.
 
     def __init__(
         self, path, tuple channels, RegionTimers timers, int64_t interval_ns, size_t timeline_bytes,
         uint64_t samples_per_row, uint32_t slot, bint exists, int64_t refresh_ns,
-        double resolution_j,
+        double resolution_j, dict part_slots, dict wholes,
     ):
         cdef size_t column
-        self.columns = len(channels)
+        self.timers, self.columns = timers, len(channels)
         cdef size_t rows = max(timeline_bytes // row_bytes(self.columns), <size_t>MIN_ROWS)
         if rows % 2 == 0:
             rows -= 1
         energy = [i for i in range(self.columns) if (<Channel?>channels[i]).accumulator.is_energy]
         events = [i for i in range(self.columns) if (<Channel>channels[i]).accumulator.is_events]
-        self.attributed_columns = energy + events
-        cdef size_t cells = MONEQ_MAX_REGIONS * len(self.attributed_columns)
-        cdef size_t error_sum_bytes = sizeof(error_sums_t) if energy else 0
-        self.spool = Memory(
-            sizeof(header_t) + self.columns * sizeof(accumulator_t)
-            + cells * sizeof(region_energy_t) + error_sum_bytes + sizeof(timeline_t)
-            + rows * row_bytes(self.columns),
-            path, exists,
-        )
-        self.header = <header_t *>self.spool.start
-        self.accumulators = <accumulator_t *>(self.header + 1)
-        self.attributor = SampleAttributor(timers, len(energy + events), interval_ns, refresh_ns)
+        self.attributed_columns, self.whole_columns = energy + events, list(wholes)
+        cdef size_t places = len(self.attributed_columns) + len(wholes)
+        self.attributor = SampleAttributor(timers, places, interval_ns, refresh_ns)
         self.attributor.energy_columns = len(energy)
-        self.attributor.energies = <region_energy_t *>(self.accumulators + self.columns)
         self.error_sums = ErrorSums(interval_ns, refresh_ns, resolution_j)
-        self.error_sums.sums = <error_sums_t *>(self.attributor.energies + cells)
-        self.timeline = <timeline_t *>(<char *>self.error_sums.sums + error_sum_bytes)
+
+        cdef size_t ownerships_at = sizeof(header_t) + self.columns * sizeof(accumulator_t)
+        cdef size_t presences_at = ownerships_at + places * sizeof(ownership_t)
+        cdef size_t error_sums_at = whole_lines(presences_at + places * timers.slot_limit * sizeof(float))
+        cdef size_t timeline_at = error_sums_at + (sizeof(error_sums_t) if energy else 0)
+        cdef size_t cells_at = whole_lines(
+            timeline_at + sizeof(timeline_t) + rows * row_bytes(self.columns)
+        )
+        cdef Cells cells = self.attributor.cells
+        self.spool = cells.file = Memory(
+            cells_at + cells.bytes_for(cells.limit), path, exists,
+            cells_at + cells.bytes_for(cells.reserved),
+        )
+        cdef char *start = self.spool.start
+        self.header = <header_t *>start
+        self.accumulators = <accumulator_t *>(self.header + 1)
+        self.error_sums.sums = <error_sums_t *>(start + error_sums_at)
+        self.timeline, cells.pool = <timeline_t *>(start + timeline_at), <pool_t *>(start + cells_at)
+        if not self.spool.holds(cells_at + cells.bytes_for(cells.blocks_in_use())):
+            raise_errno(EPROTO, path)
         if not exists:
             self.header.interval_ns = interval_ns
             self.timeline.capacity, self.timeline.columns = rows, self.columns
             self.timeline.samples_per_row = samples_per_row
             for column in range(self.columns):
                 self.accumulators[column] = (<Channel>channels[column]).accumulator
-        for place, column in enumerate(self.attributed_columns):
-            self.attributor.accumulators[place] = &self.accumulators[column]
+        self.remainders = Remainders(timers, self.columns, part_slots, wholes)
+        self.describe_columns(channels, <ownership_t *>(start + ownerships_at), <float *>(start + presences_at))
         self.live, self.capacity = timers.live(slot), rows
+
+    cdef int describe_columns(self, tuple channels, ownership_t *ownerships, float *presences) except -1:
+        cdef Shares shares = self.attributor.shares
+        cdef column_t *own
+        cdef size_t place, source
+        shares.owners_version = &self.header.owners_version
+        self.attributor.has_split_threads = &self.header.has_split_threads
+        for place, column in enumerate(self.attributed_columns + self.whole_columns):
+            own, source = &shares.columns[place], self.attributed_columns.index(column)
+            own.sensor = &self.accumulators[<size_t>column]
+            if place != source:
+                own.sensor = &self.remainders.wholes[place - len(self.attributed_columns)].remainder
+            own.sharing = (<Channel>channels[column]).sharing
+            own.sums, own.owners = &ownerships[place], &ownerships[source]
+            own.presence = presences + source * self.timers.slot_limit
+            self.timers.load.wants_others |= own.sharing == BY_WEIGHT
+        return 0
+
+    @cython.final
+    cdef inline void attribute(self, int64_t now_ns, bint reads_load, bint is_last) noexcept nogil:
+        cdef load_sums_t load
+        self.remainders.advance(self.accumulators)
+        self.timers.load.lock()
+        if reads_load:
+            self.timers.load.update(now_ns, self.late_ns, is_last)
+        if self.attributor.columns:
+            self.attributor.shares.refresh()
+        load = self.timers.load.load
+        self.timers.load.unlock()
+        if self.attributor.columns:
+            self.attributor.attribute(now_ns)
+            self.attributor.shares.settle(load)
 
     @cython.final
     cdef inline void record(self, input_t *inputs, int64_t now_ns, bint is_last) noexcept nogil:
@@ -107,8 +160,7 @@ cdef class StreamFile:
             advance_at_tick(
                 &self.accumulators[column], &inputs[column].reading, now_ns, self.header.interval_ns
             )
-        if self.attributor.columns:
-            self.attributor.attribute(now_ns)
+        self.attribute(now_ns, True, is_last)
         if self.attributor.energy_columns:
             self.error_sums.add(self.attributor, now_ns, 0, is_last)
         append_to_timeline(self.timeline, self.accumulators, now_ns, is_last)
@@ -135,10 +187,10 @@ cdef class StreamFile:
         cdef bint lacks_rate = False
         cdef size_t column
         for column in range(self.attributor.energy_columns):
-            if self.attributor.accumulators[column].counted:
-                energy_j += self.attributor.accumulators[column].integral
-                power_w += self.attributor.accumulators[column].level
-                lacks_rate |= self.attributor.accumulators[column].is_counter
+            if self.attributor.sensor(column).counted:
+                energy_j += self.attributor.sensor(column).integral
+                power_w += self.attributor.sensor(column).level
+                lacks_rate |= self.attributor.sensor(column).is_counter
         moneq_live_write(self.live, energy_j, power_w, lacks_rate and not self.has_ticked)
         store_u64(self.header.samples, self.header.samples + 1)
 
@@ -156,7 +208,7 @@ cdef class StreamFile:
                 advance_at_edge(sensor, &inputs[column].reading, now_ns, self.header.interval_ns)
             is_fresh |= sensor.outcome == ADVANCED
         if is_fresh:
-            self.attributor.attribute(now_ns)
+            self.attribute(now_ns, now_ns - self.header.latest_ns >= MIN_EDGE_LOAD_NS, False)
             self.error_sums.add(self.attributor, now_ns, asked_ns, False)
             self.header.latest_ns = now_ns
             self.end_sample()
@@ -177,7 +229,7 @@ cdef class StreamFile:
     def progress(self):
         """Returns how many samples were taken, and when."""
         cdef dict header = self.header[0]
-        del header["is_ending"]
+        del header["is_ending"], header["owners_version"], header["has_split_threads"]
         return header | {"samples_per_row": self.timeline.samples_per_row}
 
     def sums(self, size_t column):
@@ -197,13 +249,42 @@ cdef class StreamFile:
             "resumed": accumulator.resumed,
         }
 
-    def region_energy(self, size_t region, size_t column):
-        """Returns a region's joules or events, in all and as self. Each rank got all the power."""
-        if region >= MONEQ_MAX_REGIONS:
-            raise IndexError(region)
-        cdef size_t place = region * self.attributor.columns + self.attributed_columns.index(column)
-        cdef region_energy_t *cell = &self.attributor.energies[place]
-        return cell.energy_j, cell.self_j
+    def set_owners(self, size_t column, owners):
+        """Says who owns a sensor's device, as a moneq.accounting.ownership.Owners, from now on."""
+        cdef column_t *own = &self.attributor.shares.columns[self.attributed_columns.index(column)]
+        cdef uint32_t slots = self.timers.slot_count, rank
+        for rank in range(slots):
+            own.presence[rank] = owners.ranks.get(rank, 0)
+        own.owners.has_owners, own.owners.known_slots = bool(owners.ranks), slots
+        own.owners.threads, own.owners.is_others = owners.threads, owners.is_others
+        store_u32(self.header.owners_version, self.header.owners_version + 1)
+
+    def owners(self, size_t column):
+        """Returns the ranks that were last named as the owners of a sensor's device, if any."""
+        cdef column_t *own = &self.attributor.shares.columns[self.attributed_columns.index(column)]
+        return [rank for rank in range(self.timers.slot_count) if own.presence[rank] > 0]
+
+    def attributed(self, size_t column, bint is_shared=False, bint of_remainder=False):
+        """Returns whose a sensor's joules or events were, or those that its parts leave of it."""
+        from moneq.accounting.attribution import SampledShares  # Off the start-up path.
+        cdef size_t place = self.attributed_columns.index(column)
+        if of_remainder:
+            place = len(self.attributed_columns) + self.whole_columns.index(column)
+        cdef ownership_t *sums = self.attributor.shares.columns[place].sums
+        return SampledShares(
+            *self.attributor.cells.export(place, is_shared), sums.suspended_j, sums.others_device_j,
+            sums.others_cpu_j if is_shared else 0.0,
+        )
+
+    @property
+    def has_split_threads(self):
+        """Whether several threads or processes of one rank were ever in regions at once."""
+        return self.header.has_split_threads != 0
+
+    @property
+    def lacks_room(self):
+        """Whether the file could not grow to hold some regions' energy."""
+        return self.attributor.cells.pool.lacks_room != 0
 
     def region_error_sums(self, size_t region):
         """Returns the sums that bound the error of a region's energy."""

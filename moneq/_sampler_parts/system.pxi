@@ -19,6 +19,7 @@ cdef extern from "regions/timers.h" nogil:
 cdef extern from * nogil:
     int O_NOFOLLOW
     int RTLD_NOLOAD
+    int _SC_NPROCESSORS_ONLN
     int posix_fallocate(int fd, off_t offset, off_t length)
     int clock_getcpuclockid(pid_t pid, clockid_t *clock)
     void prefetch "__builtin_prefetch"(const void *address)
@@ -39,41 +40,63 @@ cdef int raise_errno(int error, object path=None) except -1:
 cdef class Memory:
     """Maps zeroed bytes: a file in the spool, or private pages if `path` is None.
 
-    The last `hole` bytes of a new file take no room until their user reserves them.
+    A file holds the first `filled` bytes, and grows as its user reserves more.
     """
 
     cdef char *start
     cdef size_t size
+    cdef int fd
 
-    def __cinit__(self, size_t size, path=None, bint exists=False, size_t hole=0):
-        cdef int fd = -1, error = 0, sharing = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
+    def __cinit__(self, size_t size, path=None, bint exists=False, size_t filled=0):
+        cdef int error = 0, sharing = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
         cdef void *start
+        self.fd = -1
         if exists:
             sharing = MAP_SHARED
-            fd = open_fd(fsencode(path), O_RDWR | O_NOFOLLOW | O_CLOEXEC)
-            if fd < 0:
+            self.fd = open_fd(fsencode(path), O_RDWR | O_NOFOLLOW | O_CLOEXEC)
+            if self.fd < 0:
                 error = errno
-            elif lseek(fd, 0, SEEK_END) != <off_t>size:
+            elif not self.holds(filled):
                 error = EPROTO
         elif path is not None:
             sharing = MAP_SHARED
-            fd = open_fd(fsencode(path), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
-            # It is reserved at once, because a store to a sparse file on a full disk is a SIGBUS.
-            error = errno if fd < 0 else posix_fallocate(fd, 0, size - hole)
-            if hole and not error and ftruncate(fd, size):
-                error = errno
+            self.fd = open_fd(fsencode(path), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
+            error = errno if self.fd < 0 else self.reserve(0, filled)
         if not error:
             self.size = max(size, <size_t>1)
-            start = mmap(NULL, self.size, PROT_READ | PROT_WRITE, sharing, fd, 0)
+            start = mmap(NULL, self.size, PROT_READ | PROT_WRITE, sharing, self.fd, 0)
             if start == MAP_FAILED:
                 error = errno
             else:
                 self.start = <char *>start
-        if fd >= 0:
-            close(fd)
         if error:
             raise_errno(error, path)
 
     def __dealloc__(self):
         if self.start != NULL:
             munmap(self.start, self.size)
+        if self.fd >= 0:
+            close(self.fd)
+
+    cdef bint holds(self, size_t size) noexcept nogil:
+        return <off_t>size <= lseek(self.fd, 0, SEEK_END)
+
+    cdef int reserve(self, size_t offset, size_t size) noexcept nogil:
+        """Returns 0 or an errno. A store to a sparse file on a full disk would be a SIGBUS."""
+        return posix_fallocate(self.fd, offset, size)
+
+
+@cython.final
+@cython.internal
+cdef class Arrays:
+    """Gives out zeroed private arrays, which take memory only where they are used."""
+
+    cdef list memories
+
+    def __cinit__(self):
+        self.memories = []
+
+    cdef void *new(self, size_t count, size_t item_bytes) except NULL:
+        cdef Memory memory = Memory(count * item_bytes)
+        self.memories.append(memory)
+        return memory.start

@@ -126,7 +126,7 @@ def _program_in(command: list[str]) -> str:
 
 
 def _run_to_the_end(child: Child, inherited: list[int]) -> int:
-    # native/regions/wrapper.c reads these.
+    # native/regions/join.c reads these.
     variables = {f"_MONEQ_{key.upper()}": _core.result(key) or "" for key in ("clocks", "output")}
     try:
         child.start(variables, partial(_core.die_with_parent, os.getpid()))

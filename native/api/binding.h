@@ -48,6 +48,12 @@ const char *moneq_result(const char *key);
 int moneq_start(const char *name, size_t length);
 int moneq_end(const char *name, size_t length);
 
+/* The same for tasks that take turns on one thread, each with its own path. A call goes under the
+ * open call `parent`, or else under the thread's latest call that no task started. `call` gets its
+ * id, or 0 if it was refused. An end with an id that is not open acts as moneq_end. */
+int moneq_start_in_task(const char *name, size_t length, uint64_t parent, uint64_t *call);
+int moneq_end_call(const char *name, size_t length, uint64_t call);
+
 /* Returns whether tags are being recorded. */
 int moneq_is_tagging(void);
 

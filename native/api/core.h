@@ -11,9 +11,15 @@
 
 /* regions/attach.c */
 
-/* Attaches as moneq_attach does. An `index` of -1 claims a spare rank slot for the rank `number`,
- * which is this process's until it ends. */
-int moneq_attach_slot(const char *path, int64_t index, int32_t number);
+/* A process that joins a run by itself, as part of one of its ranks. */
+typedef struct {
+    pid_t ancestor;      /* a process of that rank, */
+    int32_t number;      /* or else the rank */
+    int may_lack_starts; /* It may end calls that it started before it joined. */
+} moneq_guest;
+
+/* Attaches as moneq_attach does, to a spare slot. Returns ENOENT if the run is not open. */
+int moneq_attach_guest(const char *path, moneq_guest guest);
 /* Closes and flags the open regions. */
 void moneq_close_regions(void);
 /* Does the same at Finalize, after which tags do nothing. */
@@ -31,15 +37,21 @@ int moneq_spawn(char *const argv[], int control_fd, int log_fd, pid_t *pid);
  * Returns 0 if there is none. */
 int moneq_find_interpreter(record *process_info);
 
-/* regions/wrapper.c */
+/* regions/join.c */
 
-/* The first call looks for the run of a `moneq run` above this process, and attaches to it.
- * Returns whether it has. */
+/* Looks for the run of a process above this one, and attaches to it. Returns whether it has. */
+int moneq_join_run(void);
+/* Detaches from such a run once it has ended. */
+void moneq_leave_joined_run(void);
+/* Joins only the run of a `moneq run`. Returns whether this process is in one. */
 int moneq_join_wrapper(void);
-/* Keeps `moneq run` itself, and forked children, from joining such a run. */
+/* Keeps `moneq run` itself from joining such a run. */
 void moneq_ignore_wrapper(void);
 /* Returns the file that a `moneq run` above this process will write, or null if there is none. */
 const char *moneq_wrapper_output(void);
+
+/* session/session.c: returns whether this process has no run of its own, and is not opening one. */
+int moneq_may_be_guest(void);
 
 /* session/launcher.c */
 

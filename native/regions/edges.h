@@ -3,6 +3,7 @@
  * A node's ranks share one budget: a request for each regular tick, and a few in reserve. */
 #pragma once
 
+#include <signal.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>

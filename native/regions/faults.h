@@ -7,6 +7,9 @@
 #define MONEQ_QUOTE(text) #text
 #define MONEQ_TEXT(number) MONEQ_QUOTE(number)
 
+/* These are only warned of. The tag is recorded, or was another process's. */
+enum { MONEQ_NAME_MERGED = -28, MONEQ_TOO_MANY_PATHS = -29, MONEQ_TOO_MANY_PROCESSES = -30 };
+
 /* Returns the warning for a status, or null if that is no fault of a tag. */
 static inline const char *moneq_fault_text(int status)
 {
@@ -15,14 +18,23 @@ static inline const char *moneq_fault_text(int status)
         return "a tag was ignored: its name is null or over " MONEQ_TEXT(MONEQ_MAX_NAME)
                " bytes. Use a shorter name.";
     case MONEQ_TOO_MANY_REGIONS:
-        return "a tag was ignored: a node can have " MONEQ_TEXT(MONEQ_MAX_REGIONS)
+        return "a tag was ignored: a node can have " MONEQ_TEXT(MONEQ_MAX_NAMES)
                " region names. Reuse one name in a loop instead of numbering them.";
     case MONEQ_TOO_MANY_OPEN:
-        return "a tag was ignored: a rank can have " MONEQ_TEXT(MONEQ_MAX_OPEN)
+        return "a tag was ignored: a process can have " MONEQ_TEXT(MONEQ_MAX_OPEN)
                " regions open at once. Check that every start has its end.";
     case MONEQ_NOT_OPEN:
         return "a tag was ignored: it ends a region that was not started. "
                "Check that the start and the end use the same name.";
+    case MONEQ_NAME_MERGED:
+        return "a node can have " MONEQ_TEXT(MONEQ_MAX_NAMES) " region names, so further numbered "
+               "names count as one, with # for the number. Reuse one name in a loop instead.";
+    case MONEQ_TOO_MANY_PATHS:
+        return "a process has too many call paths, so further ones are at the top of the call "
+               "tree. Use fewer names, or tag on fewer threads.";
+    case MONEQ_TOO_MANY_PROCESSES:
+        return "a process's tags were ignored: the spool has no room for another process. Keep "
+               "fewer alive at once, or set MONEQ_SPOOL to a folder with more room.";
     default:
         return NULL;
     }

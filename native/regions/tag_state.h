@@ -1,4 +1,6 @@
-/* What a rank knows of its own tags. tags.c changes it, and attach.c sets it up. */
+/* What a process knows of its own tags. tags.c changes it, and attach.c sets it up.
+ *
+ * References to timers, regions and open calls are an index plus one, so that 0 means none. */
 #pragma once
 
 #include <sched.h>
@@ -6,43 +8,80 @@
 #include "regions/tag_clock.h"
 #include "regions/timers.h"
 
-#define LOOKUP_SLOTS (2 * MONEQ_MAX_REGIONS)
+#define NAME_LOOKUP_SLOTS 8192
+#define PATH_LOOKUP_SLOTS 16384
 #define SPINS_BEFORE_YIELD 200
 
-/* What only this rank needs to know of a region. It is indexed like the region timers. */
+#pragma GCC visibility push(hidden)
+
+/* What only this process needs to know of a region. It is indexed like the node's names. */
 typedef struct {
     uint64_t hash;
-    uint32_t depth;
-    uint32_t refused;              /* starts past the nesting limit, whose ends are still to come */
     int64_t started_ns, lasted_ns; /* of its latest call */
-    int is_rare;                   /* That call began long enough after the one before. */
+    uint32_t refused;              /* starts past the nesting limit, whose ends are still to come */
+    uint32_t logged, last_logged;  /* how many of its calls the log has, and where the latest is */
+    uint16_t depth;
+    uint16_t first; /* its first timer */
+    int is_rare;    /* Its latest call began long enough after the one before. */
 } region_use;
 
 typedef struct {
+    uint16_t holds; /* the open calls that may move it */
+    uint16_t opens; /* those of them that are on its path */
+    uint16_t depth;
+} timer_use;
+
+typedef struct {
     int64_t start_ns;
-    uint32_t timer;
-    uint32_t thread;
+    uint64_t id; /* 0 unless a task started it */
+    uint16_t region, thread;
+    uint16_t timer;
+    uint16_t base;         /* the timer under which the calls inside it go */
+    uint16_t below, above; /* on its thread's stack */
 } open_call;
 
 typedef struct {
+    int32_t id; /* 0 once the thread has ended */
+    uint16_t latest;
+    uint16_t latest_plain; /* the latest that no task started */
+    int is_reordered;      /* A call has ended below others, whose bases still have it. */
+} thread_stack;
+
+typedef struct {
+    void *start;
+    size_t bytes;
+} mapping;
+
+typedef struct {
     char lock;
-    moneq_rank *rank;     /* null while tags are off */
-    moneq_rank *attached; /* the same, but kept from finish to detach */
+    char is_guest;        /* It has joined the run of another process. */
+    char may_lack_starts; /* It may end calls that it started before it joined. */
+    moneq_slot *slot;     /* null while tags are off */
+    moneq_slot *attached; /* the same, but kept from finish to detach */
     moneq_node *node;
-    size_t mapped_bytes;
+    moneq_process *process;
+    mapping node_mapping, slot_mapping;
     uint64_t call_limit;
     /* A call may have its edges read if it is neither more frequent nor briefer than these. */
     int64_t rare_ns, brief_ns;
     uint64_t pid_namespace;
     tag_clock clock;
+    uint64_t task_calls;
+    uint32_t most_logged, fullest; /* No region has more calls in the log, and where to look. */
     uint32_t thread_count;
     uint32_t open_count;
-    uint16_t lookup[LOOKUP_SLOTS]; /* by hash: a timer's index plus one */
+    uint16_t free_call, calls_in_use;
+    int path_count; /* in `paths` */
+    uint16_t names[NAME_LOOKUP_SLOTS]; /* regions, by the hash of their name */
+    uint16_t paths[PATH_LOOKUP_SLOTS]; /* timers that are not first ones, by their path */
     region_use uses[MONEQ_MAX_REGIONS];
-    open_call open[MONEQ_MAX_OPEN]; /* oldest first, of all threads */
+    timer_use timers[MONEQ_MAX_TIMERS + 1];
+    thread_stack threads[MONEQ_MAX_THREADS];
+    open_call open[MONEQ_MAX_OPEN + 1];
 } tag_state;
 
-extern __attribute__((visibility("hidden"))) tag_state moneq_tags;
+extern tag_state moneq_tags;
+extern _Thread_local uint32_t moneq_thread_plus_one;
 
 /* Takes a spin lock. It is held for tens of nanoseconds, where a mutex would cost as much again. */
 static inline void lock_tags(void)
@@ -58,14 +97,85 @@ static inline void unlock_tags(void)
     __atomic_clear(&moneq_tags.lock, __ATOMIC_RELEASE);
 }
 
-/* Returns the name's entry in the lookup table, which holds 0 if the name is new. */
-static inline uint16_t *look_up(uint64_t hash)
+static inline moneq_region_timer *timer_at(uint16_t timer)
 {
-    size_t slot = hash % LOOKUP_SLOTS;
-    while (moneq_tags.lookup[slot] && moneq_tags.uses[moneq_tags.lookup[slot] - 1].hash != hash)
-        slot = (slot + 1) % LOOKUP_SLOTS;
-    return &moneq_tags.lookup[slot];
+    return &moneq_tags.attached->timers[timer - 1];
 }
 
-/* Closes and flags all open calls. The caller holds the lock. */
+static inline uint64_t name_hash(uint64_t hash)
+{
+    return hash | UINT64_C(1) << 63; /* 0 marks a free slot. */
+}
+
+/* Returns the name's entry in the lookup table, which holds 0 if the name is new. */
+static inline uint16_t *look_up_name(uint64_t hash)
+{
+    size_t slot = hash % NAME_LOOKUP_SLOTS;
+    while (moneq_tags.names[slot] && moneq_tags.uses[moneq_tags.names[slot] - 1].hash != hash)
+        slot = (slot + 1) % NAME_LOOKUP_SLOTS;
+    return &moneq_tags.names[slot];
+}
+
+static inline void stop_mark(uint16_t timer)
+{
+    uint64_t stops = moneq_tags.attached->stops + 2;
+    MONEQ_STORE(moneq_tags.attached->marks[timer - 1], (uint32_t)stops);
+    MONEQ_STORE(moneq_tags.attached->stops, stops);
+}
+
+/* The caller of all that follows holds the lock. */
+
+/* names.c */
+
+/* Returns the region of a name that the lookup table lacks, or 0 if the node has no room for it.
+ * Sets `warning` if that is the region of the name's whole family. */
+uint16_t moneq_add_name(uint64_t hash, const char *name, size_t length, int *warning);
+/* Returns the region that stands for a name's family in this process, or 0. */
+uint16_t moneq_find_family(const char *name, size_t length);
+void moneq_remember_name(uint32_t region);
+
+/* paths.c */
+
+/* Returns the timer of a call of `region` under the timer `parent`, or 0 if there is no room.
+ * Sets `warning` if there was none for its true path. */
+uint16_t moneq_find_path(uint16_t region, uint16_t parent, uint16_t thread, int *warning);
+void moneq_remember_timer(uint16_t timer);
+
+/* threads.c */
+
+/* Gives the calling thread a stack. */
+void moneq_add_thread(void);
+/* Empties all stacks, and tells a newly attached slot whose they are. */
+void moneq_reset_threads(void);
+/* Forgets the threads that a fork has left behind. */
+void moneq_forget_threads(void);
+
+/* call_log.c */
+
+/* Puts a call in place of the latest call of the region that has most in the full log. */
+void moneq_replace_call(moneq_call call);
+/* Learns what an earlier process has left in the slot's log. */
+void moneq_adopt_log(void);
+
+static inline void log_call(moneq_call call)
+{
+    moneq_slot *slot = moneq_tags.attached;
+    region_use *use = &moneq_tags.uses[call.region];
+    uint64_t count = slot->call_count;
+    if (count < moneq_tags.call_limit) {
+        call.previous = use->last_logged;
+        slot->calls[count] = call;
+        use->last_logged = (uint32_t)count;
+        if (++use->logged > moneq_tags.most_logged)
+            moneq_tags.most_logged = use->logged;
+        /* The count moves last, because a reader believes every call below it. */
+        MONEQ_STORE(slot->call_count, count + 1);
+    } else if (use->logged + 1 < moneq_tags.most_logged) {
+        moneq_replace_call(call);
+    }
+}
+
+/* tags.c: closes and flags all open calls. */
 void moneq_close_open_calls(void);
+
+#pragma GCC visibility pop

@@ -1,9 +1,6 @@
-/* Starting and ending a region: a rank's side of the region timers. */
-#include <errno.h>
+/* Starting and ending a region: a process's side of the region timers. */
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "api/core.h"
 #include "regions/edges.h"
@@ -11,81 +8,56 @@
 #include "regions/tag_state.h"
 
 #define SHOWN_NAME_BYTES 60
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 
 tag_state moneq_tags;
-static _Thread_local uint32_t thread_number_plus_one;
 
-static inline uint32_t thread_number(void)
-{
-    if (!thread_number_plus_one)
-        thread_number_plus_one = ++moneq_tags.thread_count;
-    return thread_number_plus_one - 1;
-}
+/* One start or end, with what its caller and its outcome add. */
+typedef struct {
+    const char *name;
+    size_t length;
+    uint64_t hash;
+    int is_in_task;
+    uint64_t call; /* The parent's id and then the new call's, or that of the call to end. */
+    int warning;
+} tag_event;
 
-static void write_name(size_t slot, const char *name, size_t length)
+static ALWAYS_INLINE uint16_t thread_number(void)
 {
-    char *place = memcpy(moneq_tags.node->names[slot], name, length);
-    MONEQ_STORE(moneq_tags.node->name_lengths[slot], (uint32_t)length);
-    /* Each name would otherwise keep a page of its own in the rank's resident memory. */
-    int saved_errno = errno;
-    size_t into_page = (uintptr_t)place % (size_t)sysconf(_SC_PAGESIZE);
-    madvise(place - into_page, into_page + length, MADV_DONTNEED);
-    errno = saved_errno;
-}
-
-/* Returns the name's slot on the node, or -1 if all are taken. A new name gets the lowest that is
- * free, so that the sampler's sums for a few regions share a few pages. */
-static int claim_name(uint64_t hash, const char *name, size_t length)
-{
-    for (size_t slot = 0; slot < MONEQ_MAX_REGIONS; slot++) {
-        uint64_t found = MONEQ_LOAD(moneq_tags.node->name_hashes[slot]);
-        if (!found && MONEQ_SWAP(moneq_tags.node->name_hashes[slot], &found, hash))
-            found = hash;
-        if (found == hash) {
-            /* Whoever finds it unwritten writes it, in case the first one died here. */
-            if (MONEQ_LOAD(moneq_tags.node->name_lengths[slot]) != length)
-                write_name(slot, name, length);
-            return (int)slot;
-        }
+    uint32_t plus_one = moneq_thread_plus_one;
+    if (__builtin_expect(!plus_one, 0)) {
+        moneq_add_thread();
+        plus_one = moneq_thread_plus_one;
     }
-    return -1;
+    return (uint16_t)(plus_one - 1);
 }
 
-static inline moneq_region_timer *timer_of_call(uint32_t position)
+static ALWAYS_INLINE void hold(uint16_t timer)
 {
-    return &moneq_tags.rank->timers[moneq_tags.open[position].timer];
+    if (moneq_tags.timers[timer].holds++ == 0)
+        MONEQ_STORE(moneq_tags.attached->marks[timer - 1], 1);
 }
 
-static __attribute__((cold, noinline)) int add_timer(uint16_t *entry, uint64_t hash,
-                                                     const char *name, size_t length)
+static ALWAYS_INLINE void release(uint16_t timer)
 {
-    int region = claim_name(hash, name, length);
-    if (region < 0)
-        return MONEQ_TOO_MANY_REGIONS;
-    uint32_t index = moneq_tags.rank->timer_count;
-    moneq_tags.uses[index] = (region_use){.hash = hash, .lasted_ns = INT64_MAX};
-    moneq_tags.rank->timers[index].region = (uint32_t)region;
-    if (moneq_tags.open_count) {
-        uint32_t parent = timer_of_call(moneq_tags.open_count - 1)->region;
-        moneq_tags.rank->timers[index].parent = (uint16_t)(parent + 1);
+    if (--moneq_tags.timers[timer].holds == 0)
+        stop_mark(timer);
+}
+
+static ALWAYS_INLINE void start_self(uint16_t timer, int64_t now)
+{
+    if (timer) {
+        timer_at(timer)->switched_ns = now;
+        moneq_stopwatch_start(&timer_at(timer)->self, now);
     }
-    MONEQ_STORE(moneq_tags.rank->timer_count, index + 1);
-    *entry = (uint16_t)(index + 1);
-    return MONEQ_OK;
 }
 
-static inline void start_self(uint32_t position, int64_t now)
+static ALWAYS_INLINE void stop_self(uint16_t timer, int64_t now)
 {
-    moneq_region_timer *timer = timer_of_call(position);
-    timer->switched_ns = now;
-    moneq_stopwatch_start(&timer->self, now);
-}
-
-static inline void stop_self(uint32_t position, int64_t now)
-{
-    moneq_region_timer *timer = timer_of_call(position);
-    timer->switched_ns = now;
-    moneq_stopwatch_stop(&timer->self, now);
+    if (timer) {
+        timer_at(timer)->switched_ns = now;
+        moneq_stopwatch_stop(&timer_at(timer)->self, now);
+    }
 }
 
 /* Short calls leave part of the budget to the long ones, whose edges could otherwise go unread. */
@@ -95,27 +67,97 @@ static __attribute__((cold, noinline)) void request_sample(int64_t now, int64_t 
                          moneq_tags.pid_namespace);
 }
 
-static inline int open_region(const char *name, size_t length, uint64_t hash)
+/* Returns the open call with a task's id, or 0. */
+static uint16_t call_with_id(uint64_t id)
 {
-    uint16_t *entry = look_up(hash);
-    if (!*entry && add_timer(entry, hash, name, length) != MONEQ_OK)
+    uint16_t call = (uint16_t)id;
+    return id && call <= moneq_tags.calls_in_use && moneq_tags.open[call].id == id ? call : 0;
+}
+
+/* Takes the calls that have ended out of the paths that new calls go under. Otherwise regions
+ * that overlap in turn would make ever longer paths. */
+static __attribute__((cold, noinline)) void rebase(uint16_t thread, int *warning)
+{
+    uint16_t call = moneq_tags.threads[thread].latest, base = 0;
+    while (moneq_tags.open[call].below)
+        call = moneq_tags.open[call].below;
+    for (; call; call = moneq_tags.open[call].above) {
+        open_call *own = &moneq_tags.open[call];
+        if (!own->id)
+            base = own->base = moneq_find_path(own->region, base, thread, warning);
+    }
+    moneq_tags.threads[thread].is_reordered = 0;
+}
+
+static ALWAYS_INLINE uint16_t timer_for(tag_event *event, uint16_t region, uint16_t thread)
+{
+    thread_stack *stack = &moneq_tags.threads[thread];
+    uint16_t outer = event->is_in_task ? call_with_id(event->call) : 0;
+    if (!outer || moneq_tags.open[outer].thread != thread)
+        outer = stack->latest_plain;
+    if (stack->is_reordered)
+        rebase(thread, &event->warning);
+    uint16_t parent = moneq_tags.open[outer].base, first = moneq_tags.uses[region].first;
+    if (first && timer_at(first)->parent == parent && timer_at(first)->thread == thread)
+        return first;
+    return moneq_find_path(region, parent, thread, &event->warning);
+}
+
+static ALWAYS_INLINE void push_call(tag_event *event, open_call call)
+{
+    thread_stack *stack = &moneq_tags.threads[call.thread];
+    uint16_t place = moneq_tags.free_call;
+    if (place)
+        moneq_tags.free_call = moneq_tags.open[place].below;
+    else
+        place = ++moneq_tags.calls_in_use;
+    if (event->is_in_task)
+        event->call = call.id = ++moneq_tags.task_calls << 16 | place;
+    else
+        stack->latest_plain = place;
+    call.below = stack->latest;
+    if (call.below) {
+        moneq_tags.open[call.below].above = place;
+        stop_self(moneq_tags.open[call.below].timer, call.start_ns);
+    }
+    moneq_tags.open[place] = call;
+    stack->latest = place;
+    start_self(call.timer, call.start_ns);
+}
+
+static ALWAYS_INLINE int open_region(tag_event *event)
+{
+    uint16_t entry = *look_up_name(event->hash);
+    if (!entry)
+        entry = moneq_add_name(event->hash, event->name, event->length, &event->warning);
+    if (!entry)
         return MONEQ_TOO_MANY_REGIONS;
-    uint32_t index = *entry - 1u;
-    region_use *use = &moneq_tags.uses[index];
+    uint16_t region = entry - 1;
+    region_use *use = &moneq_tags.uses[region];
     if (moneq_tags.open_count == MONEQ_MAX_OPEN) {
         use->refused++;
         return MONEQ_TOO_MANY_OPEN;
     }
-    moneq_region_timer *timer = &moneq_tags.rank->timers[index];
-    uint32_t thread = thread_number();
+    uint16_t thread = thread_number(), timer = timer_for(event, region, thread);
+    if (!use->first)
+        return MONEQ_TOO_MANY_REGIONS;
+    moneq_region_timer *first = timer_at(use->first);
     int64_t now = tag_clock_now(&moneq_tags.clock);
+    if (moneq_tags.open_count++ == 0)
+        moneq_stopwatch_start(&moneq_tags.attached->tagged, now);
+    hold(use->first);
     if (use->depth++ == 0)
-        moneq_start_inside(moneq_tags.rank, index, now);
-    if (moneq_tags.open_count)
-        stop_self(moneq_tags.open_count - 1, now);
-    moneq_tags.open[moneq_tags.open_count] = (open_call){now, index, thread};
-    start_self(moneq_tags.open_count++, now);
-    MONEQ_STORE(timer->calls, timer->calls + 1);
+        moneq_stopwatch_start(&first->inside, now);
+    MONEQ_STORE(first->calls, first->calls + 1);
+    if (timer && timer != use->first) {
+        hold(timer);
+        MONEQ_STORE(timer_at(timer)->calls, timer_at(timer)->calls + 1);
+    }
+    if (timer && moneq_tags.timers[timer].opens++ == 0)
+        timer_at(timer)->opened_ns = now;
+    push_call(event, (open_call){
+                         .start_ns = now, .region = region, .thread = thread, .timer = timer,
+                         .base = timer});
     use->is_rare = now - use->started_ns >= moneq_tags.rare_ns;
     use->started_ns = now;
     if (use->is_rare && use->lasted_ns >= moneq_tags.brief_ns)
@@ -123,63 +165,91 @@ static inline int open_region(const char *name, size_t length, uint64_t hash)
     return MONEQ_OK;
 }
 
-static inline __attribute__((always_inline)) void close_call(uint32_t position, int64_t now)
+static ALWAYS_INLINE void pop_call(uint16_t place, int64_t now)
 {
-    open_call call = moneq_tags.open[position];
-    moneq_region_timer *timer = &moneq_tags.rank->timers[call.timer];
-    if (position == --moneq_tags.open_count) {
-        stop_self(position, now);
-        if (position)
-            start_self(position - 1, now);
+    open_call *call = &moneq_tags.open[place];
+    thread_stack *stack = &moneq_tags.threads[call->thread];
+    if (place == stack->latest_plain) {
+        do
+            stack->latest_plain = moneq_tags.open[stack->latest_plain].below;
+        while (moneq_tags.open[stack->latest_plain].id);
+    } else if (!call->id) {
+        stack->is_reordered = 1;
+    }
+    if (call->below)
+        moneq_tags.open[call->below].above = call->above;
+    if (call->above) {
+        moneq_tags.open[call->above].below = call->below;
     } else {
-        memmove(&moneq_tags.open[position], &moneq_tags.open[position + 1],
-                (moneq_tags.open_count - position) * sizeof(open_call));
+        stack->latest = call->below;
+        stop_self(call->timer, now);
+        start_self(moneq_tags.open[call->below].timer, now);
     }
-    if (--moneq_tags.uses[call.timer].depth == 0)
-        moneq_stop_inside(moneq_tags.rank, call.timer, now);
-
-    /* The count moves last, because a reader believes every call below it. */
-    uint64_t logged = moneq_tags.rank->call_count;
-    if (logged < moneq_tags.call_limit) {
-        moneq_tags.rank->calls[logged] =
-            (moneq_call){call.start_ns, now, timer->region, call.thread};
-        MONEQ_STORE(moneq_tags.rank->call_count, logged + 1);
-    }
+    call->id = 0;
+    call->below = moneq_tags.free_call;
+    moneq_tags.free_call = place;
 }
 
-/* Finds this thread's latest open call of the region, or else any thread's. */
-static inline uint32_t find_call(uint32_t timer)
+static ALWAYS_INLINE void close_call(uint16_t place, int64_t now, uint16_t flag)
 {
-    uint32_t thread = thread_number(), latest = MONEQ_MAX_OPEN;
-    for (uint32_t position = moneq_tags.open_count; position-- > 0;) {
-        if (moneq_tags.open[position].timer != timer)
-            continue;
-        if (moneq_tags.open[position].thread == thread)
-            return position;
-        if (latest == MONEQ_MAX_OPEN)
-            latest = position;
+    open_call *call = &moneq_tags.open[place];
+    region_use *use = &moneq_tags.uses[call->region];
+    pop_call(place, now);
+    if (call->timer && --moneq_tags.timers[call->timer].opens == 0)
+        timer_at(call->timer)->opened_ns = 0;
+    if (call->timer && call->timer != use->first)
+        release(call->timer);
+    if (--use->depth == 0)
+        moneq_stopwatch_stop(&timer_at(use->first)->inside, now);
+    release(use->first);
+    if (--moneq_tags.open_count == 0)
+        moneq_stopwatch_stop(&moneq_tags.attached->tagged, now);
+    log_call((moneq_call){call->start_ns, now, 0, call->region, call->thread | flag});
+}
+
+static ALWAYS_INLINE uint16_t latest_call_on(uint32_t thread, uint16_t region)
+{
+    uint16_t call = moneq_tags.threads[thread].latest;
+    while (call && moneq_tags.open[call].region != region)
+        call = moneq_tags.open[call].below;
+    return call;
+}
+
+static __attribute__((cold, noinline)) uint16_t latest_call_on_any_thread(uint16_t region)
+{
+    uint16_t latest = 0;
+    for (uint32_t thread = 0; thread < moneq_tags.thread_count; thread++) {
+        uint16_t call = latest_call_on(thread, region);
+        if (call && moneq_tags.open[call].start_ns >= moneq_tags.open[latest].start_ns)
+            latest = call;
     }
     return latest;
 }
 
-static inline int close_region(uint64_t hash)
+static ALWAYS_INLINE int close_region(tag_event *event)
 {
-    uint32_t entry = *look_up(hash);
+    uint16_t entry = *look_up_name(event->hash);
+    if (!entry)
+        entry = moneq_find_family(event->name, event->length);
     if (!entry) { /* A start that found no free name has already said so. */
         int is_full = MONEQ_LOAD(moneq_tags.node->faults) & (1u << -MONEQ_TOO_MANY_REGIONS);
         return is_full ? MONEQ_TOO_MANY_REGIONS : MONEQ_NOT_OPEN;
     }
-    region_use *use = &moneq_tags.uses[entry - 1];
-    if (use->refused) {
+    uint16_t region = entry - 1, place = event->is_in_task ? call_with_id(event->call) : 0;
+    region_use *use = &moneq_tags.uses[region];
+    if (!place && use->refused) {
         use->refused--;
         return MONEQ_TOO_MANY_OPEN;
     }
     if (!use->depth)
         return MONEQ_NOT_OPEN;
-    uint32_t position = find_call(entry - 1);
+    if (!place)
+        place = latest_call_on(thread_number(), region);
+    if (!place)
+        place = latest_call_on_any_thread(region);
     int64_t now = tag_clock_now(&moneq_tags.clock);
-    int64_t lasted_ns = now - moneq_tags.open[position].start_ns;
-    close_call(position, now);
+    int64_t lasted_ns = now - moneq_tags.open[place].start_ns;
+    close_call(place, now, 0);
     use->lasted_ns = lasted_ns;
     if (lasted_ns >= moneq_tags.brief_ns && (use->is_rare || lasted_ns >= moneq_tags.rare_ns))
         request_sample(now, lasted_ns);
@@ -202,56 +272,93 @@ static __attribute__((cold, noinline)) void warn_of_fault(int status, const char
     moneq_say_directly(line);
 }
 
-int moneq_is_tagging(void)
+static ALWAYS_INLINE int is_in_run(void)
 {
-    return MONEQ_LOAD(moneq_tags.rank) || (moneq_join_wrapper() && MONEQ_LOAD(moneq_tags.rank));
+    return MONEQ_LOAD(moneq_tags.slot) != NULL;
 }
 
-static inline __attribute__((always_inline)) int tag(int is_start, const char *name, size_t length)
+int moneq_is_tagging(void)
 {
-    if (!__atomic_load_n(&moneq_tags.rank, __ATOMIC_RELAXED) && !moneq_is_tagging())
-        return MONEQ_OUT_OF_ORDER;
+    return is_in_run() || (moneq_join_run() && is_in_run());
+}
+
+/* Takes the lock, and returns 1, if this process has a run to tag in. */
+static ALWAYS_INLINE int lock_run(void)
+{
+    for (;;) {
+        if (!is_in_run() && !moneq_is_tagging())
+            return 0;
+        lock_tags();
+        if (!moneq_tags.is_guest || !moneq_tags.slot || !MONEQ_LOAD(moneq_tags.node->has_ended))
+            return 1;
+        unlock_tags();
+        moneq_leave_joined_run(); /* A pool's worker may serve the next run too. */
+    }
+}
+
+static ALWAYS_INLINE int tag(int is_start, tag_event *event)
+{
+    const char *name = event->name;
+    size_t length = name ? event->length : 0;
     uint64_t hash = MONEQ_HASH_SEED;
-    if (!name)
-        length = 0;
-    else if (length == MONEQ_UP_TO_NULL)
+    if (!lock_run())
+        return MONEQ_OUT_OF_ORDER;
+    if (length == MONEQ_UP_TO_NULL)
         for (length = 0; name[length] && length <= MONEQ_MAX_NAME; length++)
             hash = moneq_hash_step(hash, name[length]);
     else if (length <= MONEQ_MAX_NAME)
         hash = moneq_hash(name, length);
-    hash |= UINT64_C(1) << 63; /* 0 marks a free slot. */
-    int is_good = name && length <= MONEQ_MAX_NAME, status = MONEQ_OK, is_first_fault = 0;
-    lock_tags();
-    if (moneq_tags.rank && !is_good)
+    event->hash = name_hash(hash);
+    event->length = length;
+    int status = MONEQ_OK, is_first_fault = 0;
+    if (moneq_tags.slot && (!name || length > MONEQ_MAX_NAME))
         status = MONEQ_BAD_NAME;
-    else if (moneq_tags.rank)
-        status = is_start ? open_region(name, length, hash) : close_region(hash);
-    if (status != MONEQ_OK) {
-        uint32_t bit = 1u << -status;
+    else if (moneq_tags.slot)
+        status = is_start ? open_region(event) : close_region(event);
+    if (status == MONEQ_NOT_OPEN && moneq_tags.may_lack_starts)
+        status = MONEQ_OK;
+    int fault = status != MONEQ_OK ? status : event->warning;
+    if (fault) {
+        uint32_t bit = 1u << -fault;
         is_first_fault =
             !(__atomic_fetch_or(&moneq_tags.node->faults, bit, __ATOMIC_RELAXED) & bit);
     }
     unlock_tags();
     if (is_first_fault)
-        warn_of_fault(status, name, length);
+        warn_of_fault(fault, name, length);
     return status;
 }
 
 int moneq_start(const char *name, size_t length)
 {
-    return tag(1, name, length);
+    return tag(1, &(tag_event){.name = name, .length = length});
 }
 
 int moneq_end(const char *name, size_t length)
 {
-    return tag(0, name, length);
+    return tag(0, &(tag_event){.name = name, .length = length});
+}
+
+int moneq_start_in_task(const char *name, size_t length, uint64_t parent, uint64_t *call)
+{
+    tag_event event = {.name = name, .length = length, .is_in_task = 1, .call = parent};
+    int status = tag(1, &event);
+    *call = event.call != parent ? event.call : 0;
+    return status;
+}
+
+int moneq_end_call(const char *name, size_t length, uint64_t call)
+{
+    return tag(0, &(tag_event){.name = name, .length = length, .is_in_task = 1, .call = call});
 }
 
 void moneq_close_open_calls(void)
 {
     int64_t now = tag_clock_now(&moneq_tags.clock);
-    while (moneq_tags.rank && moneq_tags.open_count) {
-        timer_of_call(moneq_tags.open_count - 1)->left_open = 1;
-        close_call(moneq_tags.open_count - 1, now);
+    for (uint32_t thread = 0; moneq_tags.slot && thread < moneq_tags.thread_count; thread++) {
+        for (uint16_t call; (call = moneq_tags.threads[thread].latest);) {
+            timer_at(moneq_tags.uses[moneq_tags.open[call].region].first)->left_open = 1;
+            close_call(call, now, MONEQ_LEFT_OPEN);
+        }
     }
 }

@@ -1,18 +1,24 @@
-/* The layout of a node's region timers: one file in the spool, which the ranks
- * write and the sampler reads. No lock spans processes, so a rank that dies or
- * stops in the middle of a tag holds nobody up.
+/* The layout of a node's region timers: one file in the spool, which the job's
+ * processes write and the sampler reads. No lock spans processes, so one that dies
+ * or stops in the middle of a tag holds nobody up.
  */
 #pragma once
 
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <time.h>
 
-#define MONEQ_TIMERS_MAGIC UINT64_C(0x6d6f6e6571630004)
-#define MONEQ_MAX_REGIONS 4096
+#define MONEQ_TIMERS_MAGIC UINT64_C(0x6d6f6e6571630005)
+#define MONEQ_MAX_NAMES 4096 /* for any use */
+#define MONEQ_MAX_REGIONS (MONEQ_MAX_NAMES + 512) /* The rest are kept from numbered names. */
+#define MONEQ_MAX_TIMERS 12288
+#define MONEQ_RESERVED_TIMERS 1024 /* The others take room in the file only once they are used. */
+#define MONEQ_MAX_DEPTH 64
+#define MONEQ_MAX_THREADS 4096
+#define MONEQ_MAX_PARTS 256
+#define MONEQ_MAX_PATH 4096
 #define MONEQ_MAX_NAME 512
 #define MONEQ_MAX_OPEN 4096
 #define MONEQ_MAX_STREAMS 128
@@ -27,40 +33,58 @@
  * says that it runs. The rest is its total in ns, less its start time if so. */
 typedef int64_t moneq_stopwatch;
 
-/* The time that one rank has spent in one region. */
+/* The time that one thread has spent on one call path. A process's first timer of each region
+ * also has what that region adds up to, over all its paths and threads. */
 typedef struct {
-    moneq_stopwatch inside; /* runs while any call of the region is open */
-    moneq_stopwatch self;   /* runs while it is the rank's latest open region */
+    moneq_stopwatch inside; /* On a first timer, it runs while any call of the region is open. */
+    moneq_stopwatch self;   /* It runs while this is the path of the thread's latest open call. */
     int64_t switched_ns;    /* when that last started or stopped */
-    uint64_t calls;
-    uint32_t region; /* its slot among the node's names */
-    uint16_t left_open;
-    uint16_t parent; /* the slot of the region that its first call lay in, plus one */
+    int64_t opened_ns;      /* when its outermost open call started, or 0 */
+    uint64_t calls;         /* On a first timer, those of the region's other paths too. */
+    uint16_t region;        /* its slot among the node's names */
+    uint16_t parent;        /* the index of an earlier timer plus one, or 0 at the top */
+    uint16_t thread;
+    uint8_t is_first;
+    uint8_t left_open;
 } moneq_region_timer;
+
+#define MONEQ_NO_REGION UINT16_MAX /* of a logged call that is being replaced */
+#define MONEQ_LEFT_OPEN 0x8000     /* a flag in a logged call's thread */
 
 typedef struct {
     int64_t start_ns;
     int64_t end_ns;
-    uint32_t region;
-    uint32_t thread;
+    uint32_t previous; /* the index of the region's logged call before this one */
+    uint16_t region;
+    uint16_t thread;
 } moneq_call;
 
-/* One rank's slot in the file. */
+/* One process's slot in the file. */
 typedef struct {
     uint32_t has_finalized;
     uint32_t has_left; /* it waits for no other rank any more */
     uint32_t timer_count;
-    /* Only for a spare slot that has been claimed: */
-    int32_t pid;    /* -1 once it is free again */
-    int32_t number; /* the rank that it stands for */
+    uint32_t name_count; /* how many of the timers are first ones */
     uint64_t call_count;
+    moneq_stopwatch tagged; /* It runs while any call is open. */
     /* So that a sample need not read the timers that have stood still. Each timer's mark is odd
-     * while it runs. Otherwise it is the low half of what `stops` became when it stopped. */
+     * while it may run. Otherwise it is the low half of what `stops` became when it stopped. */
     uint64_t stops; /* goes up by two */
-    uint32_t marks[MONEQ_MAX_REGIONS];
-    _Alignas(MONEQ_CACHE_LINE) moneq_region_timer timers[MONEQ_MAX_REGIONS];
+    uint32_t marks[MONEQ_MAX_TIMERS];
+    int32_t thread_ids[MONEQ_MAX_THREADS];
+    _Alignas(MONEQ_CACHE_LINE) moneq_region_timer timers[MONEQ_MAX_TIMERS];
     moneq_call calls[];
-} moneq_rank;
+} moneq_slot;
+
+/* Who has a slot. The slots with one number are one rank's, and the first stands for the rank. */
+typedef struct {
+    uint64_t claim; /* 0 while it is free, and then as moneq_claim makes it */
+    uint64_t pid_namespace;
+    int64_t ended_ns; /* Its stopwatches stop here, */
+    int32_t ended_pid; /* if this is its process. */
+    uint32_t is_guest; /* It joined by itself, and a later process of the rank may have the slot. */
+    int64_t cpu_ns;    /* The rank's CPU time in the run, with its children's. Below 0 if unknown. */
+} moneq_process;
 
 /* One stream's share of the node's total, as of its latest sample. */
 typedef struct {
@@ -80,19 +104,29 @@ typedef struct {
     uint32_t slots;                  /* none listens from this one on */
 } moneq_edge_requests;
 
-/* The head of the file. The ranks' slots follow it. */
+/* The head of the file. The processes' slots follow it. */
 typedef struct {
     uint64_t magic;
     uint64_t call_limit;
-    uint32_t rank_count;
-    uint32_t rank_limit; /* Those past the count are spare slots, and holes in the file. */
+    uint32_t slot_count;
+    uint32_t slot_limit; /* Those past the count are spare slots, which the file does not have yet. */
     uint32_t faults;     /* bit N: some rank's tag failed with status -N */
     uint32_t has_total, is_estimated;
+    uint32_t has_ended;
+    uint32_t name_count;
+    uint32_t first_ranks; /* how many slots it began with */
+    /* What the samplers of all processes need to know of other jobs: */
+    uint32_t keeps_all; /* All of the energy is this job's, whatever else runs. */
+    int64_t others_cpu_ns, load_span_ns;
+    char load_path[MONEQ_MAX_PATH]; /* of the node's proc/stat, or empty */
     moneq_edge_requests edges;
     moneq_live_share live[MONEQ_MAX_STREAMS];
+    double parts_j[MONEQ_MAX_PARTS];         /* of the sensors inside a node's or module's meter */
     uint64_t name_hashes[MONEQ_MAX_REGIONS]; /* taken in order; 0 is free */
     uint32_t name_lengths[MONEQ_MAX_REGIONS];
+    uint32_t name_families[MONEQ_MAX_REGIONS]; /* a hash of what precedes the first digit, or 0 */
     char names[MONEQ_MAX_REGIONS][MONEQ_MAX_NAME];
+    moneq_process processes[];
 } moneq_node;
 
 static inline int64_t moneq_now_ns(void)
@@ -133,59 +167,6 @@ static inline int64_t moneq_stopwatch_read(const moneq_stopwatch *stopwatch, int
 {
     moneq_stopwatch word = __atomic_load_n(stopwatch, __ATOMIC_RELAXED);
     return (word >> 1) + (word & 1 ? now_ns : 0);
-}
-
-static inline void moneq_start_inside(moneq_rank *rank, uint32_t index, int64_t now_ns)
-{
-    MONEQ_STORE(rank->marks[index], 1);
-    moneq_stopwatch_start(&rank->timers[index].inside, now_ns);
-}
-
-static inline void moneq_stop_inside(moneq_rank *rank, uint32_t index, int64_t now_ns)
-{
-    uint64_t stops = rank->stops + 2;
-    moneq_stopwatch_stop(&rank->timers[index].inside, now_ns);
-    MONEQ_STORE(rank->marks[index], (uint32_t)stops);
-    MONEQ_STORE(rank->stops, stops);
-}
-
-/* Returns where the slot of rank `index` starts. For `rank_limit`, that is the file's size. */
-static inline size_t moneq_rank_offset(uint64_t call_limit, uint32_t index)
-{
-    size_t bytes = sizeof(moneq_rank) + call_limit * sizeof(moneq_call);
-    size_t lines = (bytes + MONEQ_CACHE_LINE - 1) / MONEQ_CACHE_LINE;
-    return sizeof(moneq_node) + index * lines * MONEQ_CACHE_LINE;
-}
-
-static inline moneq_rank *moneq_rank_at(moneq_node *node, uint32_t index)
-{
-    return (moneq_rank *)((char *)node + moneq_rank_offset(node->call_limit, index));
-}
-
-/* Claims a spare slot for a process that the agent did not know of. Returns its index, or -1.
- *
- * Programs that run one after another as the same rank get the same one. Otherwise each would
- * be attributed only a share of the node. */
-static inline int moneq_claim_spare_slot(moneq_node *node, int fd, int32_t pid, int32_t number)
-{
-    uint32_t count = MONEQ_LOAD(node->rank_count);
-    for (uint32_t index = 0; index < count; index++) {
-        moneq_rank *rank = moneq_rank_at(node, index);
-        int32_t owner = MONEQ_LOAD(rank->pid);
-        if (owner && rank->number == number &&
-            (owner < 0 || owner == pid || (kill(owner, 0) != 0 && errno == ESRCH)) &&
-            MONEQ_SWAP(rank->pid, &owner, pid))
-            return (int)index;
-    }
-    do {
-        size_t start = moneq_rank_offset(node->call_limit, count);
-        size_t end = moneq_rank_offset(node->call_limit, count + 1);
-        if (count >= node->rank_limit || posix_fallocate(fd, (off_t)start, (off_t)(end - start)))
-            return -1;
-    } while (!MONEQ_SWAP(node->rank_count, &count, count + 1));
-    moneq_rank_at(node, count)->number = number;
-    MONEQ_STORE(moneq_rank_at(node, count)->pid, pid);
-    return (int)count;
 }
 
 static inline void moneq_live_write(moneq_live_share *live, double energy_j, double power_w,

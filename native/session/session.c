@@ -45,6 +45,12 @@ int moneq_is_open(void)
     return MONEQ_LOAD(is_open);
 }
 
+int moneq_may_be_guest(void)
+{
+    return !__atomic_load_n(&is_busy, __ATOMIC_ACQUIRE) &&
+           (!moneq_is_open() || current.mode == MODE_FORKED);
+}
+
 int moneq_is_monitor(void)
 {
     return MONEQ_LOAD(is_monitor);
@@ -101,7 +107,6 @@ static int strict_variable(void)
 
 static void forget_in_child(void)
 {
-    moneq_ignore_wrapper();
     if (current.mode != MODE_NONE || moneq_wrapper_output()) {
         agent_close(&current.agent);
         current.mode = MODE_FORKED;
@@ -291,7 +296,9 @@ void moneq_leave(int64_t timeout_ms)
     record_clear(&current.result);
     if (current.mode == MODE_MPI || current.mode == MODE_STANDALONE)
         leave_run(&current, timeout_ms);
-    if (current.mode != MODE_FORKED)
+    if (current.mode == MODE_FORKED)
+        moneq_detach();
+    else
         release_session(&current, 0);
     end_step(0);
 }

@@ -12,7 +12,7 @@ typedef enum {
     MODE_STANDALONE, /* one of a launcher's processes, without MPI */
     MODE_WRAPPED,    /* the run is that of a `moneq run` */
     MODE_FAILED,     /* Initialize failed, and has said so */
-    MODE_FORKED      /* a child that was forked during a run, whose calls do nothing */
+    MODE_FORKED      /* a child that was forked during a run, which only tags */
 } session_mode;
 
 typedef struct {

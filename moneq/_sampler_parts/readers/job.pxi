@@ -22,6 +22,7 @@ ctypedef struct process_t:
     clockid_t clock
     int statm_fd
     bint ended
+    uint32_t rank  # Only for the job's load.
     int64_t own_ns
     int64_t children_ns  # The kernel's sum over the children that it has waited for.
     int64_t children_counted_ns  # How much of that is in the total already.
@@ -33,18 +34,32 @@ cdef int open_proc(pid_t pid, const char *name) noexcept nogil:
     return open_fd(path, O_RDONLY | O_CLOEXEC)
 
 
-cdef int read_stat(pid_t pid, uint64_t fields, int64_t *total) noexcept nogil:
-    cdef char line[LINE_BYTES]
+cdef const char *read_from_state(pid_t pid, char *line) noexcept nogil:
+    """Returns /proc/PID/stat from the state on, or NULL if the process is gone."""
     cdef int fd = open_proc(pid, "stat")
     if fd < 0:
-        return ESRCH
+        return NULL
     cdef int error = read_line(fd, line)
     close(fd)
     # The name in parentheses may hold anything. State X is a process being waited for.
     cdef const char *name_end = NULL if error else strrchr(line, c')')
     if name_end == NULL or name_end[1] == 0 or name_end[2] == c'X':
-        return ESRCH
-    return sum_fields(name_end + 1, fields, total)
+        return NULL
+    return name_end + 2
+
+
+cdef int read_stat(pid_t pid, uint64_t fields, int64_t *total) noexcept nogil:
+    cdef char line[LINE_BYTES]
+    cdef const char *state = read_from_state(pid, line)
+    return sum_fields(state, fields, total) if state else ESRCH
+
+
+cdef inline int64_t cpu_time_ns(clockid_t clock) noexcept nogil:
+    """Returns a process's CPU time, or -1 if it is gone."""
+    cdef timespec used
+    if clock_gettime(clock, &used):
+        return -1
+    return <int64_t>used.tv_sec * NS_PER_S + used.tv_nsec
 
 
 @cython.no_gc_clear  # __dealloc__ reads `memory`, which the cycle collector would free first.
@@ -66,7 +81,7 @@ cdef class JobReader(Reader):
         self.loadavg.parse(&self.newest_pid)
         for pid in pids:
             self.adopt(pid, only_children=False)
-        if self.count == 0:
+        if pids and self.count == 0:
             raise_errno(ESRCH)
 
     def follow(self, int pid):
@@ -75,19 +90,20 @@ cdef class JobReader(Reader):
             store_u32(self.late_count, self.late_count + 1)
 
     cdef void adopt_late_pids(self) noexcept nogil:
-        cdef process_t *process
-        cdef timespec used
-        cdef int64_t ticks = 0
-        cdef int count
         while self.adopted_count < load_u32(self.late_count):
-            count, process = self.count, &self.processes[self.count]
-            self.adopt(self.late_pids[self.adopted_count], False)
+            self.adopt_from_now(self.late_pids[self.adopted_count])
             self.adopted_count += 1
-            # What it used before now is not the run's.
-            if self.count > count and not clock_gettime(process.clock, &used):
-                process.own_ns = <int64_t>used.tv_sec * NS_PER_S + used.tv_nsec
-                read_stat(process.pid, STAT_CHILD_TIMES, &ticks)
-                process.children_counted_ns = ticks * NS_PER_TICK
+
+    cdef void adopt_from_now(self, pid_t pid) noexcept nogil:
+        """Adopts a process that is older than its part in the run."""
+        cdef process_t *process = &self.processes[self.count]
+        cdef int64_t ticks = 0
+        cdef int count = self.count
+        self.adopt(pid, False)
+        if self.count > count:
+            process.own_ns = max(cpu_time_ns(process.clock), 0)
+            read_stat(pid, STAT_CHILD_TIMES, &ticks)
+            process.children_counted_ns = ticks * NS_PER_TICK
 
     cdef process_t *find(self, pid_t pid) noexcept nogil:
         cdef int i
@@ -105,7 +121,10 @@ cdef class JobReader(Reader):
             return
         if self.find(pid) or read_stat(pid, STAT_PARENT, &parent):
             return
-        if only_children and not self.find(parent):
+        cdef process_t *known_parent = self.find(parent)
+        if known_parent:
+            process.rank = known_parent.rank
+        elif only_children:
             return
         process.pid, process.parent, process.statm_fd = pid, parent, -1
         self.processes[self.count] = process
@@ -138,27 +157,35 @@ cdef class JobCpuReader(JobReader):
     """Gives nanoseconds of CPU time, which never step back when a process ends."""
 
     cdef int64_t total_ns
-    cdef unsigned samples
+    cdef int64_t *by_rank  # If it is set, the same for each rank.
+    cdef unsigned samples, ended_count
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
-        cdef bint changed = self.adopt_new_processes() or self.samples % SAMPLES_PER_AUDIT == 0
+        self.read_clocks(self.adopt_new_processes())
+        raw[0] = self.total_ns
+        return 0
+
+    cdef inline void add(self, process_t *process, int64_t used_ns) noexcept nogil:
+        self.total_ns += used_ns
+        if self.by_rank:
+            self.by_rank[process.rank] += used_ns
+
+    cdef void read_clocks(self, bint has_new_pids) noexcept nogil:
+        cdef bint changed = has_new_pids or self.samples % SAMPLES_PER_AUDIT == 0
         cdef process_t *process
-        cdef timespec used
         cdef int64_t own_ns
         cdef int i
         self.samples += 1
         for i in range(self.count):
             process = &self.processes[i]
-            if clock_gettime(process.clock, &used):
+            own_ns = cpu_time_ns(process.clock)
+            if own_ns < 0:
                 changed = process.ended = True
                 continue
-            own_ns = <int64_t>used.tv_sec * NS_PER_S + used.tv_nsec
-            self.total_ns += max(own_ns - process.own_ns, 0)
+            self.add(process, max(own_ns - process.own_ns, 0))
             process.own_ns = own_ns
         if changed:
             self.audit_children()
-        raw[0] = self.total_ns
-        return 0
 
     cdef void audit_children(self) noexcept nogil:
         """Adds the time of children that ended between two samples, and no time twice."""
@@ -176,13 +203,14 @@ cdef class JobCpuReader(JobReader):
         for i in range(self.count - 1, -1, -1):
             process = &self.processes[i]
             if process.children_ns > process.children_counted_ns:
-                self.total_ns += process.children_ns - process.children_counted_ns
+                self.add(process, process.children_ns - process.children_counted_ns)
                 process.children_counted_ns = process.children_ns
             if process.ended:
                 parent = self.find(process.parent)
                 if parent:
                     parent.children_counted_ns += process.own_ns + process.children_counted_ns
                 self.drop(i)
+                self.ended_count += 1
 
 
 @cython.final

@@ -3,7 +3,6 @@
 
 cdef extern from "regions/edges.h" nogil:
     int MONEQ_EDGE_SIGNAL
-    uint64_t moneq_pid_namespace()
     bint moneq_spend_budget(int64_t *due_ns, int64_t now_ns, int64_t interval_ns, int kept)
     void moneq_forward_request(moneq_node *node, int own_slot, int64_t now_ns)
 

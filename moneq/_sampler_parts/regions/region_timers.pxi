@@ -1,136 +1,168 @@
-# The agent's side of the region timers, whose layout is in native/regions/timers.h.
-
-
-cdef extern from "regions/timers.h" nogil:
-    uint64_t MONEQ_TIMERS_MAGIC
-    enum:
-        MONEQ_MAX_REGIONS
-        MONEQ_MAX_NAME
-        MONEQ_MAX_STREAMS
-    ctypedef struct moneq_region_timer:
-        int64_t inside, self, switched_ns
-        uint64_t calls
-        uint32_t region
-        uint16_t left_open, parent
-    ctypedef struct moneq_call:
-        int64_t start_ns, end_ns
-        uint32_t region, thread
-    ctypedef struct moneq_rank:
-        uint32_t has_finalized, has_left, timer_count
-        int32_t number
-        uint64_t call_count
-        uint64_t stops
-        uint32_t *marks
-        moneq_region_timer *timers
-        moneq_call *calls
-    ctypedef struct moneq_live_share:
-        double energy_j
-        int32_t pid, thread_id
-        uint64_t pid_namespace
-        int64_t listens_until_ns
-    ctypedef struct moneq_edge_requests:
-        int64_t asked_ns, interval_ns, refresh_ns
-        uint32_t slots
-    ctypedef struct moneq_node:
-        uint64_t magic
-        uint64_t call_limit
-        uint32_t rank_count, rank_limit, faults, has_total, is_estimated
-        moneq_edge_requests edges
-        moneq_live_share *live
-        uint32_t *name_lengths
-        char **names
-    int64_t moneq_stopwatch_read(const int64_t *stopwatch, int64_t now_ns)
-    size_t moneq_rank_offset(uint64_t call_limit, uint32_t index)
-    int moneq_claim_spare_slot(moneq_node *node, int fd, int32_t pid, int32_t number)
-    void moneq_live_write(moneq_live_share *live, double energy_j, double power_w, bint lacks_rate)
+# The agent's side of the region timers.
 
 
 cdef extern from "regions/faults.h":
     const char *moneq_fault_text(int status)
 
 
-TimerTotals = namedtuple("TimerTotals", "region calls inside_ns self_ns left_open")
-
-
-# A row of the file's table `calls`, as in moneq/store/schema.py.
-cdef packed struct call_row_t:
-    int32_t rank
-    int32_t region
-    int32_t thread
-    double start_s
-    double end_s
-
-
-cdef inline uint32_t timers_in_use(moneq_rank *rank) noexcept nogil:
-    # A stray write in the application must not lead the agent out of bounds.
-    return min(load_u32(rank.timer_count), <uint32_t>MONEQ_MAX_REGIONS)
+TimerTotals = namedtuple(
+    "TimerTotals", "region parent thread is_first calls inside_ns self_ns left_open"
+)
 
 
 @cython.final
 cdef class RegionTimers:
-    """Maps the timer file at `path`, to which ranks attach. It is made unless it `exists`."""
+    """Maps the timer file at `path`, to which ranks attach. It is made unless it `exists`.
+
+    A slot is one process's. A rank goes by the index of its first slot.
+    """
 
     cdef Memory memory
     cdef moneq_node *node
     cdef uint64_t call_limit
-    cdef uint32_t rank_limit
+    cdef uint32_t slot_limit
+    cdef JobLoad load
 
     def __init__(
         self, path, uint32_t rank_count, uint64_t call_limit, bint exists=False, uint32_t spares=0
     ):
-        self.rank_limit, self.call_limit = rank_count + spares, call_limit
-        cdef size_t size = moneq_rank_offset(call_limit, self.rank_limit)
-        self.memory = Memory(size, path, exists, size - moneq_rank_offset(call_limit, rank_count))
+        cdef uint32_t index
+        self.slot_limit, self.call_limit = rank_count + spares, call_limit
+        self.memory = Memory(self.offset(self.slot_limit), path, exists, self.offset(0))
         self.node = <moneq_node *>self.memory.start
         if not exists:
-            self.node.rank_count, self.node.rank_limit = rank_count, self.rank_limit
-            self.node.call_limit, self.node.magic = call_limit, MONEQ_TIMERS_MAGIC
-        elif self.node.magic != MONEQ_TIMERS_MAGIC:
+            self.node.slot_count = self.node.first_ranks = rank_count
+            self.node.slot_limit, self.node.call_limit = self.slot_limit, call_limit
+            for index in range(self.slot_limit):
+                self.node.processes[index].cpu_ns = -1
+            for index in range(rank_count):
+                self.node.processes[index].claim = moneq_claim(0, index)
+                if error := moneq_reserve_slot(self.node, self.memory.fd, index):
+                    raise_errno(error, path)
+            self.node.magic = MONEQ_TIMERS_MAGIC
+        elif self.node.magic != MONEQ_TIMERS_MAGIC or not self.memory.holds(
+            self.offset(self.slot_count)
+        ):
             raise_errno(EPROTO, path)
+        self.load = JobLoad()
+        self.load.watch(self.node, self.slot_limit)
 
-    cdef inline uint32_t ranks_in_use(self) noexcept nogil:
-        return min(load_u32(self.node.rank_count), self.rank_limit)
+    cdef inline size_t offset(self, uint32_t index) noexcept nogil:
+        return moneq_slot_offset(self.call_limit, self.slot_limit, index)
 
-    @property
-    def rank_count(self):
-        """This many rank slots are in use. It grows as spare slots are claimed."""
-        return self.ranks_in_use()
+    cdef inline moneq_slot *slot(self, uint32_t index) noexcept nogil:
+        return <moneq_slot *>(<char *>self.node + self.offset(index))
 
-    cdef inline moneq_rank *rank(self, uint32_t index) noexcept nogil:
-        return <moneq_rank *>(<char *>self.node + moneq_rank_offset(self.call_limit, index))
-
-    cdef moneq_rank *checked_rank(self, uint32_t index) except NULL:
-        if index >= self.ranks_in_use():
+    cdef moneq_slot *checked_slot(self, uint32_t index) except NULL:
+        if index >= self.slot_count:
             raise IndexError(index)
-        return self.rank(index)
+        return self.slot(index)
 
     cdef moneq_live_share *live(self, uint32_t slot) except NULL:
         if slot >= MONEQ_MAX_STREAMS:
             raise ValueError(f"a node can have {MONEQ_MAX_STREAMS} groups of sensors")
         return &self.node.live[slot]
 
+    @property
+    def slot_count(self):
+        """This many slots are in use. It grows as spare slots are claimed."""
+        return min(load_u32(self.node.slot_count), self.slot_limit)
+
     def announce_total(self, bint has_total, bint is_estimated):
         """Tells the ranks whether they have a live total to read."""
         self.node.has_total, self.node.is_estimated = has_total, is_estimated
 
-    def claim(self, path, int32_t pid, int32_t number):
+    def announce_scope(self, load_path):
+        """Names the node's proc/stat. With None, all energy is the job's, whatever else runs."""
+        cdef bytes path = fsencode(load_path or "")[:MONEQ_MAX_PATH - 1]
+        self.node.keeps_all = load_path is None
+        memcpy(self.node.load_path, <char *>path, len(path))
+
+    def announce_ranks(self, numbers):
+        """Gives the first slots their ranks, before any process attaches."""
+        for index, number in enumerate(numbers):
+            self.checked_slot(index)
+            self.node.processes[index].claim = moneq_claim(0, number)
+
+    def announce_end(self):
+        """Tells child processes that the run is over."""
+        store_u32(self.node.has_ended, 1)
+
+    def claim(self, int32_t number):
         """Claims a spare slot for the rank `number`, and returns its index."""
-        cdef int index = -1
-        with open(path, "r+b") as file:
-            index = moneq_claim_spare_slot(self.node, file.fileno(), pid, number)
+        cdef int index = moneq_claim_spare_slot(self.node, self.memory.fd, 0, number)
         if index < 0:
-            raise_errno(ENOSPC, path)
+            raise_errno(ENOSPC)
         return index
 
     def number(self, uint32_t index):
-        """Returns the rank for which a spare slot was claimed."""
-        return self.checked_rank(index).number
+        """Returns the number of the rank that a slot belongs to."""
+        self.checked_slot(index)
+        return moneq_number_of(&self.node.processes[index])
+
+    def ranks(self):
+        """Returns each slot's rank."""
+        with nogil:
+            self.load.lock()
+            self.load.unlock()
+        return [self.load.members[index].rank for index in range(self.load.slots)]
+
+    def processes(self):
+        """Returns the rank of each living process that has a slot, by its id as known here."""
+        pids = ((self.load.pid_of(index), rank) for index, rank in enumerate(self.ranks()))
+        return {pid: rank for pid, rank in pids if pid}
+
+    @property
+    def has_foreign_pids(self):
+        """Whether some process is in another PID namespace, or has not said which it is in."""
+        return any(
+            self.node.processes[index].pid_namespace != self.load.pid_namespace
+            for index in range(self.slot_count)
+        )
+
+    def begin_load(self, dict families, int64_t now_ns):
+        """Starts to follow CPU time. `families` has each process's rank, with parents first."""
+        self.load.begin(families, now_ns)
+
+    def end_load(self, int64_t now_ns):
+        """Takes the ranks' CPU times a last time."""
+        with nogil:
+            self.load.lock()
+            self.load.update(now_ns, 0, True)
+            if self.load.clocks is not None:
+                self.load.follow_slots()
+            self.load.unlock()
+
+    def step_load(self, int64_t now_ns, dict cpu_ns, int64_t others_ns=0):
+        """Adds CPU times since the call before, for a caller that keeps time without `start`."""
+        cdef JobLoad load = self.load
+        cdef double span_ns = max(now_ns - load.read_ns, 1)
+        for rank, used_ns in cpu_ns.items():
+            self.checked_slot(rank)
+            load.cpu_ns[rank] += used_ns
+            self.node.processes[rank].cpu_ns = load.cpu_ns[rank]
+        job_ns = sum(cpu_ns.values())
+        load.job_threads, load.others_threads = job_ns / span_ns, others_ns / span_ns
+        load.load = load_sums_t(now_ns, load.load.job_ns + job_ns, load.load.others_ns + others_ns)
+        load.first_ns, load.read_ns = load.first_ns or now_ns, now_ns
+        load.generation += 1
+        self.node.others_cpu_ns, self.node.load_span_ns = load.load.others_ns, now_ns - load.first_ns
+
+    def cpu_time_s(self, uint32_t rank):
+        """Returns a rank's CPU time in the run, with its children's, or NaN if that is unknown."""
+        self.checked_slot(rank)
+        cdef int64_t cpu_ns = self.node.processes[rank].cpu_ns
+        return cpu_ns * 1e-9 if cpu_ns >= 0 else NAN
+
+    def others_load(self):
+        """Returns the CPU seconds that other programs used, and the seconds in which they did."""
+        return self.node.others_cpu_ns * 1e-9, self.node.load_span_ns * 1e-9
 
     def has_left(self, uint32_t index):
-        return load_u32(self.checked_rank(index).has_left) != 0
+        return load_u32(self.checked_slot(index).has_left) != 0
 
     def has_finalized(self, uint32_t index):
-        return load_u32(self.checked_rank(index).has_finalized) != 0
+        return load_u32(self.checked_slot(index).has_finalized) != 0
 
     def name(self, uint32_t region):
         """Returns a region's name, in UTF-8."""
@@ -140,29 +172,24 @@ cdef class RegionTimers:
         return <bytes>self.node.names[region][:length]
 
     def times(self, uint32_t index, int64_t end_ns):
-        """Returns the times at `end_ns` of each region that a rank has called."""
-        cdef moneq_rank *rank = self.checked_rank(index)
+        """Returns a slot's timers as of `end_ns`. A `parent` is an index into them, or -1."""
+        cdef moneq_slot *slot = self.checked_slot(index)
         cdef moneq_region_timer *timer
+        end_ns = moneq_time_of(&self.node.processes[index], end_ns)
         times = []
-        for i in range(timers_in_use(rank)):
-            timer = &rank.timers[i]
-            if timer.calls:
-                times.append(TimerTotals(
-                    timer.region % MONEQ_MAX_REGIONS,
-                    timer.calls,
-                    max(moneq_stopwatch_read(&timer.inside, end_ns), 0),
-                    max(moneq_stopwatch_read(&timer.self, end_ns), 0),
-                    bool(timer.left_open or timer.inside & 1),
-                ))
+        for i in range(timers_in_use(slot)):
+            timer = &slot.timers[i]
+            times.append(TimerTotals(
+                region_of(timer),
+                parent_of(slot, i),
+                timer.thread,
+                bool(timer.is_first),
+                timer.calls,
+                max(moneq_stopwatch_read(&timer.inside, end_ns), 0),
+                max(moneq_stopwatch_read(&timer.self, end_ns), 0),
+                bool(timer.left_open or timer.inside & 1),
+            ))
         return times
-
-    def parents(self, uint32_t index):
-        """Maps each region to the one that its first call on this rank lay in."""
-        cdef moneq_rank *rank = self.checked_rank(index)
-        return {
-            rank.timers[i].region % MONEQ_MAX_REGIONS: rank.timers[i].parent - 1
-            for i in range(timers_in_use(rank)) if rank.timers[i].parent
-        }
 
     @property
     def asked_ns(self):
@@ -170,28 +197,23 @@ cdef class RegionTimers:
         return self.node.edges.asked_ns
 
     def call_count(self, uint32_t index):
-        return min(load_u64(self.checked_rank(index).call_count), self.call_limit)
+        """Returns how many calls a slot has logged, with those that are open."""
+        return copy_calls(self.checked_slot(index), self.call_limit, 0, NULL, 0)
 
-    def calls(self, uint32_t index, size_t most, int32_t number, slots, int64_t origin_ns):
-        """Returns a rank's first calls as rows of the file, with regions as places in `slots`."""
-        cdef int32_t places[MONEQ_MAX_REGIONS]
-        cdef size_t count = min(<size_t>self.call_count(index), most), kept = 0, i
-        cdef moneq_call call
-        for i in range(<size_t>MONEQ_MAX_REGIONS):
-            places[i] = -1
-        for place, slot in enumerate(slots):
-            places[<uint32_t>slot % MONEQ_MAX_REGIONS] = place
-        block = PyBytes_FromStringAndSize(NULL, count * sizeof(call_row_t))
-        cdef call_row_t *rows = <call_row_t *><char *>block
-        for i in range(count):
-            call = self.rank(index).calls[i]
-            if places[call.region % MONEQ_MAX_REGIONS] >= 0:
-                rows[kept] = call_row_t(
-                    number, places[call.region % MONEQ_MAX_REGIONS], call.thread,
-                    (call.start_ns - origin_ns) * 1e-9, (call.end_ns - origin_ns) * 1e-9,
-                )
-                kept += 1
-        return block[:kept * sizeof(call_row_t)]
+    def calls(
+        self, uint32_t index, size_t most, regions, int64_t origin_ns, int64_t end_ns,
+        uint32_t first_thread=0,
+    ):
+        """Returns up to `most` of a slot's calls as rows of the file.
+
+        Regions become their places in `regions`, and threads count from `first_thread`.
+        """
+        cdef moneq_slot *slot = self.checked_slot(index)
+        end_ns = moneq_time_of(&self.node.processes[index], end_ns)
+        return call_rows(
+            slot, self.call_limit, most, self.number(index), regions, origin_ns, end_ns,
+            first_thread,
+        )
 
     def faults(self):
         """Returns a warning for each way in which tags have failed on this node."""

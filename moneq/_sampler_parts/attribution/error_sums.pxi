@@ -27,6 +27,7 @@ ctypedef struct region_error_sums_t:
     double share_share
     double share_power
     double power_power
+    double energy_j  # If each rank had been given all the power.
 
 
 ctypedef struct error_sums_t:
@@ -46,7 +47,7 @@ ctypedef struct error_sums_t:
 
 # One region's part in the span that is open.
 ctypedef struct presence_t:
-    times_t times
+    amounts_t times  # In nanoseconds.
     uint32_t ranks  # The most that were inside in one sample.
     uint32_t place  # In `fitted`, plus one.
     bint is_listed
@@ -90,8 +91,8 @@ cdef class ErrorSums:
                 presence.is_listed = True
                 self.listed[self.listed_count] = attributor.moved[i]
                 self.listed_count += 1
-            presence.times.inside_ns += movement.times.inside_ns
-            presence.times.self_ns += movement.times.self_ns
+            presence.times.inside += movement.times.inside
+            presence.times.self += movement.times.self
             presence.ranks, presence.running = max(presence.ranks, movement.ranks), movement.running
             if movement.is_short and not presence.place and self.sums.fitted_count < MAX_FITTED:
                 presence.place = self.sums.fitted_count + 1
@@ -107,9 +108,9 @@ cdef class ErrorSums:
         cdef accumulator_t *sensor
         cdef size_t column, followed = 0
         for column in range(attributor.energy_columns):
-            has_counted |= attributor.accumulators[column].counted
+            has_counted |= attributor.sensor(column).counted
         for column in range(attributor.energy_columns):
-            sensor = attributor.accumulators[column]
+            sensor = attributor.sensor(column)
             if sensor.counted or not has_counted:
                 energy_j += sensor.integral
                 followed = 31 * followed + column + 1
@@ -146,11 +147,11 @@ cdef class ErrorSums:
                 before, after = max(self.step_s / self.span_s, 1), max(self.step_s / span_s, 1)
                 weight = 3 / (before * before + before * after + after * after)
             self.add_to_regression(span_s, change_w, weight)
-            self.add_to_regions(span_s, change_w, weight, lagging_w)
+            self.add_to_regions(span_s, change_w, weight, lagging_w, power_w)
         self.span_s, self.sums.power_w = span_s, power_w
 
     cdef inline void add_to_regions(
-        self, double span_s, double change_w, double weight, double lagging_w
+        self, double span_s, double change_w, double weight, double lagging_w, double power_w
     ) noexcept nogil:
         cdef presence_t *presence
         cdef region_error_sums_t *own
@@ -159,8 +160,9 @@ cdef class ErrorSums:
         for i in range(self.listed_count):
             region = self.listed[i]
             presence, own = &self.presences[region], &self.sums.regions[region]
-            share = presence.times.inside_ns * 1e-9 / span_s
+            share = presence.times.inside * 1e-9 / span_s
             change, own.share = share - own.share, share
+            own.energy_j += share * span_s * power_w
             if presence.ranks:
                 own.mixed_s += span_s * max(share * (1 - share / presence.ranks), 0)
             if fabs(change) > MIN_CHANGE:
@@ -172,7 +174,7 @@ cdef class ErrorSums:
                 own.share_power += weight * change * change_w
                 own.power_power += weight * change_w * change_w
             presence.is_listed = presence.ranks or presence.terms[1] != 0
-            presence.times, presence.ranks = times_t(0, 0), 0
+            presence.times, presence.ranks = amounts_t(0, 0), 0
             self.listed[kept] = region
             kept += presence.is_listed
         self.listed_count = kept
@@ -189,7 +191,7 @@ cdef class ErrorSums:
         cdef size_t i, j, count = 0
         for i in range(self.listed_count):
             presence = &self.presences[self.listed[i]]
-            share = presence.times.self_ns * 1e-9 / span_s
+            share = presence.times.self * 1e-9 / span_s
             shift = (presence.running - presence.ran) * self.refresh_s / 2 / span_s
             if presence.place:
                 present |= <uint64_t>1 << (presence.place - 1)

@@ -1,0 +1,89 @@
+# The layout of the timer file, which native/regions/timers.h and slots.h define.
+
+
+cdef extern from "regions/slots.h" nogil:
+    uint64_t MONEQ_TIMERS_MAGIC
+    enum:
+        MONEQ_MAX_REGIONS
+        MONEQ_MAX_TIMERS
+        MONEQ_MAX_THREADS
+        MONEQ_MAX_DEPTH
+        MONEQ_MAX_NAME
+        MONEQ_MAX_STREAMS
+        MONEQ_MAX_PARTS
+        MONEQ_MAX_PATH
+        MONEQ_LEFT_OPEN
+    ctypedef struct moneq_region_timer:
+        int64_t inside, self, switched_ns, opened_ns
+        uint64_t calls
+        uint16_t region, parent, thread
+        uint8_t is_first, left_open
+    ctypedef struct moneq_call:
+        int64_t start_ns, end_ns
+        uint32_t previous
+        uint16_t region, thread
+    ctypedef struct moneq_slot:
+        uint32_t has_finalized, has_left, timer_count
+        uint64_t call_count
+        int64_t tagged
+        uint64_t stops
+        uint32_t *marks
+        int32_t *thread_ids
+        moneq_region_timer *timers
+        moneq_call *calls
+    ctypedef struct moneq_process:
+        uint64_t claim, pid_namespace
+        uint32_t is_guest
+        int64_t cpu_ns
+    ctypedef struct moneq_live_share:
+        double energy_j
+        int32_t pid, thread_id
+        uint64_t pid_namespace
+        int64_t listens_until_ns
+    ctypedef struct moneq_edge_requests:
+        int64_t asked_ns, interval_ns, refresh_ns
+        uint32_t slots
+    ctypedef struct moneq_node:
+        uint64_t magic
+        uint64_t call_limit
+        uint32_t slot_count, slot_limit, faults, has_total, is_estimated, has_ended, name_count
+        uint32_t first_ranks, keeps_all
+        int64_t others_cpu_ns, load_span_ns
+        char *load_path
+        moneq_edge_requests edges
+        moneq_live_share *live
+        double *parts_j
+        uint32_t *name_lengths
+        char **names
+        moneq_process *processes
+    int64_t moneq_stopwatch_read(const int64_t *stopwatch, int64_t now_ns)
+    void moneq_live_write(moneq_live_share *live, double energy_j, double power_w, bint lacks_rate)
+    uint64_t moneq_claim(int32_t pid, int32_t number)
+    int32_t moneq_pid_of(moneq_process *process)
+    int32_t moneq_number_of(moneq_process *process)
+    bint moneq_has_ended(moneq_process *process)
+    void moneq_note_end(moneq_process *process, int32_t pid, int64_t now_ns)
+    int64_t moneq_time_of(moneq_process *process, int64_t now_ns)
+    size_t moneq_slot_offset(uint64_t call_limit, uint32_t slot_limit, uint32_t index)
+    int moneq_reserve_slot(moneq_node *node, int fd, uint32_t index)
+    int moneq_claim_spare_slot(moneq_node *node, int fd, int32_t pid, int32_t number)
+
+
+cdef extern from "regions/edges.h" nogil:
+    uint64_t moneq_pid_namespace()
+
+
+# A stray write in the application must not lead the agent out of bounds, so all counts and
+# references in the file are bounded where they are read.
+cdef inline uint32_t timers_in_use(moneq_slot *slot) noexcept nogil:
+    return min(load_u32(slot.timer_count), <uint32_t>MONEQ_MAX_TIMERS)
+
+
+cdef inline uint32_t region_of(moneq_region_timer *timer) noexcept nogil:
+    return min(<uint32_t>timer.region, <uint32_t>MONEQ_MAX_REGIONS - 1)
+
+
+cdef inline int parent_of(moneq_slot *slot, uint32_t index) noexcept nogil:
+    """Returns the index of a timer's parent, or -1."""
+    cdef uint32_t parent = slot.timers[index].parent
+    return <int>parent - 1 if parent <= index else -1

@@ -1,0 +1,53 @@
+/* A full log of calls. Each region keeps its first calls, and none can crowd out a rarer one. */
+#include "regions/tag_state.h"
+
+/* Returns a region that has `most_logged` calls in the log, or null if none has that many. */
+static region_use *find_fullest(void)
+{
+    uint32_t names = MONEQ_LOAD(moneq_tags.node->name_count);
+    for (uint32_t tried = 0; tried < names && names <= MONEQ_MAX_REGIONS; tried++) {
+        moneq_tags.fullest %= names;
+        region_use *use = &moneq_tags.uses[moneq_tags.fullest++];
+        if (use->logged == moneq_tags.most_logged)
+            return use;
+    }
+    return NULL;
+}
+
+void moneq_replace_call(moneq_call call)
+{
+    region_use *use = &moneq_tags.uses[call.region], *fullest;
+    while (!(fullest = find_fullest()))
+        if (use->logged + 1 >= --moneq_tags.most_logged)
+            return;
+    uint32_t index = fullest->last_logged;
+    moneq_call *place = &moneq_tags.attached->calls[index];
+    fullest->last_logged = place->previous;
+    fullest->logged--;
+
+    /* The region moves first and last, so that no reader takes half of each call for one. */
+    uint16_t region = call.region;
+    MONEQ_STORE(place->region, MONEQ_NO_REGION);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    call.region = MONEQ_NO_REGION;
+    call.previous = use->last_logged;
+    *place = call;
+    MONEQ_STORE(place->region, region);
+    use->last_logged = index;
+    use->logged++;
+}
+
+void moneq_adopt_log(void)
+{
+    moneq_call *calls = moneq_tags.attached->calls;
+    moneq_tags.most_logged = 0;
+    for (uint32_t index = 0; index < moneq_tags.attached->call_count; index++) {
+        if (calls[index].region >= MONEQ_MAX_REGIONS)
+            continue;
+        region_use *use = &moneq_tags.uses[calls[index].region];
+        if (!use->logged || calls[index].end_ns >= calls[use->last_logged].end_ns)
+            use->last_logged = index;
+        if (++use->logged > moneq_tags.most_logged)
+            moneq_tags.most_logged = use->logged;
+    }
+}

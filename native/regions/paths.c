@@ -1,0 +1,91 @@
+/* A process's timers: one for each call path of each thread. */
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "regions/faults.h"
+#include "regions/tag_state.h"
+
+/* Every name has room for its first timer. Of the others, some are kept for the top of the tree,
+ * so that regions still get their own energy when there is no room for their paths. */
+#define MAX_PATHS (MONEQ_MAX_TIMERS - MONEQ_MAX_REGIONS)
+#define MAX_NESTED_PATHS (MAX_PATHS - 1024)
+/* Below this level a recursive call goes back to its region's earlier place on the path. Otherwise
+ * two regions that call each other would have twice the paths at each level. */
+#define MAX_RECURSIVE_DEPTH 8
+
+static int is_path(uint16_t timer, uint16_t region, uint16_t parent, uint16_t thread)
+{
+    moneq_region_timer *found = timer_at(timer);
+    return found->region == region && found->parent == parent && found->thread == thread;
+}
+
+static uint16_t *look_up_path(uint16_t region, uint16_t parent, uint16_t thread)
+{
+    size_t slot = (region * 31u + parent * 1009u + thread * 7919u) % PATH_LOOKUP_SLOTS;
+    while (moneq_tags.paths[slot] && !is_path(moneq_tags.paths[slot], region, parent, thread))
+        slot = (slot + 1) % PATH_LOOKUP_SLOTS;
+    return &moneq_tags.paths[slot];
+}
+
+/* Has the kernel write to an unused timer. On a full disk that fails, where a store would kill. */
+static int has_room(moneq_region_timer *timer)
+{
+    int saved_errno = errno;
+    char *last_part = (char *)(timer + 1) - sizeof(struct timespec);
+    int is_written = syscall(SYS_clock_gettime, CLOCK_MONOTONIC, timer) == 0 &&
+                     syscall(SYS_clock_gettime, CLOCK_MONOTONIC, last_part) == 0;
+    errno = saved_errno;
+    return is_written;
+}
+
+void moneq_remember_timer(uint16_t timer)
+{
+    moneq_region_timer *own = timer_at(timer);
+    uint16_t depth = own->parent ? moneq_tags.timers[own->parent].depth : 0;
+    moneq_tags.timers[timer] = (timer_use){.depth = (uint16_t)(depth + 1)};
+    if (own->is_first) {
+        moneq_tags.uses[own->region].first = timer;
+    } else {
+        *look_up_path(own->region, own->parent, own->thread) = timer;
+        moneq_tags.path_count++;
+    }
+}
+
+static uint16_t find_or_add_timer(uint16_t region, uint16_t parent, uint16_t thread)
+{
+    moneq_slot *slot = moneq_tags.attached;
+    uint16_t first = moneq_tags.uses[region].first;
+    if (first) {
+        uint16_t found = is_path(first, region, parent, thread)
+                             ? first
+                             : *look_up_path(region, parent, thread);
+        if (found || moneq_tags.path_count >= (parent ? MAX_NESTED_PATHS : MAX_PATHS))
+            return found;
+    }
+    uint32_t index = slot->timer_count;
+    if (index >= MONEQ_RESERVED_TIMERS && !has_room(&slot->timers[index]))
+        return 0;
+    slot->timers[index] = (moneq_region_timer){
+        .region = region, .parent = parent, .thread = thread, .is_first = !first};
+    MONEQ_STORE(slot->timer_count, index + 1);
+    MONEQ_STORE(slot->name_count, slot->name_count + !first);
+    moneq_remember_timer((uint16_t)(index + 1));
+    return (uint16_t)(index + 1);
+}
+
+uint16_t moneq_find_path(uint16_t region, uint16_t parent, uint16_t thread, int *warning)
+{
+    uint16_t depth = parent ? moneq_tags.timers[parent].depth : 0;
+    if (depth >= MAX_RECURSIVE_DEPTH && moneq_tags.uses[region].depth)
+        for (uint16_t outer = parent; outer; outer = timer_at(outer)->parent)
+            if (timer_at(outer)->region == region)
+                return outer;
+    if (depth >= MONEQ_MAX_DEPTH)
+        parent = timer_at(parent)->parent;
+    uint16_t timer = find_or_add_timer(region, parent, thread);
+    if (timer)
+        return timer;
+    *warning = MONEQ_TOO_MANY_PATHS;
+    return find_or_add_timer(region, 0, thread);
+}
