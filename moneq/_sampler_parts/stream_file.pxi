@@ -94,7 +94,9 @@ cdef class StreamFile:
 
         cdef size_t ownerships_at = sizeof(header_t) + self.columns * sizeof(accumulator_t)
         cdef size_t presences_at = ownerships_at + places * sizeof(ownership_t)
-        cdef size_t error_sums_at = whole_lines(presences_at + places * timers.slot_limit * sizeof(float))
+        cdef size_t error_sums_at = whole_lines(
+            presences_at + places * timers.slot_limit * sizeof(float)
+        )
         cdef size_t timeline_at = error_sums_at + (sizeof(error_sums_t) if energy else 0)
         cdef size_t cells_at = whole_lines(
             timeline_at + sizeof(timeline_t) + rows * row_bytes(self.columns)
@@ -108,7 +110,8 @@ cdef class StreamFile:
         self.header = <header_t *>start
         self.accumulators = <accumulator_t *>(self.header + 1)
         self.error_sums.sums = <error_sums_t *>(start + error_sums_at)
-        self.timeline, cells.pool = <timeline_t *>(start + timeline_at), <pool_t *>(start + cells_at)
+        self.timeline = <timeline_t *>(start + timeline_at)
+        cells.pool = <pool_t *>(start + cells_at)
         if not self.spool.holds(cells_at + cells.bytes_for(cells.blocks_in_use())):
             raise_errno(EPROTO, path)
         if not exists:
@@ -117,11 +120,15 @@ cdef class StreamFile:
             self.timeline.samples_per_row = samples_per_row
             for column in range(self.columns):
                 self.accumulators[column] = (<Channel>channels[column]).accumulator
-        self.remainders = Remainders(timers, self.columns, part_slots, wholes)
-        self.describe_columns(channels, <ownership_t *>(start + ownerships_at), <float *>(start + presences_at))
+        self.remainders = Remainders(timers, self.columns, part_slots, wholes, refresh_ns)
+        self.describe_columns(
+            channels, <ownership_t *>(start + ownerships_at), <float *>(start + presences_at)
+        )
         self.live, self.capacity = timers.live(slot), rows
 
-    cdef int describe_columns(self, tuple channels, ownership_t *ownerships, float *presences) except -1:
+    cdef int describe_columns(
+        self, tuple channels, ownership_t *ownerships, float *presences
+    ) except -1:
         cdef Shares shares = self.attributor.shares
         cdef column_t *own
         cdef size_t place, source
@@ -141,7 +148,7 @@ cdef class StreamFile:
     @cython.final
     cdef inline void attribute(self, int64_t now_ns, bint reads_load, bint is_last) noexcept nogil:
         cdef load_sums_t load
-        self.remainders.advance(self.accumulators)
+        self.remainders.advance(self.accumulators, is_last)
         self.timers.load.lock()
         if reads_load:
             self.timers.load.update(now_ns, self.late_ns, is_last)

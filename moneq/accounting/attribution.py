@@ -1,13 +1,21 @@
-"""Whose energy it is. A node's ranks that tag share it equally, and each passes its part on to
-the regions that it is in.
+"""Whose energy it is: the job's or others', then which rank's, and then which call path's.
 
-The sampler and the importers both add up, over the ranks, the energy that flowed while a rank
-was in a region. The rules here turn those sums into the regions' shares of the node.
+The sampler makes the sums as it goes, in moneq/_sampler_parts/attribution/. The rules here finish
+them with what is known only at the end: whether the node was shared, which regions each rank has
+entered, and which sensors are counted.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+from moneq.accounting.call_tree import CallTree
+
+_Key = TypeVar("_Key")
+
+# Others must have used this much for a node to be shared. The kernel counts load in coarse steps.
+_SHARED_THREADS, _SHARED_SHARE, _SHARED_FOR_S = 0.5, 0.05, 1.0
 
 
 class Split(str, Enum):
@@ -31,25 +39,128 @@ class RegionEnergy(NamedTuple):
     self_j: float
 
 
-def sharing_ranks(tagging_ranks: int) -> int:
-    """Returns what a sum over a node's ranks is divided by, to become a share of the node."""
-    return max(tagging_ranks, 1)
+class SampledShares(NamedTuple):
+    """What the sampler has made of one sensor. Ranks and processes go by their slots."""
+
+    ranks: Mapping[int, float]
+    apportioned: Mapping[int, float]  # By region.
+    timers: Sequence[tuple[int, int, float, float]]  # A slot, its timer, and their RegionEnergy.
+    followed: Sequence[tuple[int, int, int, float, float]]  # The same after the follower.
+    suspended_j: float
+    others_device_j: float
+    others_cpu_j: float
 
 
-def region_shares(
-    rank_sums: Sequence[RegionEnergy], tagging_ranks: int, total_j: float
-) -> list[RegionEnergy]:
-    """Returns each region's share of a sensor that read `total_j`."""
-    ranks = sharing_ranks(tagging_ranks)
-    # A tag that raced with a sample can leave a sum a hair outside what is possible.
-    own_j = [max(sums.self_j, 0.0) / ranks for sums in rank_sums]
-    scale = min(total_j / sum(own_j), 1.0) if sum(own_j) else 1.0
-    return [
-        RegionEnergy(min(max(sums.energy_j / ranks, self_j * scale), total_j), self_j * scale)
-        for sums, self_j in zip(rank_sums, own_j, strict=True)
-    ]
+class Shares:
+    """The job's part of one sensor, or of several, by rank, region and path.
+
+    A rank has regions and paths that it never entered if it followed others into them.
+    """
+
+    def __init__(self) -> None:
+        self.job_j = 0.0
+        self.ranks = defaultdict[int, float](float)
+        self.inside = defaultdict[tuple[int, int], float](float)  # By rank and region.
+        self.own = defaultdict[tuple[int, int], float](float)  # The self energy, by rank and path.
+        self.apportioned = defaultdict[int, float](float)  # By region.
+        self.splits: set[Split] = set()
+
+    @classmethod
+    def of(cls, sampled: SampledShares, measured_j: float, tree: CallTree) -> "Shares":
+        """Returns the shares of a sensor, or of a meter's remainder, that read `measured_j`."""
+        shares = cls()
+        others = {
+            Split.SUSPENDED: sampled.suspended_j,
+            Split.OTHER_GPUS: sampled.others_device_j,
+            Split.OTHER_JOBS: sampled.others_cpu_j,
+        }
+        shares.splits = {split for split, others_j in others.items() if others_j > 0}
+        shares.job_j = min(max(measured_j - sum(others.values()), 0.0), measured_j)
+        # Regions went by the others' load of a moment before, which the total has made up for.
+        ranks_j = sum(sampled.ranks.values())
+        scale = shares.job_j / ranks_j if sampled.others_cpu_j and ranks_j > 0 else 1.0
+        _add(shares.ranks, sampled.ranks, scale)
+        _add(shares.apportioned, sampled.apportioned, scale)
+        for slot, index, inside_j, self_j in sampled.timers:
+            if timer := tree.timer(slot, index):
+                shares.inside[timer.rank, timer.region] += inside_j * scale
+                shares.own[timer.rank, timer.path] += self_j * scale
+        for rank, slot, index, inside_j, self_j in sampled.followed:
+            timer = tree.timer(slot, index)
+            if timer and (path := tree.followed_path(rank, timer.path)) is not None:
+                shares.own[rank, path] += self_j * scale
+                if not tree.has_entered(rank, timer.region):
+                    shares.inside[rank, timer.region] += inside_j * scale
+                shares.splits.add(Split.FOLLOWED)
+        if Split.OTHER_JOBS in shares.splits:  # None of it was measured as the job's.
+            shares.apportioned.clear()
+            for (_, region), inside_j in shares.inside.items():
+                shares.apportioned[region] += inside_j
+        return shares
+
+    def add(self, other: "Shares", scale: float = 1.0) -> None:
+        self.job_j += other.job_j * scale
+        _add(self.ranks, other.ranks, scale)
+        _add(self.inside, other.inside, scale)
+        _add(self.own, other.own, scale)
+        _add(self.apportioned, other.apportioned, scale)
+        self.splits |= other.splits
+
+    def settle(self, tree: CallTree) -> None:
+        """Makes the sums add up, with none below zero.
+
+        A tag that raced with a sample, or a meter that lagged behind its parts, can leave a sum a
+        hair outside what is possible.
+        """
+        weights = {rank: max(self.ranks[rank], 0.0) for rank in tree.ranks}
+        if not any(weights.values()):
+            weights = dict.fromkeys(weights, 1.0)
+        total = sum(weights.values())
+        self.ranks = defaultdict(float, {r: self.job_j * w / total for r, w in weights.items()})
+        tagged = defaultdict[int, float](float)
+        for (rank, _), self_j in self.own.items():
+            tagged[rank] += max(self_j, 0.0)
+        scales = {r: min(self.ranks[r] / sum_j, 1.0) for r, sum_j in tagged.items() if sum_j}
+        for key, self_j in self.own.items():
+            self.own[key] = max(self_j, 0.0) * scales.get(key[0], 0.0)
+        for key, energy in self.by_rank_and_region(tree).items():
+            self.inside[key] = min(max(energy), self.ranks[key[0]])
+
+    def by_rank_and_region(self, tree: CallTree) -> dict[tuple[int, int], RegionEnergy]:
+        own = defaultdict[tuple[int, int], float](float)
+        for (rank, path), self_j in self.own.items():
+            own[rank, tree.regions[path]] += self_j
+        return {key: RegionEnergy(self.inside[key], own[key]) for key in {*self.inside, *own}}
+
+    def by_region(self, tree: CallTree) -> defaultdict[int, RegionEnergy]:
+        inside, own = defaultdict[int, float](float), defaultdict[int, float](float)
+        for (_, region), inside_j in self.inside.items():
+            inside[region] += inside_j
+        for (_, path), self_j in self.own.items():
+            own[tree.regions[path]] += self_j
+        regions = {region: RegionEnergy(inside[region], own[region]) for region in inside}
+        return defaultdict(lambda: RegionEnergy(0.0, 0.0), regions)
+
+
+def joined(parts: Iterable[tuple[Shares, float]]) -> Shares:
+    """Returns the sum of several shares, each times its scale."""
+    total = Shares()
+    for shares, scale in parts:
+        total.add(shares, scale)
+    return total
+
+
+def is_shared(others_cpu_s: float, seconds: float, threads: int) -> bool:
+    """Returns whether other programs used enough of a node for its energy to be apportioned."""
+    least = max(_SHARED_THREADS, _SHARED_SHARE * threads)
+    return seconds >= _SHARED_FOR_S and others_cpu_s >= least * seconds
 
 
 def untagged_j(total_j: float, tagged_j: float) -> float:
     """Returns what the regions' own energy leaves of a total. It is NaN if the total is."""
     return max(total_j - tagged_j, 0.0)
+
+
+def _add(sums: defaultdict[_Key, float], more: Mapping[_Key, float], scale: float) -> None:
+    for key, value in more.items():
+        sums[key] += value * scale

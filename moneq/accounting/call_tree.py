@@ -1,5 +1,7 @@
 """Call paths: a region together with those that it was opened in."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -21,3 +23,121 @@ def path_key(parent_key: int, name: str) -> int:
     """Returns the positive 63-bit number by which every node knows a path."""
     text = f"{parent_key} {name}".encode(errors="backslashreplace")
     return int.from_bytes(blake2b(text, digest_size=8).digest(), "big") >> 1 or 1
+
+
+class TimerTotals(NamedTuple):
+    """One thread's time on one path. native/regions/timers.h defines the fields."""
+
+    region: int
+    parent: int  # The index of an earlier timer of the same process, or -1.
+    thread: int
+    is_first: bool
+    calls: int
+    inside_ns: int
+    self_ns: int
+    left_open: bool
+
+
+class Timer(NamedTuple):
+    rank: int
+    region: int
+    path: int
+
+
+class RankUsage(NamedTuple):
+    """A rank's calls of one region. Its times are those of its slowest process and thread."""
+
+    calls: int = 0
+    inside_s: float = 0.0
+    self_s: float = 0.0
+    left_open: bool = False
+
+
+class CallTree:
+    """The paths of one node, numbered with parents first, from the timers of its processes."""
+
+    def __init__(self, ranks: Sequence[int], timers: Sequence[Sequence[TimerTotals]]) -> None:
+        """`ranks` and `timers` are by slot. A rank goes by its first slot."""
+        self.ranks = sorted(set(ranks))
+        self.parents: list[int] = []  # By path, with -1 at the top.
+        self.regions: list[int] = []
+        self.usages: dict[tuple[int, int], RankUsage] = {}  # By rank and region.
+        self._numbers: dict[tuple[int, int], int] = {}
+        self._calls, self._time_ns = defaultdict[int, int](int), defaultdict[int, int](int)
+        self._followed: dict[tuple[int, int], int] = {}
+        self._timers = [self._add(rank, own) for rank, own in zip(ranks, timers, strict=True)]
+
+    def timer(self, slot: int, index: int) -> Timer | None:
+        """Returns a timer, or None if it is newer than this tree."""
+        is_known = slot < len(self._timers) and index < len(self._timers[slot])
+        return self._timers[slot][index] if is_known else None
+
+    def has_entered(self, rank: int, region: int) -> bool:
+        return (rank, region) in self.usages
+
+    def followed_path(self, rank: int, path: int) -> int | None:
+        """Returns a path without the regions that the rank enters, or None if that is empty."""
+        followed = self._without_entered(rank, path)
+        return followed if followed >= 0 else None
+
+    def sums(
+        self, self_j: Mapping[int, float], names: Mapping[int, str], numbers: Mapping[int, int]
+    ) -> Iterator[PathSums]:
+        """Yields the paths with calls or energy on or below them. `numbers` are the regions'."""
+        kept = {path for path in range(len(self.parents)) if self._calls[path] or self_j[path] > 0}
+        for path in reversed(range(len(self.parents))):
+            if path in kept:
+                kept.add(self.parents[path])
+        keys = {-1: TOP}
+        for path in sorted(kept - {-1}):
+            region, parent_key = self.regions[path], keys[self.parents[path]]
+            keys[path] = path_key(parent_key, names[region])
+            figures = self._calls[path], self._time_ns[path] / 1e9, self_j[path]
+            yield PathSums(keys[path], parent_key, numbers[region], *figures)
+
+    def _path(self, parent: int, region: int) -> int:
+        path = self._numbers.setdefault((parent, region), len(self.parents))
+        if path == len(self.parents):
+            self.parents.append(parent)
+            self.regions.append(region)
+        return path
+
+    def _without_entered(self, rank: int, path: int) -> int:
+        if path >= 0 and (rank, path) not in self._followed:
+            followed = self._without_entered(rank, self.parents[path])
+            if not self.has_entered(rank, self.regions[path]):
+                followed = self._path(followed, self.regions[path])
+            self._followed[rank, path] = followed
+        return self._followed.get((rank, path), -1)
+
+    def _add(self, rank: int, timers: Sequence[TimerTotals]) -> list[Timer]:
+        placed: list[Timer] = []
+        further_calls = defaultdict[int, int](int)  # By region: those not on its first path.
+        self_ns = defaultdict[tuple[int, int], int](int)  # By region and thread.
+        for timer in timers:
+            parent = placed[timer.parent].path if timer.parent >= 0 else -1
+            placed.append(Timer(rank, timer.region, self._path(parent, timer.region)))
+            further_calls[timer.region] += 0 if timer.is_first else timer.calls
+            self_ns[timer.region, timer.thread] += timer.self_ns
+        longest_ns = defaultdict[int, int](int)
+        for (region, _), own_ns in self_ns.items():
+            longest_ns[region] = max(longest_ns[region], own_ns)
+
+        with_children_ns = [timer.self_ns for timer in timers]
+        for index in reversed(range(len(timers))):
+            timer, path = timers[index], placed[index].path
+            if timer.parent >= 0:
+                with_children_ns[timer.parent] += with_children_ns[index]
+            self._time_ns[path] = max(self._time_ns[path], with_children_ns[index])
+            further = further_calls[timer.region] if timer.is_first else 0
+            self._calls[path] += max(timer.calls - further, 0)
+        for timer in timers:
+            if timer.is_first:
+                known = self.usages.get((rank, timer.region), RankUsage())
+                self.usages[rank, timer.region] = RankUsage(
+                    known.calls + timer.calls,
+                    max(known.inside_s, timer.inside_ns / 1e9),
+                    max(known.self_s, longest_ns[timer.region] / 1e9),
+                    known.left_open or timer.left_open,
+                )
+        return placed

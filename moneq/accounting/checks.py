@@ -1,19 +1,19 @@
 """Diagnostics of what is wrong with a node's total, or might be."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from moneq.accounting import health
+from moneq.accounting.attribution import Split
 from moneq.accounting.health import Fault
-from moneq.accounting.sensor import EXTRAPOLATION, JOB_CPU, NODE_LOAD, SensorStats
+from moneq.accounting.sensor import EXTRAPOLATION, SensorStats
 from moneq.accounting.totals import NodeTotal
 from moneq.common.diagnostics import Code, Diagnostic
 
 SELF_TEST_REMEDY = "Run `moneq sensors --check`."
 
+_SCOPE_REMEDY = "MONEQ_SCOPE=node gives the job all of it."
 _PARTS_TOLERANCE = 1.05
 _EXTRAPOLATION_TOLERANCE = 0.2
-# Others must have used this much to be worth a warning. The kernel counts load in coarse steps.
-_SHARED_THREADS, _SHARED_SHARE, _SHARED_FOR_S = 0.5, 0.05, 1.0
 
 
 def gaps(total: NodeTotal) -> Iterator[Diagnostic]:
@@ -71,19 +71,21 @@ def extrapolation(total: NodeTotal) -> Iterator[Diagnostic]:
             yield Diagnostic(Code.EXTRAPOLATED, text, subject=EXTRAPOLATION)
 
 
-def shared_node(total: NodeTotal, agent_cpu_s: float, threads: int) -> Iterator[Diagnostic]:
-    """Reports other programs' load. Sensors see it, and an estimate does not."""
-    by_name = {stats.sensor.full_name: stats for stats in total.stats if stats.covered_s}
-    if not total.is_measured or NODE_LOAD not in by_name or JOB_CPU not in by_name:
-        return
-    seconds = by_name[NODE_LOAD].covered_s
-    share = by_name[NODE_LOAD].mean - by_name[JOB_CPU].mean - agent_cpu_s / seconds / threads
-    if seconds >= _SHARED_FOR_S and share >= max(_SHARED_SHARE, _SHARED_THREADS / threads):
+def others(splits: Container[Split], others_load: float) -> Iterator[Diagnostic]:
+    """Reports why some of what was measured is not the job's."""
+    if Split.OTHER_JOBS in splits:
         text = (
-            f"the node was shared: other programs kept {share:.0%} of it busy, and their energy "
-            "is in the total. Ask for whole nodes, as with Slurm's --exclusive."
+            f"the node was shared: other programs kept {others_load:.0%} of it busy, so its energy "
+            "is apportioned by CPU time. For a measurement, ask for whole nodes, as with Slurm's "
+            f"--exclusive. {_SCOPE_REMEDY}"
         )
-        yield Diagnostic(Code.NODE_SHARED, text, subject=NODE_LOAD)
+        yield Diagnostic(Code.NODE_SHARED, text, subject="load")
+    if Split.OTHER_GPUS in splits:
+        text = "a GPU ran only other jobs' processes for a while, and that energy is left out."
+        yield Diagnostic(Code.GPU_OF_OTHERS, f"{text} {_SCOPE_REMEDY}")
+    if Split.SUSPENDED in splits:
+        text = "the job was suspended for a while, and that time's energy is left out."
+        yield Diagnostic(Code.NODE_SUSPENDED, f"{text} {_SCOPE_REMEDY}")
 
 
 def excess_of_parts(total: NodeTotal) -> str:

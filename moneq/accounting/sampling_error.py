@@ -13,6 +13,7 @@ _MEAN_LAG, _LAG_SPREAD = 0.42, 0.25
 # A fit against the rest is blind to the lag, and to how a short region's neighbours differ.
 _LONE_FIT_SPREAD = 0.45
 _UNEXPLAINED_TIME_TOLERANCE = 0.05
+_MAX_SCALE = 4096  # No rank has less than this part of a node.
 # A call whose edges were read is resolved if it spans this many of the sensor's updates.
 _UPDATES_PER_CALL, _READ_EDGES_PER_CALL = 10, 1.5
 
@@ -38,6 +39,7 @@ class RegionErrorSums(NamedTuple):
     share_share: float
     share_power: float
     power_power: float
+    energy_j: float
 
     def against_the_rest(self) -> RegressionSums:
         """Returns the sums for a fit of this region alone."""
@@ -57,16 +59,18 @@ class StreamSums(NamedTuple):
 
     steps: StreamSteps
     mean_w: float
-    energies_j: Mapping[int, float]
+    energies_j: Mapping[int, float]  # What the regions were given of them.
     regions: Mapping[int, RegionErrorSums]
     regression: RegressionSums
 
 
 class SamplingErrors:
-    def __init__(
-        self, stream: StreamSums, usages: Mapping[int, RegionUsage], tagging_ranks: int
-    ) -> None:
-        self._stream, self._usages, self._ranks = stream, usages, tagging_ranks
+    """The sums take the `ranks` that tag to have equal shares, which keeps the noise of CPU times
+    out of the fit. A region's error is then scaled to the energy that it was really given.
+    """
+
+    def __init__(self, stream: StreamSums, usages: Mapping[int, RegionUsage], ranks: int) -> None:
+        self._stream, self._usages, self._ranks = stream, usages, ranks
         fitted = enumerate(stream.regression.regions)
         self._places = {region: place for place, region in fitted if region in usages}
 
@@ -93,13 +97,17 @@ class SamplingErrors:
             fitted = RegionError(math.nan, math.nan, math.nan, math.nan)
         lag_j = sums.lag_w / ranks * refresh_s * _MEAN_LAG
         read_s = sums.read_edges / ranks * refresh_s / 4
-        return RegionError(
+        error = RegionError(
             bias_j=fitted.bias_j + lag_j,
             systematic_j=math.hypot(fitted.systematic_j, _LAG_SPREAD * lag_j),
             variance_j2=fitted.variance_j2 + sums.noise_j2 / ranks**2,
             prior_j=fitted.prior_j + read_s * self._power_w(region) / 2,
-            fits=1 if members else 0,
+            # A few short calls have a region fitted for good, however long its others are.
+            fits=1 if members and self._is_short(region) else 0,
         )
+        equal_j = sums.energy_j / ranks
+        scale = self._stream.energies_j[region] / equal_j if equal_j > 0 else 1.0
+        return _scaled(error, min(scale, _MAX_SCALE))
 
     def _is_short(self, region: int) -> bool:
         usage = self._usages[region]
@@ -107,7 +115,9 @@ class SamplingErrors:
 
     def _power_w(self, region: int) -> float:
         inside_s = max(self._usages[region].inside_s / self._ranks, self._stream.steps.step_s)
-        return max(self._stream.energies_j[region] / inside_s, self._stream.mean_w)
+        return max(
+            self._stream.regions[region].energy_j / self._ranks / inside_s, self._stream.mean_w
+        )
 
     @cached_property
     def _joint_fit(self) -> PowerFit:
@@ -126,14 +136,7 @@ class SamplingErrors:
         # Ranks that stay in different regions mix in the fit, yet get the energy that they should.
         # And the fit lacks the first calls.
         mixed_s, seen_s = self._stream.regions[region].mixed_s / self._ranks, fit.mixed_s(places)
-        scale = mixed_s / seen_s if seen_s > 0 else 0.0
-        error = fit.error(places)
-        return RegionError(
-            bias_j=error.bias_j * scale,
-            systematic_j=error.systematic_j * scale,
-            variance_j2=error.variance_j2 * scale**2,
-            prior_j=error.prior_j * scale,
-        )
+        return _scaled(fit.error(places), mixed_s / seen_s if seen_s > 0 else 0.0)
 
     def _members(self, region: int) -> list[int]:
         """Returns the fitted regions whose own time makes up this one's, if there are such."""
@@ -149,3 +152,12 @@ class SamplingErrors:
             if abs(self_s - inside_s) <= _UNEXPLAINED_TIME_TOLERANCE * inside_s:
                 return members
         return []
+
+
+def _scaled(error: RegionError, scale: float) -> RegionError:
+    return error._replace(
+        bias_j=error.bias_j * scale,
+        systematic_j=error.systematic_j * scale,
+        variance_j2=error.variance_j2 * scale**2,
+        prior_j=error.prior_j * scale,
+    )

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from moneq.common.hardware import NODE
 
-# Sensors that the rules look for by name.
-NODE_LOAD, JOB_CPU = "proc/node-load", "proc/job-cpu"
-EXTRAPOLATION = "model-extrapolating"  # It comes with a modelled estimate.
+EXTRAPOLATION = "model-extrapolating"  # The name of a sensor that comes with a modelled estimate.
 
 
 class Sensor(NamedTuple):

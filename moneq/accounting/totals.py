@@ -4,7 +4,7 @@ These rules know no hardware. They go by what the sensors declare, and by what w
 """
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from moneq.accounting.health import Fault, fault, usefulness
 from moneq.accounting.sensor import Sensor, SensorStats
@@ -58,19 +58,34 @@ class NodeTotal:
     def joules(self, positions: Iterable[int]) -> float:
         return sum(self.stats[i].integral for i in positions)
 
-    def by_kind_j(self) -> dict[str, float]:
-        """Splits the total into cpu, memory, gpu, and what a whole's parts leave as other."""
-        whole_j, parts_j = self.joules(self.wholes), self.joules(self.parts)
+    def by_kind_j(self, shares_j: Mapping[int, float] | None = None) -> dict[str, float]:
+        """Splits the total into cpu, memory, gpu, and what a whole's parts leave as other.
+
+        With `shares_j`, it splits that much of each sensor's energy.
+        """
+        joules = shares_j or {i: stats.integral for i, stats in enumerate(self.stats)}
+        whole_j, parts_j = (sum(joules[i] for i in own) for own in (self.wholes, self.parts))
         # Parts that read more than the whole are scaled to fit it.
         scales = dict.fromkeys(self.parts, min(whole_j / parts_j, 1.0) if parts_j else 1.0)
         scales |= {i: 1.0 for i in self.counted if i not in self.wholes}
         kinds: dict[str, float] = {}
         for i in sorted(scales, key=lambda i: PART_KINDS.index(self.sensors[i].kind)):
             kind = self.sensors[i].kind
-            kinds[kind] = kinds.get(kind, 0.0) + self.stats[i].integral * scales[i]
+            kinds[kind] = kinds.get(kind, 0.0) + joules[i] * scales[i]
         if self.wholes:
             kinds["other"] = max(whole_j - parts_j, 0.0)
         return kinds
+
+    def parts_of(self, whole: int) -> list[int]:
+        """Returns the sensors that would split a node's or module's meter, if it were counted."""
+        outer = self.sensors[whole]
+        inside = [
+            i
+            for i in self.faults
+            if self.sensors[i].kind in PART_KINDS and not self.sensors[i].is_estimate
+            if self._topology.covers(outer, self.sensors[i])
+        ]
+        return self._disjoint(inside, [i for i in inside if same_meter(outer, self.sensors[i])])
 
     def lacks(self, sensor: Sensor) -> bool:
         """Returns whether no counted sensor covers this one."""
@@ -133,3 +148,12 @@ class NodeTotal:
 
     def _overlap(self, one: int, other: int) -> bool:
         return self._topology.overlap(self.sensors[one], self.sensors[other])
+
+
+def meters_with_parts(sensors: Sequence[Sensor]) -> dict[int, list[int]]:
+    """Returns the parts of each node's or module's meter that has any, before anything is read."""
+    wholes = [i for i, s in enumerate(sensors) if s.is_countable and s.kind not in PART_KINDS]
+    if not wholes:
+        return {}
+    total = NodeTotal([SensorStats(sensor, latest=1.0) for sensor in sensors])
+    return {whole: parts for whole in wholes if (parts := total.parts_of(whole))}

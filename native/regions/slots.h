@@ -56,7 +56,7 @@ static inline size_t moneq_slot_offset(uint64_t call_limit, uint32_t slot_limit,
            index * moneq_whole_lines(sizeof(moneq_slot) + (call_limit + 1) * sizeof(moneq_call));
 }
 
-/* Gives a slot its room, since a store to a hole on a full disk is a SIGBUS. Returns 0 or an errno. */
+/* Gives a slot room, since a store to a hole on a full disk is a SIGBUS. Returns 0 or an errno. */
 static inline int moneq_reserve_slot(moneq_node *node, int fd, uint32_t index)
 {
     off_t start = (off_t)moneq_slot_offset(node->call_limit, node->slot_limit, index);

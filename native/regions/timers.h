@@ -80,10 +80,10 @@ typedef struct {
 typedef struct {
     uint64_t claim; /* 0 while it is free, and then as moneq_claim makes it */
     uint64_t pid_namespace;
-    int64_t ended_ns; /* Its stopwatches stop here, */
+    int64_t ended_ns;  /* Its stopwatches stop here, */
     int32_t ended_pid; /* if this is its process. */
     uint32_t is_guest; /* It joined by itself, and a later process of the rank may have the slot. */
-    int64_t cpu_ns;    /* The rank's CPU time in the run, with its children's. Below 0 if unknown. */
+    int64_t cpu_ns;    /* The rank's CPU time in the run, with its children's, or -1. */
 } moneq_process;
 
 /* One stream's share of the node's total, as of its latest sample. */
@@ -109,7 +109,7 @@ typedef struct {
     uint64_t magic;
     uint64_t call_limit;
     uint32_t slot_count;
-    uint32_t slot_limit; /* Those past the count are spare slots, which the file does not have yet. */
+    uint32_t slot_limit; /* Those past the count are spare, and not in the file yet. */
     uint32_t faults;     /* bit N: some rank's tag failed with status -N */
     uint32_t has_total, is_estimated;
     uint32_t has_ended;

@@ -16,6 +16,7 @@ from moneq.accounting.sensor import Sensor
 
 HALF_MS = Device(declared_ms=1, update_ms=0.5)
 ALTERNATING = [("a", 3, 200), ("b", 4, 80)]
+LONG_CALLS = [("a", 216, 200), ("", 40, 80)]
 
 
 def drawing(package, steps, repeats):
@@ -208,7 +209,7 @@ def test_there_is_no_fit_where_the_samples_cannot_tell(built, steps, device):
         assert abs(row["energy_j"] - truth_j) < row["uncertainty_j"]
 
 
-def test_ranks_that_stay_in_different_regions_are_no_cause_for_uncertainty(built):
+def test_ranks_that_stay_in_different_regions_are_uncertain_by_the_convention_alone(built):
     now = [0]
     node = Node(built, [counter(lambda: now[0] // 10, refresh_s=0.001)], ranks=2)
     for now[0] in range(0, 2000 * MS + 1, 10 * MS):
@@ -218,7 +219,16 @@ def test_ranks_that_stay_in_different_regions_are_no_cause_for_uncertainty(built
                 node.tag(rank, name, now[0] == 100 * MS, START_NS + now[0])
     found = write([node.bundle()]).regions
     assert found["energy_j"] == pytest.approx([90, 90])
-    assert (found["uncertainty_j"] < 0.1).all()
+    assert found["apportioned_j"] == pytest.approx([90, 90])
+    assert found["uncertainty_j"] == pytest.approx([90, 90], abs=0.1)
+
+
+def test_a_region_of_long_calls_has_no_fit_although_its_first_calls_were_short(built):
+    chance = random.Random(1)
+    first = repeated(chance, [("a", 3, 200), ("", 4, 80)], 100)
+    row, _ = measured(built, chance, first + repeated(chance, LONG_CALLS, 20_000), HALF_MS)["a"]
+    assert row["time_s"] / row["calls"] > 0.15
+    assert math.isnan(row["fitted_power_w"])
 
 
 def test_a_region_has_no_uncertainty_without_energy():

@@ -93,7 +93,9 @@ def test_a_thread_ends_its_own_call_of_a_shared_region(package):
         other.submit(moneq.end_tag, "shared").result()
         burn(package, 1)
         other.submit(moneq.end_tag, "between").result()  # Any thread may end a region.
-    assert regions(run, "self_j") == joules({"shared": 10, "between": 1})
+    # Only this thread runs, so the other's call of "shared" has next to no energy of its own.
+    assert regions(run) == joules({"shared": 10, "between": 11})
+    assert regions(run, "self_j")["between"] > 10
     assert len(set(moneq.load("run.h5").calls["thread"])) == 2
 
 
@@ -122,15 +124,20 @@ def test_the_core_is_safe_from_threads_that_run_at_once():
     timers = RegionTimers("timers", 1, 100)
     begun_ns = time.monotonic_ns()
     result = execute(["./a", "timers"])
-    times = {timers.name(own.region): own for own in timers.times(0, time.monotonic_ns())}
-    assert {name: own.calls for name, own in times.items()} == {
+    times = timers.times(0, time.monotonic_ns())
+    firsts = {timers.name(own.region): own for own in times if own.is_first}
+    assert {name: own.calls for name, own in firsts.items()} == {
         b"outer": 800_000,
         b"inner": 800_000,
     }
-    outer, inner = times[b"outer"], times[b"inner"]
-    # Some thread is always in "outer" first, so the two self times fill it exactly.
-    assert outer.self_ns + inner.self_ns == outer.inside_ns
-    assert outer.inside_ns < time.monotonic_ns() - begun_ns
+    # Each thread has its own two paths.
+    assert all(times[own.parent].thread == own.thread for own in times if own.parent >= 0)
+    assert {(timers.name(own.region), own.parent >= 0) for own in times} == {
+        (b"outer", False),
+        (b"inner", True),
+    }
+    inside_ns, self_ns = firsts[b"outer"].inside_ns, sum(own.self_ns for own in times)
+    assert self_ns / 4 <= inside_ns <= min(self_ns, time.monotonic_ns() - begun_ns)
     assert result.stderr.count("moneq:") == 2
 
 
@@ -238,6 +245,7 @@ def test_sums_do_not_depend_on_the_call_log_or_the_timeline(package):
     assert (regions(run), regions(run, "calls")) == (joules({"step": 120}), {"step": 60})
     loaded = moneq.load("run.h5")
     assert len(loaded.calls) == 3
+    assert loaded.paths[["calls", "self_j"]].tolist() == [(60, joules(120))]
     assert len(loaded.timeline("package-0").time_s) < 43 < sensors(run)["package-0"]["samples"]
 
 
@@ -255,7 +263,8 @@ def test_tags_past_a_limit_are_ignored_with_one_warning_each(package, capfd):
             with moneq.tag(f"step {number}"):
                 pass
         burn(package, 1)
-    assert len(run["regions"]) == 4096
+    assert len(run["regions"]) == 4097
+    assert regions(run, "calls")["step #"] == 5000 - 4094
     assert [regions(run)[name] for name in ("outer", "deep")] == joules([9, 8])
     warnings = capfd.readouterr().err.splitlines()
     assert len(warnings) == 3

@@ -10,10 +10,14 @@ int64_t planted_ns;
 #define __builtin_ia32_rdtsc() UINT64_C(0)
 
 #include "regions/attach.c"
+#include "regions/call_log.c"
+#include "regions/names.c"
+#include "regions/paths.c"
 #include "regions/tags.c"
+#include "regions/threads.c"
 
 /* As if it had made so many calls, which would take minutes. */
 void plant_calls(uint64_t calls)
 {
-    moneq_tags.rank->stops += 2 * calls;
+    moneq_tags.slot->stops += 2 * calls;
 }

@@ -195,9 +195,9 @@ def test_energy_is_attributed_to_regions_as_their_single_calls_say(seed):
     _core.detach()
     sample(may_fail=False)
 
-    slots, origin_ns = [times.region for times in bench.timers.times(0, 0)], good[0][0]
-    logged = struct.iter_unpack("=iiidd", bench.timers.calls(0, 10_000, 0, slots, origin_ns))
-    calls = [(start_s, end_s, slots[region]) for _, region, _, start_s, end_s in logged]
+    timers, origin_ns = bench.timers.times(0, 0), good[0][0]
+    logged = struct.iter_unpack("=iiidd?", bench.timers.calls(0, 10_000, 0, range(5), origin_ns, 0))
+    calls = [(start_s, end_s, region) for _, region, _, start_s, end_s, _ in logged]
     expected = {region: [0.0, 0.0] for _, _, region in calls}
     times, energies = [(t - origin_ns) * 1e-9 for t, _ in good], [e for _, e in good]
     for begin, end in pairwise(sorted({edge for call in calls for edge in call[:2]})):
@@ -208,8 +208,11 @@ def test_energy_is_attributed_to_regions_as_their_single_calls_say(seed):
         if running:
             expected[running[-1][2]][1] += high - low
     assert len(expected) == 5
+    found = {region: np.zeros(2) for region in expected}
+    for _, index, *energies_j in bench.stream.attributed(0).timers:
+        found[timers[index].region] += energies_j
     for region, energies_j in expected.items():
-        assert bench.stream.region_energy(region, 0) == pytest.approx(energies_j, rel=1e-9)
+        assert found[region] == pytest.approx(energies_j, rel=1e-9)
 
 
 def test_sampling_needs_no_gil():
@@ -230,9 +233,12 @@ import ctypes, os, time
 from moneq import _sampler as s
 readers = [s.TextReader("/proc/stat", [1]), s.JobCpuReader([os.getpid()]),
            s.JobMemoryReader([os.getpid()]), s.BitsReader("/dev/null", 0, 32)]
+timers = s.RegionTimers("timers", 1, 0)
+timers.announce_scope("/proc/stat")
 stream = s.Stream("stream", [s.Channel(r, scale=1, is_counter=True, is_energy=True)
                              for r in readers],
-                  s.RegionTimers("timers", 1, 0), interval_ns={MS}, timeline_bytes=0)
+                  timers, interval_ns={MS}, timeline_bytes=0)
+timers.begin_load({{os.getpid(): 0}}, time.monotonic_ns())
 stream.start(time.monotonic_ns())
 os.system("sleep 0.1")
 assert stream.progress()["samples_per_row"] > 1

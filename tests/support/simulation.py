@@ -41,17 +41,19 @@ def described(nodes=1, ranks=1, **settings):
 
 
 class Node:
-    def __init__(self, built, sensors, ranks=1, memory=2**24):
+    """Each of `children` is the rank of one more process, which tags under the next index."""
+
+    def __init__(self, built, sensors, ranks=1, memory=2**24, children=(), tag_limit=10_000):
         folder, backend = tempfile.mkdtemp(dir="."), Meter()
         sources = [
             OpenSensor(with_defaults(sensor, backend), _sampler.CallableReader(sensor.probe, 1), 1)
             for sensor in sensors
         ]
-        sizes = SpoolSizes(ranks, 0, 10_000, memory)
+        sizes = SpoolSizes(ranks, len(children), tag_limit, memory)
         self.spool = Spool(folder, sources, plans(sources, Settings()), sizes)
         self.spool.start_ns = START_NS
-        self._ranks = []
-        for index in range(ranks):
+        self.rank_count, self._ranks = ranks, []
+        for index in [*range(ranks), *map(self.spool.timers.claim, children)]:
             library = shutil.copy(built("kept time"), f"{folder}/rank{index}.so")
             self._ranks.append(rank := ctypes.CDLL(os.path.abspath(library), os.RTLD_LAZY))
             assert rank.moneq_attach(self.spool.timers_path.encode(), index) == 0
@@ -70,7 +72,7 @@ class Node:
             stream.step(now_ns, is_asked)
 
     def bundle(self, run=None, node=0):
-        ranks = [node * len(self._ranks) + index for index in range(len(self._ranks))]
+        ranks = [node * self.rank_count + index for index in range(self.rank_count)]
         clock = NodeClock(START_NS, origin_unix_s=0.0, offset_s=0.0, error_s=0.0)
         info = NodeInfo(run or described(), node, f"n{node}", ranks, clock=clock)
         return BundleBuilder(info, InventoryNotes("", [], {}), self.spool).build()

@@ -119,11 +119,13 @@ cdef class SampleAttributor:
                 self.cells.charge_pending(column, pending == 0)
             self.has_pending[column] = self.cells.rates[column].is_pending
 
-    cdef inline void attribute_rank(self, found_rank_t *found_rank, bint is_followed) noexcept nogil:
+    cdef inline void attribute_rank(
+        self, found_rank_t *found_rank, bint is_followed
+    ) noexcept nogil:
         cdef uint32_t rank = self.shares.ranks[found_rank.place], i
         cdef bint is_owner = found_rank.place < self.shares.owner_count
         cdef found_timer_t *found
-        cdef cell_t *cell
+        cdef energy_cell_t *cell
         if found_rank.end > found_rank.first and self.scanner.read(found_rank):
             self.has_split_threads[0] |= self.threads.split(found_rank)
         if is_owner:
@@ -143,11 +145,15 @@ cdef class SampleAttributor:
             if is_owner or self.following.has_follower_for(region_of(found.timer)):
                 self.add_movement(rank, found)
 
-    cdef inline void charge(self, cell_t *cell, uint32_t rank, amounts_t times) noexcept nogil:
+    cdef inline void charge(
+        self, energy_cell_t *cell, uint32_t rank, amounts_t times
+    ) noexcept nogil:
         cdef double *shares = self.shares.of(rank)
         cdef size_t column
         for column in range(self.columns):
-            self.cells.charge(cell, column, times.inside * shares[column], times.self * shares[column])
+            self.cells.charge(
+                cell, column, times.inside * shares[column], times.self * shares[column]
+            )
 
     cdef inline movement_t *movement_of(self, uint32_t region) noexcept nogil:
         cdef movement_t *movement = &self.movements[region]
@@ -172,7 +178,8 @@ cdef class SampleAttributor:
         if not found.moved.inside:
             return
         movement.is_short |= (
-            timer.calls >= MIN_REPEATS and found.cell.seen.inside_ns < timer.calls * self.long_call_ns
+            timer.calls >= MIN_REPEATS
+            and found.cell.seen.inside_ns < timer.calls * self.long_call_ns
         )
         cdef bint is_new_rank = movement.latest_rank != rank + 1
         movement.ranks += is_new_rank
@@ -193,7 +200,7 @@ cdef class SampleAttributor:
     cdef void attribute_followers(self) noexcept nogil:
         cdef follower_t *follower
         cdef path_t *path
-        cdef cell_t *cell
+        cdef energy_cell_t *cell
         cdef amounts_t times
         cdef double factor
         cdef uint32_t i, j, index
@@ -205,7 +212,8 @@ cdef class SampleAttributor:
                 index = self.following.listed[j]
                 if not self.following.leads(index, follower.rank):
                     continue
-                path, cell = &self.following.paths[index], self.cells.at(follower_row(follower.rank), index)
+                path = &self.following.paths[index]
+                cell = self.cells.at(follower_row(follower.rank), index)
                 times = amounts_t(0, factor * path.moved.self)
                 if path.moved.inside and not self.scanner.has_entered(follower.rank, path.region):
                     times.inside = min(
@@ -217,13 +225,13 @@ cdef class SampleAttributor:
                         times.inside,
                     )
                 if cell:
-                    cell.leader[0], cell.leader[1] = path.slot, path.timer
+                    cell.seen = times_t(path.slot, path.timer)
                     self.charge(cell, follower.rank, times)
 
     cdef inline void note_apportioned(self, uint32_t region) noexcept nogil:
         """Adds how far the region's energy could be off, as other owners were elsewhere."""
         cdef occupancy_t *occupancy
-        cdef cell_t *cell
+        cdef energy_cell_t *cell
         cdef double elsewhere
         cdef size_t column
         for column in range(self.columns):

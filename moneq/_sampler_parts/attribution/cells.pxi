@@ -26,9 +26,10 @@ ctypedef struct amounts_t:
 # A cell is this head and then its joules, by column. Its block has two more cells like it: the
 # part of those joules that is others' if the node proves shared, and the time that awaits a
 # failing sensor's next reading.
-ctypedef union cell_t:
-    times_t seen  # What a timer showed at the sample before.
-    uint32_t leader[2]  # For a path that a rank has followed, a slot and a timer that have it.
+ctypedef struct energy_cell_t:
+    # What a timer showed at the sample before. A path that a rank has followed has no timer, and
+    # keeps here the slot and the index of a leader's.
+    times_t seen
 
 
 ctypedef struct block_t:
@@ -60,7 +61,7 @@ cdef inline uint32_t follower_row(uint32_t rank) noexcept nogil:
 
 
 cdef inline amounts_t *joules_of(void *cell) noexcept nogil:
-    return <amounts_t *>(<cell_t *>cell + 1)
+    return <amounts_t *>(<energy_cell_t *>cell + 1)
 
 
 @cython.final
@@ -77,7 +78,7 @@ cdef class Cells:
 
     def __init__(self, RegionTimers timers, size_t columns):
         cdef uint32_t ranks = min(timers.node.first_ranks, timers.slot_limit)
-        self.columns, self.cell_bytes = columns, sizeof(cell_t) + columns * sizeof(amounts_t)
+        self.columns, self.cell_bytes = columns, sizeof(energy_cell_t) + columns * sizeof(amounts_t)
         self.part_bytes = CELLS_PER_BLOCK * self.cell_bytes
         self.block_bytes = sizeof(block_t) + 3 * self.part_bytes
         self.rows = timer_row(timers.slot_limit)
@@ -97,10 +98,10 @@ cdef class Cells:
     cdef inline uint32_t blocks_in_use(self) noexcept nogil:
         return min(load_u32(self.pool.blocks), self.limit)
 
-    cdef inline cell_t *cell_in(self, block_t *block, size_t index) noexcept nogil:
-        return <cell_t *>(<char *>(block + 1) + index % CELLS_PER_BLOCK * self.cell_bytes)
+    cdef inline energy_cell_t *cell_in(self, block_t *block, size_t index) noexcept nogil:
+        return <energy_cell_t *>(<char *>(block + 1) + index % CELLS_PER_BLOCK * self.cell_bytes)
 
-    cdef inline cell_t *at(self, uint32_t row, uint32_t index) noexcept nogil:
+    cdef inline energy_cell_t *at(self, uint32_t row, uint32_t index) noexcept nogil:
         """Returns a cell, or NULL if there is no room for it."""
         cdef uint32_t *place = &self.places[index // CELLS_PER_BLOCK * self.rows + row]
         if not place[0] and not self.add_block(place, row, index):
@@ -122,7 +123,7 @@ cdef class Cells:
         return True
 
     cdef inline void charge(
-        self, cell_t *cell, size_t column, double inside_ns, double self_ns
+        self, energy_cell_t *cell, size_t column, double inside_ns, double self_ns
     ) noexcept nogil:
         """Adds the energy that a column's whole power gives in these times."""
         cdef rate_t *rate = &self.rates[column]
@@ -133,7 +134,7 @@ cdef class Cells:
             self.charge_further(cell, column, inside_ns, self_ns)
 
     cdef void charge_further(
-        self, cell_t *cell, size_t column, double inside_ns, double self_ns
+        self, energy_cell_t *cell, size_t column, double inside_ns, double self_ns
     ) noexcept nogil:
         cdef rate_t *rate = &self.rates[column]
         cdef amounts_t *amounts
@@ -150,7 +151,7 @@ cdef class Cells:
     cdef void charge_pending(self, size_t column, bint is_last_column) noexcept nogil:
         """Spreads the energy of a bridged gap over what ran during it."""
         cdef block_t *block
-        cdef cell_t *cell
+        cdef energy_cell_t *cell
         cdef amounts_t *pending
         cdef size_t number, index
         for number in range(self.blocks_in_use()):
@@ -167,7 +168,7 @@ cdef class Cells:
     cdef tuple export(self, size_t column, bint is_shared):
         """Returns a column's joules by rank, by region, by timer and by followed timer."""
         cdef block_t *block
-        cdef cell_t *cell
+        cdef energy_cell_t *cell
         cdef amounts_t joules, others
         cdef uint32_t number, index, slot
         ranks, apportioned, timers, followed = {}, {}, [], []
@@ -190,6 +191,6 @@ cdef class Cells:
                     timers.append((slot, index, joules.inside, joules.self))
                 else:
                     followed.append(
-                        (slot, cell.leader[0], cell.leader[1], joules.inside, joules.self)
+                        (slot, cell.seen.inside_ns, cell.seen.self_ns, joules.inside, joules.self)
                     )
         return ranks, apportioned, timers, followed

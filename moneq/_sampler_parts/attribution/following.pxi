@@ -77,7 +77,9 @@ cdef class Following:
             return known[0]
         cdef int parent_timer = parent_of(timers, timer)
         cdef uint32_t region = region_of(&timers.timers[timer])
-        cdef uint32_t parent = self.find_path(slot, parent_timer, depth + 1) if parent_timer >= 0 else 0
+        cdef uint32_t parent = 0
+        if parent_timer >= 0:
+            parent = self.find_path(slot, parent_timer, depth + 1)
         cdef uint32_t place = (region * 31 + parent * 1009) % PATH_LOOKUP_SLOTS
         cdef path_t *path
         while self.lookup[place]:

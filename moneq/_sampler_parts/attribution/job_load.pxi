@@ -108,7 +108,7 @@ cdef class JobLoad:
         """Returns the id of a slot's process, or 0 if it has none that this process can use."""
         cdef moneq_process *process = &self.node.processes[slot]
         cdef pid_t pid = moneq_pid_of(process)
-        is_ours = pid > 0 and process.pid_namespace == self.pid_namespace
+        cdef bint is_ours = pid > 0 and process.pid_namespace == self.pid_namespace
         return pid if is_ours and not moneq_has_ended(process) else 0
 
     cdef int begin(self, dict families, int64_t now_ns) except -1:
@@ -116,7 +116,7 @@ cdef class JobLoad:
         self.clocks.by_rank, self.clocks.samples = self.cpu_ns, 1
         for pid, rank in families.items():
             self.clocks.adopt_from_now(pid)
-            if self.clocks.find(pid) and rank < self.slot_limit:
+            if self.clocks.find(pid) != NULL and rank < self.slot_limit:
                 self.clocks.find(pid).rank = rank
         self.read_ns = self.adopted_ns = self.first_ns = self.load.time_ns = now_ns
         self.has_run = True
@@ -171,7 +171,8 @@ cdef class JobLoad:
         cdef uint32_t slot
         cdef pid_t pid
         for slot in range(self.slots):
-            member, process, pid = &self.members[slot], &self.node.processes[slot], self.pid_of(slot)
+            member, process = &self.members[slot], &self.node.processes[slot]
+            pid = self.pid_of(slot)
             if member.rank == slot and (member.pid or self.cpu_ns[slot]):
                 process.cpu_ns = max(process.cpu_ns, self.cpu_ns[slot])
             if pid == member.pid:
@@ -231,7 +232,8 @@ cdef class JobLoad:
             self.first_busy_ns = min(self.first_busy_ns, others_ns)
             return
         others_ns -= self.first_busy_ns
-        self.others_threads = (others_ns - self.load.others_ns) / <double>(now_ns - self.load.time_ns)
+        cdef double span_ns = now_ns - self.load.time_ns
+        self.others_threads = (others_ns - self.load.others_ns) / span_ns
         if self.others_threads < max(NOISE_THREADS, NOISE_SHARE * NODE_THREADS):
             self.others_threads = 0
         self.load = load_sums_t(now_ns, self.clocks.total_ns, others_ns)
@@ -250,6 +252,7 @@ cdef class JobLoad:
         """Returns how much of a hardware thread one of `threads` uses, or 1 if that is unknown."""
         cdef thread_load_t *own = &self.threads[<uint32_t>thread_id % THREAD_SLOTS]
         cdef char line[LINE_BYTES]
+        cdef char name[32]
         cdef int64_t cpu_ns = 0
         if self.clocks is None or not self.pid_of(slot):
             return 1
@@ -259,8 +262,8 @@ cdef class JobLoad:
             <int64_t>MIN_CLOCKS_PERIOD_NS, <int64_t>threads * PERIOD_PER_THREAD_NS
         ):
             return own.threads
-        snprintf(line, sizeof(line), "task/%d/schedstat", thread_id)
-        cdef int fd = open_proc(self.pid_of(slot), line)
+        snprintf(name, sizeof(name), "task/%d/schedstat", thread_id)
+        cdef int fd = open_proc(self.pid_of(slot), name)
         if fd < 0 or read_line(fd, line) or sum_fields(line, 1, &cpu_ns):
             own.threads = 0  # It has ended.
         elif own.read_ns:

@@ -34,11 +34,15 @@ ctypedef struct column_t:
     double pending_ns, pending_suspended_ns, pending_others_ns
 
 
-cdef double job_share(double job_ns, double others_ns, double span_ns, load_sums_t *run) noexcept nogil:
+cdef double job_share(
+    double job_ns, double others_ns, double span_ns, load_sums_t *run
+) noexcept nogil:
     """Returns the job's share of a node. Where nobody ran, it is that of the run so far."""
     others_ns = max(others_ns, 0)
     cdef double idle_ns = max(MIN_TELLING_THREADS * span_ns - job_ns - others_ns, 0)
-    cdef double usual = run.job_ns / <double>(run.job_ns + run.others_ns) if run.others_ns > 0 else 1
+    cdef double usual = 1
+    if run.others_ns > 0:
+        usual = run.job_ns / <double>(run.job_ns + run.others_ns)
     return (job_ns + idle_ns * usual) / max(job_ns + others_ns + idle_ns, 1)
 
 
@@ -184,6 +188,7 @@ cdef class Shares:
 
         Regions go by the others' load of a moment before, but a total need not.
         """
+        cdef column_t *column
         cdef size_t place
         if not self.seen_load.time_ns or load.time_ns == self.seen_load.time_ns:
             self.seen_load = load
@@ -194,6 +199,7 @@ cdef class Shares:
         )
         self.seen_load = load
         for place in range(self.count):
-            if self.columns[place].sharing == BY_WEIGHT:
-                self.columns[place].sums.others_cpu_j += self.columns[place].unsettled_j * (1 - share)
-            self.columns[place].unsettled_j = 0
+            column = &self.columns[place]
+            if column.sharing == BY_WEIGHT:
+                column.sums.others_cpu_j += column.unsettled_j * (1 - share)
+            column.unsettled_j = 0

@@ -45,8 +45,9 @@ cdef class ThreadSplit:
     cdef bint split(self, found_rank_t *rank) noexcept nogil:
         """Turns the timers' movements into the rank's. Returns whether threads shared any time."""
         cdef split_thread_t *thread
+        cdef found_timer_t *found = self.scanner.found
         cdef uint32_t i
-        if self.scanner.found[rank.first].slot != self.scanner.found[rank.end - 1].slot:
+        if found[rank.first].slot != found[rank.end - 1].slot:
             self.count_regions_once(rank)
         cdef double inside = self.list_threads(rank)
         if self.count < 2 or inside <= rank.tagged * (1 + 1e-9):
@@ -54,9 +55,9 @@ cdef class ThreadSplit:
         self.weigh_threads()
         self.share_out(rank.tagged, inside)
         for i in range(rank.first, rank.end):
-            if self.scanner.found[i].moved.self:
+            if found[i].moved.self:
                 thread = &self.threads[self.thread_of[i]]
-                self.scanner.found[i].moved.self *= thread.share / max(thread.inside, 1e-12)
+                found[i].moved.self *= thread.share / max(thread.inside, 1e-12)
         return True
 
     cdef void count_regions_once(self, found_rank_t *rank) noexcept nogil:

@@ -19,7 +19,8 @@ cdef size_t copy_calls(
     cdef moneq_region_timer *timer
     cdef int64_t opened_ns
     memcpy(calls, slot.calls, min(count, room) * sizeof(moneq_call))
-    for i in range(timers_in_use(slot) if limit else 0):
+    cdef size_t timers = timers_in_use(slot) if limit else 0
+    for i in range(timers):
         timer = &slot.timers[i]
         opened_ns = timer.opened_ns
         if opened_ns and count < room:

@@ -5,11 +5,6 @@ cdef extern from "regions/faults.h":
     const char *moneq_fault_text(int status)
 
 
-TimerTotals = namedtuple(
-    "TimerTotals", "region parent thread is_first calls inside_ns self_ns left_open"
-)
-
-
 @cython.final
 cdef class RegionTimers:
     """Maps the timer file at `path`, to which ranks attach. It is made unless it `exists`.
@@ -146,7 +141,8 @@ cdef class RegionTimers:
         load.load = load_sums_t(now_ns, load.load.job_ns + job_ns, load.load.others_ns + others_ns)
         load.first_ns, load.read_ns = load.first_ns or now_ns, now_ns
         load.generation += 1
-        self.node.others_cpu_ns, self.node.load_span_ns = load.load.others_ns, now_ns - load.first_ns
+        self.node.others_cpu_ns = load.load.others_ns
+        self.node.load_span_ns = now_ns - load.first_ns
 
     def cpu_time_s(self, uint32_t rank):
         """Returns a rank's CPU time in the run, with its children's, or NaN if that is unknown."""
@@ -173,6 +169,7 @@ cdef class RegionTimers:
 
     def times(self, uint32_t index, int64_t end_ns):
         """Returns a slot's timers as of `end_ns`. A `parent` is an index into them, or -1."""
+        from moneq.accounting.call_tree import TimerTotals  # Off the start-up path.
         cdef moneq_slot *slot = self.checked_slot(index)
         cdef moneq_region_timer *timer
         end_ns = moneq_time_of(&self.node.processes[index], end_ns)
@@ -201,8 +198,8 @@ cdef class RegionTimers:
         return copy_calls(self.checked_slot(index), self.call_limit, 0, NULL, 0)
 
     def calls(
-        self, uint32_t index, size_t most, regions, int64_t origin_ns, int64_t end_ns,
-        uint32_t first_thread=0,
+        self, uint32_t index, size_t most, int32_t rank, regions, int64_t origin_ns,
+        int64_t end_ns, uint32_t first_thread=0,
     ):
         """Returns up to `most` of a slot's calls as rows of the file.
 
@@ -211,8 +208,7 @@ cdef class RegionTimers:
         cdef moneq_slot *slot = self.checked_slot(index)
         end_ns = moneq_time_of(&self.node.processes[index], end_ns)
         return call_rows(
-            slot, self.call_limit, most, self.number(index), regions, origin_ns, end_ns,
-            first_thread,
+            slot, self.call_limit, most, rank, regions, origin_ns, end_ns, first_thread
         )
 
     def faults(self):

@@ -16,7 +16,7 @@ cdef enum:
 
 ctypedef struct found_timer_t:
     moneq_region_timer *timer
-    cell_t *cell
+    energy_cell_t *cell
     uint32_t slot
     uint32_t index
     amounts_t moved  # In nanoseconds.
@@ -26,13 +26,16 @@ ctypedef struct found_rank_t:
     uint32_t place  # In the list that is being scanned.
     uint32_t first, end  # Its timers, among those that were found.
     double tagged  # The part of the sample for which it was in some region.
+    bint was_skipped  # By the sample before.
 
 
 ctypedef struct seen_slot_t:
     uint64_t stops
     int64_t tagged_ns
     uint32_t timers
-    uint32_t regions  # Of a rank: how many it has entered.
+    # Of a rank:
+    uint32_t regions  # How many it has entered.
+    uint64_t sample  # The latest that scanned it.
 
 
 @cython.final
@@ -52,6 +55,7 @@ cdef class TimerScanner:
     cdef uint32_t next_place, rank_count, count, found_rank_count
     cdef int64_t now_ns
     cdef double span_ns
+    cdef uint64_t sample
 
     def __init__(self, RegionTimers timers, Cells cells):
         cdef size_t slots = timers.slot_limit
@@ -65,6 +69,7 @@ cdef class TimerScanner:
     cdef inline void begin(self, uint32_t *ranks, uint32_t count, int64_t now_ns) noexcept nogil:
         self.ranks, self.rank_count, self.next_place = ranks, count, 0
         self.span_ns, self.now_ns = max(now_ns - self.now_ns, 1), now_ns
+        self.sample += 1
 
     cdef inline bint has_entered(self, uint32_t rank, uint32_t region) noexcept nogil:
         return self.entered[region // 64 * self.timers.slot_limit + rank] >> (region % 64) & 1
@@ -92,7 +97,10 @@ cdef class TimerScanner:
             slot = load_u32(self.timers.load.members[slot].next_slot)
             if not slot:
                 break
-        self.found_ranks[self.found_rank_count] = found_rank_t(place, first, self.count, tagged)
+        self.found_ranks[self.found_rank_count] = found_rank_t(
+            place, first, self.count, tagged, self.seen[rank].sample + 1 != self.sample
+        )
+        self.seen[rank].sample = self.sample
         self.found_rank_count += 1
 
     cdef inline double scan_slot(self, uint32_t rank, uint32_t index) noexcept nogil:
@@ -115,7 +123,8 @@ cdef class TimerScanner:
             count += mark & 1 | has_lapped | (<uint32_t>(mark - before - 1) < 2u * MARK_WINDOW)
         for i in range(count):
             found = &self.found[self.count]
-            found.timer, found.cell = &slot.timers[moved[i]], self.cells.at(timer_row(index), moved[i])
+            found.timer = &slot.timers[moved[i]]
+            found.cell = self.cells.at(timer_row(index), moved[i])
             found.slot, found.index = index, moved[i]
             prefetch(found.timer)
             prefetch(&found.timer.region)
@@ -163,10 +172,8 @@ cdef class TimerScanner:
             # the sample before gave too much, so errors cancel instead of piling up.
             found.moved.inside = now.inside_ns - found.cell.seen.inside_ns
             found.moved.self = now.self_ns - found.cell.seen.self_ns
-            # A rank that is scanned again after a pause has moved for longer than this sample.
-            if found.moved.inside > 2 * self.span_ns + NS_PER_S // 100:
-                found.moved.inside = self.span_ns
-            if found.moved.self > 2 * self.span_ns + NS_PER_S // 100:
-                found.moved.self = self.span_ns
+            if rank.was_skipped:  # Its timers have moved for longer than this sample.
+                found.moved.inside = min(found.moved.inside, self.span_ns)
+                found.moved.self = min(found.moved.self, self.span_ns)
             found.cell.seen = now
         return has_several

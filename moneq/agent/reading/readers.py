@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from moneq import _sampler
+from moneq.accounting.ownership import sharing
 from moneq.accounting.sensor import Sensor
 from moneq.agent import processes
 from moneq.backends import probes
@@ -165,6 +166,7 @@ def channel(sensor: Sensor, reader: _sampler.Reader, counted: bool = False) -> _
         is_events=sensor.is_events,
         is_mean=sensor.is_activity,
         counted=counted,
+        sharing=sharing(sensor),
         wraps_at=sensor.wraps_at,
         may_wrap_at=sensor.may_wrap_at,
         lowest=sensor.scale / 2 if sensor.zero_is_gap else lowest,

@@ -28,6 +28,9 @@ class StreamConfig(NamedTuple):
     slot: int
     refresh_ns: int
     resolution_j: float
+    # Through numbered slots, the sensors inside a node's or module's meter tell it their joules.
+    part_slots: dict[int, int]  # By column.
+    wholes: dict[int, list[int]]  # The slots of each such meter's parts, by its column.
 
     def open(
         self, channels: Sequence[_sampler.Channel], timers: _sampler.RegionTimers, exists: bool
@@ -38,17 +41,17 @@ class StreamConfig(NamedTuple):
 class LocalStreams:
     """Starts and stops this process's streams. `BackendWorker` does the same for a worker's."""
 
-    def __init__(self, streams: Sequence[_sampler.Stream]) -> None:
-        self._streams = streams
-        self.cpu_s = 0.0  # The whole process's, from start to stop.
+    def __init__(self, streams: Sequence[_sampler.Stream], timers: _sampler.RegionTimers) -> None:
+        self._streams, self._timers = streams, timers
 
     def start(self, now_ns: int) -> None:
-        self.cpu_s = -time.process_time()
+        ranks = self._timers.processes().items()
+        families = {pid: rank for own, rank in ranks for pid in processes.with_descendants([own])}
+        self._timers.begin_load(families, now_ns)
         for stream in self._streams:
             stream.start(now_ns)
 
     def stop(self, now_ns: int) -> None:
-        self.cpu_s += time.process_time()
         for stream in self._streams:
             stream.stop(now_ns)
 
@@ -58,7 +61,9 @@ class LocalStreams:
 
     def await_stop(self) -> list[int]:
         """Waits for the last samples, and returns the positions of the streams given up."""
-        return self._await_edge(_sampler.Stream.await_stop, _BLOCKED_S)
+        late = self._await_edge(_sampler.Stream.await_stop, _BLOCKED_S)
+        self._timers.end_load(time.monotonic_ns())
+        return late
 
     def _await_edge(
         self, is_done: Callable[[_sampler.Stream, float], bool], blocked_s: float

@@ -39,7 +39,6 @@ class EdgeReply(NamedTuple):
     """A worker's answer once it has taken its first or its last samples."""
 
     late: list[int]  # The positions of the streams that it gave up.
-    cpu_s: float = 0.0
 
 
 class BackendWorker:
@@ -48,7 +47,6 @@ class BackendWorker:
     def __init__(self, backend: Backend, start: WorkerStarter) -> None:
         self.backend = backend
         self.exit_reason = ""  # What became of it, if it was lost.
-        self.cpu_s = 0.0
         self._stream_count = 0
         self._channel, theirs = _socket.socketpair()
         their_end, our_end = os.pipe()
@@ -100,7 +98,6 @@ class BackendWorker:
             reply = self._receive(EdgeReply, _TIMEOUT_S)
         except Error:
             return list(range(self._stream_count))
-        self.cpu_s = reply.cpu_s
         return reply.late
 
     def _send(self, kind: bytes, request: object) -> None:

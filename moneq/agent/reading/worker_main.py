@@ -64,7 +64,7 @@ class _WorkerServer:
         self._backend = backend
         self._declared: list[Sensor] = []
         self._sources: dict[str, OpenSensor] = {}  # By the sensor's name.
-        self._streams = LocalStreams([])
+        self._streams: LocalStreams  # Once it has attached.
 
     def serve(self, channel: protocol.Channel) -> None:
         channel.setblocking(True)
@@ -92,7 +92,7 @@ class _WorkerServer:
             self._streams.start(int(body))
             return EdgeReply(self._streams.await_start())
         self._streams.stop(int(body))
-        return EdgeReply(self._streams.await_stop(), self._streams.cpu_s)
+        return EdgeReply(self._streams.await_stop())
 
     def _discover(self, request: DiscoverRequest) -> DiscoverReply:
         backend, machine = self._backend, Machine(Settings(**request.settings))
@@ -121,4 +121,4 @@ class _WorkerServer:
             sources = (self._sources[name] for name in names)
             channels = [readers.channel(source.sensor, source.reader) for source in sources]
             streams.append(config.open(channels, timers, exists=True))
-        self._streams = LocalStreams(streams)
+        self._streams = LocalStreams(streams, timers)

@@ -39,7 +39,7 @@ class Recorder(Spool):
         self._samplers: dict[LocalStreams | BackendWorker, list[_sampler.Stream]] = {}
         for worker, own in numbers.items():
             streams = [self.streams[number] for number in own]
-            self._samplers[worker or LocalStreams(streams)] = streams
+            self._samplers[worker or LocalStreams(streams, self.timers)] = streams
             if worker:
                 self._attach(worker, own)
 
@@ -66,6 +66,7 @@ class Recorder(Spool):
         """Takes the last samples, unless that has been done."""
         if self.end_ns:
             return
+        self.timers.announce_end()
         for stream in self.streams:  # First, so that no sample is dated after the end.
             stream.announce_end()
         end_ns = self._stopped_ns = time.monotonic_ns()
@@ -74,7 +75,6 @@ class Recorder(Spool):
         for sampler, streams in self._samplers.items():
             self._late.update(streams[position] for position in sampler.await_stop())
         self._note_exit_reasons()
-        self.agent_cpu_s = sum(sampler.cpu_s for sampler in self._samplers)
         self.end_ns = end_ns  # Last, since a checkpoint takes it to mean that all is there.
 
     def reach_ns(self, total: NodeTotal) -> int:
@@ -125,6 +125,8 @@ def make_recorder(
             _make_folder(folder, may_make_place=place == settings.spool)
             try:
                 recorder = Recorder(folder, sources, plans(sources, settings), sizes)
+                load_path = os.path.abspath(os.path.join(settings.sysroot, "proc/stat"))
+                recorder.timers.announce_scope(load_path if settings.scope == "job" else None)
             except BaseException:
                 remove_folder(folder)
                 raise

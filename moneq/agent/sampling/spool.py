@@ -1,13 +1,13 @@
 """A node's spool: its files, and the sums that are in them, whichever process samples."""
 
 import fcntl
-import math
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from moneq import _sampler
 from moneq.accounting.sensor import SensorStats
-from moneq.accounting.totals import NodeTotal
+from moneq.accounting.totals import NodeTotal, meters_with_parts
 from moneq.agent.reading.readers import channel, without_probe
 from moneq.agent.reading.streams import EDGE_TIMEOUT_S, StreamConfig
 from moneq.agent.reading.trial import OpenSensor
@@ -17,12 +17,12 @@ from moneq.common import files
 USUAL_PLACES = ("/dev/shm", "/tmp")
 MANIFEST = "manifest"
 # Raise it with any change to the manifest, or to the layout of the spool's other files.
-VERSION = 7
+VERSION = 8
 
 
 class SpoolSizes(NamedTuple):
     ranks: int
-    spares: int  # Slots for ranks that come late.
+    spares: int  # Slots for child processes, and for ranks that come late.
     tag_limit: int
     memory: int
 
@@ -43,7 +43,7 @@ class SpoolState(NamedTuple):
     late: list[int]  # The numbers of the streams that were given up.
     start_ns: int
     end_ns: int
-    agent_cpu_s: float
+    rank_cpus: dict[int, list[int]]
     exit_reasons: dict[str, str]
 
 
@@ -91,10 +91,13 @@ class Spool:
             self.timers_path, sizes.ranks, sizes.tag_limit, exists, sizes.spares
         )
         self.start_ns = self.end_ns = 0
-        self.agent_cpu_s = math.nan  # Known at the end.
+        self.rank_cpus: dict[int, list[int]] = {}  # By the rank's slot.
         self.exit_reasons: dict[str, str] = {}  # Of the back ends whose workers were lost.
         self._late: set[_sampler.Stream] = set()
-        self._stream_configs = _stream_configs(folder, plans, sizes.memory)
+        sensors = [sensor for plan in plans for sensor in plan.sensors]
+        # The positions of the sensors inside each node's or module's meter, by the meter's.
+        self.meter_parts = meters_with_parts(sensors) if len(sensors) <= _sampler.MAX_PARTS else {}
+        self._stream_configs = list(_stream_configs(folder, plans, sizes.memory, self.meter_parts))
         self.streams: list[_sampler.Stream] = []
         self.columns: list[SensorColumn] = []
         for plan, config in zip(plans, self._stream_configs, strict=True):
@@ -108,7 +111,7 @@ class Spool:
         plans = [p._replace(sensors=list(map(without_probe, p.sensors))) for p in self.plans]
         late = [number for number, stream in enumerate(self.streams) if stream in self._late]
         return SpoolState(
-            self.sizes, plans, late, self.start_ns, self.end_ns, self.agent_cpu_s, self.exit_reasons
+            self.sizes, plans, late, self.start_ns, self.end_ns, self.rank_cpus, self.exit_reasons
         )
 
     @classmethod
@@ -117,7 +120,7 @@ class Spool:
         sources = [OpenSensor(s, _sampler.Reader(), 0.0) for p in state.plans for s in p.sensors]
         spool = cls(folder, sources, state.plans, state.sizes, exists=True)
         spool.start_ns, spool.end_ns = state.start_ns, state.end_ns
-        spool.agent_cpu_s, spool.exit_reasons = state.agent_cpu_s, state.exit_reasons
+        spool.rank_cpus, spool.exit_reasons = state.rank_cpus, state.exit_reasons
         spool._late = {spool.streams[number] for number in state.late}
         return spool
 
@@ -164,14 +167,19 @@ class Spool:
         )
 
 
-def _stream_configs(folder: str, plans: list[StreamPlan], memory: int) -> list[StreamConfig]:
+def _stream_configs(
+    folder: str, plans: list[StreamPlan], memory: int, meter_parts: dict[int, list[int]]
+) -> Iterator[StreamConfig]:
     # Memory goes by bytes per second, so that all timelines fill at the same time.
     rates = [
         _sampler.bytes_per_row(len(plan.sensors)) / (plan.interval_s * plan.samples_per_row)
         for plan in plans
     ]
-    return [
-        StreamConfig(
+    parts, first = {part for own in meter_parts.values() for part in own}, 0
+    for number, (plan, rate) in enumerate(zip(plans, rates, strict=True)):
+        positions = list(enumerate(range(first, first + len(plan.sensors))))
+        first += len(plan.sensors)
+        yield StreamConfig(
             os.path.join(folder, f"stream-{number}"),
             interval_ns=round(plan.interval_s * 1e9),
             timeline_bytes=int(memory * rate / sum(rates)),
@@ -181,6 +189,6 @@ def _stream_configs(folder: str, plans: list[StreamPlan], memory: int) -> list[S
             slot=number,
             refresh_ns=round(plan.refresh_s * 1e9),
             resolution_j=plan.resolution_j,
+            part_slots={column: i for column, i in positions if i in parts},
+            wholes={column: meter_parts[i] for column, i in positions if i in meter_parts},
         )
-        for number, (plan, rate) in enumerate(zip(plans, rates, strict=True))
-    ]

@@ -1,26 +1,29 @@
 """Turns a spool into the node's bundle: its total, its regions and its diagnostics."""
 
 import math
-import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
-from moneq import _sampler
 from moneq.accounting import attribution, checks
-from moneq.accounting.attribution import RegionEnergy
-from moneq.accounting.power_fit import StreamSteps
-from moneq.accounting.sampling_error import RegionUsage, SamplingErrors, StreamSums
+from moneq.accounting.attribution import Split
+from moneq.accounting.call_tree import PathSums
 from moneq.agent.discovery.inventory import InventoryNotes
-from moneq.agent.reading.readers import probe_name
 from moneq.agent.redaction import redact
 from moneq.agent.sampling.spool import Spool
 from moneq.agent.saving import downsampling
-from moneq.backends.probes import JobCpuTime
-from moneq.common import typed_json
+from moneq.agent.saving.node_attribution import NodeAttribution
+from moneq.common import exit_status, typed_json
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.store import bundle, schema
 from moneq.store.bundle import Bundle, StreamRate
 from moneq.store.node_summary import NodeSummary, sensor_row
 from moneq.store.run_info import NodeInfo
+
+_NO_ROOM = (
+    "the spool had no room for the energy of some regions, which is untagged. Set MONEQ_SPOOL to "
+    "a folder with more room, or use fewer names."
+)
 
 
 class BundleBuilder:
@@ -29,34 +32,14 @@ class BundleBuilder:
     def __init__(self, node: NodeInfo, notes: InventoryNotes, spool: Spool) -> None:
         self._node, self._notes, self._spool = node, notes, spool
         self._total = total = spool.total()
-        end_ns, timers = spool.reach_ns(total), spool.timers
-        self.duration_s = (end_ns - spool.start_ns) / 1e9
-
-        indices = range(timers.rank_count)
-        self._ranks = node.ranks + [timers.number(i) for i in indices[len(node.ranks) :]]
-        self._by_rank = [timers.times(i, end_ns) for i in indices]
-        self._tagging_ranks = sum(map(bool, self._by_rank))
-        # The bundle numbers its regions in this order.
-        self._by_slot: dict[int, list[_sampler.TimerTotals]] = {}
-        for rank in self._by_rank:
-            for times in rank:
-                self._by_slot.setdefault(times.region, []).append(times)
-
-        # By the sensor's position, and then by the bundle's number for the region.
-        self._shares = {
-            position: attribution.region_shares(
-                [
-                    RegionEnergy(*own.stream.region_energy(slot, own.number))
-                    for slot in self._by_slot
-                ],
-                self._tagging_ranks,
-                total.stats[position].integral,
-            )
-            for position, own in enumerate(spool.columns)
-            if total.sensors[position].is_energy or total.sensors[position].is_events
-        }
-        self._energies = list(map(self._counted_energy, range(len(self._by_slot))))
-        self._errors = list(self._sampling_errors()) if self._by_slot else []
+        self._end_ns = spool.reach_ns(total)
+        self.duration_s = (self._end_ns - spool.start_ns) / 1e9
+        self._whose = whose = NodeAttribution(spool, total, self._end_ns)
+        # The bundle's number for each region, and each rank's own, by the sampler's.
+        self._regions = {region: number for number, region in enumerate(whose.usages)}
+        first_ranks = dict(enumerate(node.ranks))
+        self._ranks = {r: first_ranks.get(r, spool.timers.number(r)) for r in whose.tree.ranks}
+        self._energies = whose.job.by_rank_and_region(whose.tree)
 
     def build(self, ending: Sequence[Diagnostic] = (), has_timelines: bool = True) -> bytes:
         """Returns the bundle. `ending` says why it is not that of a whole run, if it is not."""
@@ -66,7 +49,7 @@ class BundleBuilder:
             for plan, stream in zip(spool.plans, spool.streams, strict=True)
         ]
         limit = downsampling.node_limit(self._node) if has_timelines else 0
-        budget = downsampling.budget(spool, limit, len(self._ranks), has_gaps)
+        budget = downsampling.budget(spool, limit, len(self._whose.timers), has_gaps)
         timelines, rates = [], []
         for stream, stride, is_gapped in zip(spool.streams, budget.strides, has_gaps, strict=True):
             *dense, gaps = stream.export(origin_ns, stride)
@@ -76,10 +59,7 @@ class BundleBuilder:
             rates.append(rate)
 
         tables = {name: schema.pack(bundle.TABLES[name], rows) for name, rows in self._tables()}
-        tables["calls"] = b"".join(
-            spool.timers.calls(index, limit, rank, list(self._by_slot), origin_ns)
-            for index, (limit, rank) in enumerate(zip(budget.calls, self._ranks, strict=True))
-        )
+        tables["calls"] = b"".join(self._call_rows(budget.calls))
         diagnostics = [*self._diagnostics(ending)]
         if has_timelines and not budget.is_whole:
             diagnostics.append(downsampling.DOWNSAMPLED)
@@ -90,97 +70,108 @@ class BundleBuilder:
                 self._summary([d._replace(text=redact(d.text)) for d in diagnostics]),
                 typed_json.dumps(sensors).encode(),
                 rates,
-                [tables.get(name, b"") for name in bundle.TABLES] + timelines,
+                [tables[name] for name in bundle.TABLES] + timelines,
             )
         )
 
-    def _counted_energy(self, region: int) -> RegionEnergy:
-        shares = [self._shares[position][region] for position in self._total.counted]
-        if not shares:
-            return RegionEnergy(math.nan, math.nan)
-        return RegionEnergy(sum(s.energy_j for s in shares), sum(s.self_j for s in shares))
+    def _seconds(self, seconds: float) -> float:
+        """Bounds a timer's reading, which goes on after an agent has died as samples do not."""
+        return min(seconds, self.duration_s)
 
-    def _sampling_errors(self) -> Iterator[SamplingErrors]:
-        """Yields those of each stream that has a counted sensor."""
-        spool, total, usages = self._spool, self._total, self._usages()
-        for plan, stream in zip(spool.plans, spool.streams, strict=True):
-            if not (own := [i for i in total.counted if spool.columns[i].stream is stream]):
-                continue
-            step_s = max(plan.interval_s, plan.refresh_s)
-            sums = StreamSums(
-                steps=StreamSteps(step_s, plan.refresh_s, plan.resolution_j),
-                mean_w=sum(total.stats[i].mean for i in own if total.stats[i].covered_s),
-                energies_j={
-                    slot: sum(self._shares[i][region].energy_j for i in own)
-                    for region, slot in enumerate(usages)
-                },
-                regions={slot: stream.region_error_sums(slot) for slot in usages},
-                regression=stream.regression_sums(),
-            )
-            yield SamplingErrors(sums, usages, self._tagging_ranks)
+    def _joules(self, joules: float) -> float:
+        return joules if self._total.counted else math.nan
 
-    def _usages(self) -> dict[int, RegionUsage]:
-        parents: dict[int, int] = {}
-        for index in range(len(self._by_rank)):
-            parents = self._spool.timers.parents(index) | parents
-        children: dict[int, list[int]] = {}
-        for child, parent in parents.items():
-            children.setdefault(parent, []).append(child)
-        return {
-            slot: RegionUsage(
-                calls=sum(times.calls for times in ranks),
-                inside_s=sum(times.inside_ns * 1e-9 for times in ranks),
-                self_s=sum(times.self_ns * 1e-9 for times in ranks),
-                children=children.get(slot, ()),
-            )
-            for slot, ranks in self._by_slot.items()
-        }
-
-    def _seconds(self, ns: int) -> float:
-        """Converts a timer's reading, which goes on after an agent has died as samples do not."""
-        return min(ns / 1e9, self.duration_s)
+    def _name(self, region: int) -> str:
+        return self._spool.timers.name(region).decode(errors="backslashreplace")
 
     def _tables(self) -> Iterator[tuple[str, Iterable[Sequence[object]]]]:
         """Yields the name and rows of each table but `calls`. The writer fills in the node."""
-        total = self._total
-        # Under `moneq run`, several processes may stand for one rank.
-        ranks = sorted({*self._ranks, *self._node.guest_ranks})
-        yield "rank_nodes", map(schema.RankNodeRow, ranks)
+        total, whose, regions = self._total, self._whose, self._regions.items()
+        yield "rank_nodes", self._rank_rows()
+        yield "rank_cpus", self._rank_cpu_rows()
+        yield "rank_sensors", self._rank_sensor_rows()
         yield "rank_regions", self._rank_region_rows()
         yield "node_sensors", map(self._sensor_row, range(len(total.stats)))
-        energies = enumerate(self._energies if total.counted else ())
-        yield "node_regions", (schema.NodeRegionRow(0, i, *energy) for i, energy in energies)
+        rows = (schema.NodeRegionRow(0, number, *whose.energy(r)) for r, number in regions)
+        yield "node_regions", rows if total.counted else ()
         sensor_rows, counter_rows = [], []
-        for position, shares in self._shares.items():
-            for region, share in enumerate(shares):
+        for position, shares in whose.by_sensor.items():
+            energies = shares.by_region(whose.tree)
+            for region, number in regions:
+                cells = 0, position, number, *energies[region]
                 if not total.sensors[position].is_events:
-                    sensor_rows.append(schema.SensorRegionRow(0, position, region, *share))
+                    sensor_rows.append(schema.SensorRegionRow(*cells))
                 elif total.stats[position].covered_s:
-                    counter_rows.append(schema.CounterRegionRow(0, position, region, *share))
+                    counter_rows.append(schema.CounterRegionRow(*cells))
         yield "sensor_regions", sensor_rows
         yield "counter_regions", counter_rows
-        yield "errors", self._error_rows()
+        errors = ((number, whose.error(region)) for region, number in regions)
+        yield "errors", ((number, *error) for number, error in errors if error)
+        yield "path_sums", self._path_rows()
+
+    def _rank_rows(self) -> list[schema.RankNodeRow]:
+        rows = {
+            number: schema.RankNodeRow(
+                number,
+                energy_j=self._joules(self._whose.job.ranks[rank]),
+                cpu_time_s=self._spool.timers.cpu_time_s(rank),
+            )
+            for rank, number in self._ranks.items()
+        }
+        # The card's energy goes to the ranks of the host that reads it.
+        guests = {
+            n: schema.RankNodeRow(n, energy_j=self._joules(0)) for n in self._node.guest_ranks
+        }
+        return sorted((guests | rows).values())
+
+    def _rank_cpu_rows(self) -> Iterator[schema.RankCpuRow]:
+        for rank, number in self._ranks.items():
+            cpus = enumerate(sorted(self._spool.rank_cpus.get(rank, ())))
+            for _, in_a_row in groupby(cpus, lambda placed: placed[1] - placed[0]):
+                own = [cpu for _, cpu in in_a_row]
+                yield schema.RankCpuRow(number, own[0], own[-1])
+
+    def _rank_sensor_rows(self) -> Iterator[schema.RankSensorRow]:
+        for position in sorted({*self._total.counted, *self._total.parts}):
+            ranks_j = self._whose.by_sensor[position].ranks
+            for rank in self._whose.owners(position):
+                yield schema.RankSensorRow(self._ranks[rank], position, ranks_j[rank])
 
     def _rank_region_rows(self) -> Iterator[schema.RankRegionRow]:
-        regions = {slot: region for region, slot in enumerate(self._by_slot)}
-        for rank, own in zip(self._ranks, self._by_rank, strict=True):
-            for times in own:
-                yield schema.RankRegionRow(
-                    rank=rank,
-                    region=regions[times.region],
-                    calls=times.calls,
-                    time_s=self._seconds(times.inside_ns),
-                    self_s=self._seconds(times.self_ns),
-                )
+        for (rank, region), usage in sorted(
+            self._whose.tree.usages.items(), key=lambda item: item[0][0]
+        ):
+            energy_j, self_j = self._energies.get((rank, region), (0.0, 0.0))
+            yield schema.RankRegionRow(
+                rank=self._ranks[rank],
+                region=self._regions[region],
+                calls=usage.calls,
+                time_s=self._seconds(usage.inside_s),
+                self_s=self._seconds(usage.self_s),
+                energy_j=self._joules(energy_j),
+                self_j=self._joules(self_j),
+            )
 
-    def _error_rows(self) -> Iterator[Sequence[object]]:
-        for region, slot in enumerate(self._by_slot if self._errors else ()):
-            errors = [stream.error(slot) for stream in self._errors]
-            yield region, *map(sum, zip(*errors, strict=True))
+    def _path_rows(self) -> Iterator[PathSums]:
+        self_j = defaultdict[int, float](float)
+        for (_, path), joules in self._whose.job.own.items():
+            self_j[path] += joules
+        names = {region: self._name(region) for region in self._regions}
+        for path in self._whose.tree.sums(self_j, names, self._regions):
+            yield path._replace(time_s=self._seconds(path.time_s), self_j=self._joules(path.self_j))
+
+    def _call_rows(self, limits: list[int]) -> Iterator[bytes]:
+        timers, regions = self._spool.timers, list(self._regions)
+        threads = defaultdict[int, int](int)  # By rank: how many its earlier processes had.
+        for slot, (rank, limit) in enumerate(zip(timers.ranks(), limits, strict=False)):
+            bounds = self._node.clock.origin_ns, self._end_ns
+            yield timers.calls(slot, limit, self._ranks[rank], regions, *bounds, threads[rank])
+            threads[rank] += max((own.thread + 1 for own in self._whose.timers[slot]), default=0)
 
     def _sensor_row(self, position: int) -> schema.NodeSensorRow:
         stats = self._total.stats[position]
         progress = self._spool.columns[position].stream.progress()
+        shares = self._whose.by_sensor[position] if stats.sensor.is_energy else None
         return schema.NodeSensorRow(
             sensor=position,
             counted=position in self._total.counted,
@@ -192,52 +183,58 @@ class BundleBuilder:
             gaps=stats.gaps,
             resets=stats.resets,
             lost_s=stats.lost_s,
+            others_j=stats.integral - shares.job_j if shares else math.nan,
+            splits=position in self._total.parts,
         )
 
-    def _region_row(self, slot: int, energy: RegionEnergy) -> schema.RegionRow:
-        ranks = self._by_slot[slot]
+    def _region_row(self, region: int) -> schema.RegionRow:
+        whose, ranks = self._whose, self._whose.usages[region]
+        energy = whose.energy(region)
+        followers = (rank for rank in self._ranks if rank not in ranks)
+        followed_j = sum(whose.job.inside.get((rank, region), 0.0) for rank in followers)
         return schema.RegionRow(
-            name=self._spool.timers.name(slot).decode(errors="backslashreplace"),
-            calls=sum(times.calls for times in ranks),
-            time_s=self._seconds(max(times.inside_ns for times in ranks)),
+            name=self._name(region),
+            calls=sum(usage.calls for usage in ranks.values()),
+            time_s=self._seconds(max(usage.inside_s for usage in ranks.values())),
             energy_j=energy.energy_j,
             self_j=energy.self_j,
-            too_short=any(stream.is_too_short(slot) for stream in self._errors),
-            left_open=any(times.left_open for times in ranks),
+            too_short=whose.is_too_short(region),
+            left_open=any(usage.left_open for usage in ranks.values()),
+            followed_j=self._joules(followed_j),
+            apportioned_j=self._joules(whose.apportioned_j(region)),
         )
 
     def _summary(self, diagnostics: list[Diagnostic]) -> NodeSummary:
-        total, clock = self._total, self._node.clock
-        tagged_j = sum(energy.self_j for energy in self._energies)
+        total, whose, clock = self._total, self._whose, self._node.clock
+        job_j, regions = self._joules(whose.job.job_j), list(map(self._region_row, self._regions))
+        is_complete = not any(diagnostic.means_incomplete for diagnostic in diagnostics)
         row = schema.NodeRow(
             name=self._node.name,
-            complete=not any(diagnostic.means_incomplete for diagnostic in diagnostics),
+            complete=is_complete,
             estimated=total.is_estimated,
-            tagging_ranks=self._tagging_ranks,
+            tagging_ranks=len(whose.tagging_ranks),
             start_s=(self._spool.start_ns - clock.origin_ns) / 1e9,
             duration_s=self.duration_s,
-            energy_j=total.energy_j,
-            untagged_j=attribution.untagged_j(total.energy_j, tagged_j),
-            cpu_time_s=self._cpu_time_s(),
+            energy_j=job_j,
+            untagged_j=attribution.untagged_j(job_j, sum(region.self_j for region in regions)),
+            cpu_time_s=sum(map(self._spool.timers.cpu_time_s, self._ranks)),
             clock_offset_s=clock.offset_s,
             clock_error_s=clock.error_s,
-            shared=any(diagnostic.code == Code.NODE_SHARED for diagnostic in diagnostics),
+            shared=Split.OTHER_JOBS in whose.job.splits,
+            measured_j=total.energy_j,
+            others_j=total.energy_j - job_j,
+            exit_status=exit_status.of_node(self._spool.folder, len(self._node.ranks), is_complete),
         )
         return NodeSummary(
             row,
-            regions=list(map(self._region_row, self._by_slot, self._energies)),
-            by_kind_j=total.by_kind_j(),
+            regions=regions,
+            by_kind_j=total.by_kind_j({i: shares.job_j for i, shares in whose.by_sensor.items()}),
             missing=total.missing(self._notes.unread),
             diagnostics=diagnostics,
             is_metered=total.is_metered,
             origin_unix_s=clock.origin_unix_s,
+            split=whose.splits(),
         )
-
-    def _cpu_time_s(self) -> float:
-        for stats in self._total.stats:
-            if probe_name(stats.sensor) == JobCpuTime.__name__:
-                return stats.integral / stats.sensor.scale * 1e-9
-        return math.nan
 
     def _diagnostics(self, ending: Sequence[Diagnostic]) -> Iterator[Diagnostic]:
         total, spool = self._total, self._spool
@@ -248,6 +245,8 @@ class BundleBuilder:
         yield from self._node.diagnostics
         for text in spool.timers.faults():
             yield Diagnostic(Code.TAG_MISUSE, text, is_shown=True)
+        if any(stream.lacks_room for stream in spool.streams):
+            yield Diagnostic(Code.TAG_MISUSE, _NO_ROOM)
         for backend, why in spool.exit_reasons.items():
             yield Diagnostic(Code.BACKEND_LOST, f"{backend}: {why}, so its sensors stopped.")
         yield from checks.gaps(total)
@@ -261,5 +260,5 @@ class BundleBuilder:
         for sensor in counted:
             for text in self._notes.device_warnings.get(sensor.device, ()):
                 yield Diagnostic(Code.DEVICE_SHARED, text)
-        yield from checks.shared_node(total, spool.agent_cpu_s, os.cpu_count() or 1)
+        yield from checks.others(self._whose.job.splits, self._whose.others_load)
         yield from ending

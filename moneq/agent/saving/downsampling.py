@@ -18,7 +18,7 @@ DOWNSAMPLED = Diagnostic(
 
 class Budget(NamedTuple):
     strides: list[int]  # For each stream, how many rows become one.
-    calls: list[int]  # For each rank, how many are kept.
+    calls: list[int]  # For each process, how many are kept.
     is_whole: bool
 
 
@@ -27,7 +27,7 @@ def node_limit(node_info: NodeInfo) -> int:
     return int(Settings(**node_info.run.settings).timeline_limit / node_info.job_nodes())
 
 
-def budget(spool: Spool, limit: int, ranks: int, has_gaps: list[bool]) -> Budget:
+def budget(spool: Spool, limit: int, slots: int, has_gaps: list[bool]) -> Budget:
     """Returns what to keep. Samples and calls each get half, and what the other does not need.
 
     A stream's first and last row always stay.
@@ -37,7 +37,7 @@ def budget(spool: Spool, limit: int, ranks: int, has_gaps: list[bool]) -> Budget
     for plan, is_gapped in zip(spool.plans, has_gaps, strict=True):
         *dense, gaps = schema.timeline_row_bytes(len(plan.sensors))
         widths.append(sum(dense) + (gaps if is_gapped else 0))
-    calls = [spool.timers.call_count(index) for index in range(ranks)]
+    calls = [spool.timers.call_count(index) for index in range(slots)]
     row_bytes = sum(count * width for count, width in zip(rows, widths, strict=True))
     call_bytes = sum(calls) * schema.row_layout(schema.TABLES["calls"]).size
     if row_bytes + call_bytes <= limit:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from moneq.agent.saving.checkpoints import Checkpoints
 
 MAX_RANKS = 4096
-# Slots for late ranks, and for the programs under `moneq run`. They cost nothing until claimed.
-_SPARE_RANKS = min(max(2 * (os.cpu_count() or 1), 64), 1024)
+# Slots for child processes that tag, and for late ranks. They cost nothing until claimed.
+_SPARE_SLOTS = min(max(4 * (os.cpu_count() or 1), 128), 2048)
 _UNJOINED = (
     "the launcher started several processes, but MPI has not joined them into one job. Each "
     "reports its whole node, so do not add their files up. Give srun the --mpi option that your "
@@ -88,10 +88,11 @@ class RecordingNode(SpoolOwner):
         self._sources = inventory.sources
         self.problems = list(_problems(setup, inventory))
         name = f"moneq-{node_info.run.id}-{min(node_info.ranks)}"
-        spares = _SPARE_RANKS + len(ranks) if expects_more or handshake.is_wrapper else 0
+        spares = _SPARE_SLOTS + len(ranks)
         self.recorder = make_recorder(
             self._sources, handshake.settings, len(ranks), name, self.problems, spares
         )
+        self.recorder.timers.announce_ranks(node_info.ranks)
         self.recorder.timers.announce_total(bool(inventory.in_total), inventory.is_estimated)
         super().__init__(node_info, inventory.notes, self.recorder, ranks)
         has_choice = sum(s.sensor.is_countable for s in self._sources) > len(inventory.in_total)
@@ -138,7 +139,7 @@ class RecordingNode(SpoolOwner):
 
     def admit(self, rank_info: RankInfo) -> int:
         """Adds a rank that has come after the start. Returns the index of its slot."""
-        index = self.recorder.timers.claim(self.recorder.timers_path, rank_info.pid, rank_info.rank)
+        index = self.recorder.timers.claim(rank_info.rank)
         self.ranks[index] = processes.RankProcess.of(rank_info.pid)
         for source in self._sources:
             try:
