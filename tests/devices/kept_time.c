@@ -1,6 +1,7 @@
 /* The real tags, on a clock that a test sets. Each copy of this library is one rank. */
 #define _GNU_SOURCE
 #include <stdint.h>
+#include <stdio.h>
 #include <time.h>
 
 int64_t planted_ns;
@@ -20,4 +21,9 @@ int64_t planted_ns;
 void plant_calls(uint64_t calls)
 {
     moneq_tags.slot->stops += 2 * calls;
+}
+
+void moneq_say_directly(const char *text)
+{
+    fprintf(stderr, "%s\n", text);
 }

@@ -30,7 +30,7 @@ ctypedef struct member_t:
 
 ctypedef struct thread_load_t:
     pid_t thread_id
-    int64_t cpu_ns, read_ns
+    int64_t cpu_ns, read_ns, due_ns
     double threads  # How much of one it has lately used.
 
 
@@ -253,19 +253,24 @@ cdef class JobLoad:
         cdef thread_load_t *own = &self.threads[<uint32_t>thread_id % THREAD_SLOTS]
         cdef char line[LINE_BYTES]
         cdef char name[32]
+        cdef const char *state
         cdef int64_t cpu_ns = 0
         if self.clocks is None or not self.pid_of(slot):
             return 1
-        if own.thread_id != thread_id:
-            own[0] = thread_load_t(thread_id, 0, 0, 1)
-        elif now_ns - own.read_ns < max(
-            <int64_t>MIN_CLOCKS_PERIOD_NS, <int64_t>threads * PERIOD_PER_THREAD_NS
-        ):
+        if own.thread_id != thread_id:  # At first sight, only its state can tell.
+            state = read_from_state(thread_id, line)
+            own[0] = thread_load_t(thread_id, 0, 0, 0, state != NULL and state[0] == c'R')
+        elif now_ns <= own.due_ns:
             return own.threads
+        own.due_ns = now_ns
+        if own.read_ns:
+            own.due_ns += max(
+                <int64_t>MIN_CLOCKS_PERIOD_NS, <int64_t>threads * PERIOD_PER_THREAD_NS
+            )
         snprintf(name, sizeof(name), "task/%d/schedstat", thread_id)
         cdef int fd = open_proc(self.pid_of(slot), name)
         if fd < 0 or read_line(fd, line) or sum_fields(line, 1, &cpu_ns):
-            own.threads = 0  # It has ended.
+            own.threads = 0  # It has ended, or the kernel keeps no such time for any thread.
         elif own.read_ns:
             own.threads = max(cpu_ns - own.cpu_ns, 0) / <double>(now_ns - own.read_ns)
         if fd >= 0:
