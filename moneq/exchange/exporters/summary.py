@@ -32,4 +32,5 @@ def summarise(run: Run, export_warnings: Sequence[str] = ()) -> ExportSummary:
     facts = {key: getattr(run, key) for key in ExportSummary._fields if key != "headline"}
     facts |= {"headline": headline(run), "warnings": [*export_warnings, *run.warnings]}
     unknown = [key for key, own in facts.items() if isinstance(own, float) and math.isnan(own)]
-    return ExportSummary(**facts | dict.fromkeys(unknown))
+    facts.update(dict.fromkeys(unknown))
+    return ExportSummary(**facts)

@@ -67,9 +67,8 @@ class _RegionSums:
 
     def row(self, name: str, times: dict[str, Any]) -> RegionRow:
         figures = min(self.calls, _MAX_CALLS), self.time_s, self.energy_j, self.self_j
-        shares = {"followed_j": self.followed_j, "apportioned_j": self.apportioned_j}
         row = RegionRow(name, *figures, self.too_short, self.left_open, kind=self.kind)
-        return row._replace(**shares, **times)
+        return row._replace(followed_j=self.followed_j, apportioned_j=self.apportioned_j, **times)
 
 
 class JobTotals:
