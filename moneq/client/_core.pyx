@@ -3,12 +3,13 @@
 
 cimport cython
 from libc.signal cimport SIGKILL
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 from posix.unistd cimport getppid
 
 import os
 
 include "_session.pxi"
+include "_tasks.pxi"
 
 
 cdef extern from "Python.h":
@@ -39,7 +40,9 @@ cdef extern from "api/binding.h" nogil:
     cpdef bint is_tagging "moneq_is_tagging"()
 
 
-ctypedef int (*edge_t)(const char *, size_t) noexcept nogil
+cdef enum Edge:
+    START
+    END
 
 
 cdef int refuse_name(object name) except -1:
@@ -48,7 +51,7 @@ cdef int refuse_name(object name) except -1:
     )
 
 
-cdef inline int mark(edge_t edge, object name) except -1:
+cdef inline int mark(Edge edge, object name) except -1:
     cdef Py_ssize_t length = 0
     cdef bytes escaped
     if not isinstance(name, str):
@@ -58,18 +61,26 @@ cdef inline int mark(edge_t edge, object name) except -1:
         PyErr_Clear()
         escaped = name.encode("utf-8", "backslashreplace")
         text, length = escaped, len(escaped)
-    edge(text, length)
+    if is_in_task():
+        if edge == START:
+            start_in_task(name, text, length)
+        else:
+            end_in_task(name, text, length)
+    elif edge == START:
+        moneq_start(text, length)
+    else:
+        moneq_end(text, length)
     return 0
 
 
 def start_tag(name):
     """Open the region `name`. Does nothing outside a run."""
-    mark(moneq_start, name)
+    mark(START, name)
 
 
 def end_tag(name):
     """Close the latest open call of the region `name`. Does nothing outside a run."""
-    mark(moneq_end, name)
+    mark(END, name)
 
 
 cdef dict regions = {}
@@ -99,10 +110,10 @@ cdef class Edges:
     cdef object name
 
     def enter(self):
-        mark(moneq_start, self.name)
+        mark(START, self.name)
 
     def exit(self, kind, error, traceback, /):
-        mark(moneq_end, self.name)
+        mark(END, self.name)
 
 
 @cython.final
