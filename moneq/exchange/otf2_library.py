@@ -2,12 +2,14 @@
 
 import ctypes
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any, NamedTuple
 
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
 from moneq.common.extras import needed_for
+from moneq.store.read import format_1
 
 with needed_for("OTF2"):
     import otf2 as otf2  # isort: skip  # First, so that the message names the package.
@@ -17,8 +19,11 @@ api = _otf2  # Its C interface.
 
 
 CREATOR = "moneq"  # The first word of an export's creator.
-FLAGS_PROPERTY = "MONEQ::FLAGS"  # `incomplete`, and the kinds that are missing.
-WARNING_PROPERTY = "MONEQ::WARNING_"
+FLAGS_PROPERTY = "MONEQ::FLAGS"  # `incomplete`, the kinds that are missing, and the run's `split`.
+# These two end in the warning's number.
+WARNING_PROPERTY, CODE_PROPERTY = "MONEQ::WARNING_", "MONEQ::CODE_"
+# Of a node, as JSON: a sensor's name, its joules, those of other jobs, and each owner's.
+SHARES_PROPERTY = "MONEQ::SHARES"
 
 _POINTER, _CODE = ctypes.c_void_p, ctypes.c_int
 _Handler = ctypes.CFUNCTYPE(
@@ -42,6 +47,15 @@ class SensorDescription(NamedTuple):
 
 def is_export(reader: Any) -> bool:
     return str(api.Reader_GetCreator(reader)).startswith(f"{CREATOR} ")
+
+
+def diagnostics(properties: Mapping[str, str]) -> Iterator[Diagnostic]:
+    """Yields the warnings of the run that an archive was exported from."""
+    codes = {code.value: code for code in Code}
+    for name, text in properties.items():
+        if name.startswith(WARNING_PROPERTY):
+            code = codes.get(properties.get(name.replace(WARNING_PROPERTY, CODE_PROPERTY), ""))
+            yield Diagnostic(code, text) if code else format_1.diagnostic(text)
 
 
 @contextmanager

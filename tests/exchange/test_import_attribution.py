@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import simulation
-from harness import counted, joules, measuring, regions, report, sensors
+from harness import counted, joules, measuring, paths, regions, report, sensors
 from logs import (
     METER,
     PACKAGE,
@@ -28,7 +28,9 @@ from moneq.accounting.uncertainty import RegionError, bound_j
 from moneq.analysis import spans
 from moneq.exchange.importers.build import energy_curve, sorted_log
 from moneq.exchange.importers.build.accumulator import Accumulator, Readings
-from moneq.exchange.importers.build.attribution import Attributor, RankCalls
+from moneq.exchange.importers.build.attribution import Attributor, RankCalls, Trees
+from moneq.exchange.importers.build.call_tree import CallTree
+from moneq.exchange.importers.build.shares import Share
 from moneq.store.read.arrays import table
 
 INTO = ("--into", "run.h5")
@@ -168,11 +170,14 @@ def test_a_logs_own_calls_get_their_energy_from_the_runs_timelines():
     assert has(summary, "the run's own calls stand for", "halo")
 
 
-def test_calls_past_the_tag_limit_still_get_energy_and_that_is_said():
+@pytest.mark.parametrize("has_tree", [False, True])
+def test_calls_past_the_tag_limit_still_get_energy_and_that_is_said(has_tree):
     steps = [(0, "step", t, t + 0.25) for t in np.arange(1, 9, 0.5)]
     written(planted_log([steady(PACKAGE, 50)], [*steps, (0, "main", 0, 10)]))
     with h5py.File("run.h5", "r+") as file:
-        file["calls"].resize((4,))
+        file["calls"].resize((4,))  # As in format 1, these are the calls that ended first.
+        if not has_tree:
+            del file["paths"]
     times_s = np.arange(0, 10.01, 0.05)
     kilojoules = np.interp(times_s, [0, 1, 10], [1, 1.1, 2.9])
     rows = "".join(f"{stamp(t)},{e}\n" for t, e in zip(times_s, kilojoules, strict=True))
@@ -181,6 +186,28 @@ def test_calls_past_the_tag_limit_still_get_energy_and_that_is_said():
     assert has(summary, "MONEQ_TAG_LIMIT", '"step"')
     run = moneq.load("out.h5")
     assert all(abs(run.regions["energy_j"] - [1900, 800]) <= run.regions["uncertainty_j"] + 1e-3)
+
+
+def test_following_and_child_processes_agree_with_the_sampler(built):
+    level = [0]
+    node = simulation.Node(built, [simulation.counter(lambda: level[0])], ranks=3, children=[2])
+    # The index of a process, a region, and its first and last sample. Rank 1 follows the others.
+    planted = [(0, "main", 0, 40), (0, "solve", 10, 30), (0, "io", 20, 25), (1, "main", 0, 5)]
+    planted += [(2, "map", 35, 70), (3, "work", 45, 60), (0, "io", 75, 80)]
+    rng, rows = random.Random(2), []
+    for tick in range(81):
+        level[0] += rng.randrange(10**6)
+        node.sample(now_ns := simulation.START_NS + 10 * tick * simulation.MS)
+        rows.append(f"{tick / 100},{level[0]}\n")
+        for index, name, first, last in planted:
+            if tick in (first, last):
+                node.tag(index, name, tick == first, now_ns)
+    simulation.write([node.bundle()])
+    before, summary = report(), imported("t_s,uJ\n" + "".join(rows), *INTO, "--offset", "0")
+    assert counted(sensors(summary)) == ["energy"]
+    for key in ("energy_j", "self_j", "followed_j"):
+        assert regions(summary, key) == joules(regions(before, key))
+    assert paths(summary) == joules(paths(before))
 
 
 def test_attribution_from_a_log_agrees_with_the_sampler(built):
@@ -206,6 +233,10 @@ def test_attribution_from_a_log_agrees_with_the_sampler(built):
     assert counted(sensors(summary)) == ["energy"]
     for key in ("energy_j", "self_j"):
         assert regions(summary, key) == pytest.approx(regions(before, key), rel=1e-6)
+    assert paths(summary, "self_j") == joules(paths(before, "self_j"))
+
+
+FIELDS = ["region", "start_s", "end_s"]
 
 
 def random_calls(rng, count):
@@ -219,9 +250,9 @@ def test_spans_match_a_walk_through_every_second():
         rng = np.random.default_rng(seed)
         calls = random_calls(rng, rng.integers(0, 25))
         inside_s, own_s = np.zeros(4), np.zeros(5)
-        ordered = sorted(calls.tolist(), key=lambda call: (call[3], -call[4]))
+        ordered = sorted(calls[FIELDS].tolist(), key=lambda call: (call[1], -call[2]))
         for now_s in range(80):
-            is_open = [region for _, region, _, start, end in ordered if start <= now_s < end]
+            is_open = [region for region, start, end in ordered if start <= now_s < end]
             inside_s[list(set(is_open))] += 1
             own_s[is_open[-1] + 1 if is_open else 0] += 1
         latest = spans.latest(calls, [0, 80])
@@ -235,7 +266,7 @@ def test_the_size_of_the_pieces_changes_nothing(monkeypatch, unit):
     times_s, values = np.cumsum(rng.uniform(0.1, 1, 150)), rng.uniform(50, 90, 150)
     values = np.where(rng.random(150) < 0.2, np.nan, np.cumsum(values) if unit == "J" else values)
     calls = [
-        (0, str(r), start + 5, end + 5) for _, r, _, start, end in random_calls(rng, 9).tolist()
+        (0, str(r), start + 5, end + 5) for r, start, end in random_calls(rng, 9)[FIELDS].tolist()
     ]
     streams = [("n0", METER._replace(unit=unit), times_s, values)]
     whole = written(planted_log(streams, calls))
@@ -260,14 +291,18 @@ def simulated_error(rng, unit):
     watts += np.repeat(rng.normal(0, rng.uniform(1, 15), len(watts)), hold)[: len(watts)]
     edges_s = np.cumsum(lengths)[:-1] / ticks
     calls = table("calls", len(edges_s) // 2, start_s=edges_s[::2], end_s=edges_s[1::2])
-    attributor = Attributor([RankCalls(0, calls, table("rank_regions", 0))], 0, len(watts) / ticks)
+    rank, tree = (
+        RankCalls(0, calls, table("rank_regions", 0), calls[:0]),
+        CallTree(table("paths", 0)),
+    )
+    attributor = Attributor([rank], Trees(tree, tree), 0, len(watts) / ticks)
 
     values = (np.cumsum(watts) - watts) / ticks if unit == "J" else watts
     values, times_s = values[::ticks, None], np.arange(0, len(watts), ticks) / ticks
     curve = attributor.curve(1.0, unit == "W")
     added = Accumulator([METER._replace(unit=unit)]).add(Readings(times_s, values))
     curve.add(times_s, added.joules[:, 0])
-    found = attributor.attribute(curve)
+    found = attributor.attribute(curve, Share(1, np.ones(1)))
     error = RegionError(**{name: own[0] for name, own in found.errors.items()})
     return abs(found.energy_j[0] - watts[is_inside].sum() / ticks), bound_j(error)
 

@@ -10,6 +10,8 @@ import pytest
 from export_runs import calls, job, run_here, steady_node
 from harness import counted, joules, regions, report, sensors
 
+import moneq
+
 otf2 = pytest.importorskip("otf2")
 
 from otf2_traces import TICKS_PER_MS, trace  # noqa: E402
@@ -150,7 +152,7 @@ def test_kernels_are_attributed_to_the_rank_that_launched_them():
     back = imported()
     assert back["ranks"] == 1
     assert regions(back) == joules({"main": 200, "gemm": 70})
-    assert regions(back, "self_j") == joules({"main": 130, "gemm": 70})
+    assert regions(back, "self_j") == joules({"main": 165, "gemm": 35})
 
 
 @pytest.mark.parametrize("clock", ["dated", "unix ticks", "undated"])
@@ -189,6 +191,7 @@ def test_calls_with_stacks_and_calls_with_one_edge_are_read():
     back = imported()
     assert regions(back) == joules({"open": 50, "last": 10, "unwound": 30})
     assert regions(back, "left_open") == {"open": True, "last": False, "unwound": False}
+    assert sorted(moneq.load("back.h5").calls["left_open"]) == [False, False, True]
     assert any('never entered: "before"' in warning for warning in back["warnings"])
 
 

@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import logs
 import pytest
 from export_runs import (
     NAMES,
@@ -19,11 +20,12 @@ from export_runs import (
     steady,
     steady_node,
 )
-from harness import counted, joules, measuring, regions, report, sensors
+from harness import by_rank, counted, joules, measuring, paths, regions, report, sensors
 from machines import MACHINES, W
 
 from moneq.accounting.sensor import Sensor
 from moneq.common.hardware import PART_KINDS
+from moneq.exchange.importers.log import SensorShares
 
 pytest.importorskip("otf2")
 
@@ -164,6 +166,18 @@ def test_an_export_comes_back_with_the_same_joules_everywhere(built):
     assert regions(back, "self_j") == joules(regions(report(), "self_j"))
     assert [node["name"] for node in back["nodes"]] == ["n0", "n1"]
     assert counted(sensors(back)) == ["meter/gpu", "meter/package"]
+
+
+def test_an_export_brings_back_the_shares_of_the_job_and_of_every_rank():
+    spans = [(0, "solve", 0, 6), (1, "wait", 2, 10), (1, "poll", 3, 4, 1)]
+    log = logs.planted_log([logs.steady(logs.PACKAGE, 100)], spans, ["n0"] * 3)
+    log.shares["n0"] = {"package-0": SensorShares(1000, 200, {0: 500, 1: 100, 2: 200})}
+    log.split = {"other-jobs", "cpu-time"}
+    run, back = logs.written(log), round_trip()
+    assert (by_rank(back), back["others_j"]) == (joules([500, 100, 200]), joules(200))
+    assert paths(back) == joules(paths(run))
+    assert back["split"] == ["other-jobs", "cpu-time", "threads", "followed"]
+    assert back["sources"] == [{"file": "out.otf2", "format": "otf2", "backend": "otf2"}]
 
 
 @pytest.mark.parametrize("seed", first_is_quick(range(8)))

@@ -62,7 +62,7 @@ def meter_csv(times_s, watts, **form):
 def planted_log(streams, calls=(), hosts=("n0",), backend="planted", piece=2**16):
     """`streams` are (host, sensor, times, values), and `calls` (rank, name, start, end).
 
-    `hosts` has each rank's.
+    A call may have its thread after those. `hosts` has each rank's.
     """
     log = Log(backend, [], START_UNIX_S, rank_nodes=dict(enumerate(hosts)))
     for number, (host, sensor, times_s, values) in enumerate(streams):
@@ -71,10 +71,11 @@ def planted_log(streams, calls=(), hosts=("n0",), backend="planted", piece=2**16
         for part in np.split(rows, range(piece, len(rows), piece)):
             log.chunks.append(LogSamples(np.full(len(part), number), part[:, 0], part[:, 1:]))
     if len(calls):
-        rank, names, start_s, end_s = map(np.array, zip(*calls, strict=True))
+        rows = [(*call, 0)[:5] for call in calls]
+        rank, names, start_s, end_s, thread = map(np.array, zip(*rows, strict=True))
         regions, region = np.unique(names, return_inverse=True)
         log.regions = {name: number for number, name in enumerate(regions.tolist())}
-        log.chunks.append(Calls(rank, region, rank * 0, start_s * 1.0, end_s * 1.0))
+        log.chunks.append(Calls(rank, region, thread, start_s * 1.0, end_s * 1.0, rank < 0))
     return log
 
 

@@ -28,6 +28,7 @@ _HEAD_BYTES = 2**20  # The text may open with many tags.
 _FIRST_ROW = re.compile(rf"(?:---MonEQ_.*\n)*[-\d: ]+,-?\d+,(\d+),(\d+)\.(\d{{6}}){_PLACE},")
 _PARTIAL = "MonEQ's text cannot say what its total leaves out. Readers take it for whole nodes."
 _SUMMED = "MonEQ's text has the sum of all nodes. Use another format to tell them apart."
+_OTHERS = "MonEQ's text has all that the sensors measured, including other jobs' energy."
 _ONE_RANK = "MonEQ's text has the tags of one rank. Use .otf2 or .json for them all."
 
 
@@ -54,6 +55,7 @@ def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> None:
     kinds = run.sensors["kind"][run.node_sensors["sensor"][run.node_sensors["counted"]]]
     is_whole = run.complete and not run.missing and (run.estimated or all(kinds == NODE))
     lacks = {_SUMMED: len(run.nodes) > 1, _ONE_RANK: tagging_ranks > 1, _PARTIAL: not is_whole}
+    lacks[_OTHERS] = run.others_j > 0
     trace.warnings += [warning for warning, holds in lacks.items() if holds]
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from heapq import merge
-from itertools import count, groupby, repeat
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,22 @@ import numpy as np
 from moneq._version import VERSION
 from moneq.accounting.sensor import SensorStats
 from moneq.accounting.totals import NodeTotal
+from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.errors import Error
 from moneq.exchange import otf2_library
 from moneq.exchange.exporters.summary import summarise
 from moneq.exchange.exporters.trace import Trace, Track
-from moneq.exchange.otf2_library import SensorDescription, api, failing_as
+from moneq.exchange.grouping import grouped
+from moneq.exchange.otf2_library import (
+    CODE_PROPERTY,
+    SHARES_PROPERTY,
+    WARNING_PROPERTY,
+    SensorDescription,
+    api,
+    failing_as,
+)
 from moneq.store.publish import replacing
-from moneq.store.read.arrays import Floats, Integers
+from moneq.store.read.arrays import Floats, Integers, table
 from moneq.store.read.run import Run, sensors_of
 from moneq.store.read.series import Node, Series
 from moneq.store.schema import NodeSensorRow
@@ -84,8 +93,9 @@ class _ArchiveWriter:
         folder, name = os.path.split(os.path.splitext(path)[0])
         self._run, self._trace, summary = run, trace, summarise(run, trace.warnings)
         self._sensors = sensors_of(run)
-        sums = run.node_sensors[np.argsort(run.node_sensors["node"], kind="stable")]
-        self._sums = np.split(sums, sums["node"].searchsorted(range(1, len(run.nodes))))  # By node.
+        self._sums = grouped(run.node_sensors, "node")
+        self._ranks = grouped(run.rank_nodes, "node")
+        self._rank_sensors = grouped(run.rank_sensors, "rank")
         mode, storage = api.FILEMODE_WRITE, (api.SUBSTRATE_POSIX, api.COMPRESSION_NONE)
         handle = api.Archive_Open(folder, name, mode, _CHUNK_BYTES, _CHUNK_BYTES, *storage)
         self._handle = handle
@@ -94,10 +104,12 @@ class _ArchiveWriter:
         api.Archive_SetSerialCollectiveCallbacks(handle)
         api.Archive_SetCreator(handle, f"{otf2_library.CREATOR} {VERSION}")
         api.Archive_SetDescription(handle, summary.headline)
-        if flags := run.missing if run.complete else ["incomplete", *run.missing]:
+        if flags := [*(() if run.complete else ["incomplete"]), *run.missing, *run.split]:
             api.Archive_SetProperty(handle, otf2_library.FLAGS_PROPERTY, ",".join(flags), False)
-        for number, text in enumerate(summary.warnings[:_MAX_WARNINGS]):
-            api.Archive_SetProperty(handle, f"{otf2_library.WARNING_PROPERTY}{number}", text, False)
+        warnings = [*(Diagnostic(Code.LOG, text) for text in trace.warnings), *run.diagnostics]
+        for number, (code, text, *_) in enumerate(warnings[:_MAX_WARNINGS]):
+            api.Archive_SetProperty(handle, f"{WARNING_PROPERTY}{number}", text, False)
+            api.Archive_SetProperty(handle, f"{CODE_PROPERTY}{number}", code.value, False)
         api.Archive_OpenEvtFiles(handle)
         api.Archive_OpenDefFiles(handle)
 
@@ -120,10 +132,11 @@ class _ArchiveWriter:
     def add(self, node: Node) -> None:
         place = self._define("SystemTreeNode", node.name, "node", self._root)
         self._write("SystemTreeNodeDomain", place, api.SYSTEM_TREE_DOMAIN_SHARED_MEMORY)
-        for rank, tracks in groupby(self._trace.tracks(node.number), lambda track: track.rank):
-            group = self._group(f"MPI Rank {rank}", place)
-            for track in tracks:
-                self._add_track(track, group)
+        ranks = sorted(self._ranks(node.number)["rank"].tolist())
+        groups = {rank: self._group(f"MPI Rank {rank}", place) for rank in ranks}
+        for track in self._trace.tracks(node.number):
+            self._add_track(track, groups[track.rank])
+        self._add_shares(node, ranks, place)
         # Even a lost node has this location, since readers refuse an archive with none.
         self._add_sensors(node, self._group(f"sensors of {node.name}", place), place)
 
@@ -138,6 +151,17 @@ class _ArchiveWriter:
             for time_ns, is_start, region in track.edges():
                 record = api.EvtWriter_Enter if is_start else api.EvtWriter_Leave
                 record(writer, None, time_ns, region)
+
+    def _add_shares(self, node: Node, ranks: list[int], place: int) -> None:
+        """Says whose each sensor's joules were, since its metric has all that it measured."""
+        owned = np.concatenate([table("rank_sensors", 0), *map(self._rank_sensors, ranks)])
+        names = {series.number: series.name for series in node.series}
+        for row in map(NodeSensorRow._make, self._sums(node.number).tolist()):
+            by_rank = owned[owned["sensor"] == row.sensor][["rank", "energy_j"]].tolist()
+            if row.sensor in names and (row.others_j > 0 or (by_rank and len(ranks) > 1)):
+                text = json.dumps([names[row.sensor], row.energy_j, row.others_j, by_rank])
+                value = api.TYPE_STRING, api.AttributeValue(stringRef=self._string(text))
+                self._write("SystemTreeNodeProperty", place, self._string(SHARES_PROPERTY), *value)
 
     def _add_sensors(self, node: Node, group: int, place: int) -> None:
         found = [(series, *_members(series)) for series in node.series]
@@ -157,13 +181,15 @@ class _ArchiveWriter:
                 api.EvtWriter_Metric(writer, None, time_ns, metric, types, cells)
 
     def _parts(self, node: int) -> set[int]:
-        """Returns the sensors that split a node or module by kind, which the file does not mark.
+        """Returns the sensors that split a node or module by kind.
 
-        The rules are applied again. A sensor of a kind that the job's split lacks was only shown,
-        and each timeline is taken for a meter.
+        Format 1 does not mark them, so the rules are applied again. A sensor of a kind that the
+        job's split lacks was only shown, and each timeline is taken for a meter.
         """
+        if (sums := self._sums(node))["splits"].any():
+            return set(sums["sensor"][sums["splits"]].tolist())
         run, run_s, stats = self._run, self._run.nodes["duration_s"][node], {}
-        for row in map(NodeSensorRow._make, self._sums[node].tolist()):
+        for row in map(NodeSensorRow._make, sums.tolist()):
             if row.counted or row.energy_j > 0:
                 sensor = self._sensors[row.sensor]
                 sensor = sensor._replace(

@@ -14,6 +14,7 @@ from moneq.store.read.run import Run
 from moneq.store.read.series import Node, Series
 
 _OPENING = b'{"otherData":{"headline":'
+_ARGS = {False: "", True: ',"args":{"left_open":true}'}
 
 
 def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> None:
@@ -38,8 +39,8 @@ def write(path: str, run: Run, nodes: Iterable[Node], trace: Trace) -> None:
                 file.write(",\n" + _event("M", "thread_name", pid, tid=tid, args=named))
                 file.writelines(
                     f',\n{{"ph":"X","name":{regions[region]},"pid":{pid},"tid":{tid},'
-                    f'"ts":{start_ns / 1e3},"dur":{(end_ns - start_ns) / 1e3}}}'
-                    for region, start_ns, end_ns in track.calls
+                    f'"ts":{start_ns / 1e3},"dur":{(end_ns - start_ns) / 1e3}{_ARGS[left_open]}}}'
+                    for region, start_ns, end_ns, left_open in track.calls
                 )
         file.write("\n]}\n")
 

@@ -16,6 +16,7 @@ class TrackCall(NamedTuple):
     region: int
     start_ns: int
     end_ns: int
+    left_open: bool
 
 
 class Track(NamedTuple):
@@ -81,7 +82,7 @@ class Trace:
             self._slab_start = first
             self._slab = read_calls(self._run, first, max(end, first + _SLAB_CALLS))
         calls = self._slab[first - self._slab_start : end - self._slab_start]
-        # Calls are logged as they end, so of two that span the same time the later is the outer.
+        # Of two calls that span the same time, the outer one ended last, and is mostly logged last.
         calls = calls[self._nodes_of(calls) == node][::-1]
         order = np.lexsort((-calls["end_s"], calls["start_s"], calls["thread"], calls["rank"]))
         calls = calls[order]
@@ -89,7 +90,8 @@ class Trace:
         for own in np.split(calls, edges) if len(calls) else ():
             start_ns = self.ns(own["start_s"])
             end_ns = np.maximum(self.ns(own["end_s"]), start_ns)
-            ordered = map(TrackCall, own["region"].tolist(), start_ns.tolist(), end_ns.tolist())
+            columns = own["region"], start_ns, end_ns, own["left_open"]
+            ordered = map(TrackCall, *(column.tolist() for column in columns))
             for layer, nested in enumerate(_layers(list(ordered))):
                 yield Track(int(own["rank"][0]), int(own["thread"][0]), layer, nested)
 

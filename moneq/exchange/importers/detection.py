@@ -9,9 +9,12 @@ def open_log(path: str, options: Options) -> Log:
     if path.endswith(".otf2"):
         from moneq.exchange.importers.formats.otf2 import reader
 
-        return reader.read(path, options)
-    with needed_for("reading a log"):
-        from moneq.exchange.importers.formats import registry
+        log = reader.read(path, options)
+    else:
+        with needed_for("reading a log"):
+            from moneq.exchange.importers.formats import registry
 
-    read, file = registry.detect(path)
-    return read(file, options)
+        read, file = registry.detect(path)
+        log = read(file, options)
+    log.path = path
+    return log

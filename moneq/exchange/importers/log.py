@@ -11,7 +11,8 @@ from datetime import tzinfo
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.store.read.arrays import Floats, Integers
+from moneq.common.diagnostics import Diagnostic
+from moneq.store.read.arrays import Flags, Floats, Integers
 
 CHUNK_ROWS = 2**16  # About as many as a reader should hold.
 
@@ -53,6 +54,15 @@ class Calls(NamedTuple):
     thread: Integers
     start_s: Floats
     end_s: Floats
+    left_open: Flags  # The log ends before the call does.
+
+
+class SensorShares(NamedTuple):
+    """Whose a sensor's joules were, in the run that a log was exported from."""
+
+    measured_j: float
+    others_j: float
+    by_rank_j: dict[int, float]
 
 
 @dataclass
@@ -69,9 +79,11 @@ class Log:
     streams: list[LogStream] = field(default_factory=list)
     regions: dict[str, int] = field(default_factory=dict)  # Their numbers, from 0 and in order.
     rank_nodes: dict[int, str] = field(default_factory=dict)  # Names as in `LogStream.node`.
-    left_open: set[str] = field(default_factory=set)  # Regions that the reader had to close.
+    path: str = ""
     # As in what moneq has exported of a run that said so.
     is_complete: bool = True
     missing: set[str] = field(default_factory=set)
-    run_warnings: list[str] = field(default_factory=list)  # The texts of that run's own.
+    split: set[str] = field(default_factory=set)
+    shares: dict[str, dict[str, SensorShares]] = field(default_factory=dict)  # By node and sensor.
+    run_diagnostics: list[Diagnostic] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # Each starts in lower case, ends in a stop.

@@ -67,7 +67,7 @@ def into(
     run: Run, sorted_log: SortedLog, offset_s: float | None, name: str | None, options: Options
 ) -> Alignment:
     """Places a log on a run's nodes and times. Raises Error if they do not meet."""
-    log, node_of_rank = sorted_log.log, dict(run.rank_nodes.tolist())
+    log, node_of_rank = sorted_log.log, dict(run.rank_nodes[["rank", "node"]].tolist())
     numbers = _nodes(run, sorted_log, name, node_of_rank)
     lowest = {node: rank for rank, node in sorted(node_of_rank.items(), reverse=True)}
     ranks = defaultdict(list)

@@ -33,9 +33,15 @@ class SpanEnergies(NamedTuple):
 
 
 class EnergyCurve:
-    """Takes a sensor's joules so far, a piece at a time. Power is constant between samples."""
+    """Takes a sensor's joules so far, a piece at a time. Power is constant between samples.
 
-    def __init__(self, edges: SpanEdges, interval_s: float, is_gauge: bool) -> None:
+    After `finish`, `joules` has them at each of `times_s`.
+    """
+
+    def __init__(
+        self, edges: SpanEdges, times_s: Floats, interval_s: float, is_gauge: bool
+    ) -> None:
+        self._times_s, self.joules, self._times_done = times_s, np.zeros(len(times_s)), 0
         self._edges, self.interval_s, self._is_gauge = edges, interval_s, is_gauge
         self._done = 0
         self._time_s, self._joules = np.empty(0), np.empty(0)
@@ -47,19 +53,22 @@ class EnergyCurve:
         self._time_s = np.concatenate([self._time_s[-3:], time_s[is_good]])
         self._joules = np.concatenate([self._joules[-3:], joules[is_good]])
         if len(self._time_s) > 2:  # An edge needs the interval after its own.
-            self._read(int(self._edges.time_s.searchsorted(self._time_s[-2])))
+            self._read(self._time_s[-2])
 
     def finish(self) -> SpanEnergies:
         self._time_s, self._joules = self._time_s[-3:], self._joules[-3:]
         if len(self._time_s) > 1:
-            self._read(len(self._edges.time_s))
+            self._read(np.inf)
         energy, unresolved, bias, exposure = self._sums
         squares, count = self._squares[0 if self._squares[0, 1] else 1]
         # Neighbouring means differ by twice their variance, or by half where they share a reading.
         variance = squares / max(count, 1) * (2 if self._is_gauge else 0.5)
         return SpanEnergies(energy, unresolved, bias, np.sqrt(variance * exposure))
 
-    def _read(self, upto: int) -> None:
+    def _read(self, before_s: float) -> None:
+        new = slice(self._times_done, self._times_s.searchsorted(before_s))
+        self.joules[new] = np.interp(self._times_s[new], self._time_s, self._joules)
+        self._times_done, upto = new.stop, int(self._edges.time_s.searchsorted(before_s))
         power_w = np.diff(self._joules) / np.diff(self._time_s)
         has_edge = np.zeros(len(power_w), bool)
         for first in range(self._done, upto, _SLAB_EDGES):

@@ -9,6 +9,7 @@ import numpy as np
 from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.exchange.importers.build.accumulator import Accumulator, Readings, clipped
 from moneq.exchange.importers.build.attribution import Attribution, Attributor
+from moneq.exchange.importers.build.shares import NodeShares
 from moneq.exchange.importers.build.totals import FileSensor
 from moneq.store.bundle import StreamRate
 from moneq.store.node_summary import sensor_row
@@ -21,7 +22,10 @@ from moneq.store.write.run_file import BATCH_BYTES, RunFileWriter
 class NodeSensors:
     """What a node's sensors gave. `attributions` goes by their numbers in the file."""
 
-    def __init__(self, number: int, node: NodeRow, attributor: Attributor) -> None:
+    def __init__(
+        self, number: int, node: NodeRow, attributor: Attributor, shares: NodeShares
+    ) -> None:
+        self._shares = shares
         self.node_number, self._node, self.attributor = number, node, attributor
         self.sums: list[Table] = []  # Rows of `node_sensors`, for each of the log's streams.
         self.imported: list[FileSensor] = []
@@ -57,6 +61,8 @@ class NodeSensors:
 
         sums = accumulator.sums(node.duration_s)
         sums["node"], sums["sensor"] = self.node_number, timeline.sensor_numbers
+        shares = list(map(self._shares.of, sensors, sums["energy_j"].tolist()))
+        sums["others_j"] = sums["energy_j"] * [1 - share.job for share in shares]
         self.sums.append(sums)
         for column, row in enumerate(map(NodeSensorRow._make, sums.tolist())):
             if math.isnan(row.energy_j):
@@ -72,23 +78,28 @@ class NodeSensors:
                 interval_s=interval_s,
             )
             longest_gap_s = float(accumulator.longest_gap_s[column])
-            self.imported.append(FileSensor(row.sensor, stats, longest_gap_s=longest_gap_s))
+            share = shares[column]
+            self.imported.append(FileSensor(row.sensor, stats, share, longest_gap_s=longest_gap_s))
             if column in curves:
-                self.attributions[row.sensor] = self.attributor.attribute(curves[column])
+                self.attributions[row.sensor] = self.attributor.attribute(curves[column], share)
 
-    def attribute_again(self, recorded: Iterable[Series]) -> None:
+    def attribute_again(self, timelines: Iterable[Series], recorded: list[FileSensor]) -> None:
         """Attributes a run's own timelines to the calls that the node has now."""
-        for series in recorded:
+        shares = {one.number: one.share for one in recorded}
+        for series in (series for series in timelines if series.number in shares):
             rows, joules = series.joules_so_far()
             interval_s = max(series.row_s, series.sensor.refresh_s)
             curve = self.attributor.curve(interval_s, is_gauge=series.timeline.unit == "W")
             readings = Readings(series.timeline.time_s[rows], joules[:, None])
             for piece in clipped([readings], -math.inf, math.inf):
                 curve.add(piece.time_s, piece.values[:, 0])
-            self.attributions[series.number] = self.attributor.attribute(curve)
+            share = shares[series.number]
+            self.attributions[series.number] = self.attributor.attribute(curve, share)
 
 
-def recorded_sensors(sensors: Sequence[Sensor], sums: Table, node: NodeRow) -> Iterator[FileSensor]:
+def recorded_sensors(
+    sensors: Sequence[Sensor], sums: Table, node: NodeRow, shares: NodeShares
+) -> Iterator[FileSensor]:
     """Yields a node's sensors of power or energy, from its rows of a run's `node_sensors`."""
     for row in map(NodeSensorRow._make, sums.tolist()):
         if not math.isnan(row.energy_j):
@@ -97,4 +108,5 @@ def recorded_sensors(sensors: Sequence[Sensor], sums: Table, node: NodeRow) -> I
                 sensor = sensor._replace(is_estimate=True)
             # The run has judged its sensors, so they are given as whole.
             stats = SensorStats(sensor, row.energy_j, row.energy_j, covered_s=node.duration_s)
-            yield FileSensor(row.sensor, stats, was_counted=row.counted)
+            share = shares.of(sensor, row.energy_j, row.sensor)
+            yield FileSensor(row.sensor, stats, share, was_counted=row.counted)

@@ -2,39 +2,40 @@
 
 import itertools
 import json
+import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from moneq._version import VERSION
-from moneq.accounting.attribution import untagged_j
+from moneq.accounting.attribution import Split, untagged_j
 from moneq.common.diagnostics import Code, Diagnostic
+from moneq.exchange.grouping import grouped
 from moneq.exchange.importers.build.accumulator import Readings
 from moneq.exchange.importers.build.alignment import Alignment, with_recorded_gpu_names
-from moneq.exchange.importers.build.attribution import Attributor, RankCalls
+from moneq.exchange.importers.build.attribution import Attributor, RankCalls, Trees
+from moneq.exchange.importers.build.call_tree import CallTree
+from moneq.exchange.importers.build.energies import Energies, Recorded, conventions
 from moneq.exchange.importers.build.node_sensors import NodeSensors, recorded_sensors
 from moneq.exchange.importers.build.regions import Regions
+from moneq.exchange.importers.build.shares import NodeShares
 from moneq.exchange.importers.build.sorted_log import SortedLog
 from moneq.exchange.importers.build.totals import CombinedTotal, scaled_kinds
 from moneq.settings import Settings
 from moneq.store.node_summary import NodeSummary
-from moneq.store.read import format_1
 from moneq.store.read.arrays import Table, table
-from moneq.store.read.run import Run, sensors_of
+from moneq.store.read.run import Run, carried_over, sensors_of
 from moneq.store.read.series import by_node
-from moneq.store.schema import NodeRow
+from moneq.store.schema import NodeRow, SourceRow
 from moneq.store.write.job_totals import JobTotals
 from moneq.store.write.run_file import BATCH_BYTES, RunFileWriter
 
 _SKEW_INTERVALS = 1.5  # Within a log, streams start and end about an interval apart.
-
-
-def _grouped(rows: Table, column: str) -> Callable[[int], Table]:
-    """Returns a function that gives the rows with one value in `column`."""
-    rows = rows[np.argsort(rows[column], kind="stable")]
-    keys = rows[column].astype(int)
-    return lambda key: rows[slice(*keys.searchsorted([key, key + 1]))]
+_NODE_TABLES = ("node_sensors", "node_regions", "sensor_regions", "counter_regions")
+_RANK_TABLES = ("calls", "rank_regions", "rank_sensors")
+# These split a rank's joules among regions, so they no longer hold once no such joules are kept.
+_REGION_SPLITS = {Split.THREADS, Split.FOLLOWED, Split.TAGGING_RANKS}
 
 
 class RunBuilder:
@@ -46,12 +47,9 @@ class RunBuilder:
         def recorded(name: str) -> Table:
             return getattr(run, name) if run else table(name, 0)
 
-        self._sums = _grouped(recorded("node_sensors"), "node")
-        self._sensor_regions = _grouped(recorded("sensor_regions"), "node")
-        self._counter_regions = _grouped(recorded("counter_regions"), "node")
-        self._calls = _grouped(recorded("calls"), "rank")
-        self._rank_regions = _grouped(recorded("rank_regions"), "rank")
-        self._ranks = _grouped(alignment.rank_nodes, "node")
+        self._of_node = {name: grouped(recorded(name), "node") for name in _NODE_TABLES}
+        self._of_rank = {name: grouped(recorded(name), "rank") for name in _RANK_TABLES}
+        self._ranks = grouped(alignment.rank_nodes, "node")
         self._sensors = sensors_of(run) if run else []
         self._timelines = by_node(run) if run else iter(())
 
@@ -61,6 +59,12 @@ class RunBuilder:
         self._longest_s = max(node.duration_s for node in alignment.nodes)
         self._totals = JobTotals("Sample more often")
         self._regions = Regions(log.log, run, self._totals)
+        tree = CallTree(recorded("paths"))
+        is_kept = tree.is_recorded and not alignment.ranks
+        self._trees = Trees(tree, tree if is_kept else CallTree(table("paths", 0)))
+        self._energies = Energies(file, self._regions, self._trees.written)
+        self._earlier_split = {*(run.split if run else log.log.split)}
+        file.add_rows("rank_cpus", recorded("rank_cpus"))
         if run:
             file.copy_samples(run)
             self._totals.by_kind_j.update(run.by_kind_j)
@@ -72,8 +76,11 @@ class RunBuilder:
             self._add_node(number)
             if self._file.pending_bytes >= BATCH_BYTES:
                 self._file.flush()
-        self._file.add_rows("rank_nodes", self._alignment.rank_nodes)
-        sums = totals.attributes()
+        sums, regions = totals.attributes(), self._regions.rows()
+        totals.add_paths(self._trees.written.sums(regions, self._regions.kept_self_j))
+        facts, tables = carried_over(run) if run else ({}, {})
+        outdated = set() if self._regions.is_kept.any() else _REGION_SPLITS
+        split = (self._earlier_split - outdated) | set(sums.split.split(","))
         attributes = sums._replace(
             moneq_version=VERSION,
             run_id=secrets.token_hex(6),
@@ -81,40 +88,53 @@ class RunBuilder:
             settings=json.dumps(run.settings if run else Settings()._asdict()),
             ranks=run.ranks if run else len(self._alignment.rank_nodes),
             complete=run.complete if run else log.is_complete,
+            split=",".join(name for name in Split if name in split),
+            **facts,
         )
+        source = SourceRow(os.path.basename(log.path), log.backend, self._backend)
+        tables["sources"] = [*(run.sources.tolist() if run else ()), source]
+        tables["paths"] = totals.paths().tolist()
         by_kind_j = scaled_kinds(totals.by_kind_j, sums.energy_j)
         diagnostics = self._diagnostics(sums.estimated)
-        self._file.finish(attributes, totals.nodes, self._regions.rows(), by_kind_j, diagnostics)
+        self._file.finish(attributes, totals.nodes, regions, by_kind_j, diagnostics, **tables)
 
     def _add_node(self, number: int) -> None:
-        node, sums, run = self._alignment.nodes[number], self._sums(number), self._run
-        self._node_diagnostics = []
-        ranks = self._ranks(number)["rank"].tolist()
-        # The log's calls change who shares the node, and which region is a rank's latest.
-        has_new_calls = any(rank in self._alignment.ranks for rank in ranks)
-        attributor = self._add_calls(number, ranks, has_new_calls)
-        sensors = NodeSensors(number, node, attributor)
+        node, run, rows = self._alignment.nodes[number], self._run, self._recorded(number)
+        sums, self._node_diagnostics = self._of_node["node_sensors"](number), []
+        ranks = rows.rank_nodes["rank"].tolist()
+        exported = {} if run else self._log.log.shares.get(node.name, {})
+        shares = NodeShares(node, rows.rank_nodes, sums, rows.rank_sensors, self._sensors, exported)
+        attributor = self._add_calls(number, ranks)
+        sensors = NodeSensors(number, node, attributor, shares)
         self._import_streams(sensors, sums)
-        recorded = list(recorded_sensors(self._sensors, sums, node))
-        kept = self._sensor_regions(number)
-        if has_new_calls:
-            node, kept = node._replace(tagging_ranks=len(attributor.ranks)), kept[:0]
-        if has_new_calls and recorded:
-            timelines = next(own for own in self._timelines if own.number == number).series
-            numbers = {one.number for one in recorded}
-            sensors.attribute_again(series for series in timelines if series.number in numbers)
+        recorded = list(recorded_sensors(self._sensors, sums, node, shares))
+        # The log's calls change which region is a rank's innermost, and which ranks follow others.
+        if any(rank in self._alignment.ranks for rank in ranks):
+            node = node._replace(tagging_ranks=len(np.unique(attributor.rank_regions["rank"])))
+            rows = rows._replace(sensor_regions=rows.sensor_regions[:0])
+            if recorded and len(attributor.regions):
+                timelines = next(own for own in self._timelines if own.number == number).series
+                sensors.attribute_again(timelines, recorded)
 
         total = CombinedTotal(recorded, sensors.imported, node.duration_s)
         counted = [one.number for one in total.counted]
         sums = np.concatenate([sums, *sensors.sums])
-        sums["counted"] = np.isin(sums["sensor"], counted)
+        for column, chosen in (("counted", total.counted), ("splits", total.parts)):
+            numbers = {one.number for one in chosen}
+            sums[column] = [sensor in numbers for sensor in sums["sensor"].tolist()]
         self._file.add_rows("node_sensors", sums)
-        self._file.add_rows("counter_regions", self._counter_regions(number))
-        tagged_j = self._add_energies(sensors, counted, kept)
+        self._file.add_rows("counter_regions", self._of_node["counter_regions"](number))
+        self._energies.add_ranks(rows, total.counted, total.parts)
+        tagged_j = self._energies.add_regions(rows, sensors, counted)
+        others_j = total.measured_j - total.energy_j
+        was_shared = node.shared if run else Split.OTHER_JOBS in self._earlier_split
         node = node._replace(
             estimated=total.is_estimated,
             energy_j=total.energy_j,
             untagged_j=untagged_j(total.energy_j, tagged_j),
+            shared=was_shared and others_j > 0,
+            measured_j=total.measured_j,
+            others_j=others_j,
         )
 
         self._node_diagnostics += total.diagnostics(0 if run else _SKEW_INTERVALS)
@@ -130,8 +150,24 @@ class RunBuilder:
             self._node_diagnostics,
             is_metered=total.is_metered,
             origin_unix_s=self._alignment.start_unix_s,
+            split=list(conventions(sensors, total.counted)),
         )
         self._totals.add_node(summary)
+
+    def _recorded(self, number: int) -> Recorded:
+        ranks = self._ranks(number)
+
+        def of_ranks(name: str) -> Table:
+            rows = map(self._of_rank[name], ranks["rank"].tolist() if self._run else ())
+            return np.concatenate([table(name, 0), *rows])
+
+        return Recorded(
+            ranks,
+            of_ranks("rank_sensors"),
+            self._of_node["node_regions"](number),
+            self._of_node["sensor_regions"](number),
+            of_ranks("rank_regions"),
+        )
 
     def _shortfall(self, node: NodeRow, total: CombinedTotal) -> Iterator[Diagnostic]:
         """Reports a node with few samples. With no run it lasts as they do, so none seem lost."""
@@ -147,31 +183,25 @@ class RunBuilder:
             )
             yield Diagnostic(Code.LOG, text, subject="the node's samples")
 
-    def _add_calls(self, number: int, ranks: list[int], has_new_calls: bool) -> Attributor:
-        """Writes the calls and times of a node's ranks. Returns what attributes energy to them."""
-        node, tagging = self._alignment.nodes[number], []
+    def _add_calls(self, number: int, ranks: list[int]) -> Attributor:
+        """Writes the calls of a node's ranks. Returns what attributes energy to them."""
+        node, found = self._alignment.nodes[number], []
         for rank in ranks:
-            logged = map(self._log.calls, self._alignment.ranks.get(rank, ()))
-            new = (self._aligned(calls, rank, number) for calls in logged)
-            calls = np.concatenate([self._calls(rank), *new])
+            calls = recorded = self._of_rank["calls"](rank)
+            for position, logged in enumerate(self._alignment.ranks.get(rank, ())):
+                new = self._aligned(self._log.calls(logged), rank, number)
+                # The log's first thread is taken for the run's, and all others as further ones.
+                is_further = (new["thread"] > 0) | bool(position)
+                new["thread"][is_further] += calls["thread"].max(initial=0) + bool(position)
+                calls = np.concatenate([calls, new])
+                for region in np.unique(new["region"][new["left_open"]]).tolist():
+                    self._regions.add(region, left_open=True)
             self._file.add_rows("calls", calls)
-            if len(calls) or len(self._rank_regions(rank)):
-                tagging.append(RankCalls(rank, calls, self._rank_regions(rank)))
-        is_needed = has_new_calls or number in self._alignment.streams
+            times = self._of_rank["rank_regions"](rank)
+            found.append(RankCalls(rank, recorded, times, calls[len(recorded) :]))
+        is_needed = number in self._alignment.streams or not self._trees.written.is_recorded
         end_s = node.start_s + node.duration_s
-        attributor = Attributor(tagging if is_needed else [], node.start_s, end_s)
-        if has_new_calls:
-            self._file.add_rows("rank_regions", times := attributor.rank_regions())
-            of_log = times[np.isin(times["region"], self._regions.numbers)]
-            for region, count, time_s in of_log[["region", "calls", "time_s"]].tolist():
-                self._regions.add(region, calls=count, time_s=time_s)
-            return attributor
-        for rank in ranks:
-            self._file.add_rows("rank_regions", self._rank_regions(rank))
-        if is_needed and node.tagging_ranks > len(tagging):
-            text = "processes that tagged as one rank share that rank's part of the log's energy."
-            self._node_diagnostics.append(Diagnostic(Code.CALLS_APPROXIMATE, text))
-        return attributor
+        return Attributor(found if is_needed else [], self._trees, node.start_s, end_s)
 
     def _aligned(self, calls: Table, rank: int, number: int) -> Table:
         """Returns a log's calls with the file's numbers and times."""
@@ -200,42 +230,13 @@ class RunBuilder:
             text = "the log has sensors with no sample during the run, which are left out."
             self._node_diagnostics.append(Diagnostic(Code.LOG, text))
 
-    def _add_energies(self, sensors: NodeSensors, counted: list[int], kept: Table) -> float:
-        """Writes the regions' joules, with the run's rows in `kept`. Returns those of all."""
-        if not len(kept) and not sensors.attributions:
-            return 0.0
-        node, regions, own = sensors.node_number, self._regions, sensors.attributor.regions
-        regions.keep(kept["region"][np.isin(kept["sensor"], counted)])
-        parts = [kept]
-        for sensor, attribution in sensors.attributions.items():
-            rows = table("sensor_regions", len(own), node=node, sensor=sensor, region=own)
-            rows["energy_j"], rows["self_j"] = attribution.energy_j, attribution.self_j
-            parts.append(rows)
-            regions.is_cut[sensors.attributor.cut_regions] = True
-            if sensor in counted:
-                regions.is_attributed[own] = True
-                self._totals.add_errors(own, attribution.errors)
-                for region in own[attribution.is_too_short].tolist():
-                    regions.add(region, too_short=True)
-        self._file.add_rows("sensor_regions", rows := np.concatenate(parts))
-
-        rows = rows[np.isin(rows["sensor"], counted)]
-        numbers, places = np.unique(rows["region"], return_inverse=True)
-        sums = table("node_regions", len(numbers), node=node, region=numbers)
-        for column in ("energy_j", "self_j"):
-            sums[column] = np.bincount(places, rows[column])
-        self._file.add_rows("node_regions", sums)
-        for region, energy_j, self_j in sums[["region", "energy_j", "self_j"]].tolist():
-            regions.add(region, energy_j=energy_j, self_j=self_j)
-        return float(sums["self_j"].sum())
-
     def _diagnostics(self, is_estimated: bool) -> Iterable[Diagnostic]:
         log = self._log.log
         outdated = {Code.TOO_SHORT, Code.PARTLY_METERED}  # They are said again if they still hold.
         if not is_estimated:
             outdated.add(Code.ESTIMATED)
-        earlier = [*(self._run.warnings if self._run else ()), *log.run_warnings]
-        diagnostics = [one for one in map(format_1.diagnostic, earlier) if one.code not in outdated]
+        earlier = [*(self._run.diagnostics if self._run else ()), *log.run_diagnostics]
+        diagnostics = [one for one in earlier if one.code not in outdated]
         diagnostics += (Diagnostic(Code.LOG, text) for text in log.warnings)
         diagnostics += self._totals.diagnostics(self._regions.diagnostics())
         return {diagnostic.text: diagnostic for diagnostic in diagnostics}.values()

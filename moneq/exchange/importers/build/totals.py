@@ -10,6 +10,7 @@ from moneq.accounting.sensor import Sensor, SensorStats
 from moneq.accounting.totals import NodeTotal
 from moneq.common.diagnostics import Code, Diagnostic
 from moneq.common.hardware import NODE, PART_KINDS
+from moneq.exchange.importers.build.shares import Share
 
 _LONG_GAP_INTERVALS = 10
 
@@ -19,12 +20,17 @@ class FileSensor(NamedTuple):
 
     number: int  # Its row in the file's table of sensors.
     stats: SensorStats
+    share: Share
     was_counted: bool = False  # By the run.
     longest_gap_s: float = 0.0  # Between two good readings of a log.
 
     @property
     def sensor(self) -> Sensor:
         return self.stats.sensor
+
+    @property
+    def job_j(self) -> float:
+        return self.stats.integral * self.share.job
 
 
 class CombinedTotal:
@@ -49,12 +55,14 @@ class CombinedTotal:
         self.counted = self._counted_before
         if self._added:
             self.counted = [self._candidates[i] for i in self._total.counted]
-        self.energy_j = sum(c.stats.integral for c in self.counted) if self.counted else math.nan
+        self.parts = [self._candidates[i] for i in self._total.parts]  # They split a whole.
+        self.measured_j = sum(c.stats.integral for c in self.counted) if self.counted else math.nan
+        self.energy_j = sum(c.job_j for c in self.counted) if self.counted else math.nan
         self.is_estimated = any(one.sensor.is_estimate for one in self.counted)
         self.is_metered = not self.is_estimated and any(c.sensor.kind == NODE for c in self.counted)
         # A file has the split by kind only for the whole job, so this is the change to that.
-        self.added_by_kind_j = self._total.by_kind_j()
-        for kind, energy_j in before.by_kind_j().items():
+        self.added_by_kind_j = _by_kind_j(self._total, self._candidates)
+        for kind, energy_j in _by_kind_j(before, candidates).items():
             self.added_by_kind_j[kind] = self.added_by_kind_j.get(kind, 0.0) - energy_j
 
     def missing(self, before: Sequence[str]) -> list[str]:
@@ -72,10 +80,11 @@ class CombinedTotal:
             # That a log repeats one of the run's own devices is no news.
             known = {one.sensor.device for one in self._recorded} - {NODE}
             yield from (reason for device, reason in self._unused.items() if device not in known)
-        if any(self._candidates[i] in self._added for i in self._total.wholes):
+        added = {one.number for one in self._added}
+        if any(self._candidates[i].number in added for i in self._total.wholes):
             yield from checks.contradicted_whole(self._total, "Check --unit and --offset.")
         for one in self._imported:
-            yield from self._gaps(one, slack_intervals)
+            yield from self._gaps(one, one.number in added, slack_intervals)
         remedy = "Check --interval, or choose with --column."
         yield from checks.contradicted_counters(self._total, remedy)
 
@@ -122,8 +131,10 @@ class CombinedTotal:
         text = f"{sensor.name} is not counted, as it may be a device that the run measured."
         return Diagnostic(Code.NOT_COUNTED, text)
 
-    def _gaps(self, one: FileSensor, slack_intervals: float) -> Iterator[Diagnostic]:
-        stats, name, is_counted = one.stats, one.sensor.name, one in self._added
+    def _gaps(
+        self, one: FileSensor, is_counted: bool, slack_intervals: float
+    ) -> Iterator[Diagnostic]:
+        stats, name = one.stats, one.sensor.name
         if stats.resets or stats.lost_s > slack_intervals * stats.interval_s:
             why = "was reset, and " if stats.resets else ""
             what = "the total and the regions lack" if is_counted else "its regions lack"
@@ -140,6 +151,11 @@ class CombinedTotal:
         is_idle = one.sensor.is_countable and not stats.integral
         if is_idle and (one.sensor.unit == "J" or not self.counted):
             yield Diagnostic(Code.NOT_COUNTED, f"{name} gives 0 J, so it is not counted.")
+
+
+def _by_kind_j(total: NodeTotal, sensors: Sequence[FileSensor]) -> dict[str, float]:
+    """Splits the job's share of a total, whose sensors were chosen by what they measured."""
+    return total.by_kind_j({position: one.job_j for position, one in enumerate(sensors)})
 
 
 def scaled_kinds(by_kind_j: dict[str, float], energy_j: float) -> dict[str, float]:

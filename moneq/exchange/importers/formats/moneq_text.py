@@ -91,7 +91,7 @@ class _Tags:
         self._starts: dict[tuple[int, str], list[float]] = {}  # By card and name.
         self._ends_s: dict[int, float] = {}
         self._unstarted: dict[str, None] = {}
-        self._calls: list[tuple[int, int, float, float]] = []
+        self._calls: list[tuple[int, int, float, float, bool]] = []
 
     def place(self, tags: Lines, lines: Integers, card: Integers, time_s: Floats) -> None:
         """Takes a block's markers, with the line, card and time of each of its samples."""
@@ -111,8 +111,8 @@ class _Tags:
             self._mark(text.strip(), self._latest, self._latest)
         for (card, name), starts in self._starts.items():
             for start_s in starts:
-                self._log.left_open.add(name)
-                self._calls.append((card, self._log.regions[name], start_s, self._ends_s[card]))
+                region = self._log.regions[name]
+                self._calls.append((card, region, start_s, self._ends_s[card], True))
         if self._unstarted:
             names = some_of(list(self._unstarted))
             self._log.warnings.append(f"the log ends tags that it never started: {names}.")
@@ -131,12 +131,12 @@ class _Tags:
             regions.setdefault(name, len(regions))
             self._starts.setdefault((card, name), []).append(time_s)
         elif starts := self._starts.get((card, name)):
-            self._calls.append((card, regions[name], starts.pop(0), time_s))
+            self._calls.append((card, regions[name], starts.pop(0), time_s, False))
         elif name != "estimated":
             self._unstarted[name] = None
 
     def take_calls(self) -> Iterator[Calls]:
         if self._calls:
-            card, region, start_s, end_s = map(np.array, zip(*self._calls, strict=True))
+            card, region, *times = map(np.array, zip(*self._calls, strict=True))
             self._calls = []
-            yield Calls(card, region, np.zeros_like(card), start_s, end_s)
+            yield Calls(card, region, np.zeros_like(card), *times)

@@ -20,6 +20,7 @@ class EventBatch(NamedTuple):
 
     calls: list[tuple[int, int, int]]  # Region, start and end. A record would slow each event.
     readings: dict[int, list[list[float]]]  # By metric: the time, and then each member's value.
+    left_open: bool = False  # These calls have no end in the trace.
 
 
 class EventReader:
@@ -27,7 +28,6 @@ class EventReader:
 
     def __init__(self, reader: Any, metrics: Container[int], guard: _Guard) -> None:
         self._reader, self._metrics, self._guard = reader, metrics, guard
-        self.left_open: set[int] = set()
         self.unstarted: set[int] = set()
         self.count = 0  # The events read from the latest location.
         self._callbacks = api.EvtReaderCallbacks_New()
@@ -58,8 +58,7 @@ class EventReader:
             yield self._batch
         api.Reader_CloseEvtReader(reader, events)
         still = [(r, start, self._latest) for r, starts in self._starts.items() for start in starts]
-        self.left_open.update(region for region, _, _ in still)
-        yield EventBatch(still, {})
+        yield EventBatch(still, {}, left_open=True)
 
     def _enter(self, _location: int, time: int, *rest: Any) -> None:
         self._starts[rest[-1]].append(time)

@@ -1,5 +1,6 @@
 """An OTF2 trace, such as Score-P's: its power metrics, and its regions and GPU kernels."""
 
+import json
 import math
 import os
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from moneq.accounting.attribution import Split
 from moneq.common.errors import Error, cause
 from moneq.common.hardware import KINDS
 from moneq.common.text import printable, some_of
@@ -18,8 +20,8 @@ from moneq.exchange.importers.formats.otf2 import metrics
 from moneq.exchange.importers.formats.otf2.events import EventReader
 from moneq.exchange.importers.formats.otf2.series import MetricSeries
 from moneq.exchange.importers.formats.otf2.system_tree import SystemTree, is_stream
-from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, LogSamples, Options
-from moneq.exchange.otf2_library import FLAGS_PROPERTY, WARNING_PROPERTY, api, failing_as, otf2
+from moneq.exchange.importers.log import CHUNK_ROWS, Calls, Log, LogSamples, Options, SensorShares
+from moneq.exchange.otf2_library import FLAGS_PROPERTY, SHARES_PROPERTY, api, failing_as, otf2
 from moneq.store.read.arrays import Floats
 
 _COPY_AGAIN = "Copy the whole archive again: the .otf2 file, the .def file and their folder."
@@ -58,7 +60,13 @@ class _TraceReader:
         self._chosen = metrics.choose(definitions.metric_members, options, is_export, log)
         flags = set(said.get(FLAGS_PROPERTY, "").split(","))
         log.is_complete, log.missing = "incomplete" not in flags, flags & set(KINDS)
-        log.run_warnings = [said[name] for name in said if name.startswith(WARNING_PROPERTY)]
+        log.split, log.rank_nodes = (
+            flags & {split.value for split in Split},
+            self._tree.rank_nodes(),
+        )
+        log.run_diagnostics = list(otf2_library.diagnostics(said))
+        if is_export:
+            log.shares = self._exported_shares()
 
     def chunks(self) -> Iterator[LogSamples | Calls]:
         definitions, handle = self._definitions, self._reader.handle
@@ -74,13 +82,25 @@ class _TraceReader:
                 for location in locations:
                     yield from self._location(location, host, events, series)
             yield from series.chunks(self.log)
-        self.log.left_open.update(self._region(region).name or "" for region in events.left_open)
         if unstarted := [self._region(region).name for region in sorted(events.unstarted)]:
             names = some_of(unstarted)
             self.log.warnings.append(f"the trace leaves regions that it never entered: {names}.")
         if self._wide:
             names = some_of(list(self._wide))
             self.log.warnings.append(f"left out {names}, which the trace gives for no one node.")
+
+    def _exported_shares(self) -> dict[str, dict[str, SensorShares]]:
+        found: dict[str, dict[str, SensorShares]] = {}
+        for entry in self._definitions.system_tree_node_properties:
+            if entry.name == SHARES_PROPERTY and entry.system_tree_node in self._tree.names:
+                try:
+                    sensor, measured_j, others_j, by_rank = json.loads(entry.value)
+                    by_rank_j = {int(rank): float(joules) for rank, joules in by_rank}
+                    shares = SensorShares(float(measured_j), float(others_j), by_rank_j)
+                except (ValueError, TypeError):
+                    raise Error(f"{self._path} has damaged shares. Export it again.") from None
+                found.setdefault(self._tree.names[entry.system_tree_node], {})[str(sensor)] = shares
+        return found
 
     def _location(
         self, location: Any, host: Any, events: EventReader, series: MetricSeries
@@ -109,7 +129,8 @@ class _TraceReader:
                 numbers = {region: self._number(region) for region in dict.fromkeys(ids)}
                 regions = np.array(list(map(numbers.get, ids)))
                 ranks, threads = np.full(len(ids), rank), np.full(len(ids), number)
-                yield Calls(ranks, regions, threads, self._seconds(starts), self._seconds(ends))
+                times_s = self._seconds(starts), self._seconds(ends)
+                yield Calls(ranks, regions, threads, *times_s, np.full(len(ids), batch.left_open))
         if events.count < location.number_of_events:
             raise Error(f"{stem}.evt is truncated. {_COPY_AGAIN}")
 

@@ -38,6 +38,11 @@ class SystemTree:
             if host and uses[host.name] > 1:
                 self.names[host] += f"#{number}"
 
+    def rank_nodes(self) -> dict[int, str]:
+        """Returns the host of each MPI rank, since one with no calls has a share of it too."""
+        hosts = {rank: self._host(group.system_tree_parent) for group, rank in self._ranks.items()}
+        return {rank: self.names[host] for rank, host in hosts.items() if host in self.names}
+
     def thread(self, location: Any) -> tuple[int, int]:
         """Returns the rank and a new thread number for a location, which may be a GPU's stream."""
         process = self._process(location)
