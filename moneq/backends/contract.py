@@ -4,7 +4,8 @@ None of it is public. Plug-ins get the part that is in plugin_api.py.
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+import re
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
@@ -33,6 +34,7 @@ class GpuAssignment(NamedTuple):
 
 
 GpuAssignments = dict[str, GpuAssignment]  # By device.
+GpuProcesses = dict[str, list[int]]  # By device: the ids of the processes that its driver lists.
 
 
 class PowerLimit(NamedTuple):
@@ -78,6 +80,8 @@ class Backend:
     access_remedy = "Ask your administrator for read access."
     failure_remedy = DRIVER_REMEDY
     fallback = ""  # What is done instead, if one of its sensors cannot be read.
+    # The devices that belong to one package. The number that follows is the package's.
+    package_devices: tuple[str, ...] = ("package", "dram")
 
     @property
     def route(self) -> str:
@@ -90,6 +94,17 @@ class Backend:
     def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
         """Returns what this process could use of each GPU with these variables."""
         return {}
+
+    def gpu_processes(self, machine: Machine, devices: Sequence[str]) -> GpuProcesses:
+        """Returns the processes on these GPUs, and leaves out a GPU whose driver does not say."""
+        raise Unavailable("it has no list of processes", "Nothing needs to be done.")
+
+    def cpus_of(self, machine: Machine, device: str) -> set[int]:
+        """Returns the CPUs of the package or die that a device belongs to, if that is known."""
+        match = re.fullmatch(r"([a-z]+)-([0-9]{1,9})(?:-die-([0-9]{1,9}))?(?:-[a-z]+)?", device)
+        if not match or match[1] not in self.package_devices:
+            return set()
+        return machine.cpus_on(int(match[2]), int(match[3]) if match[3] else None)
 
     def power_limits(self, machine: Machine) -> Iterable[PowerLimit]:
         """Yields the devices' power limits for `moneq cap`, which alone may write them."""

@@ -4,12 +4,18 @@ import errno
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignment, GpuAssignments, Unavailable
+from moneq.backends.contract import (
+    Backend,
+    GpuAssignment,
+    GpuAssignments,
+    GpuProcesses,
+    Unavailable,
+)
 from moneq.backends.machine import Machine, list_folder, read_text
 from moneq.common.hardware import device_name
 
@@ -29,6 +35,7 @@ class Hwmon(Backend):
     refresh_s = 1.0  # Most drivers keep a value this long, and a read can wake a core or a bus.
     # EPERM is amdgpu's answer while it sleeps. A lack of rights is EACCES.
     passing_errors = (*_NO_VALUE_ERRORS, *_BUS_ERRORS, errno.EPERM)
+    package_devices = ("package", "module", "grace", "chip")
 
     def discover(self, machine: Machine) -> Iterator[Sensor]:
         found = _chips(machine)
@@ -57,6 +64,11 @@ class Hwmon(Backend):
 
             assignments |= amd_gpus.assign_from_sysfs(machine, variables)
         return assignments
+
+    def gpu_processes(self, machine: Machine, devices: Sequence[str]) -> GpuProcesses:
+        from moneq.backends.support import amd_sysfs
+
+        return amd_sysfs.processes(machine, {device: device for device in devices})
 
 
 @cache

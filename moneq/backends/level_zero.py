@@ -3,13 +3,13 @@
 import errno
 import os
 import struct
-from collections.abc import Iterator, Mapping
-from ctypes import Array, addressof, c_char, c_void_p, create_string_buffer
+from collections.abc import Iterator, Mapping, Sequence
+from ctypes import Array, addressof, byref, c_char, c_uint32, c_void_p, create_string_buffer
 from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignments, Unavailable
+from moneq.backends.contract import Backend, GpuAssignments, GpuProcesses, Unavailable
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out
 from moneq.backends.support import gpus, intel_gpus
@@ -23,7 +23,10 @@ _GPUS_ONLY = 1
 # The `stype` of each struct.
 _PCI, _POWER, _POWER_EXTENSION, _TEMPERATURE = 0x2, 0xD, 0x28, 0x14
 _CLOCK, _CLOCK_STATE, _MEMORY, _MEMORY_STATE = 0x9, 0x1B, 0xB, 0x1E
+_PROCESS_STATE = 0x16
 _STRUCT_BYTES = 128
+_PROCESS = struct.Struct("iPIQQI4x")  # zes_process_state_t
+_MAX_PROCESSES = 1024
 _CARD, _PACKAGE, _STACK = 1, 2, 3
 _RAILS = {_STACK: "stack", 4: "memory", 5: "compute"}
 _TEMPERATURES = {1: "temperature", 2: "memory-temperature"}
@@ -64,6 +67,12 @@ class LevelZero(Backend):
         tiles = {gpu.address: len({d.tile for d in gpu.domains} - {None}) for gpu in found}
         return intel_gpus.assign(tiles, variables)
 
+    def gpu_processes(self, machine: Machine, devices: Sequence[str]) -> GpuProcesses:
+        library, found = _open(machine)
+        wanted = (gpu for gpu in found if device_name(gpu.address) in devices)
+        listed = {device_name(gpu.address): _processes(library, gpu) for gpu in wanted}
+        return {device: pids for device, pids in listed.items() if pids is not None}
+
 
 @cache
 def _open(machine: Machine) -> tuple[Library, list[_IntelGpu]]:
@@ -90,6 +99,19 @@ def _open(machine: Machine) -> tuple[Library, list[_IntelGpu]]:
     if not found:
         raise Unavailable("Level Zero finds no GPU with a power domain", "Ask for GPUs in the job.")
     return library, list(found.values())
+
+
+def _processes(library: Library, gpu: _IntelGpu) -> list[int] | None:
+    """Returns the processes that use a GPU, or None if the driver refuses."""
+    # Asking for their number first would have the driver search every process's files twice.
+    count = c_uint32(_MAX_PROCESSES)
+    states = create_string_buffer(_PROCESS.pack(_PROCESS_STATE, 0, 0, 0, 0, 0) * count.value)
+    if not library.succeeds("zesDeviceProcessesGetState", gpu.handle, byref(count), states):
+        return None
+    rows = _PROCESS.iter_unpack(states.raw[: count.value * _PROCESS.size])
+    engines = {pid: used for _, _, pid, _, _, used in rows}
+    # The driver lists whoever has the GPU open, so those that have used an engine say more.
+    return [pid for pid, used in engines.items() if used] or list(engines)
 
 
 def _blank(stype: int, next_address: int = 0) -> bytes:

@@ -128,6 +128,18 @@ class Machine:
                     locations[cpu] = CpuLocation(_integer(block.get("physical id", "")) or 0, 0)
         return dict(sorted(locations.items()))
 
+    def cpus_on(self, package: int, die: int | None) -> set[int]:
+        """Returns the online CPUs of a package, or of one of its dies."""
+        ids = sorted({location.package for location in self.locations.values()})
+        # Arm's firmware may give packages any ids, while their meters count the sockets from 0.
+        if package < len(ids) and ids[0] >= len(ids):
+            package = ids[package]
+        return {
+            cpu
+            for cpu, location in self.locations.items()
+            if location.package == package and die in (None, location.die)
+        }
+
     def _cpuinfo(self) -> Iterator[dict[str, str]]:
         path = self.path("/proc/cpuinfo")
         with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:

@@ -25,6 +25,6 @@ class Proc(Backend):
         shared = "Pages that processes share count once for each."
         memory = Sensor("job-memory", "memory", "B", JobMemory(), device="job", limits=shared)
         yield memory._replace(resolution=os.sysconf("SC_PAGESIZE"))
-        busy_ticks = TextNumber("/proc/stat", _BUSY_FIELDS)
+        busy_ticks = TextNumber(machine.path("/proc/stat"), _BUSY_FIELDS)
         ticks_per_s = os.sysconf("SC_CLK_TCK") * threads
         yield load("node-load", "node", probe=busy_ticks, scale=1 / ticks_per_s)

@@ -107,6 +107,24 @@ ze_result_t zesDevicePciGetProperties(zes_device_handle_t device, zes_pci_proper
     return ZE_RESULT_SUCCESS;
 }
 
+/* The processes in the file compute have used an engine. Those in open have only opened the GPU. */
+ze_result_t zesDeviceProcessesGetState(zes_device_handle_t device, uint32_t *count,
+                                       zes_process_state_t *states)
+{
+    int number = NUMBER(device), status = behave(number, "compute");
+    if (status)
+        return status;
+    unsigned pids[512], room = *count, busy = planted_list(number, "compute", pids, 256);
+    *count = busy + planted_list(number, "open", pids + busy, 256);
+    for (unsigned i = 0; i < *count && i < room; i++) {
+        REQUIRE(states[i].stype == ZES_STRUCTURE_TYPE_PROCESS_STATE && !states[i].pNext);
+        states[i].processId = pids[i];
+        states[i].memSize = states[i].sharedSize = 1 << 30;
+        states[i].engines = i < busy ? ZES_ENGINE_TYPE_FLAG_COMPUTE : 0;
+    }
+    return room && room < *count ? ZE_RESULT_ERROR_INVALID_SIZE : ZE_RESULT_SUCCESS;
+}
+
 /* The whole GPU comes last, since the order is not promised. */
 ze_result_t zesDeviceEnumPowerDomains(zes_device_handle_t device, uint32_t *count,
                                       zes_pwr_handle_t *domains)

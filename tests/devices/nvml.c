@@ -94,17 +94,34 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size)
     return NVML_SUCCESS;
 }
 
-/* It lists the id in the file `process`, as a driver outside the caller's container would. */
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *size,
-                                                     nvmlProcessInfo_t *processes)
-{
-    unsigned room = *size;
-    *size = 1;
-    if (!room)
-        return NVML_ERROR_INSUFFICIENT_SIZE;
-    *processes = (nvmlProcessInfo_t){.pid = planted(NUMBER(device), "process", 1)};
-    return NVML_SUCCESS;
-}
+/* The files compute, graphics and mps have the ids of a GPU's processes. */
+#define LIST_PROCESSES(function, entry, file)                                                      \
+    nvmlReturn_t function(nvmlDevice_t device, unsigned *size, entry *processes)                   \
+    {                                                                                              \
+        int number = NUMBER(device), status = behave(number, file);                                \
+        unsigned pids[512], room = *size;                                                          \
+        if (status)                                                                                \
+            return status;                                                                         \
+        *size = planted_list(number, file, pids, 512);                                             \
+        if (*size > room)                                                                          \
+            return NVML_ERROR_INSUFFICIENT_SIZE;                                                   \
+        for (unsigned i = 0; i < *size; i++)                                                       \
+            processes[i] = (entry){.pid = pids[i], .usedGpuMemory = 1 << 30};                      \
+        return NVML_SUCCESS;                                                                       \
+    }
+
+LIST_PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3, nvmlProcessInfo_t, "compute")
+LIST_PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3, nvmlProcessInfo_t, "graphics")
+LIST_PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v3, nvmlProcessInfo_t, "mps")
+/* Real drivers all have the first version. Only one stub does, so that both layouts are read. */
+#ifdef nvmlTemperature_v1
+#undef nvmlDeviceGetComputeRunningProcesses
+#undef nvmlDeviceGetGraphicsRunningProcesses
+#undef nvmlDeviceGetMPSComputeRunningProcesses
+LIST_PROCESSES(nvmlDeviceGetComputeRunningProcesses, nvmlProcessInfo_v1_t, "compute")
+LIST_PROCESSES(nvmlDeviceGetGraphicsRunningProcesses, nvmlProcessInfo_v1_t, "graphics")
+LIST_PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses, nvmlProcessInfo_v1_t, "mps")
+#endif
 
 /* The slices of GPU N are MIG-N-anything. */
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)

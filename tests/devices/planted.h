@@ -32,6 +32,19 @@ static inline double planted(int device, const char *name, double otherwise)
     return planted_text(device, name, "", text) ? atof(text) : otherwise;
 }
 
+/* Reads the numbers in a file, and returns how many there are. */
+static inline unsigned planted_list(int device, const char *name, unsigned *numbers, unsigned room)
+{
+    int fd = open_planted(device, name, "", O_RDONLY);
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "r");
+    unsigned count = 0;
+    while (file && count < room && fscanf(file, "%u", &numbers[count]) == 1)
+        count++;
+    if (file)
+        fclose(file);
+    return count;
+}
+
 static inline void plant(int device, const char *name, double value)
 {
     char text[33];

@@ -1,24 +1,25 @@
 """Puts together what each rank may use of each GPU: which are the job's, and which only in part."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from moneq.accounting.sensor import Sensor
 from moneq.backends.contract import GpuAssignment
 
 
 class JobGpus:
-    """The union of all ranks' assignments, by device."""
+    """All ranks' assignments, by device."""
 
     def __init__(self) -> None:
         self._by_device: dict[str, GpuAssignment] = {}
         self._deciding_routes: dict[str, str] = {}
+        self.ranks: dict[str, set[int]] = {}  # The slots of the ranks that may use each device.
 
-    def add(self, route: str, assignments: Iterable[Mapping[str, GpuAssignment]]) -> None:
-        """Adds some ranks' assignments.
+    def add(self, route: str, assignments: Mapping[int, Mapping[str, GpuAssignment]]) -> None:
+        """Adds some ranks' assignments, which are given by slot.
 
         Two routes name a GPU's pieces differently, so the first that knows the GPU decides.
         """
-        for own in assignments:
+        for slot, own in assignments.items():
             for device, more in own.items():
                 if self._deciding_routes.setdefault(device, route) == route:
                     known = self._by_device.get(device, more)
@@ -27,6 +28,13 @@ class JobGpus:
                         pieces=max(known.pieces, more.pieces),
                         warning=known.warning or more.warning,
                     )
+                    self.ranks.setdefault(device, set()).update([slot] if more.usable else ())
+
+    def add_like(self, slot: int, other: int) -> None:
+        """Gives a late rank the GPUs of another, which has the same variables and files."""
+        for ranks in self.ranks.values():
+            if other in ranks:
+                ranks.add(slot)
 
     def marked(self, sensor: Sensor) -> Sensor:
         """Returns the sensor with `is_unassigned` set if no rank may use its device."""

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from moneq import _sampler, backends
+from moneq.accounting.sensor import Sensor
 from moneq.agent.discovery import cgroup_helper
 from moneq.agent.discovery.gpu_assignment import JobGpus
 from moneq.agent.discovery.inventory import Inventory, first_total, make_inventory
@@ -51,7 +52,10 @@ class Discovery:
         is_thorough: bool = False,
     ) -> None:
         self._settings, self._job_pids, self._visibilities = settings, job_pids, visibilities
-        self._machine = Machine(settings)
+        self.machine = Machine(settings)
+        self.gpus = JobGpus()
+        # By GPU: the back end that read it first, and the helper that it did so through.
+        self.gpu_routes: dict[str, tuple[Backend, WorkerStarter | None]] = {}
         self._deadline = time.monotonic() + _TOTAL_TIMEOUT_S
         distinct = {tuple(v.variables.items()): v.variables for v in visibilities}
         self._environments = list(distinct.values())
@@ -63,7 +67,7 @@ class Discovery:
         names = settings.backends or [
             name
             for name in (*backends.NAMES, *plugins)
-            if is_thorough or detection.is_detected(name, self._machine, _sampler.is_loadable)
+            if is_thorough or detection.is_detected(name, self.machine, _sampler.is_loadable)
         ]
         for name in dict.fromkeys([*names, *detection.enabled_by_settings(settings)]):
             if backend := self._load(name, plugins.get(name, "")):
@@ -90,11 +94,13 @@ class Discovery:
         """Returns the inventory. `starters` are the helpers that came, by rank."""
         self._deadline = time.monotonic() + _TOTAL_TIMEOUT_S
         by_helper = {0: self._own_results, **self._try_through_helpers(starters)}
-        gpus, results = JobGpus(), []
+        gpus, results = self.gpus, []
         for route in self._own_results:
             own = {rank: seen[route] for rank, seen in by_helper.items() if route in seen}
             for rank, result in own.items():
                 gpus.add(route, self._assignments(rank, result))
+                for device in gpus.ranks.keys() & {s.sensor.device for s in result.sources}:
+                    self.gpu_routes.setdefault(device, (result.backend, starters.get(rank)))
             results.append(_joined(list(own.values())))
         results = [_marked(result, gpus) for result in results]
         if not first_total(results).is_measured:
@@ -112,12 +118,16 @@ class Discovery:
             lacks_helpers=not starters.keys() >= set(self.helper_ranks),
         )
 
-    def _assignments(self, helper: int, result: BackendResult) -> list[GpuAssignments]:
-        """Returns the assignments of the ranks that a helper stands for."""
-        pairs = zip(self._visibilities, self._helper_of_rank, strict=True)
-        theirs = [visibility.variables for visibility, rank in pairs if rank == helper]
-        each = zip(self._environments, result.assignments, strict=False)
-        return [assigned for variables, assigned in each if variables in theirs]
+    def backend_of(self, sensor: Sensor) -> Backend:
+        return next(b for r in self._routes.values() for b in r if b.name == sensor.backend)
+
+    def _assignments(self, helper: int, result: BackendResult) -> dict[int, GpuAssignments]:
+        """Returns the assignments of the ranks that a helper stands for, by slot."""
+        return {
+            slot: result.assignments[self._environments.index(visibility.variables)]
+            for slot, visibility in enumerate(self._visibilities)
+            if self._helper_of_rank[slot] == helper and result.assignments
+        }
 
     def _try_through_helpers(
         self, starters: Mapping[int, "WorkerStarter"]
@@ -156,7 +166,7 @@ class Discovery:
         if not starter:
             with suppress(NeedsWorker):
                 return trial.try_backend(
-                    backend, self._machine, self._environments, self._job_pids, self._timeout_s()
+                    backend, self.machine, self._environments, self._job_pids, self._timeout_s()
                 )
         return self._try_in_worker(backend, starter)
 

@@ -6,6 +6,7 @@ It samples into the node's spool, so what it had read outlives it.
 import gc
 import os
 import resource
+import time
 import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -16,8 +17,16 @@ from moneq.agent.processes import close_all_but, signal, signal_on_traffic
 from moneq.agent.reading import readers, trial
 from moneq.agent.reading.streams import LocalStreams
 from moneq.agent.reading.trial import OpenSensor, UnavailableReason
-from moneq.agent.reading.worker import ATTACH, DISCOVER, READ, TRY, AttachRequest, EdgeReply
-from moneq.backends.contract import Backend, GpuAssignments, Unavailable
+from moneq.agent.reading.worker import (
+    ATTACH,
+    DISCOVER,
+    LIST_PROCESSES,
+    READ,
+    TRY,
+    AttachRequest,
+    EdgeReply,
+)
+from moneq.backends.contract import Backend, GpuAssignments, GpuProcesses, Unavailable
 from moneq.backends.machine import Machine
 from moneq.common import protocol, typed_json
 from moneq.settings import Settings
@@ -39,6 +48,17 @@ class TrialReply(NamedTuple):
     unavailable: list[UnavailableReason]
 
 
+class ListRequest(NamedTuple):
+    settings: dict[str, Any] | None  # Only the first has them.
+    devices: list[str]
+
+
+class ListReply(NamedTuple):
+    processes: GpuProcesses
+    call_s: float  # How long the driver took.
+    cpu_s: float  # The worker's, since it started.
+
+
 def fork(backend: Backend, channel: int, parent_pipe: int) -> int:
     """Starts a worker. Whatever it is doing, it dies when the pipe's other end closes."""
     with warnings.catch_warnings():
@@ -52,14 +72,20 @@ def fork(backend: Backend, channel: int, parent_pipe: int) -> int:
         close_all_but(channel, parent_pipe)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal_on_traffic(parent_pipe, signal.SIGKILL)
-        with suppress(OSError), open("/proc/self/comm", "w") as title:  # For top and dmesg.
-            title.write(f"moneq-{backend.name}")
+        _set_title(backend.name)
         _WorkerServer(backend).serve(protocol.Channel(fileno=channel))
     finally:
         os._exit(0)
 
 
+def _set_title(name: str) -> None:
+    with suppress(OSError), open("/proc/self/comm", "w") as title:  # For top and dmesg.
+        title.write(f"moneq-{name}")
+
+
 class _WorkerServer:
+    _machine: Machine  # The first request has its settings.
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._declared: list[Sensor] = []
@@ -79,6 +105,8 @@ class _WorkerServer:
     def _answer(self, kind: bytes, body: bytearray) -> object:
         if kind == DISCOVER:
             return self._discover(typed_json.loads(DiscoverRequest, body))
+        if kind == LIST_PROCESSES:
+            return self._list_processes(typed_json.loads(ListRequest, body))
         if kind == TRY:
             return self._try()
         if kind == READ:
@@ -94,9 +122,21 @@ class _WorkerServer:
         self._streams.stop(int(body))
         return EdgeReply(self._streams.await_stop())
 
+    def _take_settings(self, settings: dict[str, Any]) -> None:
+        self._machine = Machine(Settings(**settings))
+        self._machine.may_load_libraries = True
+
+    def _list_processes(self, request: ListRequest) -> ListReply:
+        if request.settings:
+            self._take_settings(request.settings)
+            _set_title("gpu-users")
+        begun = time.monotonic()
+        listed = self._backend.gpu_processes(self._machine, request.devices)
+        return ListReply(listed, time.monotonic() - begun, time.process_time())
+
     def _discover(self, request: DiscoverRequest) -> DiscoverReply:
-        backend, machine = self._backend, Machine(Settings(**request.settings))
-        machine.may_load_libraries = True
+        self._take_settings(request.settings)
+        backend, machine = self._backend, self._machine
         try:
             self._declared, assignments = trial.declared(backend, machine, request.environments)
         except Unavailable as error:

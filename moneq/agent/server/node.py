@@ -1,12 +1,14 @@
 """A node's part in a run: finding its sensors, recording, and taking checkpoints."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
 from moneq.agent import processes
 from moneq.agent.discovery import cgroup_helper
+from moneq.agent.discovery.cpu_owners import CpuOwners
 from moneq.agent.discovery.inventory import Inventory
 from moneq.agent.discovery.scan import Discovery
 from moneq.agent.sampling import spool
@@ -20,6 +22,8 @@ from moneq.store import staging
 from moneq.store.run_info import NodeClock, NodeInfo
 
 if TYPE_CHECKING:
+    from moneq.agent.discovery.gpu_owners import GpuOwners
+    from moneq.agent.reading.process_lists import ProcessList
     from moneq.agent.saving.checkpoints import Checkpoints
 
 MAX_RANKS = 4096
@@ -55,8 +59,8 @@ class NodeSetup:
         self.has_chosen_cpus = processes.take_cpu_set(pids, handshake.settings.agent_cpus)
         self.visibilities = [rank_info.visibility for rank_info in rank_infos]
         job_pids = processes.with_descendants(pids)
-        self._discovery = Discovery(handshake.settings, job_pids, plugins, self.visibilities)
-        self.helper_ranks = self._discovery.helper_ranks
+        self.discovery = Discovery(handshake.settings, job_pids, plugins, self.visibilities)
+        self.helper_ranks = self.discovery.helper_ranks
         self._helper_socket = cgroup_helper.HelperSocket() if self.helper_ranks else None
 
     def helper_request(self) -> Fields:
@@ -67,11 +71,16 @@ class NodeSetup:
             "cpus": " ".join(map(str, self.handshake.settings.agent_cpus or ())),
         }
 
-    def conclude(self) -> Inventory:
-        if not self._helper_socket:
-            return self._discovery.conclude({})
-        with closing(self._helper_socket):
-            return self._discovery.conclude(self._helper_socket.accept_all())
+    def conclude(self, expects_more: bool) -> tuple[Inventory, list["ProcessList"]]:
+        """Returns the sensors and the GPUs' lists of processes, which both may need a helper."""
+        with closing(self._helper_socket) if self._helper_socket else nullcontext() as helpers:
+            inventory = self.discovery.conclude(helpers.accept_all() if helpers else {})
+            if not self.discovery.gpu_routes:
+                return inventory, []
+            from moneq.agent.discovery.gpu_owners import open_lists
+
+            sensors, settings = [s.sensor for s in inventory.sources], self.handshake.settings
+            return inventory, open_lists(self.discovery, settings, sensors, expects_more)
 
 
 class RecordingNode(SpoolOwner):
@@ -84,7 +93,7 @@ class RecordingNode(SpoolOwner):
         self._checkpoints: Checkpoints | None = None
         shown = handshake.process_info.all("reported")
         self._shown = [setup_problem(text)._replace(is_shown=True) for text in shown]
-        inventory = setup.conclude()
+        inventory, lists = setup.conclude(expects_more)
         self._sources = inventory.sources
         self.problems = list(_problems(setup, inventory))
         name = f"moneq-{node_info.run.id}-{min(node_info.ranks)}"
@@ -100,6 +109,15 @@ class RecordingNode(SpoolOwner):
         self._may_recount = has_choice and not inventory.is_estimated
         self.needs_review = self._may_recount or any(source.worker for source in self._sources)
 
+        self._manifest_lock, self._is_following = threading.RLock(), True
+        wrappers = ranks if handshake.is_wrapper else {}
+        self._cpu_owners = CpuOwners(self.recorder, setup.discovery, wrappers)
+        self._gpu_owners: GpuOwners | None = None
+        if setup.discovery.gpu_routes:
+            from moneq.agent.discovery import gpu_owners
+
+            self._gpu_owners = gpu_owners.GpuOwners(self.recorder, setup.discovery, lists)
+
     def spool_fields(self) -> Fields:
         return {"clocks": self.recorder.timers_path, "spool": self.recorder.folder}
 
@@ -110,6 +128,9 @@ class RecordingNode(SpoolOwner):
         run, place = self.node_info.run, os.path.dirname(self.recorder.folder)
         if run.output and self.node_info.number == 0 and place not in spool.USUAL_PLACES:
             staging.save_note(run.staging_folder, staging.SPOOL_PLACE, place)
+        self._cpu_owners.update()
+        if self._gpu_owners:
+            self._gpu_owners.await_lists()
         self.recorder.start()
         self.write_manifest()
 
@@ -122,7 +143,24 @@ class RecordingNode(SpoolOwner):
             self._checkpoints = checkpoints.Checkpoints(self.node_info, self._checkpoint)
             if self.node_info.number == 0:
                 publishing.preload()
+        self._cpu_owners.watch(self._note_cpus)
         orphans.sweep(self.recorder.folder)
+
+    def write_manifest(self) -> None:
+        with self._manifest_lock:
+            super().write_manifest()
+
+    def _note_cpus(self) -> None:
+        with self._manifest_lock:
+            if self._is_following:  # Or else the spool may be on its way out.
+                self.write_manifest()
+
+    def _stop_following(self) -> None:
+        with self._manifest_lock:
+            self._is_following = False
+        self._cpu_owners.close()
+        if self._gpu_owners:
+            self.recorder.agent_cpu_s += self._gpu_owners.close()
 
     def end_checkpoints(self) -> bool:
         return self._checkpoints is not None and self._checkpoints.close()
@@ -140,7 +178,9 @@ class RecordingNode(SpoolOwner):
     def admit(self, rank_info: RankInfo) -> int:
         """Adds a rank that has come after the start. Returns the index of its slot."""
         index = self.recorder.timers.claim(rank_info.rank)
-        self.ranks[index] = processes.RankProcess.of(rank_info.pid)
+        with self._manifest_lock:
+            self.ranks[index] = processes.RankProcess.of(rank_info.pid)
+        self._cpu_owners.update(index)
         for source in self._sources:
             try:
                 source.reader.follow(rank_info.pid)
@@ -151,6 +191,8 @@ class RecordingNode(SpoolOwner):
         if has_gpus and rank_info.visibility not in self._visibilities:
             text = "a rank called Initialize too late for its own GPUs to be counted."
             self.warn(Code.LATE_RANK, f"{text} Call it before any long work.")
+        elif has_gpus and self._gpu_owners:
+            self._gpu_owners.admit(index, like=self._visibilities.index(rank_info.visibility))
         self.write_manifest()
         return index
 
@@ -159,8 +201,14 @@ class RecordingNode(SpoolOwner):
 
     def stop(self) -> bytes:
         self.recorder.stop()
+        self._stop_following()
+        self._cpu_owners.update()  # The run may have ended before the next look.
         self.write_manifest()
         return super().stop()
+
+    def discard(self) -> None:
+        self._stop_following()
+        super().discard()
 
     def review(self) -> None:
         self.recorder.silence_dead_workers()

@@ -11,7 +11,14 @@ from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import Backend, GpuAssignment, GpuAssignments, PowerLimit, Unavailable
+from moneq.backends.contract import (
+    Backend,
+    GpuAssignment,
+    GpuAssignments,
+    GpuProcesses,
+    PowerLimit,
+    Unavailable,
+)
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Field, Out, Rate
 from moneq.backends.support import amd_sysfs, gpus
@@ -66,6 +73,12 @@ class AmdRoute(Backend):
 
     def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
         return _assign(_topology(self, machine), variables)
+
+    def gpu_processes(self, machine: Machine, devices: Sequence[str]) -> GpuProcesses:
+        """Reads what the libraries would, and so loads neither."""
+        pairs = _cards(amd_sysfs.dies(machine)).items()
+        cards = {device_name(die): device_name(card) for die, card in pairs}
+        return amd_sysfs.processes(machine, {d: c for d, c in cards.items() if c in devices})
 
     def power_limits(self, machine: Machine) -> Iterator[PowerLimit]:
         devices = _topology(self, machine).devices

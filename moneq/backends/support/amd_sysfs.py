@@ -3,12 +3,12 @@
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import PowerLimit
+from moneq.backends.contract import GpuProcesses, PowerLimit, Unavailable
 from moneq.backends.machine import Machine, list_folder, read_integer, read_text
 from moneq.backends.probes import MarkedLine, Rate, TableWord, TextNumber
 from moneq.backends.support import gpus
@@ -70,6 +70,7 @@ class RocmDevice(NamedTuple):
     name: str
     address: str
     uuid: str = ""
+    kfd_id: str = ""  # What KFD, the driver's compute interface, calls it.
 
 
 @cache
@@ -126,7 +127,30 @@ def rocm_devices(machine: Machine) -> list[RocmDevice]:
         if minor and gpus.may_render(dev, [f"renderD{minor}"]):
             address = pci_address(facts.get("domain", 0), place >> 8, place >> 3 & 31)
             uuid = f"GPU-{facts.get('unique_id', 0):016x}"
-            found.append(RocmDevice(f"node-{node}", address, uuid))
+            kfd_id = read_text(f"{root}/{node}/gpu_id")
+            found.append(RocmDevice(f"node-{node}", address, uuid, kfd_id))
+    return found
+
+
+def processes(machine: Machine, cards: Mapping[str, str]) -> GpuProcesses:
+    """Returns the processes with a queue on each card. `cards` has the card of each wanted die.
+
+    KFD gives a process files for every GPU that it may open, so only its queues show what it uses.
+    """
+    root = machine.path("/sys/class/kfd/kfd/proc")
+    if not os.path.isdir(root):
+        raise Unavailable(f"there is no {root}", "Nothing needs to be done.")
+    card_of = {
+        gpu.kfd_id: cards[device_name(gpu.address)]
+        for gpu in rocm_devices(machine)
+        if gpu.kfd_id and device_name(gpu.address) in cards
+    }
+    found: GpuProcesses = {card: [] for card in card_of.values()}
+    for pid in filter(str.isdigit, list_folder(root) if found else ()):
+        queues = f"{root}/{pid}/queues"
+        ids = {read_text(f"{queues}/{queue}/gpuid") for queue in list_folder(queues)}
+        for card in {card_of[kfd_id] for kfd_id in ids & card_of.keys()}:
+            found[card].append(int(pid))
     return found
 
 

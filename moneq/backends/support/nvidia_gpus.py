@@ -2,13 +2,20 @@
 
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_uint, c_void_p, create_string_buffer
 from functools import cache
 from typing import NamedTuple
 
 from moneq.accounting.sensor import Sensor
-from moneq.backends.contract import WHOLE_GPU, Backend, GpuAssignment, GpuAssignments, Unavailable
+from moneq.backends.contract import (
+    WHOLE_GPU,
+    Backend,
+    GpuAssignment,
+    GpuAssignments,
+    GpuProcesses,
+    Unavailable,
+)
 from moneq.backends.machine import Machine
 from moneq.backends.probes import Checked, Field, Out, Probe
 from moneq.backends.support import gpus
@@ -31,6 +38,12 @@ _CODES = {
     18: "the library does not match the driver",
 }
 _LOST = (15, 16)
+_NO_ROOM = 7
+
+# The versions of the calls that list processes, and the size of each one's entries. The first is
+# preferred, because some releases of driver 535 changed the entries of the last.
+_PROCESS_LISTS = {"": 16, "_v2": 24, "_v3": 24}
+_MAX_PROCESS_BYTES, _USUAL_PROCESSES = 32, 64
 
 _FIELD = struct.Struct("IIqqiiQ")  # nvmlFieldValue_t
 _FIELD_RESULT, _FIELD_VALUE = 28, 32
@@ -84,6 +97,7 @@ class NvidiaBackend(Backend):
     """A back end for the GPUs that NVML lists."""
 
     is_gpu_vendor = True
+    package_devices = ("module",)
 
     def assign_gpus(self, machine: Machine, variables: Mapping[str, str]) -> GpuAssignments:
         """Applies CUDA_VISIBLE_DEVICES to the GPUs, and to the superchips that hold them."""
@@ -109,6 +123,36 @@ class NvidiaBackend(Backend):
             if gpu.module:
                 assignments[gpu.module] = assignment
         return assignments
+
+    def gpu_processes(self, machine: Machine, devices: Sequence[str]) -> GpuProcesses:
+        library, found = open_nvml(machine)
+        listed = {}
+        for gpu in found:
+            device = device_name(gpu.address)
+            if device in devices and (compute := _processes(library, gpu, "Compute")) is not None:
+                # A GPU or a driver may lack either of these.
+                more = (_processes(library, gpu, kind) or () for kind in ("Graphics", "MPSCompute"))
+                listed[device] = sorted(set(compute).union(*more))
+        return listed
+
+
+def _processes(library: Library, gpu: NvidiaGpu, kind: str) -> list[int] | None:
+    """Returns the processes with one kind of context on a GPU, or None if the driver refuses."""
+    stem = f"nvmlDeviceGet{kind}RunningProcesses"
+    version = next((v for v in _PROCESS_LISTS if library.address(stem + v)), None)
+    if version is None:
+        return None
+    count = c_uint(_USUAL_PROCESSES)
+    for _ in range(2):
+        count.value *= 2  # More may start before the next call.
+        entries = create_string_buffer(count.value * _MAX_PROCESS_BYTES)
+        status = library.run(stem + version, c_void_p(gpu.handle), byref(count), entries)
+        if status != _NO_ROOM:
+            break
+    if status:
+        return None
+    size = _PROCESS_LISTS[version]
+    return [struct.unpack_from("I", entries, place * size)[0] for place in range(count.value)]
 
 
 def activity(gpu: NvidiaGpu, pipe: GpuPipe, probe: Probe, scale: float) -> Sensor:
