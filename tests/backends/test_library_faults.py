@@ -105,11 +105,11 @@ def test_when_one_of_amds_libraries_crashes_the_other_is_used(rig, install, capf
 def test_a_hanging_library_ends_with_its_agent(gpu):
     moneq.Initialize(interval="10ms")
     set_text(gpu / "all.fault", "block")
-    (agent,), (worker,) = (
-        agents(with_workers=False),
-        set(agents()) - set(agents(with_workers=False)),
-    )
-    os.kill(worker, signal.SIGSTOP)
+    (agent,) = agents(with_workers=False)
+    workers = set(agents()) - {agent}
+    assert workers
+    for worker in workers:
+        os.kill(worker, signal.SIGSTOP)
     os.kill(agent, signal.SIGKILL)
     assert not moneq.load(moneq.Finalize()).complete
     wait_until(lambda: not agents())

@@ -134,7 +134,9 @@ moneq.Finalize()
     assert report()["energy_j"] == cpu_seconds(0.3)
 
 
-def test_proc_sees_the_jobs_memory_and_the_nodes_load(package):
+def test_proc_sees_the_jobs_memory_and_the_nodes_load(package, node):
+    (node.root / "proc").mkdir()
+    (node.root / "proc/stat").symlink_to("/proc/stat")
     with measuring(output="run.h5") as run:
         ballast = b"x" * 200_000_000
         begun = time.process_time()

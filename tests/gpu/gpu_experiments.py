@@ -124,6 +124,13 @@ class Experiments:
         is_contained = os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE
         return {"pid": os.getpid(), "is_contained": is_contained, "listed": listed}
 
+    def occupy(self):
+        """Stays on the GPU, as another job would, until its standard input ends."""
+        self._cuda.run_for(self._cuda.spin_kernel(), 0.1)
+        Path("occupied").touch()
+        sys.stdin.read()
+        return {}
+
     def roofline(self, seconds):
         kernels = {"copy": self._cuda.copy_kernel(), "product": self._cuda.product_kernel()}
         with self._measuring(backends="nvml"):

@@ -1,4 +1,4 @@
-"""Eight questions that only a real NVIDIA GPU can answer. `make test-gpu` asks them.
+"""Nine questions that only a real NVIDIA GPU can answer. `make test-gpu` asks them.
 
 The raw readings and summary.md go to out/gpu/, or to the folder in GPU_RESULTS. The same checks
 run, shortened, on stub libraries, where what was planted must come back.
@@ -10,6 +10,7 @@ import os
 import platform
 import shutil
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,11 +20,13 @@ import gpu_estimates
 import pandas as pd
 import pytest
 from fake_gpus import nvidia
+from gpu_users import list_on
 from harness import ROOT, command, execute, report, sensors
-from planted import set_text
+from planted import set_text, wait_until
 from tabulate import tabulate
 
 import moneq
+from moneq.agent.discovery.gpu_users import has_host_pids
 from moneq.analysis.roofline.peaks import gpu_named
 from moneq.backends.contract import load_backend
 
@@ -171,7 +174,7 @@ def stub_device(rig, install):
         lag=LAG_S,
         instant_window=INSTANT_WINDOW_S,
         average_window=AVERAGE_WINDOW_S,
-        process=HOST_PID,
+        compute=HOST_PID,
     )
 
 
@@ -412,6 +415,36 @@ def test_moneq_sensors_lists_the_gpu_among_the_rest(gpu):
     gpu.tabulate(("Back end", "Sensors", "Counted"), rows)
     gpu.tabulate(("Not used", "Why"), [(e["backend"], e["reason"]) for e in found["unavailable"]])
     assert any(sensor["name"].startswith(gpu.card.address) for sensor in found["sensors"])
+
+
+def test_the_gpu_is_others_while_only_another_program_is_on_it(gpu, tmp_path):
+    """9. Does moneq read the driver's list as nvidia-ml-py does, and tell other jobs by it?"""
+    words = [sys.executable, EXPERIMENTS, "occupy", "neighbour", "{}"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": gpu.card.uuid}
+    with subprocess.Popen(words, stdin=subprocess.PIPE, cwd=tmp_path, env=env) as other:
+        wait_until(lambda: (tmp_path / "occupied").exists() or other.poll() is not None)
+        if gpu.is_stub:
+            list_on(0, other.pid)
+        words = [sys.executable, EXPERIMENTS.with_name("read_process_list.py"), gpu.card.address]
+        execute(words, cwd=gpu.folder)
+        run = ["run", "--backends", "nvml", "-o", gpu.folder / "beside.h5", "--", "sleep", 1]
+        command(*run, env=env)
+    found = json.loads((gpu.folder / "process-list.json").read_text())
+    summary = report(gpu.folder / "beside.h5")
+    gpu.say(
+        f"The other program is process {other.pid}. moneq reads {found['ours']} in "
+        f"{found['cost_s'] * 1e3:.2f} ms of CPU time, and nvidia-ml-py reads {found['theirs']}. "
+        f"Of {summary['measured_j']:.1f} J, a job that sleeps gets {summary['energy_j']:.1f} J."
+    )
+    assert found["ours"] == found["theirs"]
+    assert summary["measured_j"] > 0
+    if not has_host_pids():
+        assert summary["others_j"] == 0
+    elif not any(s["name"].endswith("module-energy") for s in sensors(summary).values()):
+        assert other.pid in found["ours"]
+        assert summary["others_j"] == pytest.approx(summary["measured_j"])
+    else:  # The rest of a superchip is the job's.
+        assert summary["others_j"] > 0
 
 
 @pytest.mark.slow

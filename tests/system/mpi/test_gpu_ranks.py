@@ -34,7 +34,7 @@ moneq.Initialize(output="run.h5", interval="5ms")
 comm.Barrier()
 if comm.rank == 0:
     wait_until(lambda: len(agents(with_workers=False)) == 1)
-    print(len(agents()) - 1)
+    print([Path(f"/proc/{{pid}}/comm").read_text() for pid in agents()].count("moneq-nvml\\n"))
     with moneq.tag("kernel"):
         time.sleep(0.3)
         counters = Path(os.environ["MONEQ_SYSROOT"]).glob("devices/*/energy")
