@@ -218,6 +218,7 @@ def test_only_the_gpus_part_of_a_superchip_goes_to_the_job_that_uses_it(rig, ins
     list_on(0, neighbour)
     with measuring(interval="5ms") as run:
         spend(0, 400)
+    print([(s["name"], s["energy_j"], s.get("others_j")) for s in run["nodes"][0]["sensors"]][:6], run["by_kind_j"])
     assert run["measured_j"] == joules(400)
     assert run["others_j"] == pytest.approx(100 * run["duration_s"], rel=1e-3)
 

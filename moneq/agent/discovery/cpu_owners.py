@@ -26,16 +26,23 @@ class CpuOwners:
         self, spool: Spool, discovery: Discovery, wrappers: Mapping[int, processes.RankProcess]
     ) -> None:
         self._spool, self._discovery, self._wrappers = spool, discovery, wrappers
-        self._cpus: dict[int, set[int]] = {slot: set() for slot in range(spool.sizes.ranks)}
+        self._cpus: dict[int, set[int]] = {}  # By slot, and empty where they are not known.
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._look_s = 0.0
 
-    def update(self, *late_slots: int) -> bool:
-        """Looks at the ranks' affinities, and returns whether any has changed."""
+    def update(self, new_ranks: Mapping[int, int]) -> bool:
+        """Looks at the ranks' affinities, and returns whether any has changed.
+
+        `new_ranks` has the slots of those that may not have attached to the timers, by their ids.
+        """
         with self._lock:
-            begun_s = time.thread_time()
-            # A rank that has ended keeps its CPUs, and one that cannot be seen has none.
-            cpus = self._cpus | {slot: set() for slot in late_slots} | self._affinities()
+            begun_s, timers = time.thread_time(), self._spool.timers
+            slots = {**new_ranks, **timers.processes()}
+            cpus = {slot: set[int]() for slot in new_ranks.values()} | self._cpus
+            # A rank that has ended keeps its CPUs. In another PID namespace, its id meant nothing.
+            if timers.has_foreign_pids and not new_ranks:
+                cpus |= {slot: set() for slot in cpus.keys() - slots.values()}
+            cpus |= self._affinities(slots)
             self._look_s = time.thread_time() - begun_s
             if cpus == self._cpus:
                 return False
@@ -50,7 +57,7 @@ class CpuOwners:
         from moneq.agent.discovery.polling import Budget, poll
 
         def look() -> tuple[float, float]:
-            if self.update():
+            if self.update({}):
                 on_change()
             return 0.0, 0.0
 
@@ -61,10 +68,10 @@ class CpuOwners:
     def close(self) -> None:
         self._closed.set()
 
-    def _affinities(self) -> dict[int, set[int]]:
+    def _affinities(self, slots: Mapping[int, int]) -> dict[int, set[int]]:
         """Returns the CPUs on which any thread of each rank or of its descendants may run."""
         families: dict[int, list[int]] = {}
-        for pid, slot in self._spool.timers.processes().items():
+        for pid, slot in slots.items():
             families.setdefault(slot, []).append(pid)
         found = {slot: processes.cpus_of(self._threads(slot, p)) for slot, p in families.items()}
         return {slot: cpus for slot, cpus in found.items() if cpus}

@@ -52,8 +52,11 @@ def open_lists(
 class GpuOwners:
     """Sets the owners of the GPUs' sensors, and keeps them up to date until `close`."""
 
-    def __init__(self, spool: Spool, discovery: Discovery, lists: list[ProcessList]) -> None:
-        self._spool, self._gpus, self._lists = spool, discovery.gpus, lists
+    def __init__(
+        self, spool: Spool, discovery: Discovery, lists: list[ProcessList], pids: dict[int, int]
+    ) -> None:
+        """`pids` has the slots of the first ranks, by the ids that they gave."""
+        self._spool, self._gpus, self._lists, self._pids = spool, discovery.gpus, lists, pids
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._users: dict[str, list[int | GpuUser]] = {}
         self._owners: dict[str, Owners] = {}
@@ -86,13 +89,10 @@ class GpuOwners:
             self._gpus.add_like(slot, like)
             self._set_owners()
 
-    def close(self) -> float:
-        """Ends the lists' workers. Returns the CPU time that they took while they were asked."""
+    def close(self) -> None:
         self._closed.set()
-        lists, self._lists = self._lists, []
-        for listed in lists:
+        for listed in self._lists:
             listed.close()
-        return sum(listed.worker_cpu_s for listed in lists)
 
     def _sort_columns(self) -> None:
         sensors = [column.plan.sensors[column.number] for column in self._spool.columns]
@@ -109,13 +109,16 @@ class GpuOwners:
                     self._compared.setdefault(device, column)
 
     def _follow(self, listed: ProcessList, first_read: threading.Event) -> None:
-        timers, users = self._spool.timers, GpuUsers(self._spool.folder)
+        timers, users, lacked_pids = self._spool.timers, GpuUsers(), False
 
         def look() -> tuple[float, float]:
-            before_s = listed.worker_cpu_s
-            # A rank in another PID namespace could be any of the processes.
-            pids = {} if timers.has_foreign_pids else listed.read()
-            whose = users.of(set[int]().union(*pids.values()), timers.processes())
+            nonlocal lacked_pids
+            before_s, lacks_pids = listed.worker_cpu_s, timers.has_foreign_pids
+            # A rank that has yet to attach to the timers looks for a moment like one in another
+            # PID namespace, which could be any of the processes.
+            pids = {} if lacks_pids and lacked_pids else listed.read()
+            slots, lacked_pids = (self._pids if lacks_pids else {}) | timers.processes(), lacks_pids
+            whose = users.of(set[int]().union(*pids.values()), slots)
             self._take({gpu: [whose[pid] for pid in pids.get(gpu, ())] for gpu in listed.devices})
             first_read.set()
             return listed.worker_cpu_s - before_s, listed.call_s

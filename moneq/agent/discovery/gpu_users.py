@@ -10,6 +10,7 @@ from moneq.backends.machine import read_text
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # Linux gives the first one a fixed number.
 _MAX_ANCESTORS = 256
+_PARENT, _START_TIME = 1, 19
 # Linux keeps 15 characters of a name.
 _WORKER_PREFIX = "moneq-"
 _MPS_SERVER = "nvidia-cuda-mps"
@@ -39,8 +40,7 @@ def has_host_pids() -> bool:
 class GpuUsers:
     """Traces processes to their ranks. It looks at each once, while it stays listed."""
 
-    def __init__(self, spool_folder: str) -> None:
-        self._spool_name = os.fsencode(os.path.basename(spool_folder))
+    def __init__(self) -> None:
         self._has_host_pids = has_host_pids()
         self._known: dict[int, _Process] = {}
 
@@ -64,25 +64,37 @@ class GpuUsers:
         if name in _DISPLAY_SERVERS or name in _MONITORS:
             return _Process([], GpuUser.SYSTEM)
         # One that has just ended could have been a rank's child.
-        is_others = self._has_host_pids and not self._knows_spool(pid) and _exists(pid)
+        is_others = self._has_host_pids and not _may_be_jobs_orphan(lineage) and _exists(pid)
         return _Process(lineage, GpuUser.OTHERS if is_others else GpuUser.UNKNOWN)
 
-    def _knows_spool(self, pid: int) -> bool:
-        """Returns whether it has inherited the run, as a daemon that a rank started has."""
-        for file in ("environ", "maps"):
-            with suppress(OSError), open(f"/proc/{pid}/{file}", "rb") as opened:
-                if self._spool_name + b"/" in opened.read():
-                    return True
-        return False
+
+def _stat(pid: int, field: int) -> int:
+    """Returns a number from /proc/PID/stat, counted from the state, or 0 if it is not shown."""
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return int(fields[field]) if fields else 0
 
 
 def _lineage(pid: int) -> list[int]:
     lineage: list[int] = []
     while pid and len(lineage) < _MAX_ANCESTORS:
         lineage.append(pid)
-        fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-        pid = int(fields[1]) if fields else 0
+        pid = _stat(pid, _PARENT)
     return lineage
+
+
+def _may_be_jobs_orphan(lineage: list[int]) -> bool:
+    """Returns whether a process may descend from a daemon that a rank started in this run.
+
+    The agent is such a daemon itself, so its parent is the process that adopts them.
+    """
+    if os.getppid() not in lineage[1:]:
+        return False
+    eldest = lineage[lineage.index(os.getppid()) - 1]
+    try:
+        is_users = os.stat(f"/proc/{eldest}").st_uid == os.geteuid()
+    except OSError:
+        return True
+    return is_users and _stat(eldest, _START_TIME) > _stat(os.getpid(), _START_TIME)
 
 
 def _exists(pid: int) -> bool:

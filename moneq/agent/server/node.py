@@ -110,13 +110,16 @@ class RecordingNode(SpoolOwner):
         self.needs_review = self._may_recount or any(source.worker for source in self._sources)
 
         self._manifest_lock, self._is_following = threading.RLock(), True
+        self._first_pids = {rank.pid: slot for slot, rank in ranks.items()}
         wrappers = ranks if handshake.is_wrapper else {}
         self._cpu_owners = CpuOwners(self.recorder, setup.discovery, wrappers)
         self._gpu_owners: GpuOwners | None = None
         if setup.discovery.gpu_routes:
             from moneq.agent.discovery import gpu_owners
 
-            self._gpu_owners = gpu_owners.GpuOwners(self.recorder, setup.discovery, lists)
+            self._gpu_owners = gpu_owners.GpuOwners(
+                self.recorder, setup.discovery, lists, self._first_pids
+            )
 
     def spool_fields(self) -> Fields:
         return {"clocks": self.recorder.timers_path, "spool": self.recorder.folder}
@@ -128,7 +131,7 @@ class RecordingNode(SpoolOwner):
         run, place = self.node_info.run, os.path.dirname(self.recorder.folder)
         if run.output and self.node_info.number == 0 and place not in spool.USUAL_PLACES:
             staging.save_note(run.staging_folder, staging.SPOOL_PLACE, place)
-        self._cpu_owners.update()
+        self._cpu_owners.update(self._first_pids)
         if self._gpu_owners:
             self._gpu_owners.await_lists()
         self.recorder.start()
@@ -160,7 +163,7 @@ class RecordingNode(SpoolOwner):
             self._is_following = False
         self._cpu_owners.close()
         if self._gpu_owners:
-            self.recorder.agent_cpu_s += self._gpu_owners.close()
+            self._gpu_owners.close()
 
     def end_checkpoints(self) -> bool:
         return self._checkpoints is not None and self._checkpoints.close()
@@ -180,7 +183,7 @@ class RecordingNode(SpoolOwner):
         index = self.recorder.timers.claim(rank_info.rank)
         with self._manifest_lock:
             self.ranks[index] = processes.RankProcess.of(rank_info.pid)
-        self._cpu_owners.update(index)
+        self._cpu_owners.update({rank_info.pid: index})
         for source in self._sources:
             try:
                 source.reader.follow(rank_info.pid)
@@ -202,7 +205,7 @@ class RecordingNode(SpoolOwner):
     def stop(self) -> bytes:
         self.recorder.stop()
         self._stop_following()
-        self._cpu_owners.update()  # The run may have ended before the next look.
+        self._cpu_owners.update({})  # The run may have ended before the next look.
         self.write_manifest()
         return super().stop()
 

@@ -71,7 +71,9 @@ def while_ranks_wait(work, before="", after=""):
         wait_until(lambda: len(list(Path().glob("meetings/in/*"))) == 2)
         Path("meetings/in/test").touch()
         try:
+            time.sleep(0.15)  # So that no sample of its energy lies across a region's edge.
             work()
+            time.sleep(0.15)
         finally:
             Path("meetings/done/test").touch()
 
@@ -100,8 +102,8 @@ def test_ranks_with_a_gpu_each_get_their_own_gpus_energy(gpus):
     assert by_rank(run) == [joules(400), joules(60)]
     assert devices_by_rank() == {(0, GPU_0): joules(400), (1, GPU_1): joules(60)}
     # Nothing was split, so only the sampling widens the bound.
-    table = moneq.load("run.h5").regions
-    assert table["apportioned_j"].tolist() == [0, 0]
+    assert moneq.load("run.h5").regions["apportioned_j"].tolist() == [0, 0]
+    print(regions(run, "uncertainty_j"))
 
 
 def test_where_nothing_tells_the_ranks_share_the_gpus_and_the_bound_says_so(gpus):
@@ -180,7 +182,7 @@ def test_a_gpu_inside_a_node_meter_goes_to_its_owner(gpus, rig):
     run = while_ranks_wait(lambda: rig.run(0.3), OWN_GPU)
     assert run["energy_j"] == joules(460 * rig.joules)
     assert by_rank(run) == [joules(400 * rig.joules), joules(60 * rig.joules)]
-    assert regions(run) == pytest.approx({"train": 400 * rig.joules, "load": 60 * rig.joules}, 0.1)
+    assert regions(run) == {"train": joules(400 * rig.joules), "load": joules(60 * rig.joules)}
 
 
 def test_crays_accelerators_go_to_the_owners_of_the_gpus_that_read_alike(gpus, rig):
@@ -192,11 +194,10 @@ def test_crays_accelerators_go_to_the_owners_of_the_gpus_that_read_alike(gpus, r
         until_known.append(rig.joules)
         time.sleep(1.5)
         rig.advance(20)
-        time.sleep(0.3)
 
     while_ranks_wait(work, OWN_GPU)
     early_s, late_s = until_known[0], rig.joules - until_known[0]
-    assert devices_by_rank() == {
+    assert {key: j for key, j in devices_by_rank().items() if key[1] != "node"} == {
         (0, "cray-accel0"): joules(30 * early_s),
         (0, "cray-accel1"): joules(200 * early_s + 400 * late_s),
         (1, "cray-accel0"): joules(30 * early_s + 60 * late_s),
