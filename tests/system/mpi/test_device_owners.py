@@ -101,15 +101,19 @@ def test_ranks_with_a_gpu_each_get_their_own_gpus_energy(gpus):
     assert regions(run) == {"train": joules(400), "load": joules(60)}
     assert by_rank(run) == [joules(400), joules(60)]
     assert devices_by_rank() == {(0, GPU_0): joules(400), (1, GPU_1): joules(60)}
-    # Nothing was split, so only the sampling widens the bound.
-    assert moneq.load("run.h5").regions["apportioned_j"].tolist() == [0, 0]
-    print(regions(run, "uncertainty_j"))
 
 
-def test_where_nothing_tells_the_ranks_share_the_gpus_and_the_bound_says_so(gpus):
-    run = train_and_load()
-    assert regions(run) == {"train": joules(230), "load": joules(230)}
-    assert min(regions(run, "uncertainty_j").values()) >= 170
+@pytest.mark.parametrize("before", [OWN_GPU, ""], ids=["own", "nothing tells"])
+def test_the_bound_is_widened_only_where_the_ranks_share_the_gpus(before, gpus, rig):
+    run = while_ranks_wait(lambda: rig.run(1), before)
+    apportioned_j = moneq.load("run.h5").regions["apportioned_j"].tolist()
+    bounds_j = regions(run, "uncertainty_j")
+    if before:
+        assert apportioned_j == [0, 0]
+        assert all(bounds_j[name] < 0.15 * j for name, j in regions(run).items())
+    else:
+        assert regions(run) == dict.fromkeys(("train", "load"), joules(230 * rig.joules))
+        assert min(bounds_j.values()) >= 170 * rig.joules
 
 
 @pytest.mark.parametrize(
@@ -181,8 +185,11 @@ def test_a_gpu_inside_a_node_meter_goes_to_its_owner(gpus, rig):
     rig.chip("ibmpowernv", energy1_label="System", energy1_input=460)
     run = while_ranks_wait(lambda: rig.run(0.3), OWN_GPU)
     assert run["energy_j"] == joules(460 * rig.joules)
-    assert by_rank(run) == [joules(400 * rig.joules), joules(60 * rig.joules)]
-    assert regions(run) == {"train": joules(400 * rig.joules), "load": joules(60 * rig.joules)}
+    # The meter and the GPUs are read at different times. What that leaves for a moment goes by
+    # CPU time, and is taken back by the CPU time of the next moment.
+    expected_j = [pytest.approx(w * rig.joules, abs=0.02 * run["energy_j"]) for w in (400, 60)]
+    assert by_rank(run) == expected_j
+    assert [regions(run)["train"], regions(run)["load"]] == expected_j
 
 
 def test_crays_accelerators_go_to_the_owners_of_the_gpus_that_read_alike(gpus, rig):
