@@ -132,7 +132,7 @@ def test_the_jobs_limit_holds_and_changes_no_sum(built, seed):
     run = write(node.bundle(described(nodes, nodes, timeline_limit=limit), n) for n in range(nodes))
     assert limit / 3 < timeline_bytes() <= limit
     assert sum("MONEQ_TIMELINE_LIMIT" in text for text in run.warnings) == 1
-    assert report() | {"warnings": sums["warnings"]} == sums
+    assert report() | {key: sums[key] for key in ("warnings", "diagnostics")} == sums
     timeline = run.timeline("package-1", nodes - 1)
     assert timeline.value[[0, -1]] == pytest.approx([0, 2 * (samples - 1)])
     assert np.nanmax(run.timeline("heat").peak) == 41

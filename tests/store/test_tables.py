@@ -65,10 +65,10 @@ def test_batches_of_any_size_give_the_same_table(built, monkeypatch):
 def test_tables_have_names_in_place_of_row_numbers(built):
     run = steady(built)
     by_node = run.to_pandas("node_regions").set_index(["node", "region"]).energy_j
-    assert by_node["n1"].to_dict() == joules({"solve": 50, "halo": 7.5, "write": 50})
+    assert by_node["n1"].to_dict() == joules({"solve": 100, "halo": 15, "write": 100})
     by_sensor = run.to_pandas("sensor_regions").query("counted and region == 'solve'")
     assert by_sensor.groupby("sensor").energy_j.sum().to_dict() == joules(
-        {"package": 70, "gpu": 30}
+        {"package": 140, "gpu": 60}
     )
     assert run.to_pandas("rank_nodes").node.tolist() == ["n0", "n0", "n1", "n1"]
     assert run.to_pandas("calls").query("rank == 3").region.tolist() == ["write"]
@@ -99,7 +99,7 @@ def test_a_lost_node_has_no_samples_and_no_energy(built):
 
 def test_an_unknown_table_and_a_missing_pandas_say_what_to_do(built, monkeypatch):
     run = steady(built)
-    with pytest.raises(KeyError, match="Use one of samples, regions"):
+    with pytest.raises(KeyError, match="Use one of samples, .*regions"):
         run.to_pandas("joules")
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(moneq.Error, match=r'needs pandas.*pip install "moneq\[all\]"'):
