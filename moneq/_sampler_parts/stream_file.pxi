@@ -51,10 +51,6 @@ def bytes_per_row(size_t channels):
     return row_bytes(channels)
 
 
-cdef inline size_t whole_lines(size_t size) noexcept:
-    return (size + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES * CACHE_LINE_BYTES
-
-
 @cython.internal
 cdef class StreamFile:
     """Records the readings that a Stream takes, and gives their sums."""

@@ -29,6 +29,13 @@ cdef extern from * nogil:
 cdef enum:
     CACHE_LINE_BYTES = 64
     NS_PER_S = 1000000000
+    # Small arrays share pages, since a sample that wakes on a cold core pays for each page.
+    MAX_SMALL_BYTES = 2048
+    SMALL_ARRAYS_BYTES = 32768
+
+
+cdef inline size_t whole_lines(size_t size) noexcept:
+    return (size + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES * CACHE_LINE_BYTES
 
 
 cdef int raise_errno(int error, object path=None) except -1:
@@ -92,11 +99,20 @@ cdef class Arrays:
     """Gives out zeroed private arrays, which take memory only where they are used."""
 
     cdef list memories
+    cdef char *free
+    cdef size_t free_bytes
 
     def __cinit__(self):
         self.memories = []
 
     cdef void *new(self, size_t count, size_t item_bytes) except NULL:
-        cdef Memory memory = Memory(count * item_bytes)
+        cdef size_t size = whole_lines(max(count * item_bytes, <size_t>1))
+        cdef Memory memory
+        if size <= min(self.free_bytes, <size_t>MAX_SMALL_BYTES):
+            self.free, self.free_bytes = self.free + size, self.free_bytes - size
+            return self.free - size
+        memory = Memory(max(size, <size_t>SMALL_ARRAYS_BYTES))
         self.memories.append(memory)
+        if size <= MAX_SMALL_BYTES:
+            self.free, self.free_bytes = memory.start + size, SMALL_ARRAYS_BYTES - size
         return memory.start

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/core.h"
@@ -103,6 +104,13 @@ static int ends_with(const char *text, const char *end)
     return length >= end_length && strcmp(text + length - end_length, end) == 0;
 }
 
+/* A program under sudo can read its user's maps, but must not trust that user's file. */
+static int is_own(const char *path)
+{
+    struct stat file;
+    return stat(path, &file) == 0 && file.st_uid == geteuid();
+}
+
 /* Attaches to the run that an ancestor is in. Sets `has_library` if it could open one later. */
 static int attach_through(pid_t ancestor, int *has_library)
 {
@@ -113,7 +121,7 @@ static int attach_through(pid_t ancestor, int *has_library)
     while (maps && !has_joined && getline(&line, &size, maps) > 0) {
         line[strcspn(line, "\n")] = '\0';
         *has_library |= ends_with(line, "/libmoneq.so");
-        if (ends_with(line, "/clocks") && strstr(line, "/moneq-")) {
+        if (ends_with(line, "/clocks") && strstr(line, "/moneq-") && is_own(strchr(line, '/'))) {
             moneq_guest guest = {ancestor, 0, may_lack_starts};
             int error = moneq_attach_guest(strchr(line, '/'), guest);
             has_joined = !error || error == EALREADY;

@@ -54,7 +54,7 @@ cdef class SampleAttributor:
     def __init__(
         self, RegionTimers timers, size_t columns, int64_t interval_ns, int64_t refresh_ns
     ):
-        self.columns, self.arrays = columns, Arrays()
+        self.columns, self.arrays = columns, timers.arrays
         self.cells, self.shares = Cells(timers, columns), Shares(timers, columns)
         self.scanner = TimerScanner(timers, self.cells)
         self.threads, self.following = ThreadSplit(self.scanner), Following(self.scanner)

@@ -85,7 +85,7 @@ cdef class Cells:
         if columns:
             self.reserved = ranks + 4
             self.limit = 4 * BLOCKS_PER_ROW + 2 * self.rows + BLOCKS_PER_ROW // 3 * ranks
-        self.arrays = Arrays()
+        self.arrays = timers.arrays
         self.places = <uint32_t *>self.arrays.new(BLOCKS_PER_ROW * self.rows, sizeof(uint32_t))
         self.rates = <rate_t *>self.arrays.new(columns, sizeof(rate_t))
 

@@ -41,7 +41,7 @@ cdef class Following:
 
     def __init__(self, TimerScanner scanner):
         cdef size_t slots = scanner.timers.slot_limit
-        self.scanner, self.arrays = scanner, Arrays()
+        self.scanner, self.arrays = scanner, scanner.arrays
         self.paths = <path_t *>self.arrays.new(MONEQ_MAX_TIMERS, sizeof(path_t))
         self.lookup = <uint16_t *>self.arrays.new(PATH_LOOKUP_SLOTS, sizeof(uint16_t))
         self.path_of = <uint16_t *>self.arrays.new(slots * MONEQ_MAX_TIMERS, sizeof(uint16_t))

@@ -58,6 +58,7 @@ cdef class JobLoad:
     cdef double job_threads, others_threads  # How many each has lately kept busy.
     cdef bint has_run, is_suspended
     cdef bint wants_others
+    cdef bint lacks_ranks  # The CPU time of some rank is unknown.
     cdef int load_fd
     cdef int64_t first_busy_ns, first_ns
     cdef load_sums_t load
@@ -69,8 +70,8 @@ cdef class JobLoad:
         if self.load_fd >= 0:
             close(self.load_fd)
 
-    cdef int watch(self, moneq_node *node, uint32_t slot_limit) except -1:
-        self.node, self.slot_limit, self.arrays = node, slot_limit, Arrays()
+    cdef int watch(self, moneq_node *node, uint32_t slot_limit, Arrays arrays) except -1:
+        self.node, self.slot_limit, self.arrays = node, slot_limit, arrays
         self.members = <member_t *>self.arrays.new(slot_limit, sizeof(member_t))
         self.cpu_ns = <int64_t *>self.arrays.new(slot_limit, sizeof(int64_t))
         self.threads = <thread_load_t *>self.arrays.new(THREAD_SLOTS, sizeof(thread_load_t))
@@ -170,11 +171,13 @@ cdef class JobLoad:
         cdef bint has_changed = False
         cdef uint32_t slot
         cdef pid_t pid
+        self.lacks_ranks = False
         for slot in range(self.slots):
             member, process = &self.members[slot], &self.node.processes[slot]
             pid = self.pid_of(slot)
             if member.rank == slot and (member.pid or self.cpu_ns[slot]):
                 process.cpu_ns = max(process.cpu_ns, self.cpu_ns[slot])
+            self.lacks_ranks |= member.rank == slot and not (pid or moneq_has_ended(process))
             if pid == member.pid:
                 continue
             has_changed, member.pid = True, pid
@@ -228,7 +231,7 @@ cdef class JobLoad:
     cdef void read_others(self, int64_t now_ns) noexcept nogil:
         cdef int64_t others_ns = self.unexplained_ns()
         # The CPU time of a rank in another PID namespace would pass for another job's.
-        if others_ns == INT64_MAX or self.first_busy_ns == INT64_MAX or self.lacks_ranks():
+        if others_ns == INT64_MAX or self.first_busy_ns == INT64_MAX or self.lacks_ranks:
             self.first_busy_ns = min(self.first_busy_ns, others_ns)
             return
         others_ns -= self.first_busy_ns
@@ -238,13 +241,6 @@ cdef class JobLoad:
             self.others_threads = 0
         self.load = load_sums_t(now_ns, self.clocks.total_ns, others_ns)
         self.node.others_cpu_ns, self.node.load_span_ns = others_ns, now_ns - self.first_ns
-
-    cdef bint lacks_ranks(self) noexcept nogil:
-        cdef uint32_t slot
-        for slot in range(self.slots):
-            if not (self.members[slot].pid or moneq_has_ended(&self.node.processes[slot])):
-                return True
-        return False
 
     cdef double thread_load(
         self, uint32_t slot, pid_t thread_id, int64_t now_ns, size_t threads

@@ -28,7 +28,8 @@ cdef class Remainders:
         self, RegionTimers timers, size_t columns, dict part_slots, dict wholes, int64_t refresh_ns
     ):
         cdef size_t column, place
-        self.arrays, self.parts_j, self.whole_count = Arrays(), timers.node.parts_j, len(wholes)
+        self.arrays, self.parts_j = timers.arrays, timers.node.parts_j
+        self.whole_count = len(wholes)
         self.slots = <int *>self.arrays.new(columns, sizeof(int))
         self.wholes = <whole_t *>self.arrays.new(len(wholes), sizeof(whole_t))
         self.columns, self.refresh_ns = columns if part_slots else 0, refresh_ns

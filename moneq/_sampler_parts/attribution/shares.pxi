@@ -66,7 +66,7 @@ cdef class Shares:
     cdef uint32_t rank_count, owner_count, slots
 
     def __init__(self, RegionTimers timers, size_t count):
-        self.load, self.count, self.arrays = timers.load, count, Arrays()
+        self.load, self.count, self.arrays = timers.load, count, timers.arrays
         self.columns = <column_t *>self.arrays.new(count, sizeof(column_t))
         self.seen_cpu_ns = <int64_t *>self.arrays.new(timers.slot_limit, sizeof(int64_t))
         self.used_ns = <double *>self.arrays.new(timers.slot_limit, sizeof(double))
@@ -144,7 +144,7 @@ cdef class Shares:
         column.job_fraction = 1 if column.sharing == BY_CPU_TIME else self.running_fraction
         if column.owners.is_others and not self.load.node.keeps_all:
             column.job_fraction = 0
-        if column.sharing == EQUALLY or not used_ns:
+        if column.sharing == EQUALLY or not used_ns or self.load.lacks_ranks:
             for rank in range(self.slots):
                 shares[rank * self.count] *= column.job_fraction / present
         else:

@@ -33,7 +33,7 @@ cdef class ThreadSplit:
     cdef uint32_t seen_threads, usual_threads  # In this sample over all ranks, and in the last.
 
     def __init__(self, TimerScanner scanner):
-        self.scanner, self.arrays = scanner, Arrays()
+        self.scanner, self.arrays = scanner, scanner.arrays
         self.threads = <split_thread_t *>self.arrays.new(MAX_SPLIT_THREADS, sizeof(split_thread_t))
         self.thread_of = <uint32_t *>self.arrays.new(MAX_FOUND, sizeof(uint32_t))
         self.place_of = <uint32_t *>self.arrays.new(MONEQ_MAX_THREADS, sizeof(uint32_t))

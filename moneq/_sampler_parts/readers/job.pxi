@@ -4,8 +4,9 @@
 cdef enum:
     MAX_PROCESSES = 4096
     MAX_LATE_PIDS = 1024
-    # Bounds the cost of a sample on a node where something forks wildly.
-    NEW_PIDS_PER_SAMPLE = 128
+    # These bound the cost of a sample on a node where something forks wildly.
+    NEW_PROCESSES_PER_SAMPLE = 128
+    MAX_UNSEEN_PIDS = 4096
     SAMPLES_PER_AUDIT = 100
     LOADAVG_NEWEST_PID_FIELD = 4
     # Sets of fields. Those of /proc/PID/stat are counted from the state.
@@ -112,35 +113,39 @@ cdef class JobReader(Reader):
                 return &self.processes[i]
         return NULL
 
-    cdef void adopt(self, pid_t pid, bint only_children) noexcept nogil:
+    cdef bint adopt(self, pid_t pid, bint only_children) noexcept nogil:
+        """Returns whether the id is a process's, whether or not it is the job's."""
         cdef process_t process
         cdef int64_t parent = 0
         memset(&process, 0, sizeof(process))
         # The id of a thread has no process clock.
         if self.count == MAX_PROCESSES or clock_getcpuclockid(pid, &process.clock):
-            return
+            return False
         if self.find(pid) or read_stat(pid, STAT_PARENT, &parent):
-            return
+            return True
         cdef process_t *known_parent = self.find(parent)
         if known_parent:
             process.rank = known_parent.rank
         elif only_children:
-            return
+            return True
         process.pid, process.parent, process.statm_fd = pid, parent, -1
         self.processes[self.count] = process
         self.count += 1
+        return True
 
     cdef bint adopt_new_processes(self) noexcept nogil:
         """Looks at the ids given out since the last sample, and returns whether there were any."""
-        cdef int64_t newest = 0, pid
+        cdef int64_t newest = 0, processes = 0
         self.adopt_late_pids()
         if self.loadavg.parse(&newest) or newest == self.newest_pid:
             return False
         if newest < self.newest_pid:
             self.newest_pid = 0
-        for pid in range(max(self.newest_pid, newest - NEW_PIDS_PER_SAMPLE), newest):
-            self.adopt(pid + 1, True)
-        self.newest_pid = newest
+        # The rest wait for the next sample, so that all of a large pool's workers are found.
+        self.newest_pid = max(self.newest_pid, newest - MAX_UNSEEN_PIDS)
+        while self.newest_pid < newest and processes < NEW_PROCESSES_PER_SAMPLE:
+            self.newest_pid += 1
+            processes += self.adopt(self.newest_pid, True)
         return True
 
     cdef void drop(self, int index) noexcept nogil:

@@ -17,6 +17,7 @@ cdef class RegionTimers:
     cdef uint64_t call_limit
     cdef uint32_t slot_limit
     cdef JobLoad load
+    cdef Arrays arrays  # For all that samples it in this process.
 
     def __init__(
         self, path, uint32_t rank_count, uint64_t call_limit, bint exists=False, uint32_t spares=0
@@ -39,8 +40,8 @@ cdef class RegionTimers:
             self.offset(self.slot_count)
         ):
             raise_errno(EPROTO, path)
-        self.load = JobLoad()
-        self.load.watch(self.node, self.slot_limit)
+        self.load, self.arrays = JobLoad(), Arrays()
+        self.load.watch(self.node, self.slot_limit, self.arrays)
 
     cdef inline size_t offset(self, uint32_t index) noexcept nogil:
         return moneq_slot_offset(self.call_limit, self.slot_limit, index)

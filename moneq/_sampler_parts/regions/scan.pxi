@@ -59,7 +59,7 @@ cdef class TimerScanner:
 
     def __init__(self, RegionTimers timers, Cells cells):
         cdef size_t slots = timers.slot_limit
-        self.timers, self.cells, self.arrays = timers, cells, Arrays()
+        self.timers, self.cells, self.arrays = timers, cells, timers.arrays
         self.seen = <seen_slot_t *>self.arrays.new(slots, sizeof(seen_slot_t))
         self.entered = <uint64_t *>self.arrays.new(slots * REGION_WORDS, sizeof(uint64_t))
         self.entered_by = <uint32_t *>self.arrays.new(MONEQ_MAX_REGIONS, sizeof(uint32_t))
