@@ -1,10 +1,8 @@
 """A fitted model of power or time, and its JSON file. The agent loads it, so it stays light."""
 
 import json
-import math
 import os
 import stat
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from moneq.common.errors import Error, cause
@@ -45,12 +43,6 @@ class Model(NamedTuple):
     error: float  # Mean, absolute and relative.
     held_out_error: float | None
     is_from_runs: bool  # The inputs are then a node's sensors, and not a table's columns.
-
-    def value(self, inputs: Mapping[str, float]) -> float:
-        return sum(
-            term.coefficient * math.prod(inputs[name] ** n for name, n in term.powers.items())
-            for term in self.terms
-        )
 
 
 def save(model: Model, path: str) -> None:

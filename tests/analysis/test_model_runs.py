@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import simulation
 from in_process import command
+from models import model_value
 from simulation import MS, START_NS, Node, described, write
 
 import moneq
@@ -116,7 +117,7 @@ def test_power_per_node_comes_back_from_runs_at_several_frequencies(record):
     saved = model_file.load("model.json")
     assert (saved.is_from_runs, saved.kind, saved.frequency) == (True, "total", "frequency")
     rates = {"instructions": 5e8, "cache-misses": 5e7, "frequency": 2e9}
-    assert saved.value(rates) == pytest.approx(65, rel=1e-4)
+    assert model_value(saved, rates) == pytest.approx(65, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +226,7 @@ def test_time_follows_work_frequency_and_ranks_and_never_the_cycles(record):
         9,
     )
     inputs = {"instructions": 8e10, "ranks": 4, "frequency": 2e9}
-    assert model_file.load("time.json").value(inputs) == pytest.approx(7, rel=1e-4)
+    assert model_value(model_file.load("time.json"), inputs) == pytest.approx(7, rel=1e-4)
 
 
 def job(ghz):

@@ -9,6 +9,7 @@ import pytest
 from field import FIELD
 from harness import command as subprocess_command
 from in_process import command
+from models import model_value
 from seeds import seeds
 
 from moneq.analysis.model import fit as model_fit
@@ -149,7 +150,8 @@ def test_each_groups_error_is_that_of_a_whole_fit_that_never_saw_it():
     for name, error in errors.items():
         model = model_fit.fit(data.where(data.groups != name), request).model
         unseen = data.where(data.groups == name)
-        assert error == pytest.approx(abs(model.value(unseen.inputs) / unseen.measured - 1).mean())
+        modelled = model_value(model, unseen.inputs)
+        assert error == pytest.approx(abs(modelled / unseen.measured - 1).mean())
     assert errors["7"] > 0.15
 
 
@@ -340,7 +342,8 @@ def test_saved_model_gives_the_law_and_replaces_only_a_model():
     assert Path("table.csv").read_bytes() == before
     fit("--linear", "-o", "model.json")
     shown, model = fit("-o", "model.json"), model_file.load("model.json")
-    assert model.value({"freq": 2, "instructions": 1e9, "misses": 1e7}) == pytest.approx(151)
+    watts = model_value(model, {"freq": 2, "instructions": 1e9, "misses": 1e7})
+    assert watts == pytest.approx(151)
     assert (model.frequency, model.ranges["freq"], model.is_from_runs) == (
         "freq",
         (1.2, 2.4),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import TESTS, execute
+from models import model_value
 
 from moneq import Error
 from moneq.common import model_file
@@ -26,7 +27,7 @@ def test_model_of_the_first_format_still_gives_its_watts():
     model = model_file.load(str(SAMPLE))
     names = ["intercept", "frequency", "cycles*frequency^2", "cache-misses"]
     assert [term.name for term in model.terms] == names
-    watts = model.value({"frequency": 2e9, "cycles": 1e10, "cache-misses": 5e7})
+    watts = model_value(model, {"frequency": 2e9, "cycles": 1e10, "cache-misses": 5e7})
     assert watts == pytest.approx(40 + 10 + 40 + 10)
 
 
@@ -82,7 +83,7 @@ def test_any_wrong_value_is_refused_or_leaves_a_model_that_can_be_evaluated():
         except Error:
             refused += 1
         else:
-            assert isinstance(model.value(dict.fromkeys(model.ranges, 2.0)), float)
+            assert isinstance(model_value(model, dict.fromkeys(model.ranges, 2.0)), float)
     assert 300 < refused < 400
 
 
