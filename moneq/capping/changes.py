@@ -48,7 +48,7 @@ def plan(
             limit = one.limit
             new = round(wanted_w / limit.watts_per_count)
             _check_range(one, new, wanted_w)
-            held.enter_context(_claim(one, node))
+            _claim(one, node, held)
             try:
                 tolerance = _ROUNDING_TOLERANCE_W / limit.watts_per_count
                 changes.append(LimitChange(one.title, limit, limit.read(), new, tolerance))
@@ -103,18 +103,16 @@ def _check_range(one: FoundLimit, new: int, wanted_w: float) -> None:
         raise Error(f"{one.title} cannot take {wanted_w:g} W. {_NOTHING_CHANGED} Use {allowed}.")
 
 
-def _claim(one: FoundLimit, node: str) -> socket.socket:
+def _claim(one: FoundLimit, node: str, held: ExitStack) -> None:
     """Locks a limit, which a second `moneq cap` would take for the old one and leave behind.
 
     The name of a socket is a lock that all users share, and that ends with its process.
     """
-    lock = socket.socket(socket.AF_UNIX)
+    lock = held.enter_context(socket.socket(socket.AF_UNIX))
     try:
         lock.bind(f"\0moneq-cap-{zlib.crc32(node.encode(errors='replace')):x}-{one.limit.device}")
     except OSError:
-        lock.close()
         raise Error(
             f"another `moneq cap` holds {one.title}. {_NOTHING_CHANGED} Run one for each node, "
             "as in `moneq cap … -- mpiexec …`."
         ) from None
-    return lock

@@ -24,6 +24,7 @@ _PARTS = {
     "pkgconfigdir": "the folder for PKG_CONFIG_PATH, with moneq.pc and moneq-serial.pc",
     "cmakedir": "the folder for moneq_DIR or CMAKE_PREFIX_PATH",
 }
+_PATHS = {"fortran": "include/moneq.F90", "pkgconfigdir": "pkgconfig", "cmakedir": "cmake/moneq"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,18 +46,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _words(part: str, is_serial: bool) -> list[str]:
-    match part:
-        case "cflags":
-            return [f"-I{_INCLUDE}", "-DMONEQ_SERIAL"] if is_serial else [f"-I{_INCLUDE}"]
-        case "fortran":
-            return [str(_INCLUDE / "moneq.F90")]
-        case "libs":
-            glue = [] if is_serial else [str(_glue())]
-            return [*glue, f"-L{_LIBRARY}", f"-Wl,-rpath,{_LIBRARY}", "-lmoneq"]
-        case "pkgconfigdir":
-            return [str(_LIBRARY / "pkgconfig")]
-        case _:
-            return [str(_LIBRARY / "cmake/moneq")]
+    if part == "cflags":
+        return [f"-I{_INCLUDE}", "-DMONEQ_SERIAL"] if is_serial else [f"-I{_INCLUDE}"]
+    if part == "libs":
+        glue = [] if is_serial else [str(_glue())]
+        return [*glue, f"-L{_LIBRARY}", f"-Wl,-rpath,{_LIBRARY}", "-lmoneq"]
+    return [str(_LIBRARY / _PATHS[part])]
 
 
 def _glue() -> Path:

@@ -35,9 +35,8 @@ class _GpuSeries(NamedTuple):
 def read(run: Run, path: str) -> ActivityLog:
     """Returns the run's samples. Raises `Error` if it lacks the fields that a roofline needs."""
     check_fields(path, _fields_of(run.sensors))
-    source = ActivityLog(path)
-    source.batches = _batches(run, source.warnings)
-    return source
+    warnings: list[str] = []
+    return ActivityLog(path, _batches(run, warnings), warnings)
 
 
 def _fields_of(sensors: Table) -> Flags:

@@ -21,12 +21,8 @@ def file_limit(
 
     def write(value: int) -> None:
         # Not truncated first, so that a refused write leaves the value.
-        descriptor = os.open(path, os.O_WRONLY)
-        try:
-            size = os.write(descriptor, f"{value}\n".encode())
-            os.ftruncate(descriptor, size)
-        finally:
-            os.close(descriptor)
+        with open(os.open(path, os.O_WRONLY), "wb", buffering=0) as file:
+            file.truncate(file.write(f"{value}\n".encode()))
 
     def shell_command(value: int) -> str:
         return f"echo {value} | sudo tee {shlex.quote(path)}"
