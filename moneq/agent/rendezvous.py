@@ -25,7 +25,6 @@ _MAX_TRIES = 8
 
 
 def own_entry(ranks: int, sysroot: str) -> NodeEntry:
-    """Returns this node's entry for the registry."""
     machine = [os.uname().nodename, processes.boot_id(), os.path.realpath(sysroot)]
     return NodeEntry(ranks, _digest(machine))
 

@@ -25,5 +25,4 @@ def pci_address(domain: int, bus: int, device: int, function: int = 0) -> str:
 
 
 def device_name(address: str) -> str:
-    """Returns the device name of the GPU at a PCI address."""
     return f"gpu-{address}"

@@ -2,7 +2,6 @@
  * moneq/store/bundle.py has the format. */
 #include <endian.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -19,7 +19,6 @@ _CLOSING_TIMEOUT_S = 2.0
 
 
 def period_s(node_info: NodeInfo) -> float:
-    """Returns the time between a node's checkpoints."""
     usual_s = max(_USUAL_PERIOD_S, node_info.job_nodes() / _MAX_PER_SECOND)
     return float(Settings(**node_info.run.settings).checkpoint or usual_s)
 

@@ -50,7 +50,6 @@ class Chip(NamedTuple):
 
 
 def chip_sensors(chip: Chip) -> Iterator[Sensor]:
-    """Yields the sensors of all channels of a chip."""
     # In this order a channel's input comes before its average, and so is preferred.
     names = sorted(chip.files, reverse=True)
     files = [match for name in names if (match := re.fullmatch(_FILE, name))]

@@ -57,5 +57,4 @@ def probe(name: str) -> JobEvent:
 
 
 def frequency(machine: Machine) -> JobFrequency:
-    """Returns the probe of the frequency of the job's CPUs."""
     return JobFrequency(machine.path("/sys/devices/system/cpu"))
