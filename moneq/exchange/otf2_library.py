@@ -22,8 +22,9 @@ CREATOR = "moneq"  # The first word of an export's creator.
 FLAGS_PROPERTY = "MONEQ::FLAGS"  # `incomplete`, the kinds that are missing, and the run's `split`.
 # These two end in the warning's number.
 WARNING_PROPERTY, CODE_PROPERTY = "MONEQ::WARNING_", "MONEQ::CODE_"
-# Of a node, as JSON: a sensor's name, its joules, those of other jobs, and each owner's.
-SHARES_PROPERTY = "MONEQ::SHARES"
+# A node has this with each sensor's number. It is JSON: the sensor's name, its joules, those of
+# other jobs, and each owner's.
+SHARES_PROPERTY = "MONEQ::SHARES_"
 
 _POINTER, _CODE = ctypes.c_void_p, ctypes.c_int
 _Handler = ctypes.CFUNCTYPE(

@@ -76,7 +76,7 @@ def test_csv_has_the_joules_of_samples_regions_and_nodes(built, capsys):
     assert sum(float(cell) for cell in counted if cell) == joules(400)
     export("out.csv", "--table", "regions")
     by_region = {row["name"]: float(row["energy_j"]) for row in csv_rows("out.csv")}
-    assert by_region == joules({"solve": 100, "halo": 15, "write": 100})
+    assert by_region == joules({"solve": 200, "halo": 30, "write": 200})
     export("out.csv", "--table", "nodes")
     assert [float(row["energy_j"]) for row in csv_rows("out.csv")] == joules([200, 200])
 

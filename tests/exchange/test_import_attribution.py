@@ -1,5 +1,6 @@
 """A log's joules are attributed to regions by the rules of a recorded run."""
 
+import itertools
 import random
 from pathlib import Path
 
@@ -214,6 +215,9 @@ def test_attribution_from_a_log_agrees_with_the_sampler(built):
     rng, level = random.Random(1), [0]
     node = simulation.Node(built, [simulation.counter(lambda: level[0])], ranks=3)
     rows, now_ns, open_tags = [], simulation.START_NS, [set(), set()]
+    # Rank 2 enters every region and so follows nobody, which is exact only at the samples' times.
+    for name, is_start in itertools.product("abc", (True, False)):
+        node.tag(2, name, is_start, now_ns)
     for _ in range(200):
         level[0] += rng.randrange(10**6)
         node.sample(now_ns)

@@ -194,8 +194,9 @@ def test_a_hot_tag_that_fills_the_log_costs_later_regions_nothing():
     run = moneq.load("run.h5")
     logged = Counter(run.regions["name"][run.calls["region"]])
     assert logged == {"setup": 1, "solve": 1, "output": 1, "inner": 47}
-    times_s = [edges_s[0] - 60, *edges_s, edges_s[-1] + 60]
-    summary = imported(counter_csv(times_s, [0, 0, 0, 0, 800, 800, 1000, 1000]), *INTO)
+    times_s = run.start_unix_s - START_UNIX_S + np.arange(-0.1, run.duration_s + 0.1, 0.005)
+    so_far_j = np.interp(times_s, edges_s, [0, 0, 0, 800, 800, 1000])
+    summary = imported(counter_csv(times_s, so_far_j), *INTO)
     for found in (regions(summary), paths(summary)):
         assert [found[name] for name in ("setup", "solve", "output")] == joules([0, 800, 200])
     assert paths(summary, "calls")["solve/inner"] == 500

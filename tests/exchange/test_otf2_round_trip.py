@@ -162,8 +162,9 @@ def test_an_export_comes_back_with_the_same_joules_everywhere(built):
     steady(built)
     back = round_trip()
     assert back["by_kind_j"] == joules({"cpu": 300, "gpu": 100})
-    assert regions(back) == joules({"solve": 100, "halo": 15, "write": 100})
+    assert regions(back) == joules({"solve": 200, "halo": 30, "write": 200})
     assert regions(back, "self_j") == joules(regions(report(), "self_j"))
+    assert (paths(back), by_rank(back)) == (joules(paths(report())), joules([100] * 4))
     assert [node["name"] for node in back["nodes"]] == ["n0", "n1"]
     assert counted(sensors(back)) == ["meter/gpu", "meter/package"]
 

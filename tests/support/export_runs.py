@@ -85,8 +85,9 @@ def job(nodes, ranks=1, **settings):
 def steady(built):
     """Two such nodes of two ranks, with 400 J in all.
 
-    Rank 0 of each is in `solve` for its first 0.6 s, which costs 50 J, and in an inner `halo`
-    from 0.1 to 0.2 s, for 7.5 J. Rank 1 is in `write` for the last 0.4 s, for 50 J.
+    Rank 0 of each is in `solve` for its first 0.6 s, which costs 100 J, and in an inner `halo`
+    from 0.1 to 0.2 s, for 15 J. Rank 1 is in `write` for the last 0.4 s, for 100 J. Each follows
+    the other.
     """
     tags = calls(("solve", 0, 600), ("halo", 100, 200)) + calls(("write", 600, 1000), rank=1)
     return job([steady_node(built, tags, ranks=2)] * 2, ranks=2)

@@ -161,7 +161,8 @@ class _ArchiveWriter:
             if row.sensor in names and (row.others_j > 0 or (by_rank and len(ranks) > 1)):
                 text = json.dumps([names[row.sensor], row.energy_j, row.others_j, by_rank])
                 value = api.TYPE_STRING, api.AttributeValue(stringRef=self._string(text))
-                self._write("SystemTreeNodeProperty", place, self._string(SHARES_PROPERTY), *value)
+                name = self._string(f"{SHARES_PROPERTY}{row.sensor}")
+                self._write("SystemTreeNodeProperty", place, name, *value)
 
     def _add_sensors(self, node: Node, group: int, place: int) -> None:
         found = [(series, *_members(series)) for series in node.series]

@@ -68,7 +68,7 @@ class EnergyCurve:
     def _read(self, before_s: float) -> None:
         new = slice(self._times_done, self._times_s.searchsorted(before_s))
         self.joules[new] = np.interp(self._times_s[new], self._time_s, self._joules)
-        self._times_done, upto = new.stop, int(self._edges.time_s.searchsorted(before_s))
+        self._times_done, upto = int(new.stop), int(self._edges.time_s.searchsorted(before_s))
         power_w = np.diff(self._joules) / np.diff(self._time_s)
         has_edge = np.zeros(len(power_w), bool)
         for first in range(self._done, upto, _SLAB_EDGES):

@@ -92,14 +92,15 @@ class _TraceReader:
     def _exported_shares(self) -> dict[str, dict[str, SensorShares]]:
         found: dict[str, dict[str, SensorShares]] = {}
         for entry in self._definitions.system_tree_node_properties:
-            if entry.name == SHARES_PROPERTY and entry.system_tree_node in self._tree.names:
+            node = self._tree.names.get(entry.system_tree_node)
+            if node is not None and str(entry.name).startswith(SHARES_PROPERTY):
                 try:
                     sensor, measured_j, others_j, by_rank = json.loads(entry.value)
                     by_rank_j = {int(rank): float(joules) for rank, joules in by_rank}
                     shares = SensorShares(float(measured_j), float(others_j), by_rank_j)
                 except (ValueError, TypeError):
                     raise Error(f"{self._path} has damaged shares. Export it again.") from None
-                found.setdefault(self._tree.names[entry.system_tree_node], {})[str(sensor)] = shares
+                found.setdefault(node, {})[str(sensor)] = shares
         return found
 
     def _location(
