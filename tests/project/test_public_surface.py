@@ -24,9 +24,10 @@ from moneq.cli.main import command_line, main
 from moneq.store.read import tables
 
 SAMPLE, IMPORTED = TESTS / "samples/format-1.h5", TESTS / "samples/format-1-imported.h5"
+WITH_EVERYTHING = TESTS / "samples/format-2-imported.h5"
 LIBRARY = Path(moneq.__file__).parent / "lib"
 # Their keys are the user's names or the machine's parts.
-MAPS = ("by_kind_j", "counts", "coefficients", "groups", "sources")
+MAPS = ("by_kind_j", "counts", "coefficients", "groups", "sources", "labels")
 
 
 def check(section, found):
@@ -123,7 +124,7 @@ def keys(path, value):
     [
         ("sensors", "--check"),
         ("cap",),
-        ("report", SAMPLE),
+        ("report", WITH_EVERYTHING),
         ("compare", SAMPLE, "--to", SAMPLE),
         ("validate", "two-meters.h5"),
         ("roofline", "gpus.csv"),

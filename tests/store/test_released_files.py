@@ -6,11 +6,11 @@ import json
 import h5py
 import numpy as np
 import pytest
-from harness import TESTS, command, joules, regions, report
+from harness import TESTS, command, joules, paths, regions, report
 
 import moneq
 from moneq.common import model_file
-from moneq.store.schema import FORMAT_VERSION, TABLES
+from moneq.store.schema import FORMAT_VERSION, OPTIONAL_TABLES, TABLES
 
 SAMPLES = TESTS / "samples"
 # Users keep such files, so none of these may be written again. A new version gets new ones.
@@ -18,6 +18,8 @@ DIGESTS = {
     "format-1-imported.h5": "23950e5c06fabf21",
     "format-1-recovered.h5": "55962c87b13c8123",
     "format-1.h5": "4b6e2e07b90e8613",
+    "format-2-imported.h5": "949a6055f1ff8da6",
+    "format-2.h5": "b53d569bdd66c17e",
     "model-1.json": "326b082b0632fb88",
 }
 RUNS = [name for name in DIGESTS if name.endswith(".h5")]
@@ -35,7 +37,8 @@ def test_there_is_a_sample_of_every_format_version():
 
 def test_every_column_has_a_value_in_some_sample():
     runs, blank = [moneq.load(SAMPLES / name) for name in RUNS], set()
-    for table in TABLES.keys() - {"kinds", "warnings"}:
+    assert any(run.work for run in runs)
+    for table in TABLES.keys() - {"kinds", "warnings", "work"}:
         rows = np.concatenate([getattr(run, table) for run in runs])
         blank |= {c for c in rows.dtype.names if not any(v and v == v for v in rows[c].tolist())}
     assert blank == set()
@@ -46,13 +49,16 @@ def test_load_gives_every_attribute_table_and_sample_that_the_file_holds(name):
     run = moneq.load(SAMPLES / name)
     with h5py.File(SAMPLES / name) as file:
         facts = dict(file.attrs)
-        facts["settings"] = json.loads(facts["settings"])
-        facts["missing"] = list(filter(None, facts["missing"].split(",")))
+        for key in facts.keys() & {"settings", "labels", "job"}:
+            facts[key] = json.loads(facts[key])
+        for key in facts.keys() & {"missing", "split"}:
+            facts[key] = list(filter(None, facts[key].split(",")))
         for key in facts.keys() - {"format", "format_version", "moneq_version"}:
-            assert getattr(run, key) == facts[key]
+            np.testing.assert_equal(getattr(run, key), facts[key])
         assert run.warnings == [text.decode() for text in file["warnings"][()]["text"]]
         assert run.by_kind_j == {kind.decode(): j for kind, j in file["kinds"][()].tolist()}
-        for table in file.keys() - {"warnings", "kinds", "timelines"}:
+        assert run.work == {unit.decode(): amount for unit, amount in file.get("work", ())}
+        for table in file.keys() - {"warnings", "kinds", "work", "timelines"}:
             stored = file[table][()]
             for column in stored.dtype.names:
                 values = [v.decode() if isinstance(v, bytes) else v for v in stored[column]]
@@ -79,14 +85,15 @@ def test_an_export_has_the_files_joules(name):
 
     command("export", SAMPLES / name, "-o", "samples.csv")
     rows = pandas.read_csv("samples.csv")
-    assert rows["energy_j"][rows["counted"]].sum() == joules(report(SAMPLES / name)["energy_j"])
+    assert rows["energy_j"][rows["counted"]].sum() == joules(report(SAMPLES / name)["measured_j"])
 
 
 def test_a_finished_run_of_version_1_has_its_planted_values():
     summary, run = report(SAMPLES / "format-1.h5"), moneq.load(SAMPLES / "format-1.h5")
     assert summary["by_kind_j"] == joules({"cpu": 400, "memory": 80})
     assert regions(summary) == joules({"solve": 360, "écrire": 120})
-    assert all(len(getattr(run, table)) for table in TABLES if table not in ("kinds", "warnings"))
+    tables = TABLES.keys() - OPTIONAL_TABLES - {"kinds", "warnings"}
+    assert all(len(getattr(run, table)) for table in tables)
     assert summary["regions"][0]["counts"] == {"page-faults": pytest.approx(4329, abs=0.5)}
     assert run.timeline("powercap/dram-0", node=1).value[-1] == joules(40)
     assert len(run.calls) == 8
@@ -119,3 +126,27 @@ def test_an_imported_log_of_version_1_has_its_planted_values():
     assert (run.energy_j, run.duration_s, run.start_unix_s) == (1500, 10, 1767225600)
     assert (run.ranks, len(run.regions), len(run.calls)) == (0, 0, 0)
     assert run.timeline("power").power_w.tolist() == list(range(100, 201, 10))
+
+
+def test_a_run_of_version_2_has_its_planted_values():
+    """Two bound ranks under `moneq run`, beside another job. One fails with a region open."""
+    summary, run = report(SAMPLES / "format-2.h5"), moneq.load(SAMPLES / "format-2.h5")
+    assert (run.measured_j, run.energy_j, run.others_j) == joules((400, 90.2489, 309.7511))
+    assert run.split == ["other-jobs", "cpu-time", "followed"]
+    assert (run.exit_status, run.labels) == (3, {"solver": "cg", "n": "512"})
+    assert list(run.job.values()) == ["1234", "", "ada", "chem", "planted"]
+    assert [one.code for one in run.diagnostics] == ["node-shared", "left-open"]
+    assert paths(summary, "calls") == {"solve": 2, "solve/halo": 2, "écrire": 1}
+    assert sorted(run.rank_cpus.tolist()) == [(0, 0, 0), (1, 1, 1)]
+    assert run.rank_nodes["energy_j"].sum() == joules(run.energy_j)
+    assert run.regions["name"][run.calls["region"][run.calls["left_open"]]].tolist() == ["écrire"]
+
+
+def test_an_imported_log_of_version_2_has_its_planted_values():
+    """A 500 W meter's log in that run, with made-up values wherever moneq recorded none."""
+    run = moneq.load(SAMPLES / "format-2-imported.h5")
+    assert run.measured_j == joules(500 * run.duration_s)
+    assert run.sources.tolist() == [("meter.csv", "meter", "meter")]
+    assert (run.work, run.mpi_j, run.exit_status) == ({"steps": 100}, 10, 3)
+    assert run.to_pandas("stacks").path.tolist() == ["main", "main > dgemm"]
+    assert run.node_sensors["splits"].tolist() == [True, False, False, False, False]
