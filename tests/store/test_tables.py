@@ -99,7 +99,7 @@ def test_a_lost_node_has_no_samples_and_no_energy(built):
 
 def test_an_unknown_table_and_a_missing_pandas_say_what_to_do(built, monkeypatch):
     run = steady(built)
-    with pytest.raises(KeyError, match="Use one of samples, .*regions"):
+    with pytest.raises(KeyError, match=r"Use one of samples, .*regions"):
         run.to_pandas("joules")
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(moneq.Error, match=r'needs pandas.*pip install "moneq\[all\]"'):
