@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moneq.accounting.sensor import Sensor
 from moneq.store.read.arrays import Floats, Integers, Table
 from moneq.store.read.hdf5 import read_slabs
-from moneq.store.read.run import Run, reopened
+from moneq.store.read.run import Run, reopened, sensors_of
 from moneq.store.summary import by_energy
 
 _SLAB_ROWS = 2**18
@@ -54,16 +55,16 @@ def rank_listing(run: Run, most_ranks: int, most_regions: int) -> RankListing | 
     if len(order) > most_ranks:
         order = np.concatenate([order[: most_ranks // 2], order[-most_ranks // 2 :]])
     shown, regions = known[order], by_energy(run)[:most_regions]
-    cpus, sensors, entered = (
+    cpus, owned, entered = (
         RowsByRank(_rows_of(run, table, shown["rank"]))
         for table in ("rank_cpus", "rank_sensors", "rank_regions")
     )
-    ranks = []
+    ranks, sensors = [], sensors_of(run)
     for rank, *figures in shown[["rank", "node", "energy_j", "cpu_time_s"]].tolist():
         regions_j, own = np.full(len(run.regions), np.nan), entered.of(rank)
         regions_j[own["region"]] = own["energy_j"]
         ranges = sorted(cpus.of(rank)[["first_cpu", "last_cpu"]].tolist())
-        parts = ranges, _devices_j(run, sensors.of(rank)), regions_j[regions]
+        parts = ranges, _devices_j(sensors, owned.of(rank)), regions_j[regions]
         ranks.append(ListedRank._make([rank, *figures, *parts]))
     followed_j = np.nan_to_num(run.regions["followed_j"][regions])
     listed_j = np.nansum([one.regions_j for one in ranks], 0)
@@ -72,12 +73,12 @@ def rank_listing(run: Run, most_ranks: int, most_regions: int) -> RankListing | 
     return RankListing(ranks, len(run.rank_nodes) - len(ranks), regions, unlisted_j, followed_j)
 
 
-def _devices_j(run: Run, rows: Table) -> dict[str, float]:
+def _devices_j(sensors: list[Sensor], rows: Table) -> dict[str, float]:
     rows = rows[np.argsort(-rows["energy_j"], kind="stable")]
     devices_j: dict[str, float] = {}
     for sensor, energy_j in rows[["sensor", "energy_j"]].tolist():
-        if device := run.sensors["device"][sensor]:  # An estimate has none.
-            devices_j.setdefault(device, energy_j)
+        if sensors[sensor].device and not sensors[sensor].is_estimate:
+            devices_j.setdefault(sensors[sensor].device, energy_j)
     return devices_j
 
 

@@ -20,8 +20,9 @@ def mean_power_w(regions: Table) -> Floats:
 
 
 def sampling_bound_j(regions: Table) -> Floats:
-    """Returns the uncertainty without the energy that was split by convention."""
-    return np.asarray(regions["uncertainty_j"] - np.nan_to_num(regions["apportioned_j"])).clip(0)
+    """Returns the uncertainty, less what was split by convention where that is a real part."""
+    apportioned_j = np.where(is_apportioned(regions), regions["apportioned_j"], 0)
+    return np.asarray(regions["uncertainty_j"] - apportioned_j).clip(0)
 
 
 def is_apportioned(regions: Table) -> Flags:

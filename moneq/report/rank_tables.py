@@ -13,7 +13,7 @@ from moneq.store.read.run import Run
 from moneq.store.summary import by_energy
 
 _MAX_DEVICES, _MAX_CPU_RANGES = 3, 4
-_FOLLOWED = "(followed) is from ranks that were in no region, and never enter this one."
+_FOLLOWED = "(followed) is from ranks that were in no region, and never enter that region."
 
 
 class Cells(NamedTuple):
@@ -78,7 +78,7 @@ def by_rank_and_region(run: Run, listing: RankListing, name_width: int) -> Cells
     if np.isnan([one.regions_j for one in listing.ranks]).all() and not listing.unlisted_j.any():
         return None
     rows = [[str(one.rank), *_joules(one.regions_j)] for one in listing.ranks]
-    notes = []
+    notes = ["Each rank's energy in each region. A column adds up to its region's energy."]
     if listing.unlisted:
         rows.append([f"({listing.unlisted} more)", *_joules(listing.unlisted_j)])
     if listing.followed_j.any():

@@ -13,9 +13,10 @@ if TYPE_CHECKING:  # `moneq sensors` needs neither numpy nor h5py.
 
 NO_REGIONS = 'No regions. Put `with moneq.tag("name"):` around the parts that matter.'
 BY_CONVENTION = (
-    "By convention: the part that was apportioned, and not measured. The region shared a device "
-    "with ranks that were elsewhere, or with other jobs."
+    "By convention: this part was apportioned, and not measured. The region shared a device with "
+    "ranks that were elsewhere, or with other jobs."
 )
+SPLIT_UNBOUNDED = "The split among ranks was not measured, and the bound leaves out its error."
 _SPLITS: dict[str, str] = {
     Split.OTHER_JOBS: "among jobs by CPU time",
     Split.OTHER_GPUS: "GPUs to the jobs that used them",

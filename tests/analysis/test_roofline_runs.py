@@ -221,8 +221,8 @@ def test_a_row_is_attributed_to_a_region_by_the_ranks_and_time_inside_it(built, 
         assert found == approx(expected.reshape(2, 20, 50).mean(2)[:, 2:18])
 
     is_tagged, never_enters = is_inside.any(1, keepdims=True), ~is_inside.any(2, keepdims=True)
-    led = is_inside.sum(0) / is_tagged.sum(0).clip(1)
-    by_rank = is_inside + (never_enters & ~is_tagged) * led
+    leaders = np.array([(is_inside & foreign).any(1).sum(0) for foreign in never_enters])
+    by_rank = is_inside + (never_enters & ~is_tagged) * is_inside.sum(0) / leaders[:, None].clip(1)
     check(refill("rank_sensors", 0), by_rank.mean(0))
     for owners in ([0], [3], [1, 2]):
         check(refill("rank_sensors", len(owners), rank=owners), by_rank[owners].mean(0))

@@ -118,7 +118,8 @@ def test_the_page_indents_the_call_tree_and_tells_whose_energy_it_was(browser, s
     calls = [("solve", 0.5, 1.5), ("halo", 1, 1.25), ("halo", 1.5, 1.6)]
     job(built, [[steady(100)], [steady(300)]], calls=calls)
     with_others(100.0)
-    words = show(amend({"exit_status": 3}, regions={"apportioned_j": [100.0, 0]}))
+    doubts = {"uncertainty_j": [102.0, 3], "apportioned_j": [100.0, 0]}
+    words = show(amend({"exit_status": 3}, regions=doubts))
     for fact in ("800.0 J apportioned, of 1000 J measured", "Split by convention: among jobs"):
         assert fact in words
     assert "Exit status: 3" in words
@@ -126,7 +127,8 @@ def test_the_page_indents_the_call_tree_and_tells_whose_energy_it_was(browser, s
         "Apportioned"
     ]
     assert "Total power, of all jobs" in traces(browser)
-    assert [row["By convention"] for row in rows(browser, "regions")] == ["25.0%", "0.0%", ""]
+    uncertainties = [row["Uncertainty"] for row in rows(browser, "regions")]
+    assert uncertainties == ["± 2.000 J + 100.0 J by convention", "± 3.000 J", ""]
     assert [(row["Call path"], row["Share"], row["Self"]) for row in rows(browser, "tree")] == [
         ("solve", "50.0%", "300.0 J"),
         ("halo", "12.5%", "100.0 J"),

@@ -67,7 +67,7 @@ def test_one_rank_without_nesting_has_each_region_once_and_no_word_of_a_split(bu
 
 
 def test_a_tree_of_many_paths_is_cut_and_loses_no_energy(built):
-    inner = [(f"part{chr(0x100 + n)}", n / 200, (n + 1) / 200) for n in range(1, 301)]
+    inner = [(f"part {n}", n / 200, (n + 1) / 200) for n in range(1, 301)]
     run = job(built, [[steady(200)]], calls=[("solve", 0, 2), *inner])
     *listed, rest, _, note = section(run_text(run), "Call tree")
     assert [row[-1] for row in listed] == ["100.0 J"] + ["1.000 J"] * 39
@@ -119,7 +119,7 @@ def test_a_large_job_lists_its_extreme_ranks_and_its_json_has_a_line_for_each(bu
     *rows, note = cells(run_text(run), "Rank +Node")
     assert [int(row[0]) for row in rows] == listed
     assert note == ["The highest and the lowest. --json has the 984 other ranks."]
-    *rows, rest = cells(run_text(run), "Rank +solve")
+    *rows, rest, _ = cells(run_text(run), "Rank +solve")
     assert [float(joules.removesuffix(" J")) for _, joules in rows] == listed
     assert rest == ["(984 more)", "491.5 kJ"]
 
@@ -150,10 +150,10 @@ def test_a_convention_is_never_shown_as_a_measurement(built):
     apart = run_text(out_of_step(built))
     # For 0.4 s, rank 1 spends 20 of the 40 J of `solve` on a device that it shares with rank 0.
     within, by_convention = cells(apart, "Region")[0][4:6]
-    assert by_convention == "50.0%"
-    assert float(within.rstrip("%")) >= 50
-    assert "By convention: the part that was apportioned, and not measured." in apart
-    assert "plus all that is split by convention" in apart
+    assert by_convention == "+ 50.0% by convention"
+    bound = moneq.load("run.h5").regions["uncertainty_j"][0] / 40
+    assert float(within.rstrip("%")) + 50 == approx(100 * bound, abs=0.1)
+    assert "By convention: this part was apportioned, and not measured." in apart
 
     together = calls(("solve", 0, 600)) + calls(("solve", 0, 600), rank=1)
     assert "By convention" not in run_text(out_of_step(built, together))
@@ -200,4 +200,4 @@ def test_a_file_of_format_1_has_no_empty_section_and_claims_nothing_new(name):
 def test_a_file_of_format_1_says_that_its_bound_leaves_out_its_split():
     text = run_text(moneq.load(TESTS / "samples/format-1.h5"))
     assert "Split by convention: equally among a node's ranks that tagged" in text
-    assert "It leaves out the sensors' error, and the split's." in text
+    assert "was not measured, and the bound leaves out its error." in text

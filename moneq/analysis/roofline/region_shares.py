@@ -79,27 +79,24 @@ class RowAttributor:
     def _followed(
         self, owners: list[int], edges_s: Floats
     ) -> Iterator[tuple[Integers, Integers, Floats]]:
-        """Yields the regions, rows and seconds that each owner gives while it is in no region."""
+        """Yields the regions, rows and seconds that owners give while they are in no region."""
         if Split.TAGGING_RANKS in self._run.split:
             return
-        entered = {rank: set(own.owner.tolist()) for rank, own in self._inside.items()}
-        regions = set[int]().union(*entered.values())
-        if not (followers := [rank for rank in owners if entered.get(rank) != regions]):
-            return
-        pieces = _pieces(list(self._inside.values()), edges_s)
-        tagged = {
-            rank: spans.merged(own._replace(owner=np.zeros_like(own.owner)))
-            for rank, own in self._inside.items()
-        }
-        _, starts_s, ends_s = map(np.concatenate, zip(*tagged.values(), strict=True))
-        steps_s = np.unique(np.concatenate([starts_s, ends_s, edges_s[[0, -1]] + [-1, 1]]))
-        # A follower goes in equal parts with each of the ranks that are in some region.
-        part_s = np.diff(steps_s) / spans.occupancy(steps_s, starts_s, ends_s).clip(1)
-        for rank in followers:
-            is_free = 1 - spans.occupancy(steps_s, *tagged[rank][1:]) if rank in tagged else 1
-            so_far_s = np.append(0, np.cumsum(part_s * is_free))
-            is_foreign = ~np.isin(pieces.region, list(entered.get(rank, ())))
-            region, row, start_s, end_s, ranks = (column[is_foreign] for column in pieces)
+        alike: dict[tuple[int, ...], list[Spans]] = {}  # By the regions that they enter.
+        for rank in owners:
+            own = self._inside.get(rank) or spans.inside(self._run.calls[:0])
+            alike.setdefault(tuple(np.unique(own.owner).tolist()), []).append(own)
+        for entered, followers in alike.items():
+            leaders = [_without(own, entered) for own in self._inside.values()]
+            if not any(len(own.owner) for own in leaders):
+                continue
+            leading_s, tagged_s = _in_any_region(leaders), _in_any_region(followers)
+            steps_s = np.unique(np.concatenate([*leading_s, *tagged_s, edges_s[[0, -1]]]))
+            # A follower goes in equal parts with the ranks that are in such a region.
+            free = len(followers) - spans.occupancy(steps_s, *tagged_s)
+            parts = free / spans.occupancy(steps_s, *leading_s).clip(1)
+            so_far_s = np.append(0, np.cumsum(parts * np.diff(steps_s)))
+            region, row, start_s, end_s, ranks = _pieces(leaders, edges_s)
             seconds = np.interp(end_s, steps_s, so_far_s) - np.interp(start_s, steps_s, so_far_s)
             yield region, row, seconds * ranks
 
@@ -118,6 +115,18 @@ class RowAttributor:
                 f"too short for the samples: {some_of(short)}. Calls under two samples long get "
                 "their neighbours' activity. Tag a longer part."
             )
+
+
+def _without(inside: Spans, regions: Sequence[int]) -> Spans:
+    is_kept = ~np.isin(inside.owner, regions)
+    return Spans._make(column[is_kept] for column in inside)
+
+
+def _in_any_region(ranks: Sequence[Spans]) -> tuple[Floats, Floats]:
+    """Returns the starts and ends of the times for which each rank is in any of its regions."""
+    joined = (spans.merged(own._replace(owner=np.zeros_like(own.owner))) for own in ranks)
+    _, starts_s, ends_s = map(np.concatenate, zip(*joined, strict=True))
+    return starts_s, ends_s
 
 
 def _pieces(inside: Sequence[Spans], edges_s: Floats) -> _Pieces:

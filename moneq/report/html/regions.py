@@ -8,11 +8,19 @@ import numpy as np
 
 from moneq.accounting.attribution import Split
 from moneq.analysis.call_paths import is_nested, tree_rows
-from moneq.analysis.regions import is_apportioned
+from moneq.analysis.regions import is_apportioned, sampling_bound_j
 from moneq.common.text import quantity, share
 from moneq.report.html.shell import Content, badges, note, section, table, tag
 from moneq.report.plots import FAINT, RegionLane
-from moneq.report.wording import BY_CONVENTION, NO_REGIONS, clipped, energy_title, flags
+from moneq.report.wording import (
+    BY_CONVENTION,
+    NO_REGIONS,
+    SPLIT_UNBOUNDED,
+    clipped,
+    energy_title,
+    flags,
+)
+from moneq.store.read.arrays import Table
 from moneq.store.read.run import Run
 from moneq.store.summary import by_energy
 
@@ -27,15 +35,17 @@ def regions_section(run: Run, lanes: list[RegionLane]) -> Element | None:
     reach_j = run.regions["energy_j"] + np.nan_to_num(run.regions["uncertainty_j"], posinf=0)
     top_j = float(np.fmax.reduce(reach_j, initial=run.untagged_j))
     shown, rest = order[:_MAX_REGIONS], order[_MAX_REGIONS:]
-    has_convention = bool(is_apportioned(run.regions).any())
-    rows = [_row(run, run.regions[n], colours.get(n, FAINT), top_j, has_convention) for n in shown]
+    rows = [
+        _row(run, run.regions[number], colours.get(number, FAINT), top_j, uncertainty)
+        for number, uncertainty in zip(shown, _uncertainties(run.regions[shown]), strict=True)
+    ]
     if rest:
         self_j = run.regions["self_j"][rest].sum()
         rows.append(_remainder(run, f"({len(rest):,} more)", self_j, top_j))
     rows.append(_remainder(run, "(untagged)", run.untagged_j, top_j))
-    headers = ("Region", "Note", "", ">Energy", ">Uncertainty", ">By convention", ">Share")
-    listing = table((*headers, ">Self", ">Time", ">Calls", ">Fitted power"), rows)
-    return section("regions", title, listing, note(*_legend(run, has_convention)))
+    headers = ("Region", "Note", "", ">Energy", "Uncertainty", ">Share", ">Self", ">Time")
+    listing = table((*headers, ">Calls", ">Fitted power"), rows)
+    return section("regions", title, listing, note(*_legend(run)))
 
 
 def tree_section(run: Run, lanes: list[RegionLane]) -> Element | None:
@@ -71,24 +81,30 @@ def tree_section(run: Run, lanes: list[RegionLane]) -> Element | None:
     return section("tree", energy_title("Call tree", run.estimated), listing, legend)
 
 
-def _legend(run: Run, has_convention: bool) -> Iterator[str]:
+def _legend(run: Run) -> Iterator[str]:
     if any(run.regions["self_j"] < 0.999 * run.regions["energy_j"]):
         yield "The pale part of a bar is in inner regions, and the rest is the region's self."
     if not np.isnan(run.regions["uncertainty_j"]).all():
         yield "The uncertainty is a 95% bound on the error from sampling and sensor steps."
         if Split.TAGGING_RANKS in run.split:
-            yield "The error of the split among ranks is not in it."
-    if has_convention:
-        yield f"All that is split by convention is added to it. {BY_CONVENTION}"
+            yield SPLIT_UNBOUNDED
+    if is_apportioned(run.regions).any():
+        yield BY_CONVENTION
     if not np.isnan(run.regions["fitted_power_w"]).all():
         yield "Power is fitted, with a 95% interval, for regions too short for the sensors."
     if len(run.regions) > _MAX_REGIONS:
         yield "`moneq report` lists every region."
 
 
-def _row(
-    run: Run, region: np.void, colour: str, top_j: float, has_convention: bool
-) -> list[Content]:
+def _uncertainties(regions: Table) -> Iterator[str]:
+    columns = sampling_bound_j(regions), regions["apportioned_j"], is_apportioned(regions)
+    for bound_j, apportioned_j, is_split in zip(*columns, strict=True):
+        parts = [] if math.isnan(bound_j) else [f"± {quantity(bound_j, 'J')}"]
+        parts += [f"{quantity(apportioned_j, 'J')} by convention"] if is_split else []
+        yield " + ".join(parts)
+
+
+def _row(run: Run, region: np.void, colour: str, top_j: float, uncertainty: str) -> list[Content]:
     energy_j, uncertainty_j = region["energy_j"], region["uncertainty_j"]
     fitted = [quantity(region[f"fitted_{name}_w"], "W") for name in ("power", "low", "high")]
     return [
@@ -96,8 +112,7 @@ def _row(
         badges(flags(too_short=region["too_short"], left_open=region["left_open"])),
         bar(energy_j, region["self_j"], colour, top_j, uncertainty_j),
         quantity(energy_j, "J"),
-        None if math.isnan(uncertainty_j) else f"± {quantity(uncertainty_j, 'J')}",
-        share(region["apportioned_j"], energy_j) if has_convention else None,
+        uncertainty,
         share(energy_j, run.energy_j),
         quantity(region["self_j"], "J"),
         quantity(region["time_s"], "s"),
@@ -108,7 +123,7 @@ def _row(
 
 def _remainder(run: Run, name: str, energy_j: float, top_j: float) -> list[Content]:
     joules = quantity(energy_j, "J")
-    figures = (joules, None, None, share(energy_j, run.energy_j), joules)
+    figures = (joules, None, share(energy_j, run.energy_j), joules)
     return [tag("i", name), None, bar(energy_j, energy_j, FAINT, top_j), *figures, None, None, None]
 
 

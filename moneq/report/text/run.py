@@ -9,7 +9,7 @@ import numpy as np
 from moneq.accounting.attribution import Split
 from moneq.analysis.call_paths import is_nested, tree_rows
 from moneq.analysis.ranks import rank_listing
-from moneq.analysis.regions import is_apportioned
+from moneq.analysis.regions import is_apportioned, sampling_bound_j
 from moneq.common.text import plural, printable, quantity, share
 from moneq.report import rank_tables, wording
 from moneq.report.rank_tables import Cells
@@ -21,8 +21,7 @@ from moneq.store.summary import by_energy, headline
 
 _MAX_NODES = _MAX_RANKS = 16
 _MAX_PATHS, _MAX_IMBALANCED, _MAX_REGION_COLUMNS = 40, 20, 6
-_SAMPLING = "Within: a 95% bound on the error from sampling"
-_NOT_WITHIN = "The sensors' own error is not in it."
+_WITHIN = "Within: a 95% bound on the error from sampling. The sensors' own error is not in it."
 # In a sensor's name: a PCI address, or the number of one of several chips.
 _DEVICE = re.compile(r"^\w{4}:\w\w:\w\w\.\w(?=/)|(?<=-)\d+(?=/)")
 
@@ -52,7 +51,8 @@ def _heading(run: Run) -> str:
 def _regions(run: Run) -> str:
     if not len(run.regions):
         return NO_REGIONS
-    has_convention = bool(is_apportioned(run.regions).any())
+    regions = run.regions[by_energy(run)]
+    is_split = is_apportioned(regions)
     has_fit = not np.isnan(run.regions["fitted_power_w"]).all()
     rows = [
         [
@@ -60,30 +60,28 @@ def _regions(run: Run) -> str:
             region["calls"],
             quantity(region["time_s"], "s"),
             quantity(region["energy_j"], "J"),
-            _margin(region["uncertainty_j"], region["energy_j"], "J"),
-            share(region["apportioned_j"], region["energy_j"]) if has_convention else "",
+            _margin(bound_j, region["energy_j"], "J"),
+            f"+ {share(region['apportioned_j'], region['energy_j'])} by convention"
+            if split
+            else "",
             share(region["energy_j"], run.energy_j),
             quantity(region["self_j"], "J"),
             _fitted(region) if has_fit else "",
             ", ".join(flags(too_short=region["too_short"], left_open=region["left_open"])),
         ]
-        for region in run.regions[by_energy(run)]
+        for region, bound_j, split in zip(regions, sampling_bound_j(regions), is_split, strict=True)
     ]
     untagged, of_total = quantity(run.untagged_j, "J"), share(run.untagged_j, run.energy_j)
     rows.append(["(untagged)", "", "", untagged, "", "", of_total, untagged, "", ""])
     energy = energy_title(">Energy", run.estimated)
-    headers = ["Region", ">Calls", ">Time", energy, ">Within", ">By convention", ">Share", ">Self"]
+    headers = ["Region", ">Calls", ">Time", energy, ">Within", "", ">Share", ">Self"]
     listing = table(*without_empty_columns([*headers, ">Fitted power", "Note"], rows))
-    return f"{listing}\n{_region_legend(run, has_convention)}"
-
-
-def _region_legend(run: Run, has_convention: bool) -> str:
-    if has_convention:
-        within = f"{_SAMPLING}, plus all that is split by convention. {_NOT_WITHIN}"
-        return "\n".join(textwrap.fill(text, 100) for text in (within, wording.BY_CONVENTION))
+    lines = [listing, _WITHIN]
+    if is_split.any():
+        lines.append(textwrap.fill(wording.BY_CONVENTION, 100))
     if Split.TAGGING_RANKS in run.split:
-        return f"{_SAMPLING}. It leaves out the sensors' error, and the split's."
-    return f"{_SAMPLING}. {_NOT_WITHIN}"
+        lines.append(wording.SPLIT_UNBOUNDED)
+    return "\n".join(lines)
 
 
 def _tree(run: Run) -> str:
