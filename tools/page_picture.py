@@ -64,7 +64,7 @@ def main():
     gpu_job(functools.cache(lambda name: build(name, Path.cwd())))
     Path("run.html").write_text(run_page(amend({"start_unix_s": math.nan})), "utf-8")
     with chromium(os.path.abspath("profile")) as browser:
-        visit(browser, "run.html", WIDTH, height=3000)
+        visit(browser, "run.html", WIDTH, height=4500)
         heat_map = browser.find_element("css selector", "#nodes .chart").rect
         browser.save_screenshot("whole.png")
     top = Image.open("whole.png").crop((0, 0, WIDTH, heat_map["y"] + heat_map["height"]))

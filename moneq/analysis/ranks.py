@@ -77,7 +77,7 @@ def _devices_j(sensors: list[Sensor], rows: Table) -> dict[str, float]:
     rows = rows[np.argsort(-rows["energy_j"], kind="stable")]
     devices_j: dict[str, float] = {}
     for sensor, energy_j in rows[["sensor", "energy_j"]].tolist():
-        if sensors[sensor].device and not sensors[sensor].is_estimate:
+        if energy_j > 0 and sensors[sensor].device and not sensors[sensor].is_estimate:
             devices_j.setdefault(sensors[sensor].device, energy_j)
     return devices_j
 

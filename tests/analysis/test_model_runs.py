@@ -176,7 +176,7 @@ def test_programs_are_held_out_whole_and_a_copy_of_a_run_counts_once(record):
 
 
 def test_a_fit_says_that_its_power_is_not_the_jobs_share(record):
-    record("runs/shared.h5", loads(0), others_j=500.0)
+    record("runs/shared.h5", loads(0), steps=10, others_j=500.0)
     warnings = model("fit", "runs")["warnings"]
     assert "other programs' energy is in runs/shared.h5, as nodes were shared." in warnings
     assert not any("apportioned" in text for text in warnings)

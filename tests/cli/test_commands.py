@@ -23,7 +23,7 @@ def test_the_report_has_the_total_and_each_region_and_sensor():
     text = command("report", SAMPLE).stdout
     assert text.startswith("480.0 J (cpu + memory) in ")
     assert "on 2 nodes, 4 ranks" in text
-    energies, counts = text.split("Counts")
+    _, energies, counts, *_ = text.split("\n\n")
     assert row(counts, "solve") == ["solve", "4329"]
     assert row(energies, "solve")[4:] == ["360.0", "J", "4.6%", "75.0%", "360.0", "J"]
     assert row(text, "powercap/dram-0")[1:6] == ["memory", "yes", "2", "80.00", "J"]

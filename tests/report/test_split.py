@@ -177,15 +177,18 @@ def test_the_job_its_labels_and_its_exit_status_are_told_as_text(built):
     assert "Exit status" not in run_text(amend({"exit_status": 0}))
 
 
-def test_an_import_names_its_log_and_each_warning_has_a_code(tmp_path):
-    log = tmp_path / "meter.csv"
-    log.write_text("time,power_w\n" + "".join(f"{1767225600 + n},100\n" for n in range(11)))
+def test_an_import_names_its_log(tmp_path):
+    (log := tmp_path / "pdu.csv").write_text("time,power_w\n1767225600,100\n1767225601,100\n")
     command("import", log, "-o", "run.h5")
-    assert "\nImported from: meter.csv (csv)\n" in command("report", "run.h5").stdout
+    assert "\nImported from: pdu.csv (meter)\n" in command("report", "run.h5").stdout
     shown = run_json(moneq.load("run.h5"))
-    assert [(one["file"], one["format"]) for one in shown["sources"]] == [("meter.csv", "csv")]
-    assert [one["text"] for one in shown["diagnostics"]] == shown["warnings"]
-    assert {(one["code"], one["severity"]) for one in shown["diagnostics"]} >= {("log", "warning")}
+    assert [(one["file"], one["format"]) for one in shown["sources"]] == [("pdu.csv", "meter")]
+
+
+def test_each_warning_has_a_code_and_a_severity(built):
+    shown = run_json(job(built, [[steady(100)]], seconds=0.1, calls=[("solve", 0, 99)]))
+    (text,) = shown["warnings"]
+    assert shown["diagnostics"] == [{"code": "left-open", "severity": "warning", "text": text}]
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-1-imported", "format-1-recovered"])
