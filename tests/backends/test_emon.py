@@ -57,7 +57,8 @@ def test_each_node_card_has_one_agent_and_counts_once(rig, install):
     assert watts == pytest.approx({"R2-C11-M1-N0": CARD_W, "R2-C11-M1-N1": 2 * CARD_W})
     assert (run["ranks"], run["complete"]) == (8, True)
     assert regions(run)["solve"] == pytest.approx(3 * CARD_W * 0.5, rel=0.2)
-    assert sorted(moneq.load("run.h5").rank_nodes.tolist()) == [(r, r // 4) for r in range(8)]
+    placed = moneq.load("run.h5").rank_nodes[["rank", "node"]].tolist()
+    assert sorted(placed) == [(r, r // 4) for r in range(8)]
     assert "only part of a node card" in run["warnings"][0]
 
 
