@@ -27,4 +27,5 @@ class Proc(Backend):
         yield memory._replace(resolution=os.sysconf("SC_PAGESIZE"))
         busy_ticks = TextNumber(machine.path("/proc/stat"), _BUSY_FIELDS)
         ticks_per_s = os.sysconf("SC_CLK_TCK") * threads
-        yield load("node-load", "node", probe=busy_ticks, scale=1 / ticks_per_s)
+        if os.path.exists(busy_ticks.path):  # Without it no other load is known, which is no fault.
+            yield load("node-load", "node", probe=busy_ticks, scale=1 / ticks_per_s)
