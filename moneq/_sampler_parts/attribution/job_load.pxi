@@ -9,6 +9,7 @@ cdef enum:
     PERIOD_PER_PROCESS_NS = 600000
     PERIOD_PER_THREAD_NS = 2000000
     LOAD_PERIOD_NS = 100000000  # The kernel counts load in steps of 10 ms.
+    QUIET_LOAD_PERIOD_NS = 400000000  # The period grows to this while no other program runs.
     # A sampler that was held up for this long was most likely frozen together with its job.
     MIN_FREEZE_NS = 1000000000
     THREAD_SLOTS = 8192
@@ -54,7 +55,7 @@ cdef class JobLoad:
     cdef int64_t *cpu_ns  # By the slot of each rank.
     cdef thread_load_t *threads
     cdef uint64_t generation  # Goes up whenever the shares of ranks may have changed.
-    cdef int64_t read_ns, due_ns, adopted_ns, suspended_ns
+    cdef int64_t read_ns, due_ns, load_due_ns, load_period_ns, suspended_ns
     cdef double job_threads, others_threads  # How many each has lately kept busy.
     cdef bint has_run, is_suspended
     cdef bint wants_others
@@ -119,7 +120,8 @@ cdef class JobLoad:
             self.clocks.adopt_from_now(pid)
             if self.clocks.find(pid) != NULL and rank < self.slot_limit:
                 self.clocks.find(pid).rank = rank
-        self.read_ns = self.adopted_ns = self.first_ns = self.load.time_ns = now_ns
+        self.read_ns = self.first_ns = self.load.time_ns = now_ns
+        self.load_due_ns, self.load_period_ns = now_ns + LOAD_PERIOD_NS, LOAD_PERIOD_NS
         self.has_run = True
         if self.wants_others and self.node.load_path[0]:
             self.node.load_path[MONEQ_MAX_PATH - 1] = 0
@@ -129,20 +131,26 @@ cdef class JobLoad:
 
     cdef inline void update(self, int64_t now_ns, int64_t late_ns, bint is_last) noexcept nogil:
         """Reads what is due. The sampler that calls it, with the lock, woke `late_ns` late."""
-        if self.clocks is not None and now_ns > self.read_ns and (now_ns >= self.due_ns or is_last):
-            self.read_clocks(now_ns, min(late_ns, now_ns - self.read_ns))
-            if self.load_fd >= 0 and (is_last or now_ns - self.load.time_ns >= LOAD_PERIOD_NS):
+        if self.clocks is None or now_ns <= self.read_ns or not (now_ns >= self.due_ns or is_last):
+            return
+        cdef bint reads_load = now_ns >= self.load_due_ns or is_last
+        self.read_clocks(now_ns, min(late_ns, now_ns - self.read_ns), reads_load)
+        if reads_load:
+            if self.load_fd >= 0:
                 self.read_others(now_ns)
+            self.load_period_ns = min(2 * self.load_period_ns, <int64_t>QUIET_LOAD_PERIOD_NS)
+            if self.others_threads:
+                self.load_period_ns = LOAD_PERIOD_NS
+            self.load_due_ns = now_ns + self.load_period_ns - MIN_CLOCKS_PERIOD_NS // 2
 
-    cdef void read_clocks(self, int64_t now_ns, int64_t late_ns) noexcept nogil:
+    cdef void read_clocks(self, int64_t now_ns, int64_t late_ns, bint reads_load) noexcept nogil:
         cdef int64_t used_ns = -self.clocks.total_ns, span_ns = now_ns - self.read_ns
         cdef unsigned ended_count = self.clocks.ended_count
-        cdef bint has_new_pids = False
         # Only the shares of several ranks need a new child's time at once.
-        if self.ranks > 1 or now_ns - self.adopted_ns >= LOAD_PERIOD_NS:
-            has_new_pids, self.adopted_ns = self.clocks.adopt_new_processes(), now_ns
+        cdef bint has_new_pids = self.ranks > 1 or reads_load
+        has_new_pids = has_new_pids and self.clocks.adopt_new_processes()
         cdef bint has_changed = self.follow_slots()
-        self.clocks.read_clocks(has_new_pids)
+        self.clocks.read_clocks(has_new_pids, reads_load)
         if has_changed or self.clocks.ended_count != ended_count:
             self.note_ends(now_ns)
         used_ns += self.clocks.total_ns
