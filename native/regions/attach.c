@@ -41,7 +41,7 @@ static void close_timer(uint16_t index, int64_t end_ns)
         moneq_stopwatch_stop(&timer->inside, end_ns);
         timer->left_open = 1;
     }
-    if (moneq_tags.attached->marks[index - 1] & 1)
+    if (MONEQ_MARK(moneq_tags.attached, index - 1) & 1)
         stop_mark(index);
 }
 

@@ -69,7 +69,6 @@ static uint16_t find_or_add_timer(uint16_t region, uint16_t parent, uint16_t thr
     slot->timers[index] = (moneq_region_timer){
         .region = region, .parent = parent, .thread = thread, .is_first = !first};
     MONEQ_STORE(slot->timer_count, index + 1);
-    MONEQ_STORE(slot->name_count, slot->name_count + !first);
     moneq_remember_timer((uint16_t)(index + 1));
     return (uint16_t)(index + 1);
 }

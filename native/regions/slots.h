@@ -6,6 +6,7 @@
 
 #include "regions/timers.h"
 
+#define MONEQ_PAGE 4096
 #define MONEQ_CHANGING_HANDS (-1) /* as a pid */
 
 static inline uint64_t moneq_claim(int32_t pid, int32_t number)
@@ -44,16 +45,19 @@ static inline int64_t moneq_time_of(moneq_process *process, int64_t now_ns)
     return has_stopped && process->ended_ns < now_ns ? process->ended_ns : now_ns;
 }
 
-static inline size_t moneq_whole_lines(size_t bytes)
+static inline size_t moneq_whole_pages(size_t bytes)
 {
-    return (bytes + MONEQ_CACHE_LINE - 1) / MONEQ_CACHE_LINE * MONEQ_CACHE_LINE;
+    return (bytes + MONEQ_PAGE - 1) / MONEQ_PAGE * MONEQ_PAGE;
 }
 
 /* Returns where a slot starts. For `slot_limit`, that is the most that the file can grow to. */
 static inline size_t moneq_slot_offset(uint64_t call_limit, uint32_t slot_limit, uint32_t index)
 {
-    return moneq_whole_lines(sizeof(moneq_node) + slot_limit * sizeof(moneq_process)) +
-           index * moneq_whole_lines(sizeof(moneq_slot) + (call_limit + 1) * sizeof(moneq_call));
+    /* The counts lie a little way into their page, and not all in one set of the cache. */
+    return moneq_whole_pages(sizeof(moneq_node) + slot_limit * sizeof(moneq_process)) +
+           (4 + index % 8) * MONEQ_CACHE_LINE +
+           index * moneq_whole_pages(MONEQ_PAGE + sizeof(moneq_slot) +
+                                     call_limit * sizeof(moneq_call));
 }
 
 /* Gives a slot room, since a store to a hole on a full disk is a SIGBUS. Returns 0 or an errno. */

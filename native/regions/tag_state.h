@@ -119,7 +119,7 @@ static inline uint16_t *look_up_name(uint64_t hash)
 static inline void stop_mark(uint16_t timer)
 {
     uint64_t stops = moneq_tags.attached->stops + 2;
-    MONEQ_STORE(moneq_tags.attached->marks[timer - 1], (uint32_t)stops);
+    MONEQ_STORE(MONEQ_MARK(moneq_tags.attached, timer - 1), (uint32_t)stops);
     MONEQ_STORE(moneq_tags.attached->stops, stops);
 }
 

@@ -35,7 +35,7 @@ static ALWAYS_INLINE uint16_t thread_number(void)
 static ALWAYS_INLINE void hold(uint16_t timer)
 {
     if (moneq_tags.timers[timer].holds++ == 0)
-        MONEQ_STORE(moneq_tags.attached->marks[timer - 1], 1);
+        MONEQ_STORE(MONEQ_MARK(moneq_tags.attached, timer - 1), 1);
 }
 
 static ALWAYS_INLINE void release(uint16_t timer)

@@ -59,22 +59,25 @@ typedef struct {
     uint16_t thread;
 } moneq_call;
 
-/* One process's slot in the file. */
+/* One process's slot in the file. What a sample reads of a usual program lies on one page, around
+ * the counts: the marks run backwards from them, and the timers forwards. */
 typedef struct {
-    uint32_t has_finalized;
-    uint32_t has_left; /* it waits for no other rank any more */
-    uint32_t timer_count;
-    uint32_t name_count; /* how many of the timers are first ones */
-    uint64_t call_count;
-    moneq_stopwatch tagged; /* It runs while any call is open. */
+    int32_t thread_ids[MONEQ_MAX_THREADS];
     /* So that a sample need not read the timers that have stood still. Each timer's mark is odd
      * while it may run. Otherwise it is the low half of what `stops` became when it stopped. */
-    uint64_t stops; /* goes up by two */
     uint32_t marks[MONEQ_MAX_TIMERS];
-    int32_t thread_ids[MONEQ_MAX_THREADS];
-    _Alignas(MONEQ_CACHE_LINE) moneq_region_timer timers[MONEQ_MAX_TIMERS];
+    uint64_t stops;         /* goes up by two */
+    moneq_stopwatch tagged; /* It runs while any call is open. */
+    uint64_t call_count;
+    uint32_t timer_count;
+    uint32_t has_finalized;
+    uint32_t has_left; /* it waits for no other rank any more */
+    _Alignas(64) moneq_region_timer timers[MONEQ_MAX_TIMERS];
     moneq_call calls[];
 } moneq_slot;
+
+#define MONEQ_MARK(slot, index) ((slot)->marks[MONEQ_MAX_TIMERS - 1 - (index)])
+#define MONEQ_LOAD_MARK(slot, index) MONEQ_LOAD(MONEQ_MARK(slot, index))
 
 /* Who has a slot. The slots with one number are one rank's, and the first stands for the rank. */
 typedef struct {

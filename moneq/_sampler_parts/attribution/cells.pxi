@@ -108,6 +108,12 @@ cdef class Cells:
             return NULL
         return self.cell_in(self.block(place[0] - 1), index)
 
+    cdef inline void prefetch_row(self, uint32_t row) noexcept nogil:
+        """Has the processor find the pages of a row's first block."""
+        if self.places[row]:
+            prefetch(self.block(self.places[row] - 1))
+            prefetch(<char *>self.block(self.places[row] - 1) + self.part_bytes)
+
     cdef bint add_block(self, uint32_t *place, uint32_t row, uint32_t index) noexcept nogil:
         cdef uint32_t number = self.blocks_in_use()
         cdef block_t *block = self.block(number)

@@ -7,6 +7,7 @@ cdef enum:
     # The kernel adds up the time of a process that is running only at its own ticks.
     MIN_CLOCKS_PERIOD_NS = 8000000
     PERIOD_PER_PROCESS_NS = 600000
+    AUDIT_PERIOD_PER_PROCESS_NS = 20000000
     PERIOD_PER_THREAD_NS = 2000000
     LOAD_PERIOD_NS = 100000000  # The kernel counts load in steps of 10 ms.
     QUIET_LOAD_PERIOD_NS = 400000000  # The period grows to this while no other program runs.
@@ -55,9 +56,9 @@ cdef class JobLoad:
     cdef int64_t *cpu_ns  # By the slot of each rank.
     cdef thread_load_t *threads
     cdef uint64_t generation  # Goes up whenever the shares of ranks may have changed.
-    cdef int64_t read_ns, due_ns, load_due_ns, load_period_ns, suspended_ns
+    cdef int64_t read_ns, due_ns, load_due_ns, load_period_ns, audit_due_ns, suspended_ns
     cdef double job_threads, others_threads  # How many each has lately kept busy.
-    cdef bint has_run, is_suspended
+    cdef bint has_run, is_suspended, may_lack_children
     cdef bint wants_others
     cdef bint lacks_ranks  # The CPU time of some rank is unknown.
     cdef int load_fd
@@ -115,7 +116,7 @@ cdef class JobLoad:
 
     cdef int begin(self, dict families, int64_t now_ns) except -1:
         self.clocks = JobCpuReader([])
-        self.clocks.by_rank, self.clocks.samples = self.cpu_ns, 1
+        self.clocks.by_rank = self.cpu_ns
         for pid, rank in families.items():
             self.clocks.adopt_from_now(pid)
             if self.clocks.find(pid) != NULL and rank < self.slot_limit:
@@ -134,7 +135,7 @@ cdef class JobLoad:
         if self.clocks is None or now_ns <= self.read_ns or not (now_ns >= self.due_ns or is_last):
             return
         cdef bint reads_load = now_ns >= self.load_due_ns or is_last
-        self.read_clocks(now_ns, min(late_ns, now_ns - self.read_ns), reads_load)
+        self.read_clocks(now_ns, min(late_ns, now_ns - self.read_ns), reads_load, is_last)
         if reads_load:
             if self.load_fd >= 0:
                 self.read_others(now_ns)
@@ -143,14 +144,21 @@ cdef class JobLoad:
                 self.load_period_ns = LOAD_PERIOD_NS
             self.load_due_ns = now_ns + self.load_period_ns - MIN_CLOCKS_PERIOD_NS // 2
 
-    cdef void read_clocks(self, int64_t now_ns, int64_t late_ns, bint reads_load) noexcept nogil:
+    cdef void read_clocks(
+        self, int64_t now_ns, int64_t late_ns, bint reads_load, bint is_last
+    ) noexcept nogil:
         cdef int64_t used_ns = -self.clocks.total_ns, span_ns = now_ns - self.read_ns
         cdef unsigned ended_count = self.clocks.ended_count
         # Only the shares of several ranks need a new child's time at once.
-        cdef bint has_new_pids = self.ranks > 1 or reads_load
-        has_new_pids = has_new_pids and self.clocks.adopt_new_processes()
+        if self.ranks > 1 or reads_load:
+            self.may_lack_children |= self.clocks.adopt_new_processes()
+        # Only an audit finds the children that came and went unseen, but it opens many files.
+        cdef bint audits = is_last or (self.may_lack_children and now_ns >= self.audit_due_ns)
+        if audits:
+            self.may_lack_children = False
+            self.audit_due_ns = now_ns + <int64_t>self.clocks.count * AUDIT_PERIOD_PER_PROCESS_NS
         cdef bint has_changed = self.follow_slots()
-        self.clocks.read_clocks(has_new_pids, reads_load)
+        self.clocks.read_clocks(audits)
         if has_changed or self.clocks.ended_count != ended_count:
             self.note_ends(now_ns)
         used_ns += self.clocks.total_ns

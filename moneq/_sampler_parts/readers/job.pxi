@@ -166,7 +166,9 @@ cdef class JobCpuReader(JobReader):
     cdef unsigned samples, ended_count
 
     cdef int fetch(self, int64_t *raw) noexcept nogil:
-        self.read_clocks(self.adopt_new_processes(), True)
+        cdef bint has_new_pids = self.adopt_new_processes()
+        self.read_clocks(has_new_pids or self.samples % SAMPLES_PER_AUDIT == 0)
+        self.samples += 1
         raw[0] = self.total_ns
         return 0
 
@@ -175,21 +177,19 @@ cdef class JobCpuReader(JobReader):
         if self.by_rank:
             self.by_rank[process.rank] += used_ns
 
-    cdef void read_clocks(self, bint has_new_pids, bint may_audit) noexcept nogil:
-        cdef bint changed = has_new_pids or (may_audit and self.samples % SAMPLES_PER_AUDIT == 0)
+    cdef void read_clocks(self, bint audits) noexcept nogil:
         cdef process_t *process
         cdef int64_t own_ns
         cdef int i
-        self.samples += may_audit
         for i in range(self.count):
             process = &self.processes[i]
             own_ns = cpu_time_ns(process.clock)
             if own_ns < 0:
-                changed = process.ended = True
+                audits = process.ended = True
                 continue
             self.add(process, max(own_ns - process.own_ns, 0))
             process.own_ns = own_ns
-        if changed:
+        if audits:
             self.audit_children()
 
     cdef void audit_children(self) noexcept nogil:

@@ -27,7 +27,6 @@ cdef extern from "regions/slots.h" nogil:
         uint64_t call_count
         int64_t tagged
         uint64_t stops
-        uint32_t *marks
         int32_t *thread_ids
         moneq_region_timer *timers
         moneq_call *calls
@@ -58,6 +57,7 @@ cdef extern from "regions/slots.h" nogil:
         moneq_process *processes
     int64_t moneq_stopwatch_read(const int64_t *stopwatch, int64_t now_ns)
     void moneq_live_write(moneq_live_share *live, double energy_j, double power_w, bint lacks_rate)
+    uint32_t load_mark "MONEQ_LOAD_MARK"(moneq_slot *slot, uint32_t index)
     uint64_t moneq_claim(int32_t pid, int32_t number)
     int32_t moneq_pid_of(moneq_process *process)
     int32_t moneq_number_of(moneq_process *process)

@@ -82,8 +82,9 @@ cdef class TimerScanner:
         while self.next_place < self.rank_count and self.count < BATCH:
             if self.next_place + RANKS_AHEAD < self.rank_count:
                 coming = self.timers.slot(self.ranks[self.next_place + RANKS_AHEAD])
-                for line in range(<size_t>MARK_LINES_AHEAD):
-                    prefetch(<char *>coming + line * CACHE_LINE_BYTES)
+                for line in range(<size_t>MARK_LINES_AHEAD + 1):
+                    prefetch(<char *>&coming.stops - line * CACHE_LINE_BYTES)
+                self.cells.prefetch_row(timer_row(self.ranks[self.next_place + RANKS_AHEAD]))
             self.scan_rank(self.next_place)
             self.next_place += 1
         return self.found_rank_count
@@ -119,7 +120,7 @@ cdef class TimerScanner:
             self.note_regions(rank, slot, seen, timers)
         seen.stops = stops
         for i in range(timers):  # With no branch, as none could be predicted.
-            mark, moved[count] = load_u32(slot.marks[i]), i
+            mark, moved[count] = load_mark(slot, i), i
             count += mark & 1 | has_lapped | (<uint32_t>(mark - before - 1) < 2u * MARK_WINDOW)
         for i in range(count):
             found = &self.found[self.count]

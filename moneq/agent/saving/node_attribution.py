@@ -71,7 +71,7 @@ class NodeAttribution:
         """Returns the ranks that had a sensor's device at some time."""
         column, ranks_j = self._spool.columns[position], self.by_sensor[position].ranks
         named = column.stream.owners(column.number)
-        if not named and not self.by_sensor[position].job_j:
+        if not named and not self._total.stats[position].integral:
             return self.tree.ranks
         return [rank for rank in self.tree.ranks if rank in named or ranks_j[rank] > 0]
 
@@ -82,7 +82,7 @@ class NodeAttribution:
             if self._spool.columns[term.position].stream.has_split_threads:
                 splits.add(Split.THREADS)
             owners = self.owners(term.position)
-            if len(owners) < len(self.tree.ranks):
+            if 0 < len(owners) < len(self.tree.ranks):
                 splits.add(Split.DEVICES)
             if len(owners) > 1:
                 is_equal = sharing(self._total.sensors[term.position]) == Sharing.EQUAL
