@@ -85,7 +85,8 @@ class NodeTotal:
             if self.sensors[i].kind in PART_KINDS and not self.sensors[i].is_estimate
             if self._topology.covers(outer, self.sensors[i])
         ]
-        return self._disjoint(inside, [i for i in inside if same_meter(outer, self.sensors[i])])
+        own = [i for i in inside if same_meter(outer, self.sensors[i])]
+        return self._disjoint(inside, favoured=own)
 
     def lacks(self, sensor: Sensor) -> bool:
         """Returns whether no counted sensor covers this one."""

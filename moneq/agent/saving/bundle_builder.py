@@ -157,8 +157,8 @@ class BundleBuilder:
         for (_, path), joules in self._whose.job.own.items():
             self_j[path] += joules
         names = {region: self._name(region) for region in self._regions}
-        for path in self._whose.tree.sums(self_j, names, self._regions):
-            yield path._replace(time_s=self._seconds(path.time_s), self_j=self._joules(path.self_j))
+        for sums in self._whose.tree.sums(self_j, names, self._regions):
+            yield sums._replace(time_s=self._seconds(sums.time_s), self_j=self._joules(sums.self_j))
 
     def _call_rows(self, limits: list[int]) -> Iterator[bytes]:
         timers, regions = self._spool.timers, list(self._regions)
