@@ -13,6 +13,7 @@ from fake_gpus import ACTIVITY, nvidia
 from fake_meters import Cray
 from harness import ROOT, TESTS, measuring
 from otf2_traces import trace
+from page_runs import two_ranks_with_gpus
 from planted import write
 
 import moneq
@@ -143,7 +144,7 @@ class PageInputs:
         self._record()
 
     def _for_report(self):
-        self._record()
+        two_ranks_with_gpus(self._fixture("built"))
 
     def _for_roofline(self):
         self._gpu(gpm=1, model="NVIDIA A100-SXM4-40GB", **ACTIVITY)

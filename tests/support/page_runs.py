@@ -1,6 +1,7 @@
 """Simulated runs to draw, and ways to give their files what a simulation does not."""
 
 import json
+import re
 from typing import NamedTuple
 
 import h5py
@@ -9,6 +10,7 @@ import simulation
 from simulation import MS, START_NS
 
 import moneq
+from moneq.accounting.ownership import Owners
 from moneq.accounting.sensor import Sensor
 from moneq.store.read.arrays import table
 
@@ -104,6 +106,48 @@ def with_others(others_j):
     totals = {"measured_j": run.energy_j + in_all_j, "others_j": in_all_j, "split": "other-jobs"}
     nodes = {"measured_j": run.nodes["energy_j"] + others_j, "others_j": others_j, "shared": True}
     return amend(totals, nodes=nodes)
+
+
+def two_ranks_with_gpus(built):
+    """Writes the run of the guide to reports. Another job has the node's third GPU."""
+    # A phase has its seconds, and each rank's call path.
+    step = [(0.8, "solve/stencil", "solve/stencil"), (0.4, "solve/halo", "solve/stencil")]
+    step.append((0.1, "solve/halo", "solve/halo"))
+    phases = [(0.1, "", ""), (0.6, "setup", "setup"), (0.4, "setup/io", "setup/io"), *step * 3]
+    phases += [(0.2, "checkpoint", "-"), (0.5, "checkpoint/io", "-"), (0, "", "")]
+    names, joules = ("package", "gpu-0", "gpu-1", "gpu-2"), np.zeros(4)
+    sensors = [
+        Sensor(
+            name, "gpu" if n else "cpu", "J", lambda n=n: round(joules[n] * 1e6), 1e-6, device=name
+        )
+        for n, name in enumerate(names)
+    ]
+    node, now_ns, stacks = simulation.Node(built, sensors, 2), START_NS, [[], []]
+    owners = Owners({0: 1, 1: 1}, 2), Owners({0: 1}), Owners({1: 1}), Owners({}, is_others=True)
+    for column, own in zip(node.spool.columns, owners, strict=True):
+        column.stream.set_owners(column.number, own)
+    node.spool.timers.step_load(now_ns, {})
+    node.sample(now_ns)
+    for seconds, *paths in phases:
+        for rank, (stack, path) in enumerate(zip(stacks, paths, strict=True)):
+            wanted = re.findall(r"\w+", path)
+            while stack != wanted[: len(stack)]:
+                node.tag(rank, stack.pop(), False, now_ns)
+            for name in wanted[len(stack) :]:
+                stack.append(name)
+                node.tag(rank, name, True, now_ns)
+        # A rank sleeps in `io`, at "-", and in `halo` until the other has come.
+        waits = "io", "-", "halo" if len(set(paths)) > 1 else "io"
+        busy = [not path.endswith(waits) for path in paths]
+        gpus_w = [300 if path.endswith("stencil") else 50 for path in paths]
+        for _ in range(round(seconds * 100)):
+            now_ns += 10 * MS
+            joules += np.array([60 + 70 * sum(busy), *gpus_w, 400]) / 100
+            node.spool.timers.step_load(now_ns, {rank: 10 * MS * busy[rank] for rank in (0, 1)})
+            node.sample(now_ns)
+    node.spool.end_ns = now_ns
+    simulation.write([node.bundle(simulation.described(ranks=2))])
+    return refill("rank_cpus", 2, rank=[0, 1], first_cpu=[0, 1], last_cpu=[0, 1])
 
 
 def hostile_job(built):

@@ -144,7 +144,7 @@ def _side(side: Sequence[NamedRun]) -> Side:
 def _regions(sides: list[list[Run]]) -> list[RegionChanges]:
     """Returns each region's changes. Those whose joules changed most come first."""
     by_region: dict[str, list[list[list[_Figure]]]] = {}  # Then by side, run and quantity.
-    too_short, apportioned = set(), set()
+    too_short, apportioned = set[str](), set[str]()
     for side, runs in enumerate(sides):
         for run in runs:
             rows = run.regions

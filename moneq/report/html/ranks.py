@@ -17,7 +17,9 @@ _MAX_RANKS, _MAX_REGIONS, _MAX_COLUMNS, _NAME_WIDTH = 64, 250, 10, 24
 def imbalance_section(run: Run) -> Element | None:
     if not (cells := rank_tables.imbalance(run, _MAX_REGIONS)):
         return None
-    rows = [[tag("span.name", clipped(name, 160)), *figures] for name, *figures in cells.rows]
+    rows: list[list[Content]] = [
+        [tag("span.name", clipped(name, 160)), *figures] for name, *figures in cells.rows
+    ]
     listing = table(["Region", *cells.headers[1:]], rows)
     return section("imbalance", cells.headers[0], listing, _notes(cells))
 

@@ -78,8 +78,9 @@ def _regions(run: Run) -> list[JsonObject]:
 
 def _tree(run: Run) -> Iterator[JsonObject]:
     path: list[str] = []
+    names = run.regions["name"].tolist()
     for row in tree_rows(run):
-        path = [*path[: row.depth], run.regions["name"][row.region]]
+        path = [*path[: row.depth], names[row.region]]
         yield {"path": path} | {key: finite_or_none(getattr(row, key)) for key in _CALL_KEYS}
 
 
