@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from moneq.store.bundle import StreamRate
 from moneq.store.node_summary import sensor_row
 from moneq.store.read.arrays import Table
 from moneq.store.read.series import Series
-from moneq.store.schema import NodeRow, NodeSensorRow
+from moneq.store.schema import NodeRow, NodeSensorRow, SensorRow
 from moneq.store.write.run_file import BATCH_BYTES, RunFileWriter
 
 
@@ -43,7 +44,7 @@ class NodeSensors:
         if not (first_inside := next(inside, None)):
             return
 
-        timeline = file.timeline([sensor_row(s._replace(refresh_s=interval_s)) for s in sensors])
+        timeline = file.timeline(_sensor_rows(tuple(sensors), interval_s))
         accumulator = Accumulator(sensors)
         curves = {
             column: self.attributor.curve(interval_s, is_gauge=sensor.unit == "W")
@@ -61,8 +62,6 @@ class NodeSensors:
 
         sums = accumulator.sums(node.duration_s)
         sums["node"], sums["sensor"] = self.node_number, timeline.sensor_numbers
-        shares = list(map(self._shares.of, sensors, sums["energy_j"].tolist()))
-        sums["others_j"] = sums["energy_j"] * [1 - share.job for share in shares]
         self.sums.append(sums)
         for column, row in enumerate(map(NodeSensorRow._make, sums.tolist())):
             if math.isnan(row.energy_j):
@@ -78,7 +77,8 @@ class NodeSensors:
                 interval_s=interval_s,
             )
             longest_gap_s = float(accumulator.longest_gap_s[column])
-            share = shares[column]
+            share = self._shares.of(sensors[column], row.energy_j)
+            sums["others_j"][column] = row.energy_j * (1 - share.job)
             self.imported.append(FileSensor(row.sensor, stats, share, longest_gap_s=longest_gap_s))
             if column in curves:
                 self.attributions[row.sensor] = self.attributor.attribute(curves[column], share)
@@ -95,6 +95,12 @@ class NodeSensors:
                 curve.add(piece.time_s, piece.values[:, 0])
             share = shares[series.number]
             self.attributions[series.number] = self.attributor.attribute(curve, share)
+
+
+@lru_cache(maxsize=64)
+def _sensor_rows(sensors: tuple[Sensor, ...], interval_s: float) -> list[SensorRow]:
+    """A large job's nodes mostly have the same sensors, and making their rows is slow."""
+    return [sensor_row(sensor._replace(refresh_s=interval_s)) for sensor in sensors]
 
 
 def recorded_sensors(
