@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import export_runs
 import h5py
 import numpy as np
 import pytest
@@ -159,6 +160,14 @@ def test_a_meter_on_a_shared_node_gives_the_job_and_its_ranks_the_runs_shares():
     assert (run.split, run.nodes["shared"].tolist()) == (["other-jobs", "cpu-time"], [True])
     assert run.node_sensors[["counted", "splits"]].tolist() == [(False, True), (True, False)]
     assert sorted(run.rank_sensors["energy_j"]) == joules([50, 150, 200, 600])
+
+
+def test_a_meter_of_one_node_adds_up_with_what_the_sampler_gave_the_other(built):
+    export_runs.steady(built)
+    summary = imported("t_s,W\n0,600\n0.5,600\n1,600\n", *INTO, "--offset", "0", "--node", "1")
+    assert by_rank(summary) == joules([100, 100, 300, 300])
+    assert paths(summary) == joules({"solve": 100 + 360, "solve/halo": 15 + 60, "write": 100 + 240})
+    assert_adds_up("out.h5")
 
 
 def test_an_import_keeps_what_describes_the_run_and_lists_its_sources(monkeypatch):
