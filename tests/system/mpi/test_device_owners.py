@@ -222,12 +222,13 @@ with moneq.tag(["solve", "wait"][rank]):
     meet("done", 2)
 """
 BIND = f"for t in os.listdir('/proc/self/task'): os.sched_setaffinity(int(t), [{CPUS}[rank]])"
-# A rank's recorded CPUs show when the agent has seen them.
+# The manifest shows when the agent has seen the ranks' CPUs. Either rank may have the first slot.
 AWAIT_BINDING = f"""
-def is_seen():
-    texts = (path.read_text() for path in Path(os.environ["MONEQ_SPOOL"]).glob("*/manifest"))
-    return any('{{"0":[{CPUS[0]}],"1":[{CPUS[-1]}]}}' in text for text in texts)
-wait_until(is_seen)
+import re
+def seen():
+    (manifest,) = Path(os.environ["MONEQ_SPOOL"]).glob("*/manifest")
+    return sorted(map(int, re.findall(r'"[01]":.([0-9]+)]', manifest.read_text())))
+wait_until(lambda: seen() == {CPUS})
 """
 
 
