@@ -86,6 +86,18 @@ static int repeat(int count, const char *format, int has_end)
     return status;
 }
 
+/* They have no digit, so they are no numbered family. */
+static int unlike_names(int count)
+{
+    int status = 0;
+    for (int number = 0; number < count; number++) {
+        char name[] = {'a' + number % 26, 'a' + number / 26 % 26, 'a' + number / (26 * 26), '\0'};
+        status = MonEQ_StartPowerTag(name);
+        MonEQ_EndPowerTag(name);
+    }
+    return status;
+}
+
 #define IS(name) (strcmp(step, name) == 0)
 
 #ifndef MONEQ_SERIAL
@@ -127,8 +139,12 @@ static int take(const char *step, const char *text)
         return MonEQ_SetCollectionInterval(0, number);
     if (IS("read"))
         return MonEQ_Read(text ? &reading : NULL);
-    if (IS("many") || IS("deep"))
-        return repeat(number, IS("many") ? "name %d" : "deep", IS("many"));
+    if (IS("many"))
+        return repeat(number, "name %d", 1);
+    if (IS("unlike"))
+        return unlike_names(number);
+    if (IS("deep"))
+        return repeat(number, "deep", 0);
     if (IS("burn"))
         return planted_burn(number), 0;
     if (IS("threads"))

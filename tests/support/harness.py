@@ -26,7 +26,6 @@ MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.envir
 PRELUDE = "import os, sys, time\nimport moneq\nfrom planted import *\n"
 MPI_PRELUDE = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
 MONEQ_RUN = [sys.executable, "-m", "moneq", "run"]
-_SHARED_NODE = "the node was shared"
 
 
 def joules(expected):
@@ -92,14 +91,29 @@ def command(*words, before=(), **options):
 def report(path="run.h5"):
     """Returns the JSON report of a run, after checking that its sums add up."""
     summary = json.loads(json.dumps(run_json(moneq.load(path)), allow_nan=False))
-    # Whatever else this machine runs would otherwise show up among any test's warnings.
-    summary["was_shared"] = any(_SHARED_NODE in text for text in summary["warnings"])
-    summary["warnings"] = [text for text in summary["warnings"] if _SHARED_NODE not in text]
     if summary["energy_j"] is not None:
-        own = sum(region["self_j"] for region in summary["regions"])
-        assert own + summary["untagged_j"] == pytest.approx(summary["energy_j"], rel=1e-9)
-        assert sum(summary["by_kind_j"].values()) == pytest.approx(summary["energy_j"], rel=1e-9)
+        _check_sums(summary)
     return summary
+
+
+def _check_sums(summary):
+    def total(rows, key):
+        return sum(row[key] or 0 for row in rows)  # A lost node has no figures.
+
+    job_j = pytest.approx(summary["energy_j"], rel=1e-9, abs=1e-9)
+    assert total(summary["regions"], "self_j") + summary["untagged_j"] == job_j
+    assert sum(summary["by_kind_j"].values()) == job_j
+    for whole in (summary, *summary["nodes"]):
+        if whole["energy_j"] is not None:
+            assert whole["energy_j"] + whole["others_j"] == pytest.approx(whole["measured_j"], 1e-9)
+    # Files of format 1 have neither, and an imported log may have no ranks.
+    if any(rank["energy_j"] is not None for rank in summary["by_rank"]):
+        assert total(summary["by_rank"], "energy_j") == job_j
+    if summary["tree"]:
+        assert total(summary["tree"], "self_j") + summary["untagged_j"] == job_j
+    shares = [*summary["regions"], *summary["tree"], *summary["by_rank"], summary]
+    for key in ("energy_j", "self_j", "untagged_j", "others_j"):
+        assert all((share.get(key) or 0) >= 0 for share in shares), key
 
 
 def regions(summary, key="energy_j"):

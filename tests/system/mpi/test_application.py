@@ -154,7 +154,7 @@ def test_sampling_goes_on_while_the_program_holds_the_gil():
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(0)", "moneq.Finalize(); sys.exit(0)", "os._exit(0)"])
-def test_a_forked_child_changes_nothing_in_the_parents_run(ending):
+def test_a_forked_child_adds_its_own_tags_and_changes_nothing_else(ending):
     result = program(
         f"""
         moneq.Initialize(quiet=True)
@@ -163,7 +163,7 @@ def test_a_forked_child_changes_nothing_in_the_parents_run(ending):
             moneq.end_tag("parent")
             moneq.Initialize()
             with moneq.tag("child"):
-                assert moneq.read() is None
+                burn(first_package(), 2)
             {ending}
         assert os.wait()[1] == 0
         burn(first_package(), 15)
@@ -174,7 +174,7 @@ def test_a_forked_child_changes_nothing_in_the_parents_run(ending):
         env=FAST,
     )
     summary = report()
-    assert regions(summary) == joules({"parent": 15})
+    assert regions(summary) == joules({"parent": 17, "child": 2})
     assert (summary["complete"], summary["warnings"], result.stderr) == (True, [], "")
     assert sorted(os.listdir()) == ["program.py", "run.h5"]
 

@@ -93,7 +93,7 @@ def test_planted_energy_comes_back_from_two_nodes_through_wraps_and_duplicates(s
     assert summary["warnings"] == summary["missing"] == []
 
     run = moneq.load("run.h5")
-    assert run.rank_nodes.tolist() == [(0, 0), (1, 0), (2, 1), (3, 1)]
+    assert run.rank_nodes[["rank", "node"]].tolist() == [(0, 0), (1, 0), (2, 1), (3, 1)]
     assert run.timeline("dram-1", node=1).value[-1] == joules(134)
     by_sensor = {
         (row["node"], run.sensors["name"][row["sensor"]], run.regions["name"][row["region"]]): row
@@ -126,7 +126,7 @@ def test_four_ranks_count_their_node_once(package):
     assert report()["energy_j"] == joules(2000)
 
 
-def test_energy_is_split_among_the_ranks_that_tag_anything(package):
+def test_ranks_in_no_region_follow_one_that_is_whatever_they_tag_at_other_times(package):
     program(
         """
         def phase(joules):
@@ -141,7 +141,7 @@ def test_energy_is_split_among_the_ranks_that_tag_anything(package):
         phase(100)
         if comm.rank == 1:
             moneq.end_tag("early")
-        if comm.rank == 2:  # It has a share of the first phase, though it tags only now.
+        if comm.rank == 2:
             moneq.start_tag("late")
         phase(60)
         if comm.rank == 2:
@@ -151,8 +151,8 @@ def test_energy_is_split_among_the_ranks_that_tag_anything(package):
         ranks=3,
     )
     summary = report()
-    assert regions(summary) == joules({"early": 50, "late": 30})
-    assert summary["untagged_j"] == joules(80)
+    assert regions(summary) == joules({"early": 100, "late": 60})
+    assert summary["untagged_j"] == joules(0)
 
 
 def test_a_program_that_tags_on_one_rank_gets_the_whole_node(package):
@@ -266,7 +266,8 @@ def test_a_wide_job_keeps_every_node_and_its_report_shows_the_extremes():
     assert run.nodes["energy_j"].tolist() == joules(list(range(100, 117)))
     assert len(run.node_regions) == len(run.rank_regions) == 17 * 2000
     assert regions(report())["part 16"] == joules(116)
-    node_table = command("report", "run.h5").stdout.split("\n\n")[2]
+    sections = command("report", "run.h5").stdout.split("\n\n")
+    (node_table,) = (section for section in sections if section.startswith("Node"))
     assert all(text in node_table for text in ("116.0 J", "100.0 J", "1 other node"))
     assert "108.0 J" not in node_table
 

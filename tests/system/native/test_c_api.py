@@ -97,13 +97,14 @@ def mpi_steps(words, two_nodes):
     [
         ("start start end", [("start", BAD_NAME)] * 2 + [("end", BAD_NAME)], "null or over 512"),
         (f"start={'é' * 300} end={'x' * 9999}", [("start", BAD_NAME), ("end", BAD_NAME)], "éé..."),
-        ("many=5000", [("many", TOO_MANY_REGIONS)], "4096 region names"),
+        ("many=5000", [], "numbered names count as one"),
+        ("unlike=5000", [("unlike", TOO_MANY_REGIONS)], "4096 region names"),
         ("end=typo end=typo", [("end", NOT_OPEN)] * 2, "was not started"),
         ("init", [("init", OUT_OF_ORDER)], "called again"),
         ("interval=5000 interval=5000", [("interval", OUT_OF_ORDER)] * 2, "before Initialize"),
         ("read read read=1", [("read", BAD_ARGUMENT)] * 2, "null pointer"),
     ],
-    ids=["null", "long", "many", "end", "init", "interval", "read"],
+    ids=["null", "long", "many", "unlike", "end", "init", "interval", "read"],
 )
 def test_a_mistake_during_a_run_costs_nothing_else(steps, mistake, failures, warning):
     failed, warnings = steps(f"init start=good burn=5 {mistake} end=good finalize")
@@ -154,9 +155,9 @@ def test_threads_join_the_run_of_moneq_run_at_once(steps):
     assert regions(report(), "calls") == {"threaded": 400}
 
 
-def test_a_forked_child_changes_nothing(steps):
+def test_a_forked_child_adds_its_own_tag_and_changes_nothing_else(steps):
     assert steps("init start=a fork burn=5 end=a finalize") == ([], [])
-    assert (regions(report()), report()["complete"]) == (joules({"a": 5}), True)
+    assert (regions(report()), report()["complete"]) == (joules({"a": 5, "child": 0}), True)
 
 
 @pytest.mark.parametrize(

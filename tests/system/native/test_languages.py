@@ -35,7 +35,7 @@ def check_phases(result, spool, interval_s=0.005):
     assert summary["complete"]
     assert not [text for text in summary["warnings"] if "too short" not in text]
     run = moneq.load("run.h5")
-    assert run.rank_nodes.tolist() == [(0, 0), (1, 0), (2, 1), (3, 1)]
+    assert run.rank_nodes[["rank", "node"]].tolist() == [(0, 0), (1, 0), (2, 1), (3, 1)]
     assert run.streams["interval_s"][0] == interval_s
     assert (result.stdout, result.stderr.count("744.0 J (cpu)")) == ("", 1)
     assert not list(spool.iterdir())

@@ -94,10 +94,10 @@ def test_the_samplers_rows_of_calls_are_those_of_the_schema(built):
     node = Node(built, [counter(lambda: 0)])
     node.tag(0, "solve", True, START_NS + 250 * MS)
     node.tag(0, "solve", False, START_NS + 750 * MS)
-    rows = node.spool.timers.calls(0, 10, 7, [5, 4, 0], START_NS)
+    rows = node.spool.timers.calls(0, 10, 7, [5, 4, 0], START_NS, START_NS + 1000 * MS)
     row = schema.CallRow(*schema.row_layout(schema.TABLES["calls"]).unpack(rows))
     assert row._asdict() == pytest.approx(
-        {"rank": 7, "region": 2, "thread": 0, "start_s": 0.25, "end_s": 0.75}
+        {"rank": 7, "region": 2, "thread": 0, "start_s": 0.25, "end_s": 0.75, "left_open": False}
     )
 
 

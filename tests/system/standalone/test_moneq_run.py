@@ -15,6 +15,7 @@ from harness import (
     PRELUDE,
     SUPPORT,
     agents,
+    by_rank,
     command,
     execute,
     joules,
@@ -288,7 +289,7 @@ def test_programs_that_run_one_after_another_each_get_the_whole_node(builds):
     assert regions(summary, "left_open") == {"a": False, "b": True, "c": True}
 
 
-def test_processes_that_tag_at_once_share_the_node():
+def test_processes_that_tag_at_once_each_get_their_ranks_energy():
     source = """
         import subprocess
         if sys.argv[1:]:
@@ -304,7 +305,8 @@ def test_processes_that_tag_at_once_share_the_node():
             worker.communicate(b"\\n")
     """
     execute([*RUN, *python(source)])
-    assert (regions(report()), report()["ranks"]) == (joules({"main": 5, "worker": 5}), 1)
+    assert (regions(report()), report()["ranks"]) == (joules({"main": 10, "worker": 10}), 1)
+    assert report()["untagged_j"] == joules(0)
 
 
 def test_a_job_that_inherits_an_ended_runs_variables_makes_its_own():
@@ -329,7 +331,8 @@ def test_around_mpiexec_it_warns_and_takes_the_tags_of_this_nodes_ranks():
     summary = report()
     assert "sees only this node" in warning
     assert warning.removeprefix("moneq: ") in summary["warnings"]
-    assert regions(summary) == joules({f"rank {rank}": 4 for rank in range(3)})
+    assert [regions(summary)[f"rank {rank}"] for rank in range(3)] == joules(by_rank(summary))
+    assert (summary["energy_j"], min(by_rank(summary)) > 0) == (joules(12), True)
     assert (summary["ranks"], moneq.load("run.h5").rank_nodes["rank"].tolist()) == (3, [0, 1, 2])
 
 

@@ -16,6 +16,7 @@ from harness import (
     PRELUDE,
     SUPPORT,
     agents,
+    by_rank,
     joules,
     program,
     regions,
@@ -148,7 +149,7 @@ def test_two_nodes_give_one_file(launcher, is_wrapped, spool):
     assert [node["energy_j"] for node in summary["nodes"]] == joules([10, 20])
     assert (regions(summary), regions(summary, "calls")) == (joules({"solve": 30}), {"solve": 3})
     assert (summary["complete"], summary["ranks"]) == (True, 3)
-    assert moneq.load("out/run.h5").rank_nodes.tolist() == [(0, 0), (1, 0), (2, 1)]
+    assert by_rank(summary, "node") == [0, 0, 1]
     assert job.stdout.split() == ([] if is_wrapped else [os.path.abspath("out/run.h5")] * 3)
     assert job.stderr.count("30.00 J (cpu)") == job.stderr.count("wrote") == 1
     assert (os.listdir("out"), list(spool.iterdir())) == (["run.h5"], [])
