@@ -93,6 +93,7 @@ def merge_once(nodes: int, samples: int) -> Merged:
     assert (len(run.nodes), run.complete) == (nodes, True)
     assert run.streams["rows"].tolist() == [samples] * nodes, "samples were dropped"
     assert math.isclose(run.energy_j, nodes * run.nodes["energy_j"][0])
+    assert run.paths["calls"].tolist() == [run.ranks] * sum(map(len, simulated_job.PATHS))
     assert len(run.timeline("domain-8", nodes - 1).value) == samples
 
     size = os.path.getsize(output)

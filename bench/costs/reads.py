@@ -5,12 +5,11 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
 from statistics import median
 
 import pytest
-from support.machine import ROOT
+from support.machine import from_tests
 from support.results import ResultTable
 
 # The back end, its machine in tests/support/machines.py, and the milliseconds on real hardware in
@@ -40,11 +39,9 @@ only moneq's share of a read, and nothing of the driver's or the device's."""
 
 def _plant(backend: str, title: str, root: Path) -> str:
     """Returns the loader's path for its libraries."""
-    sys.path.append(str(ROOT / "tests/support"))
-    machines, planted, rigs, stand_ins = map(
-        import_module, ("machines", "planted", "fake_meters", "stub_libraries")
+    machines, planted, rigs, stand_ins = from_tests(
+        "machines", "planted", "fake_meters", "stub_libraries"
     )
-    sys.path.pop()
     root.mkdir()
     node = planted.Node(root)
     if backend == "perf":

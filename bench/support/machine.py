@@ -3,11 +3,14 @@
 import ctypes
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "bench/programs"
@@ -52,6 +55,15 @@ def planted_machine() -> Iterator[None]:
             os.chdir(before)
 
 
+def from_tests(*names: str) -> list[ModuleType]:
+    """Imports modules of tests/support, which have the simulated machines."""
+    sys.path.append(str(ROOT / "tests/support"))
+    try:
+        return [import_module(name) for name in names]
+    finally:
+        sys.path.pop()
+
+
 def compile_c(source: str, compiler: str | None = None) -> str:
     """Compiles a program that does not use moneq."""
     words, name = (compiler or os.environ.get("CC", "cc")).split(), Path(source).stem
@@ -78,6 +90,16 @@ def await_agents(count: int, timeout_s: float = 60) -> list[int]:
         if time.monotonic() > deadline:
             raise RuntimeError(f"{len(found)} agents are running, and not {count}")
         time.sleep(0.05)
+    return found
+
+
+def with_workers(agent: int) -> list[int]:
+    """Returns an agent and its back ends' workers, which are in its session."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.getsid(int(folder.name)) == agent:
+                found.append(int(folder.name))
     return found
 
 

@@ -21,7 +21,7 @@ from moneq.store.run_info import NodeClock, RunInfo, this_node
 
 SENSORS = 9
 RANKS_PER_NODE = 16
-REGIONS = ("setup", "solve", "write")
+PATHS = (("setup",), ("solve", "exchange"), ("write",))
 _INTERVAL_NS = 560_000_000  # That of Blue Gene/Q's meter.
 
 
@@ -30,7 +30,7 @@ class _Meter(Backend):
 
 
 def _record(folder: str, samples: int) -> Spool:
-    """Through the real sampler, on a clock that is kept here. Rank 0 tags."""
+    """Through the real sampler, on a clock that is kept here. Every rank tags."""
     chance, backend = random.Random(1), _Meter()
 
     def milliwatts() -> int:
@@ -49,11 +49,15 @@ def _record(folder: str, samples: int) -> Spool:
     sizes = SpoolSizes(RANKS_PER_NODE, 0, Settings().tag_limit, Settings().memory)
     spool = Spool(folder, sources, plans(sources, Settings()), sizes)
     (stream,) = spool.streams
-    _core.attach(spool.timers_path, 0)
-    for name in REGIONS:
-        _core.start_tag(name)
-        _core.end_tag(name)
-    _core.detach()
+    for rank in range(RANKS_PER_NODE):
+        spool.rank_cpus[rank] = [rank]
+        _core.attach(spool.timers_path, rank)
+        for path in PATHS:
+            for name in path:
+                _core.start_tag(name)
+            for name in reversed(path):
+                _core.end_tag(name)
+        _core.detach()
     spool.start_ns = _INTERVAL_NS
     for sample in range(1, samples + 1):
         stream.step(sample * _INTERVAL_NS)
