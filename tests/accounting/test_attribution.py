@@ -197,6 +197,7 @@ def test_a_gpu_of_others_is_measured_but_not_the_jobs(built):
     job.draw({"gpu-0": 50, "gpu-1": 400}, ticks=2)
     run = job.run()
     assert (run.energy_j, run.others_j, regions(run)) == (50, 400, pytest.approx({"train": 50}))
+    assert (run.rank_sensors["sensor"].tolist(), run.split) == ([0], ["other-gpus"])
 
 
 def test_a_daemons_burst_leaves_the_total_exactly_the_sensors(built):

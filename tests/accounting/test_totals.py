@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from fake_meters import Cray, Rig
@@ -26,7 +27,7 @@ from planted import Node, set_text, wait_until
 import moneq
 from moneq.accounting.health import Fault, fault
 from moneq.accounting.sensor import Sensor, SensorStats
-from moneq.accounting.totals import NodeTotal
+from moneq.accounting.totals import NodeTotal, meters_with_parts
 from moneq.backends.contract import Backend, with_defaults
 from moneq.common.hardware import NODE, PART_KINDS
 
@@ -143,6 +144,9 @@ def test_nodes_whose_totals_cover_different_things_are_called_out(tmp_path):
 @pytest.mark.timing
 def test_other_programs_on_the_node_are_warned_of(rig):
     rig.rapl(64)
+    load = Path(os.environ["MONEQ_SYSROOT"], "proc/stat")
+    load.parent.mkdir(exist_ok=True)
+    load.symlink_to("/proc/stat")
     spin = [sys.executable, "-c", "while True: pass"]
     # Before the job's first process, and so none of its descendants.
     neighbours = [subprocess.Popen(spin) for _ in range(1 + os.cpu_count() // 4)]
@@ -152,7 +156,7 @@ def test_other_programs_on_the_node_are_warned_of(rig):
         for neighbour in neighbours:
             neighbour.kill()
             neighbour.wait()
-    assert report()["was_shared"]
+    assert report()["warnings"][0].startswith("the node was shared")
     assert moneq.load("run.h5").nodes["shared"].tolist() == [True]
 
 
@@ -163,6 +167,17 @@ def backend(name):
 def meter(source, name, kind, integral, unit="J", still=(0, 0), seconds=10, **declared):
     sensor = with_defaults(Sensor(name, kind, unit, time.time, resolution=1, **declared), source)
     return SensorStats(sensor, 1, integral, covered_s=seconds, still_s=still[0], resumed=still[1])
+
+
+def test_a_meters_remainder_is_what_its_own_parts_leave():
+    rapl, cray = backend("rapl"), backend("cray")
+    meters = [
+        meter(rapl, "package", "cpu", 1, device="package-0"),
+        meter(cray, "cpu", "cpu", 1, device="cray-cpu", part_of=NODE, includes=("cpu",)),
+        meter(cray, "energy", "node", 2),
+    ]
+    assert meters_with_parts([stats.sensor for stats in meters[::-1]]) == {0: [1]}
+    assert meters_with_parts([stats.sensor for stats in meters]) == {2: [1]}
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ cdef class JobLoad:
         for slot in range(self.slots):
             member, process = &self.members[slot], &self.node.processes[slot]
             pid = self.pid_of(slot)
-            if member.rank == slot and (member.pid or self.cpu_ns[slot]):
+            if member.rank == slot and (member.pid or moneq_has_ended(process)):
                 process.cpu_ns = max(process.cpu_ns, self.cpu_ns[slot])
             self.lacks_ranks |= member.rank == slot and not (pid or moneq_has_ended(process))
             if pid == member.pid:

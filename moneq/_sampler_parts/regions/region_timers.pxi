@@ -74,11 +74,11 @@ cdef class RegionTimers:
         self.node.keeps_all = load_path is None
         memcpy(self.node.load_path, <char *>path, len(path))
 
-    def announce_ranks(self, numbers):
+    def announce_ranks(self, numbers, pids):
         """Gives the first slots their ranks, before any process attaches."""
-        for index, number in enumerate(numbers):
+        for index, (number, pid) in enumerate(zip(numbers, pids)):
             self.checked_slot(index)
-            self.node.processes[index].claim = moneq_claim(0, number)
+            self.node.processes[index].claim = moneq_claim(pid, number)
 
     def announce_end(self):
         """Tells child processes that the run is over."""
@@ -107,6 +107,15 @@ cdef class RegionTimers:
         """Returns the rank of each living process that has a slot, by its id as known here."""
         pids = ((self.load.pid_of(index), rank) for index, rank in enumerate(self.ranks()))
         return {pid: rank for pid, rank in pids if pid}
+
+    def expected_processes(self):
+        """Returns the same for the ranks that have yet to attach, as they do last without MPI."""
+        cdef moneq_process *processes = self.node.processes
+        pids = {
+            moneq_pid_of(&processes[index]): index
+            for index in range(self.slot_count) if not processes[index].pid_namespace
+        }
+        return {pid: rank for pid, rank in pids.items() if pid > 0}
 
     @property
     def has_foreign_pids(self):

@@ -45,7 +45,7 @@ class LocalStreams:
         self._streams, self._timers = streams, timers
 
     def start(self, now_ns: int) -> None:
-        ranks = self._timers.processes().items()
+        ranks = (self._timers.expected_processes() | self._timers.processes()).items()
         families = {pid: rank for own, rank in ranks for pid in processes.with_descendants([own])}
         self._timers.begin_load(families, now_ns)
         for stream in self._streams:

@@ -101,7 +101,7 @@ class RecordingNode(SpoolOwner):
         self.recorder = make_recorder(
             self._sources, handshake.settings, len(ranks), name, self.problems, spares
         )
-        self.recorder.timers.announce_ranks(node_info.ranks)
+        self.recorder.timers.announce_ranks(node_info.ranks, [rank.pid for rank in ranks.values()])
         self.recorder.timers.announce_total(bool(inventory.in_total), inventory.is_estimated)
         super().__init__(node_info, inventory.notes, self.recorder, ranks)
         has_choice = sum(s.sensor.is_countable for s in self._sources) > len(inventory.in_total)
