@@ -74,7 +74,9 @@ def origin_lines(run: "Run") -> Iterator[str]:
 
 def split_line(run: "Run") -> str:
     """Says by which conventions the energy was split, or nothing if it needed none."""
-    rules = [_SPLITS.get(name, name) for name in run.split]
+    # A log has no CPU times.
+    texts = _SPLITS | {Split.THREADS: "equally among threads"} if len(run.sources) else _SPLITS
+    rules = [texts.get(name, name) for name in run.split]
     return f"Split by convention: {'; '.join(rules)}" if rules else ""
 
 

@@ -236,5 +236,5 @@ def test_chosen_back_ends_that_measure_nothing_give_no_number_instead_of_zero(ca
         assert moneq.read() is None
     assert (run["energy_j"], run["missing"], run["estimated"]) == (None, ["cpu"], False)
     assert run["regions"][0]["energy_j"] is None
-    assert set(sensors(run)) == {"job-cpu", "job-memory", "node-load"}
+    assert set(sensors(run)) == {"job-cpu", "job-memory"}
     assert "no RAPL zone" in capfd.readouterr().err
