@@ -1,5 +1,6 @@
 """Simulated RAPL hardware: the files that a kernel would show, holding energy that we choose."""
 
+import fcntl
 import os
 import struct
 import threading
@@ -85,6 +86,14 @@ class IntegratingCounter:
         joules = (now_ns - self._since_ns) * self._watts / 1e9
         self._since_ns, self._watts = now_ns, watts
         return joules
+
+
+def draw_more(zone, watts):
+    """Adds to the power of the zone's `IntegratingCounter`, from any process."""
+    with open(f"{zone.path}.draws", "r+b") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        _, before = struct.unpack("=qq", log.read()[-16:])
+        log.write(struct.pack("=qq", time.monotonic_ns(), before + watts))
 
 
 class Register:

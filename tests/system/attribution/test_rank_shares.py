@@ -2,12 +2,13 @@
 
 import json
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
 from harness import MONEQ_RUN, by_rank, execute, joules, program, regions, report
-from planted import BusyNode
+from planted import IntegratingCounter
 
 import moneq
 
@@ -124,32 +125,37 @@ UNBALANCED = [
 
 
 @pytest.mark.timing
-def test_unbalanced_ranks_get_their_own_dynamic_energy_and_an_equal_part_of_the_idle(node, package):
+def test_unbalanced_ranks_get_their_own_dynamic_energy_and_half_the_idle(node, package, driver):
+    # The split itself gives a sleeper 32.5 W for its 30, which leaves little room for noise. So
+    # the ranks switch the power: their CPU clocks, read from outside, move in steps of milliseconds.
     node.processor(places=[(0, 0)] * 2)
+    IntegratingCounter(package, IDLE_W)
     source = f"""
         import json
-        plug_in()
+        sys.executable = {sys.executable!r}
         moneq.Initialize(output="run.h5")
         time.sleep(1)  # The agent loads its libraries now, and would take a core from the ranks.
         comm.Barrier()
         spent = {{}}
         for name, seconds, is_busy in {UNBALANCED}[comm.rank]:
-            begun_s, cpu_s = time.monotonic(), time.process_time()
             with moneq.tag(name):
-                while is_busy and time.monotonic() < begun_s + seconds:
-                    pass
-                time.sleep(0 if is_busy else seconds)
-            spent[name] = time.monotonic() - begun_s, time.process_time() - cpu_s
+                begun_s = time.monotonic()
+                if is_busy:
+                    draw_more(first_package(), {BUSY_W})
+                    while time.monotonic() < begun_s + seconds:
+                        pass
+                    draw_more(first_package(), -{BUSY_W})
+                else:
+                    time.sleep(seconds)
+                spent[name] = ({IDLE_W} / 2 + {BUSY_W} * is_busy) * (time.monotonic() - begun_s)
         Path(f"spent{{comm.rank}}").write_text(json.dumps(spent))
         time.sleep(0.2)
         moneq.Finalize()
     """
-    with BusyNode(node, IDLE_W, BUSY_W, shows_load=False):
-        program(source, ranks=2)
+    program(source, ranks=2)
     expected = Counter()
     for rank in (0, 1):
-        for name, (wall_s, cpu_s) in json.loads(Path(f"spent{rank}").read_text()).items():
-            expected[name] += BUSY_W * cpu_s + IDLE_W / 2 * wall_s
+        expected.update(json.loads(Path(f"spent{rank}").read_text()))
     found = regions(report())
     print({name: f"{found[name] / true_j - 1:+.1%}" for name, true_j in expected.items()})
     assert found == pytest.approx(dict(expected), rel=0.1)
