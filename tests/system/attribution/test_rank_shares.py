@@ -127,7 +127,7 @@ UNBALANCED = [
 @pytest.mark.timing
 def test_unbalanced_ranks_get_their_own_dynamic_energy_and_half_the_idle(node, package, driver):
     # The split itself gives a sleeper 32.5 W for its 30, which leaves little room for noise. So
-    # the ranks switch the power: their CPU clocks, read from outside, move in steps of milliseconds.
+    # the ranks switch the power: read from outside, their CPU clocks move in steps of 1 to 10 ms.
     node.processor(places=[(0, 0)] * 2)
     IntegratingCounter(package, IDLE_W)
     source = f"""
