@@ -3,7 +3,7 @@
 
 cdef enum:
     MIN_ROWS = 9
-    # A sample at an edge is close to a tick, whose CPU times serve it, unless ticks are far apart.
+    # In a large job, a sample at an edge goes by the CPU times of a tick that is closer than this.
     MIN_EDGE_LOAD_NS = 20000000
 
 
@@ -201,7 +201,7 @@ cdef class StreamFile:
     cdef void record_edge(self, input_t *inputs, int64_t now_ns, int64_t asked_ns) noexcept nogil:
         """Records a sample for attribution only, so that the timeline keeps its even rows."""
         cdef accumulator_t *sensor
-        cdef bint is_fresh = False
+        cdef bint is_fresh = False, is_due
         cdef size_t column
         for column in range(self.columns):
             sensor = &self.accumulators[column]
@@ -211,7 +211,10 @@ cdef class StreamFile:
                 advance_at_edge(sensor, &inputs[column].reading, now_ns, self.header.interval_ns)
             is_fresh |= sensor.outcome == ADVANCED
         if is_fresh:
-            self.attribute(now_ns, now_ns - self.header.latest_ns >= MIN_EDGE_LOAD_NS, False)
+            is_due = self.timers.load.note_edge()
+            is_due |= now_ns - self.header.latest_ns >= MIN_EDGE_LOAD_NS
+            self.attribute(now_ns, is_due, False)
+            self.timers.load.note_edge()
             self.error_sums.add(self.attributor, now_ns, asked_ns, False)
             self.header.latest_ns = now_ns
             self.end_sample()

@@ -144,6 +144,15 @@ cdef class JobLoad:
                 self.load_period_ns = LOAD_PERIOD_NS
             self.load_due_ns = now_ns + self.load_period_ns - MIN_CLOCKS_PERIOD_NS // 2
 
+    cdef inline bint note_edge(self) noexcept nogil:
+        """Has the next sample read a small job's clocks, since loads change at a region's edge."""
+        self.lock()
+        cdef bint is_small = self.due_ns - self.read_ns <= MIN_CLOCKS_PERIOD_NS
+        if is_small:
+            self.due_ns = self.read_ns
+        self.unlock()
+        return is_small
+
     cdef void read_clocks(
         self, int64_t now_ns, int64_t late_ns, bint reads_load, bint is_last
     ) noexcept nogil:
