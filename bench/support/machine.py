@@ -49,6 +49,8 @@ def planted_machine() -> Iterator[None]:
             MONEQ_SYSROOT=folder, MONEQ_SPOOL=spool, MONEQ_QUIET="1", MONEQ_STRICT="1"
         )
         plant_zones(Path(folder))
+        os.mkdir("proc")
+        os.symlink("/proc/stat", "proc/stat")  # As on a real node, moneq then reads its load.
         try:
             yield
         finally:

@@ -148,12 +148,7 @@ cdef class SampleAttributor:
     cdef inline void charge(
         self, energy_cell_t *cell, uint32_t rank, amounts_t times
     ) noexcept nogil:
-        cdef double *shares = self.shares.of(rank)
-        cdef size_t column
-        for column in range(self.columns):
-            self.cells.charge(
-                cell, column, times.inside * shares[column], times.self * shares[column]
-            )
+        self.cells.charge_columns(cell, self.shares.of(rank), times)
 
     cdef inline movement_t *movement_of(self, uint32_t region) noexcept nogil:
         cdef movement_t *movement = &self.movements[region]
@@ -192,10 +187,14 @@ cdef class SampleAttributor:
     ) noexcept nogil:
         cdef occupancy_t *occupancies = &self.occupancies[region * self.columns]
         cdef double *shares = self.shares.of(rank)
+        cdef double share
         cdef size_t column
         for column in range(self.columns):
-            occupancies[column].share += shares[column] * part
-            occupancies[column].inside_ns += shares[column] * inside_ns
+            share = shares[column]
+            occupancies[column] = occupancy_t(
+                occupancies[column].share + share * part,
+                occupancies[column].inside_ns + share * inside_ns,
+            )
 
     cdef void attribute_followers(self) noexcept nogil:
         cdef follower_t *follower

@@ -139,6 +139,25 @@ cdef class Cells:
         if not self.is_plain:
             self.charge_further(cell, column, inside_ns, self_ns)
 
+    cdef inline void charge_columns(
+        self, energy_cell_t *cell, double *shares, amounts_t times
+    ) noexcept nogil:
+        """Does the same for a share of every column. Most of a large job's sample is spent here."""
+        cdef amounts_t *joules = joules_of(cell)
+        cdef rate_t *rates = self.rates
+        cdef size_t column, columns = self.columns
+        cdef double rate
+        for column in range(columns):
+            rate = shares[column] * rates[column].joules_per_ns
+            joules[column] = amounts_t(
+                joules[column].inside + times.inside * rate, joules[column].self + times.self * rate
+            )
+        if not self.is_plain:
+            for column in range(columns):
+                self.charge_further(
+                    cell, column, times.inside * shares[column], times.self * shares[column]
+                )
+
     cdef void charge_further(
         self, energy_cell_t *cell, size_t column, double inside_ns, double self_ns
     ) noexcept nogil:

@@ -7,7 +7,7 @@
 cdef enum:
     RANKS_AHEAD = 4
     MARK_LINES_AHEAD = 4
-    BATCH = 256
+    BATCH = 128
     MAX_FOUND = BATCH + 4 * MONEQ_MAX_TIMERS
     # Marks wrap. Those of this many stops are still told from older ones.
     MARK_WINDOW = 1 << 30
