@@ -28,7 +28,7 @@ class CpuOwners:
         self._spool, self._discovery, self._wrappers = spool, discovery, wrappers
         self._cpus: dict[int, set[int]] = {}  # By slot, and empty where they are not known.
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._look_s = 0.0
+        self._look_s, self._is_watching = 0.0, False
 
     def update(self, new_ranks: Mapping[int, int]) -> bool:
         """Looks at the ranks' affinities, and returns whether any has changed.
@@ -53,7 +53,14 @@ class CpuOwners:
             return True
 
     def watch(self, on_change: Callable[[], None]) -> None:
-        """Keeps looking until `close`, since OpenMP or a wrapper script may bind a rank later."""
+        """Keeps looking until `close`, since OpenMP or a wrapper script may bind a rank later.
+
+        A lone rank owns all wherever it runs, so it is watched only once another has come. That of
+        `moneq run` is watched for the record, as its program is gone by the end of the run.
+        """
+        if self._is_watching or (len(self._cpus) < 2 and not self._wrappers):
+            return
+        self._is_watching = True
         from moneq.agent.discovery.polling import Budget, poll
 
         def look() -> tuple[float, float]:

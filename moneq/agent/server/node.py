@@ -184,6 +184,7 @@ class RecordingNode(SpoolOwner):
         with self._manifest_lock:
             self.ranks[index] = processes.RankProcess.of(rank_info.pid)
         self._cpu_owners.update({rank_info.pid: index})
+        self._cpu_owners.watch(self._note_cpus)
         for source in self._sources:
             try:
                 source.reader.follow(rank_info.pid)
