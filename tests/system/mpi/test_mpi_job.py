@@ -267,7 +267,7 @@ def test_a_wide_job_keeps_every_node_and_its_report_shows_the_extremes():
     assert len(run.node_regions) == len(run.rank_regions) == 17 * 2000
     assert regions(report())["part 16"] == joules(116)
     sections = command("report", "run.h5").stdout.split("\n\n")
-    (node_table,) = (section for section in sections if section.startswith("Node"))
+    (node_table,) = (section for section in sections if "other node" in section)
     assert all(text in node_table for text in ("116.0 J", "100.0 J", "1 other node"))
     assert "108.0 J" not in node_table
 
