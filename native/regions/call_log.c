@@ -28,10 +28,10 @@ void moneq_replace_call(moneq_call call)
     /* The region moves first and last, so that no reader takes half of each call for one. */
     uint16_t region = call.region;
     MONEQ_STORE(place->region, MONEQ_NO_REGION);
-    __atomic_thread_fence(__ATOMIC_RELEASE);
-    call.region = MONEQ_NO_REGION;
-    call.previous = use->last_logged;
-    *place = call;
+    MONEQ_STORE(place->start_ns, call.start_ns);
+    MONEQ_STORE(place->end_ns, call.end_ns);
+    MONEQ_STORE(place->previous, use->last_logged);
+    MONEQ_STORE(place->thread, call.thread);
     MONEQ_STORE(place->region, region);
     use->last_logged = index;
     use->logged++;

@@ -46,7 +46,7 @@ class Job:
             self.node.tag(index, name, False, self.now_ns)
 
     def draw(self, joules, busy=(), others=0.0, ticks=1):
-        """Takes samples. `busy` has the threads that each rank keeps busy, and `others` the rest."""
+        """Takes samples. `busy` has the threads that each rank uses, and `others` the rest."""
         for _ in range(ticks):
             self.now_ns += TICK_NS
             for name, more in (joules if isinstance(joules, dict) else {"package": joules}).items():

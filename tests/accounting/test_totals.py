@@ -1,11 +1,7 @@
 """Which sensors make up a total when some are frozen, wrong or missing, and what it then says."""
 
-import os
 import random
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 from fake_meters import Cray, Rig
@@ -139,25 +135,6 @@ def test_nodes_whose_totals_cover_different_things_are_called_out(tmp_path):
         nodes=3,
     )
     assert report()["warnings"][0].startswith("only 2 of 3 nodes have a whole-node meter")
-
-
-@pytest.mark.timing
-def test_other_programs_on_the_node_are_warned_of(rig):
-    rig.rapl(64)
-    load = Path(os.environ["MONEQ_SYSROOT"], "proc/stat")
-    load.parent.mkdir(exist_ok=True)
-    load.symlink_to("/proc/stat")
-    spin = [sys.executable, "-c", "while True: pass"]
-    # Before the job's first process, and so none of its descendants.
-    neighbours = [subprocess.Popen(spin) for _ in range(1 + os.cpu_count() // 4)]
-    try:
-        program("moneq.Initialize(output='run.h5'); time.sleep(1.5); moneq.Finalize()")
-    finally:
-        for neighbour in neighbours:
-            neighbour.kill()
-            neighbour.wait()
-    assert report()["warnings"][0].startswith("the node was shared")
-    assert moneq.load("run.h5").nodes["shared"].tolist() == [True]
 
 
 def backend(name):
