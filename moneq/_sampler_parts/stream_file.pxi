@@ -282,6 +282,11 @@ cdef class StreamFile:
             sums.others_cpu_j if is_shared else 0.0,
         )
 
+    def overlaps(self, rank):
+        """Returns each slot and timer of a rank that ran beside another process's, and its time."""
+        slots = {slot for slot, own in enumerate(self.timers.ranks()) if own == rank}
+        return self.attributor.cells.overlaps(slots)
+
     @property
     def has_split_threads(self):
         """Whether several threads or processes of one rank were ever in regions at once."""

@@ -106,6 +106,11 @@ class Shares:
         _add(self.apportioned, other.apportioned, scale)
         self.splits |= other.splits
 
+    def fit_within(self, measured_j: float) -> None:
+        """Makes a sum of parts exactly what was measured, if none of that was others'."""
+        is_whole = self.splits.isdisjoint((Split.OTHER_JOBS, Split.OTHER_GPUS, Split.SUSPENDED))
+        self.job_j = measured_j if is_whole else min(self.job_j, measured_j)
+
     def settle(self, tree: CallTree) -> None:
         """Makes the sums add up, with none below zero.
 

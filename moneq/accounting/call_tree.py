@@ -1,7 +1,7 @@
 """Call paths: a region together with those that it was opened in."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -45,12 +45,13 @@ class Timer(NamedTuple):
 
 
 class RankUsage(NamedTuple):
-    """A rank's calls of one region. Its times are those of its slowest process and thread."""
+    """A rank's calls of one region."""
 
     calls: int = 0
-    inside_s: float = 0.0
-    self_s: float = 0.0
+    inside_s: float = 0.0  # That of its slowest process, until `join_processes`.
+    self_s: float = 0.0  # That of its slowest thread.
     left_open: bool = False
+    summed_s: float = 0.0  # The time inside, summed over its processes.
 
 
 class CallTree:
@@ -71,6 +72,20 @@ class CallTree:
         """Returns a timer, or None if it is newer than this tree."""
         is_known = slot < len(self._timers) and index < len(self._timers[slot])
         return self._timers[slot][index] if is_known else None
+
+    def join_processes(self, rank: int, overlaps: Iterable[tuple[int, int, float]]) -> None:
+        """Makes a rank's time in each region that for which any of its processes was inside.
+
+        `overlaps` has a slot, its timer, and the seconds for which that doubled another's.
+        """
+        overlaps_s = defaultdict[int, float](float)
+        for slot, index, seconds in overlaps:
+            if timer := self.timer(slot, index):
+                overlaps_s[timer.region] += seconds
+        for (own_rank, region), usage in self.usages.items():
+            if own_rank == rank:
+                inside_s = max(usage.inside_s, usage.summed_s - overlaps_s[region])
+                self.usages[rank, region] = usage._replace(inside_s=inside_s)
 
     def has_entered(self, rank: int, region: int) -> bool:
         return (rank, region) in self.usages
@@ -139,5 +154,6 @@ class CallTree:
                     max(known.inside_s, timer.inside_ns / 1e9),
                     max(known.self_s, longest_ns[timer.region] / 1e9),
                     known.left_open or timer.left_open,
+                    known.summed_s + timer.inside_ns / 1e9,
                 )
         return placed

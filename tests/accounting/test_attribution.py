@@ -222,6 +222,18 @@ def test_a_child_process_has_its_own_stack_in_its_parents_rank(built):
     assert (run.ranks, sorted(run.calls["thread"])) == (1, [0, 1, 2])
 
 
+def test_a_ranks_time_in_a_region_is_that_for_which_any_of_its_processes_was_inside(built):
+    job = Job(built, children=[0, 0])
+    job.start(1, "work")
+    job.draw(30, ticks=30)
+    job.start(2, "work")
+    job.draw(20, ticks=20)
+    job.end(1, "work")
+    job.draw(50, ticks=50)
+    (work,) = job.run().regions
+    assert (work["energy_j"], work["mean_time_s"]) == pytest.approx((100, 1))
+
+
 def test_regions_that_overlap_in_turn_make_few_paths(built):
     job = Job(built)
     job.start(0, "a")

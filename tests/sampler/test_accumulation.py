@@ -25,7 +25,7 @@ def model_of_counter(reads):
 
 
 def model_of_regions(spans, calls_by_rank):
-    """Power is constant in a span, and the ranks that ever tag share it equally."""
+    """Power is constant in a span, and the ranks that tag share it equally, with followers."""
     energy, own = defaultdict(Fraction), defaultdict(Fraction)
     taggers = [calls for calls in calls_by_rank if calls]
     for begin, end, joules in spans:
@@ -63,6 +63,13 @@ def test_ranks_regions_wraps_gaps_and_resets_agree_with_the_model(built, seed):
             own.append((now_ns, None if fails else true[number] % WRAPS_AT))
         node.sample(now_ns)
 
+    # Ranks follow one leader exactly. To follow several, they would have to be read more often
+    # than at samples, so here they enter each region themselves.
+    for rank in set(range(ranks)) - set(tagging) if len(tagging) > 1 else ():
+        for name in "abcd":
+            calls[rank].append([now_ns, now_ns, name])
+            node.tag(rank, name, True, now_ns)
+            node.tag(rank, name, False, now_ns)
     sample(is_edge=True)
     for _ in range(400):
         now_ns += chance.randrange(1, 5 * MS)

@@ -56,6 +56,7 @@ class Moneq(Tool):
             backends="powercap",
             interval=interval_s or None,
             spool=os.path.abspath("spool"),
+            scope="node",  # As the others do, and the planted counters have no neighbours.
             quiet=True,
             strict=True,
         )

@@ -108,6 +108,26 @@ cdef class Cells:
             return NULL
         return self.cell_in(self.block(place[0] - 1), index)
 
+    cdef inline double *overlap_ns(self, energy_cell_t *cell) noexcept nogil:
+        """Returns the time for which a timer ran beside one of another process of its rank.
+
+        That is kept in the head of the cell's second part, which has no other use.
+        """
+        return <double *>(<char *>cell + self.part_bytes)
+
+    cdef list overlaps(self, slots):
+        cdef block_t *block
+        cdef uint32_t number, index
+        found = []
+        for number in range(self.blocks_in_use()):
+            block = self.block(number)
+            slot = (block.row - SLOT_ROWS) // 2
+            if block.row == timer_row(slot) and slot in slots:
+                for index in range(block.first_index, block.first_index + CELLS_PER_BLOCK):
+                    if overlap_ns := self.overlap_ns(self.cell_in(block, index))[0]:
+                        found.append((slot, index, overlap_ns / NS_PER_S))
+        return found
+
     cdef inline void prefetch_row(self, uint32_t row) noexcept nogil:
         """Has the processor find the pages of a row's first block."""
         if self.places[row]:

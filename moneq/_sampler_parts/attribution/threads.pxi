@@ -75,8 +75,10 @@ cdef class ThreadSplit:
             overlap.joint += part - overlap.joint * part
         for i in range(rank.first, rank.end):
             overlap = &self.overlaps[region_of(found[i].timer)]
-            if overlap.total:
-                found[i].moved.inside *= overlap.joint / overlap.total
+            if overlap.total > overlap.joint:
+                part = found[i].moved.inside * (1 - overlap.joint / overlap.total)
+                found[i].moved.inside -= part
+                self.scanner.cells.overlap_ns(found[i].cell)[0] += part
 
     cdef double list_threads(self, found_rank_t *rank) noexcept nogil:
         """Returns the sum of the parts of the sample that the threads spent in regions."""

@@ -35,9 +35,6 @@ class NodeAttribution:
         ranks = spool.timers.ranks()
         self.timers = [spool.timers.times(slot, end_ns) for slot in range(len(ranks))]
         self.tree = tree = CallTree(ranks, self.timers)
-        self.usages = defaultdict[int, dict[int, RankUsage]](dict)  # By region, and then by rank.
-        for (rank, region), usage in tree.usages.items():
-            self.usages[region][rank] = usage
         self.tagging_ranks = {rank for rank, _ in tree.usages}
         others_cpu_s, seconds = spool.timers.others_load()
         threads = os.cpu_count() or 1
@@ -52,13 +49,22 @@ class NodeAttribution:
         terms = {whole: list(self._terms_of_meter(whole)) for whole in spool.meter_parts}
         for whole, own in terms.items():
             self.by_sensor[whole] = attribution.joined((term.shares, term.scale) for term in own)
+            self.by_sensor[whole].fit_within(total.stats[whole].integral)
         for shares in self.by_sensor.values():
             shares.settle(tree)
         self._terms = [
             term for i in total.counted for term in terms.get(i, [_Term(i, self.by_sensor[i])])
         ]
         self.job = attribution.joined((self.by_sensor[i], 1.0) for i in total.counted)
+        # Summed as the measured total is, so that the two are equal where all is the job's.
+        self.job.job_j = sum(self.by_sensor[i].job_j for i in total.counted)
         self._regions = self.job.by_region(tree)
+
+        for rank in {rank for slot, rank in enumerate(ranks) if slot != rank}:
+            self._join_processes(rank)
+        self.usages = defaultdict[int, dict[int, RankUsage]](dict)  # By region, and then by rank.
+        for (rank, region), usage in tree.usages.items():
+            self.usages[region][rank] = usage
 
     def energy(self, region: int) -> RegionEnergy:
         return self._regions[region] if self._total.counted else RegionEnergy(math.nan, math.nan)
@@ -99,6 +105,13 @@ class NodeAttribution:
 
     def is_too_short(self, region: int) -> bool:
         return any(stream.is_too_short(region) for stream in self._errors_of(region))
+
+    def _join_processes(self, rank: int) -> None:
+        """Takes a rank's time in regions from the fastest stream that has read its timers."""
+        columns = [self._spool.columns[i] for i in self.by_sensor if rank in self.owners(i)]
+        if columns:
+            fastest = min(columns, key=lambda column: column.plan.interval_s)
+            self.tree.join_processes(rank, fastest.stream.overlaps(rank))
 
     def _read(self, position: int, measured_j: float, of_remainder: bool = False) -> Shares:
         column = self._spool.columns[position]

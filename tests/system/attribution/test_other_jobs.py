@@ -27,7 +27,8 @@ NEIGHBOURS = max(os.cpu_count() // 2, 1)
 
 def test_a_neighbours_energy_is_not_the_jobs(node):
     with BusyNode(node, busy_w=BUSY_W, neighbours=NEIGHBOURS):
-        result = program(SOLVE)
+        # The planted load lacks the agent, so that must first have loaded its libraries.
+        result = program(SOLVE.replace("with moneq", "time.sleep(1.5)\nwith moneq"))
     summary = report()
     assert regions(summary)["solve"] == pytest.approx(BUSY_W * 1.2, rel=0.1)
     others_j = BUSY_W * NEIGHBOURS * summary["duration_s"]
