@@ -76,21 +76,18 @@ class Shares:
         }
         shares.splits = {split for split, others_j in others.items() if others_j > 0}
         shares.job_j = min(max(measured_j - sum(others.values()), 0.0), measured_j)
-        # Regions went by the others' load of a moment before, which the total has made up for.
-        ranks_j = sum(sampled.ranks.values())
-        scale = shares.job_j / ranks_j if sampled.others_cpu_j and ranks_j > 0 else 1.0
-        _add(shares.ranks, sampled.ranks, scale)
-        _add(shares.apportioned, sampled.apportioned, scale)
+        shares.ranks.update(sampled.ranks)
+        shares.apportioned.update(sampled.apportioned)
         for slot, index, inside_j, self_j in sampled.timers:
             if timer := tree.timer(slot, index):
-                shares.inside[timer.rank, timer.region] += inside_j * scale
-                shares.own[timer.rank, timer.path] += self_j * scale
+                shares.inside[timer.rank, timer.region] += inside_j
+                shares.own[timer.rank, timer.path] += self_j
         for rank, slot, index, inside_j, self_j in sampled.followed:
             timer = tree.timer(slot, index)
             if timer and (path := tree.followed_path(rank, timer.path)) is not None:
-                shares.own[rank, path] += self_j * scale
+                shares.own[rank, path] += self_j
                 if not tree.has_entered(rank, timer.region):
-                    shares.inside[rank, timer.region] += inside_j * scale
+                    shares.inside[rank, timer.region] += inside_j
                 shares.splits.add(Split.FOLLOWED)
         if Split.OTHER_JOBS in shares.splits:  # None of it was measured as the job's.
             shares.apportioned.clear()
@@ -115,7 +112,8 @@ class Shares:
         """Makes the sums add up, with none below zero.
 
         A tag that raced with a sample, or a meter that lagged behind its parts, can leave a sum a
-        hair outside what is possible.
+        hair outside what is possible. And on a shared node, all but the total went by the others'
+        load of a moment before.
         """
         weights = {rank: max(self.ranks[rank], 0.0) for rank in tree.ranks}
         if not any(weights.values()):

@@ -98,9 +98,9 @@ def tag(name, *, sync=None):
         return SyncedRegion(name, sync)
     region = regions.get(name)
     if region is None:
-        region = Region(name)
-        if len(regions) < MONEQ_MAX_REGIONS:
-            regions[name] = region
+        if len(regions) == MONEQ_MAX_REGIONS:  # Numbered names must not keep later ones out.
+            regions.clear()
+        region = regions[name] = Region(name)
     return region
 
 

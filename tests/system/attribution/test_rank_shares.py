@@ -118,7 +118,7 @@ def test_ranks_that_are_out_of_step_show_in_a_regions_times(package):
 
 
 IDLE_W, BUSY_W = 60, 70
-ATTEMPTS = 12
+ATTEMPTS = 8
 # Each rank's regions, with their seconds and whether it computes in them.
 UNBALANCED = [
     [("solve", 1.2, True), ("gather", 0.5, False), ("pause", 0.5, False), ("refine", 0.8, True)],
