@@ -40,13 +40,13 @@ enum {
     MONEQ_OK = 0,
     MONEQ_NO_READING = -1,       /* this node's power is not being measured */
     MONEQ_BAD_NAME = -2,         /* null, or over 512 bytes */
-    MONEQ_TOO_MANY_REGIONS = -3, /* over 4096 different names on one node */
+    MONEQ_TOO_MANY_REGIONS = -3, /* the node has no room for another name */
     MONEQ_NOT_OPEN = -4,         /* an end without a start */
     MONEQ_NO_AGENT = -6,         /* some node's sampling process is missing or has died */
     MONEQ_NO_FILE = -7,          /* the output cannot be written */
     MONEQ_STRICT_FAILURE = -8,   /* with MONEQ_STRICT=1, what would have been a warning */
     MONEQ_BAD_ARGUMENT = -9,
-    MONEQ_TOO_MANY_OPEN = -10,   /* over 4096 calls open at once on one rank */
+    MONEQ_TOO_MANY_OPEN = -10,   /* over 4096 calls open at once in one process */
     MONEQ_OUT_OF_ORDER = -11,    /* such as a tag before Initialize, or Initialize twice */
     MONEQ_FAILED = -12           /* MPI failed, or memory ran out */
 };

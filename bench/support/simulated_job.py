@@ -21,7 +21,7 @@ from moneq.store.run_info import NodeClock, RunInfo, this_node
 
 SENSORS = 9
 RANKS_PER_NODE = 16
-PATHS = (("setup",), ("solve", "exchange"), ("write",))
+PATHS = (("setup",), ("solve", "exchange"))
 _INTERVAL_NS = 560_000_000  # That of Blue Gene/Q's meter.
 
 

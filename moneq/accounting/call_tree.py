@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from hashlib import blake2b
 from typing import NamedTuple
 
 TOP = 0  # The key of the empty path.
+_FNV_SEED, _FNV_PRIME = 14695981039346656037, 1099511628211
 
 
 class PathSums(NamedTuple):
@@ -20,9 +20,14 @@ class PathSums(NamedTuple):
 
 
 def path_key(parent_key: int, name: str) -> int:
-    """Returns the positive 63-bit number by which every node knows a path."""
-    text = f"{parent_key} {name}".encode(errors="backslashreplace")
-    return int.from_bytes(blake2b(text, digest_size=8).digest(), "big") >> 1 or 1
+    """Returns the positive 63-bit number by which every node knows a path.
+
+    It is FNV-1a, as for the names. hashlib would add 3 MiB of OpenSSL to every node's agent.
+    """
+    key = _FNV_SEED
+    for byte in parent_key.to_bytes(8, "little") + name.encode(errors="backslashreplace"):
+        key = (key ^ byte) * _FNV_PRIME % 2**64
+    return key % 2**63 or 1
 
 
 class TimerTotals(NamedTuple):

@@ -28,7 +28,7 @@ class RegionUsage(NamedTuple):
 
 
 class RegionErrorSums(NamedTuple):
-    """What the sampler sums for each region. _sampler_parts/regions/error_sums.pxi defines them."""
+    """What the sampler sums for each region. The sampler's error_sums.pxi defines them."""
 
     share: float
     mixed_s: float
