@@ -141,7 +141,7 @@ class Trial(NamedTuple):
         run = moneq.load(files[0])
         for name in TABLES.keys() - {"kinds"}:
             getattr(run, name)
-        rows = dict(run.rank_nodes.tolist())
+        rows = dict(run.rank_nodes[["rank", "node"]].tolist())
         for node in filter(sampled.__getitem__, range(NODES)):
             planted_j = int((self.folder / str(node) / COUNTER).read_text()) / 1e6
             energy_j = run.nodes["energy_j"][rows[node]] if node in rows else 0
