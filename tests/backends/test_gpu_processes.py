@@ -67,6 +67,7 @@ def test_the_gpu_that_another_job_uses_is_not_the_jobs(gpus, neighbour):
 
 @pytest.mark.parametrize("library", ["nvml", "old nvml"])
 @pytest.mark.parametrize("kind", ["compute", *slow_cases("graphics", "mps")])
+@pytest.mark.slow
 def test_one_process_of_the_job_among_many_keeps_a_gpu(kind, library, gpus, neighbour, install):
     install(library)
     list_on(0, neighbour)
@@ -75,6 +76,7 @@ def test_one_process_of_the_job_among_many_keeps_a_gpu(kind, library, gpus, neig
     assert measure_both() == (joules(50), joules(400))
 
 
+@pytest.mark.slow
 def test_a_child_and_a_daemon_that_the_job_started_are_the_jobs(gpus, neighbour):
     with (
         measuring(interval="5ms") as run,
@@ -97,6 +99,7 @@ def test_a_child_and_a_daemon_that_the_job_started_are_the_jobs(gpus, neighbour)
         *slow_cases(("nv-hostengine", 400), ("moneq-level_zero", 400)),
     ],
 )
+@pytest.mark.slow
 def test_a_server_alone_takes_no_gpu_from_the_job(name, beside_a_job, gpus, neighbour):
     with outsider(name) as server:
         list_on(0, server)
@@ -104,12 +107,14 @@ def test_a_server_alone_takes_no_gpu_from_the_job(name, beside_a_job, gpus, neig
         assert measure_both() == (joules(450 - beside_a_job), joules(beside_a_job))
 
 
+@pytest.mark.slow
 def test_an_id_that_no_process_has_leaves_the_gpu_the_jobs(gpus, neighbour):
     list_on(0, 0)
     list_on(1, neighbour, NO_SUCH_PID, 2**32 - 1)
     assert measure_both() == (joules(450), 0)
 
 
+@pytest.mark.slow
 def test_a_gpu_is_others_only_while_they_are_on_it(gpus, neighbour):
     with measuring(interval="5ms") as run:
         spend(1, 1)
@@ -156,6 +161,7 @@ def test_in_a_pid_namespace_every_gpu_is_the_jobs(gpus, neighbour):
 
 
 @pytest.mark.parametrize("fault", ["segfault", "error 4", *slow_cases("block", "exit")])
+@pytest.mark.slow
 def test_a_list_that_fails_from_the_start_costs_nothing(fault, gpus, neighbour):
     list_on(1, neighbour)
     set_text(gpus[1] / "compute.fault", fault)
@@ -166,6 +172,7 @@ def test_a_list_that_fails_from_the_start_costs_nothing(fault, gpus, neighbour):
     assert not any("crashed" in text for text in run["warnings"])
 
 
+@pytest.mark.slow
 def test_after_the_list_has_crashed_the_gpu_is_the_jobs_again(gpus, neighbour):
     list_on(1, neighbour)
     with measuring(interval="5ms") as run:
@@ -199,6 +206,7 @@ def test_an_amd_card_goes_by_the_queues_on_either_die(backends, rig, neighbour):
     assert shares(run) == (joules((64 + 16) * rig.joules), joules(256 * rig.joules))
 
 
+@pytest.mark.slow
 def test_hwmon_knows_amds_queues_too(rig, neighbour):
     amd_die(rig, 0, 64)
     amd_die(rig, 1, 256)
@@ -222,6 +230,7 @@ def test_an_intel_gpu_goes_by_the_processes_that_have_used_it(library, rig, inst
     assert shares(run) == (joules(64 * rig.joules), joules((256 + 16) * rig.joules))
 
 
+@pytest.mark.slow
 def test_only_the_gpus_part_of_a_superchip_goes_to_the_job_that_uses_it(rig, install, neighbour):
     install("nvml")
     gh200(rig, 0, module=400, gpu=100)

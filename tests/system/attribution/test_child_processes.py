@@ -102,6 +102,7 @@ def test_workers_and_their_parent_each_get_the_energy(kind, method, is_wrapped):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_pool_that_was_made_before_initialize_joins(method):
     run_with_pools(
         f"""
@@ -116,6 +117,7 @@ def test_a_pool_that_was_made_before_initialize_joins(method):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", *slow_cases("forkserver")])
+@pytest.mark.slow
 def test_a_pool_that_outlives_its_run_serves_the_next(method, spool):
     result = run_with_pools(
         f"""
@@ -138,6 +140,7 @@ def test_a_pool_that_outlives_its_run_serves_the_next(method, spool):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_child_that_computes_gets_the_self_energy_of_a_parent_that_waits(method):
     source = f"""
         import multiprocessing
@@ -164,6 +167,7 @@ def test_a_child_that_computes_gets_the_self_energy_of_a_parent_that_waits(metho
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["Initialize", "moneq run"])
+@pytest.mark.slow
 def test_each_ranks_children_belong_to_it(builds, is_wrapped):
     source = f"""
         import subprocess
@@ -187,6 +191,7 @@ def test_c_programs_join_as_children_and_grandchildren_of_a_c_program(builds):
     assert (result.stdout, result.stderr) == ("", "")
 
 
+@pytest.mark.slow
 def test_a_fortran_program_joins_as_the_child_of_a_python_program():
     fortran = needs("gfortran", "gfortran")
     compile_with(c_compiler(), "-c", PROGRAMS / "planted.c", *config("--serial", "--cflags"))
@@ -226,6 +231,7 @@ def test_a_child_that_is_killed_in_a_region_spends_nothing_afterwards():
 
 
 @pytest.mark.parametrize("ending", ["os._exit(0)", "os.kill(os.getpid(), 9)"])
+@pytest.mark.slow
 def test_hundreds_of_short_lived_children_are_all_counted(ending):
     source = f"""
         moneq.Initialize()
@@ -246,6 +252,7 @@ def test_hundreds_of_short_lived_children_are_all_counted(ending):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("ending", ["sys.exit(3)", "moneq.Finalize()"])
+@pytest.mark.slow
 def test_a_childs_exit_or_finalize_does_not_end_the_run(method, ending):
     source = f"""
         import multiprocessing
@@ -271,6 +278,7 @@ def test_a_childs_exit_or_finalize_does_not_end_the_run(method, ending):
     assert [path.name for path in Path().glob("*.h5")] == ["run.h5"]
 
 
+@pytest.mark.slow
 def test_a_spawned_program_that_calls_initialize_still_makes_its_own_run(builds):
     child = [str(builds.steps()), "init", "start=own", "burn=5", "end=own", "finalize"]
     source = f"""

@@ -45,6 +45,7 @@ def test_a_neighbours_energy_is_not_the_jobs(node):
     [(0.3, True, "job"), (NEIGHBOURS, False, "job"), (NEIGHBOURS, True, "node")],
     ids=["daemons", "no proc/stat", "MONEQ_SCOPE=node"],
 )
+@pytest.mark.slow
 def test_on_a_node_of_its_own_the_total_is_exactly_the_sensors(node, neighbours, shows_load, scope):
     with BusyNode(node, 60, BUSY_W, neighbours, shows_load):
         result = program(SOLVE, env={"MONEQ_SCOPE": scope})
@@ -55,6 +56,7 @@ def test_on_a_node_of_its_own_the_total_is_exactly_the_sensors(node, neighbours,
     assert "apportioned" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_run_under_a_second_is_too_short_to_tell_of_neighbours(node):
     with BusyNode(node, 60, BUSY_W, NEIGHBOURS):
         program("moneq.Initialize(output='run.h5'); time.sleep(0.25); moneq.Finalize()")
@@ -63,6 +65,7 @@ def test_a_run_under_a_second_is_too_short_to_tell_of_neighbours(node):
     assert summary["measured_j"] > 10
 
 
+@pytest.mark.slow
 def test_the_real_load_of_this_machine_leaves_a_sleeping_job_little(node):
     (node.root / "proc").mkdir()
     (node.root / "proc/stat").symlink_to("/proc/stat")
@@ -168,8 +171,14 @@ def suspend(package, ranks=0, with_agent=False, with_parent=False, **options):
     "case",
     [
         pytest.param({"ranks": 2}, id="the ranks"),
-        pytest.param({"ranks": 2, "with_agent": True}, id="the ranks and the agent"),
-        pytest.param({"before": [*MONEQ_RUN, "-o", "run.h5", "--"]}, id="moneq run's program"),
+        pytest.param(
+            {"ranks": 2, "with_agent": True}, id="the ranks and the agent", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {"before": [*MONEQ_RUN, "-o", "run.h5", "--"]},
+            id="moneq run's program",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             {"before": [*MONEQ_RUN, "-o", "run.h5", "--"], "with_parent": True},
             id="moneq run and its program",

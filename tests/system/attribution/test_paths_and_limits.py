@@ -82,6 +82,7 @@ def test_a_sleeping_thread_takes_nothing_from_one_that_computes(package, helper_
 
 
 @pytest.mark.parametrize("flag", ["-pthread", "-fopenmp"])
+@pytest.mark.slow
 def test_native_threads_have_their_own_stacks(package, flag):
     sources = PROGRAMS / "thread_team.c", PROGRAMS / "planted.c"
     flags = config("--serial", "--cflags", "--libs")
@@ -95,6 +96,7 @@ def test_native_threads_have_their_own_stacks(package, flag):
     assert len(set(logged()[1]["thread"])) == 4
 
 
+@pytest.mark.slow
 def test_thousands_of_short_lived_threads_lose_no_call_and_no_energy(package):
     with measuring() as run:
         for name, work in [("brief", lambda: None)] * 5000 + [("last", lambda: burn(package, 10))]:

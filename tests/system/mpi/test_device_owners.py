@@ -104,6 +104,7 @@ def test_ranks_with_a_gpu_each_get_their_own_gpus_energy(gpus):
 
 
 @pytest.mark.parametrize("before", [OWN_GPU, ""], ids=["own", "nothing tells"])
+@pytest.mark.slow
 def test_the_bound_is_widened_only_where_the_ranks_share_the_gpus(before, gpus, rig):
     run = while_ranks_wait(lambda: rig.run(1), before)
     apportioned_j = moneq.load("run.h5").regions["apportioned_j"].tolist()
@@ -124,6 +125,7 @@ def test_the_bound_is_widened_only_where_the_ranks_share_the_gpus(before, gpus, 
     ],
     ids=["itself", "in a child"],
 )
+@pytest.mark.slow
 def test_the_driver_tells_which_gpu_a_rank_chose_after_initialize(use, gpus):
     run = train_and_load(after=f"{use}\nawait_list(comm.rank)")
     assert regions(run) == {"train": joules(400), "load": joules(60)}
@@ -153,6 +155,7 @@ def test_the_clients_of_an_mps_server_get_their_own_gpus(gpus):
     assert regions(run) == {"train": joules(400), "load": joules(60)}
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_launcher_under_moneq_run_keep_the_gpus_for_their_rank(gpus):
     Path("worker.py").write_text(
         PRELUDE
@@ -168,6 +171,7 @@ def test_the_workers_of_a_launcher_under_moneq_run_keep_the_gpus_for_their_rank(
 
 
 @pytest.mark.parametrize("vendor", ["amd", *slow_cases("intel")])
+@pytest.mark.slow
 def test_amds_and_intels_drivers_tell_the_ranks_apart_too(vendor, rig, install):
     if vendor == "amd":
         mi250x_cards(rig, 400, 60)
@@ -192,6 +196,7 @@ def test_a_gpu_inside_a_node_meter_goes_to_its_owner(gpus, rig):
     assert [regions(run)["train"], regions(run)["load"]] == expected_j
 
 
+@pytest.mark.slow
 def test_crays_accelerators_go_to_the_owners_of_the_gpus_that_read_alike(gpus, rig):
     Cray(rig, {"": 460, "accel0": 60, "accel1": 400})
     until_known = []
@@ -251,6 +256,7 @@ def test_a_package_and_its_dram_go_to_the_rank_that_is_bound_to_it(is_bound_late
     check_two_packages()
 
 
+@pytest.mark.slow
 def test_under_moneq_run_a_script_may_bind_the_program(two_packages):
     rank = "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"
     script = f'export R={rank}; taskset -c $((R ? {CPUS[1]} : {CPUS[0]})) "$@"; exit'
@@ -260,6 +266,7 @@ def test_under_moneq_run_a_script_may_bind_the_program(two_packages):
     check_two_packages()
 
 
+@pytest.mark.slow
 def test_a_ranks_cpus_are_those_of_all_its_threads_and_children(two_packages):
     source = f"""
         import subprocess, threading
