@@ -33,7 +33,8 @@ NO_SUCH_PID = 2**22 + 1
 @pytest.fixture
 def gpus(rig, install):
     install("nvml")
-    return [nvidia(rig, 0, 64), nvidia(rig, 1, 256)]
+    # Their counters move only when a test says so. Beside a power reading, 2 s of that is a fault.
+    return [nvidia(rig, 0, 64, power=0), nvidia(rig, 1, 256, power=0)]
 
 
 @pytest.fixture

@@ -45,7 +45,8 @@ moneq.Finalize()
 @pytest.fixture
 def gpus(rig, install):
     install("nvml")
-    return [nvidia(rig, 0, 400), nvidia(rig, 1, 60)]
+    # Their counters move only when a test says so. Beside a power reading, 2 s of that is a fault.
+    return [nvidia(rig, 0, 400, power=0), nvidia(rig, 1, 60, power=0)]
 
 
 @pytest.fixture
