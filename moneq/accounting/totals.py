@@ -34,16 +34,7 @@ class NodeTotal:
 
         # A sensor of a whole node or module is split by what other sensors see inside it.
         self.wholes = [i for i in self.counted if sensors[i].kind not in PART_KINDS]
-        wholes = [sensors[i] for i in self.wholes]
-        inside = [
-            i
-            for i in present
-            if sensors[i].kind in PART_KINDS and stats[i].integral
-            if any(self._topology.covers(whole, sensors[i]) for whole in wholes)
-        ]
-        # A meter's own parts are measured as it is, so they leave the truest remainder.
-        own = [i for i in inside if any(same_meter(whole, sensors[i]) for whole in wholes)]
-        self.parts = self._disjoint(inside, favoured=own)
+        self.parts = self._parts(self.wholes, [i for i in present if stats[i].integral])
 
     @property
     def energy_j(self) -> float:
@@ -78,15 +69,7 @@ class NodeTotal:
 
     def parts_of(self, whole: int) -> list[int]:
         """Returns the sensors that would split a node's or module's meter, if it were counted."""
-        outer = self.sensors[whole]
-        inside = [
-            i
-            for i in self.faults
-            if self.sensors[i].kind in PART_KINDS and not self.sensors[i].is_estimate
-            if self._topology.covers(outer, self.sensors[i])
-        ]
-        own = [i for i in inside if same_meter(outer, self.sensors[i])]
-        return self._disjoint(inside, favoured=own)
+        return self._parts([whole], [i for i in self.faults if not self.sensors[i].is_estimate])
 
     def lacks(self, sensor: Sensor) -> bool:
         """Returns whether no counted sensor covers this one."""
@@ -123,6 +106,19 @@ class NodeTotal:
         if position not in self._disjoint(self._assigned, trusted=position):
             return []
         return [i for i in self.counted if self._overlap(i, position) and not self.faults[i]]
+
+    def _parts(self, wholes: list[int], candidates: list[int]) -> list[int]:
+        """Returns those of the candidates that split the meters of nodes or modules."""
+        sensors, meters = self.sensors, [self.sensors[i] for i in wholes]
+        inside = [
+            i
+            for i in candidates
+            if sensors[i].kind in PART_KINDS
+            if any(self._topology.covers(meter, sensors[i]) for meter in meters)
+        ]
+        # A meter's own parts are measured as it is, so they leave the truest remainder.
+        own = [i for i in inside if any(same_meter(meter, sensors[i]) for meter in meters)]
+        return self._disjoint(inside, favoured=own)
 
     def _disjoint(
         self, positions: list[int], trusted: int | None = None, favoured: Container[int] = ()

@@ -26,7 +26,7 @@ JOB_SIGNALS = (
 )
 
 
-def _stat(pid: int) -> list[str]:
+def stat_fields(pid: int) -> list[str]:
     """Returns the fields of /proc/PID/stat from the state on, or none if the process is gone."""
     return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
@@ -38,7 +38,7 @@ def command_of(pid: int) -> list[str]:
 
 
 def is_asleep(thread_id: int) -> bool:
-    return _stat(thread_id)[:1] != ["R"]
+    return stat_fields(thread_id)[:1] != ["R"]
 
 
 def boot_id() -> str:
@@ -52,7 +52,7 @@ class RankProcess(NamedTuple):
 
     @classmethod
     def of(cls, pid: int) -> "RankProcess":
-        return cls(pid, _stat(pid)[19:20])
+        return cls(pid, stat_fields(pid)[19:20])
 
     def is_alive(self) -> bool:
         if not self.start_time:  # This /proc does not show it, as in some containers.
@@ -61,7 +61,7 @@ class RankProcess(NamedTuple):
             except OSError:
                 return False
             return True
-        fields = _stat(self.pid)
+        fields = stat_fields(self.pid)
         return bool(fields) and fields[0] not in "ZX" and fields[19:20] == self.start_time
 
     def watch_end(self) -> list[int]:
@@ -119,7 +119,7 @@ def take_cpu_set(pids: Sequence[int], chosen: Sequence[int] | None) -> bool:
         with suppress(OSError):
             os.sched_setaffinity(0, chosen)
             return True
-    launchers = {int(fields[1]) for fields in map(_stat, pids) if fields} - {0}
+    launchers = {int(fields[1]) for fields in map(stat_fields, pids) if fields} - {0}
     with suppress(OSError):
         os.sched_setaffinity(0, cpus_of({0, *pids, *launchers}))
     return not chosen

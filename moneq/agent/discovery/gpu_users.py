@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from moneq.accounting.ownership import GpuUser
+from moneq.agent.processes import stat_fields
 from moneq.backends.machine import read_text
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # Linux gives the first one a fixed number.
@@ -70,7 +71,7 @@ class GpuUsers:
 
 def _stat(pid: int, field: int) -> int:
     """Returns a number from /proc/PID/stat, counted from the state, or 0 if it is not shown."""
-    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = stat_fields(pid)
     return int(fields[field]) if fields else 0
 
 
